@@ -1,0 +1,1 @@
+"""Ops and hardware in, specialised source out."""

@@ -1,0 +1,64 @@
+"""What a build says about itself: all that the engine needs to load it, without the code that generated it."""
+
+from typing import Literal
+
+from pydantic import BaseModel
+
+from luce.conf.hardware_schema import Backend
+
+ABI_VERSION = 1
+
+
+class TensorEntry(BaseModel, frozen=True):
+    name: str
+    shape: tuple[int, ...]
+    type: str
+
+
+class KernelEntry(BaseModel, frozen=True):
+    """One kernel, with how often a step calls it and how many bytes of weights those calls read in all."""
+
+    name: str
+    summary: str
+    calls: int
+    weight_bytes: int
+
+
+class Resources(BaseModel, frozen=True):
+    """What the compiler gave one GPU function."""
+
+    registers: int
+    shared_bytes: int
+    spill_bytes: int
+
+
+class Limits(BaseModel, frozen=True):
+    rows: int
+    outputs: int
+    tree_rows: int
+    page_tokens: int
+
+
+class Sizes(BaseModel, frozen=True):
+    """Bytes of device memory."""
+
+    weights: int
+    scratch: int
+    kv_page: int
+    state_slot: int
+
+
+class Manifest(BaseModel, frozen=True):
+    version: Literal[1] = 1
+    abi: int = ABI_VERSION
+    backend: Backend
+    arch: str
+    vocab: int
+    trained_context: int
+    limits: Limits
+    sizes: Sizes
+    # In the order of `luce_load_tensor`'s and `luce_time_kernel`'s indices.
+    tensors: tuple[TensorEntry, ...]
+    kernels: tuple[KernelEntry, ...]
+    # By GPU function. The plan gives the shared memory; the build adds what the compiler reports.
+    resources: dict[str, Resources] = {}

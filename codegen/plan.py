@@ -1,0 +1,123 @@
+"""A model lowered for one back end: which kernels exist, the order of their calls, and where their operands lie."""
+
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+from enum import StrEnum
+
+from luce.models.ops import Tensor
+
+PAGE_TOKENS = 64
+ALIGNMENT = 256
+
+
+def ceil_div(count: int, size: int) -> int:
+    return -(-count // size)
+
+
+def round_up(count: int, size: int) -> int:
+    return ceil_div(count, size) * size
+
+
+class Region(StrEnum):
+    """The four allocations of a loaded model. KV and STATE are laid out for one page and one slot."""
+
+    WEIGHTS = "WEIGHTS"
+    SCRATCH = "SCRATCH"
+    KV = "KV"
+    STATE = "STATE"
+
+
+@dataclass(eq=False)
+class Buffer:
+    """A stretch of a region. In KV and STATE it is an array with `nbytes` for each page or slot."""
+
+    region: Region
+    label: str
+    nbytes: int
+    offset: int = 0
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """A template with its constants. Calls whose template and constants are equal share one Kernel."""
+
+    index: int
+    template: str
+    spec: Hashable
+
+    @property
+    def name(self) -> str:
+        return f"{self.template}_{self.index}"
+
+
+@dataclass(frozen=True)
+class Call:
+    """`operands` reach the kernel as pointers in this order; None is a null pointer."""
+
+    kernel: Kernel
+    operands: tuple[Buffer | None, ...]
+
+
+@dataclass(frozen=True)
+class Placement:
+    """Where a tensor is loaded: a matrix in the back end's packed layout, anything else as plain floats."""
+
+    tensor: Tensor
+    packed: bool
+    buffer: Buffer
+
+
+@dataclass
+class Plan:
+    body: list[Call] = field(default_factory=list)
+    head: list[Call] = field(default_factory=list)
+    commit: list[Call] = field(default_factory=list)
+    _kernels: dict[tuple[str, Hashable], Kernel] = field(default_factory=dict)
+    _placements: dict[str, Placement] = field(default_factory=dict)
+    _scratch: dict[str, Buffer] = field(default_factory=dict)
+    _buffers: list[Buffer] = field(default_factory=list)
+
+    @property
+    def kernels(self) -> list[Kernel]:
+        return list(self._kernels.values())
+
+    @property
+    def placements(self) -> list[Placement]:
+        return list(self._placements.values())
+
+    def call(self, template: str, spec: Hashable, *operands: Buffer | None) -> Call:
+        kernel = self._kernels.setdefault((template, spec), Kernel(len(self._kernels), template, spec))
+        return Call(kernel, operands)
+
+    def allocate(self, region: Region, label: str, nbytes: int) -> Buffer:
+        self._buffers.append(Buffer(region, label, nbytes))
+        return self._buffers[-1]
+
+    def scratch(self, name: str, nbytes: int) -> Buffer:
+        """The scratch buffer of this name, grown to hold `nbytes`."""
+        if name not in self._scratch:
+            self._scratch[name] = self.allocate(Region.SCRATCH, name, 0)
+        buffer = self._scratch[name]
+        buffer.nbytes = max(buffer.nbytes, nbytes)
+        return buffer
+
+    def matrix(self, tensor: Tensor, packed_bytes: int) -> Buffer:
+        return self._place(tensor, packed_bytes, packed=True)
+
+    def floats(self, tensor: Tensor) -> Buffer:
+        return self._place(tensor, 4 * tensor.size, packed=False)
+
+    def _place(self, tensor: Tensor, nbytes: int, *, packed: bool) -> Buffer:
+        if tensor.name not in self._placements:
+            # Labelled by number: a tensor's name comes from the file, and must not reach the compiler.
+            buffer = self.allocate(Region.WEIGHTS, f"tensor {len(self._placements)}", nbytes)
+            self._placements[tensor.name] = Placement(tensor, packed, buffer)
+        return self._placements[tensor.name].buffer
+
+    def lay_out(self) -> dict[Region, int]:
+        """Gives each buffer its offset, once all have their final size. Returns the size of each region."""
+        sizes = dict.fromkeys(Region, 0)
+        for buffer in self._buffers:
+            buffer.offset = sizes[buffer.region]
+            sizes[buffer.region] += round_up(buffer.nbytes, ALIGNMENT)
+        return sizes

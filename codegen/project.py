@@ -1,0 +1,94 @@
+"""Renders a plan as a folder of source files: what the back ends have in common."""
+
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cache
+
+import jinja2
+
+from luce.codegen.formats import TEMPLATES, header_of, require_supported
+from luce.codegen.manifest import ABI_VERSION, KernelEntry, Limits, Manifest, Sizes, TensorEntry
+from luce.codegen.plan import PAGE_TOKENS, Buffer, Plan, Region
+from luce.conf.schema import Config
+from luce.models.ops import Network
+
+
+@dataclass(frozen=True)
+class Project:
+    """Source text by relative path. Each .cpp file is a C++ unit, and each .cu file a CUDA or HIP unit."""
+
+    files: Mapping[str, str]
+    manifest: Manifest
+    # Compiler flags that the source needs, such as a CPU's vector extensions.
+    flags: tuple[str, ...] = ()
+
+
+@cache
+def _environment() -> jinja2.Environment:
+    return jinja2.Environment(
+        loader=jinja2.FileSystemLoader(TEMPLATES),
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        keep_trailing_newline=True,
+    )
+
+
+def render(template: str, **values: object) -> str:
+    return _environment().get_template(template).render(values)
+
+
+def verbatim(*patterns: str) -> dict[str, str]:
+    """The files of the template folder that match, for those that are plain C++."""
+    paths = sorted(path for pattern in patterns for path in TEMPLATES.glob(pattern))
+    return {path.relative_to(TEMPLATES).as_posix(): path.read_text(encoding="utf-8") for path in paths}
+
+
+def common_project(network: Network, config: Config, plan: Plan, logits: Buffer) -> Project:
+    """The C interface, the quant formats in use, the table of calls, and the manifest.
+
+    `logits` holds a row of floats for each output of the last pass.
+    """
+    for placement in plan.placements:
+        require_supported(placement.tensor, packed=placement.packed)
+    manifest = _manifest(network, config, plan)
+    types = sorted({placement.tensor.type for placement in plan.placements})
+    headers = [header_of(kind) for kind in types]
+    values = {"plan": plan, "manifest": manifest, "types": types, "headers": headers, "logits": logits}
+    files = verbatim("common/*.h", "common/*.cpp", "quants/format.h", *headers) | {
+        "model.h": render("common/model.h.j2", abi=ABI_VERSION, **values),
+        "program.cpp": render("common/program.cpp.j2", **values),
+    }
+    return Project(files, manifest)
+
+
+def _manifest(network: Network, config: Config, plan: Plan) -> Manifest:
+    sizes = plan.lay_out()
+    calls: Counter[int] = Counter()
+    weight_bytes: Counter[int] = Counter()
+    for call in plan.body + plan.head:
+        calls[call.kernel.index] += 1
+        if call.kernel.template != "embed":  # it reads a row of its table, not all of it
+            weight_bytes[call.kernel.index] += sum(b.nbytes for b in call.operands if b and b.region is Region.WEIGHTS)
+    batch = config.batch
+    return Manifest(
+        backend=config.hardware.backend,
+        arch=config.hardware.arch,
+        vocab=network.vocab,
+        trained_context=network.trained_context,
+        limits=Limits(rows=batch.rows, outputs=batch.outputs, tree_rows=batch.tree_rows, page_tokens=PAGE_TOKENS),
+        sizes=Sizes(
+            weights=sizes[Region.WEIGHTS],
+            scratch=sizes[Region.SCRATCH],
+            kv_page=sizes[Region.KV],
+            state_slot=sizes[Region.STATE],
+        ),
+        tensors=tuple(
+            TensorEntry(name=p.tensor.name, shape=p.tensor.shape, type=p.tensor.type.name) for p in plan.placements
+        ),
+        kernels=tuple(
+            KernelEntry(name=k.name, summary=str(k.spec), calls=calls[k.index], weight_bytes=weight_bytes[k.index])
+            for k in plan.kernels
+        ),
+    )

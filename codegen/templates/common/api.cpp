@@ -1,0 +1,138 @@
+// The C interface: checks each argument, so that no kernel indexes out of bounds, and turns exceptions into codes.
+#include <stdexcept>
+#include <string>
+
+#include "common/backend.h"
+
+struct luce_model {
+    luce_options options;
+    std::unique_ptr<Backend> backend;
+};
+
+namespace {
+
+thread_local std::string last_error;
+
+template <class Action>
+int guarded(Action action) {
+    try {
+        action();
+        return 0;
+    } catch (const std::exception& error) {
+        last_error = error.what();
+        return 1;
+    }
+}
+
+void require(bool holds, const char* otherwise) {
+    if (!holds) throw std::invalid_argument(otherwise);
+}
+
+bool below(int64_t value, int64_t end) { return value >= 0 && value < end; }
+bool range_within(int64_t first, int64_t count, int64_t end) { return first >= 0 && count >= 0 && first + count <= end; }
+
+// What a pass and a commit have in common: rows that belong to their sequences, and room for them in the cache.
+void check_sequences(const luce_options& options, const luce_batch& batch) {
+    require(batch.row_count > 0 && batch.row_count <= MAX_ROWS, "the batch's rows are not between 1 and batch.rows");
+    require(below(batch.sequence_count - 1, options.slots), "the batch has more sequences than there are slots");
+    require(range_within(0, batch.page_count, int64_t(options.pages) * options.slots), "the page table is too long");
+    for (int i = 0; i < batch.page_count; i++) require(below(batch.pages[i], options.pages), "no such page");
+    int next_row = 0;
+    for (int s = 0; s < batch.sequence_count; s++) {
+        const luce_sequence& sequence = batch.sequences[s];
+        require(sequence.first_row == next_row && sequence.rows > 0, "the sequences' rows must follow one another");
+        require(range_within(next_row, sequence.rows, batch.row_count), "a sequence has rows beyond the batch's");
+        require(below(sequence.slot, options.slots), "no such state slot");
+        require(sequence.cached >= 0 && sequence.log_row >= -1, "a sequence has a negative length or log row");
+        for (int i = 0; i < sequence.rows; i++) {
+            const luce_row& row = batch.rows[next_row++];
+            require(row.sequence == s && row.node >= i, "a row does not belong where it is");
+            int64_t pages = (int64_t(sequence.cached) + row.node) / PAGE_TOKENS + 1;
+            require(range_within(sequence.first_page, pages, batch.page_count), "a sequence has too few pages");
+            require(sequence.log_row < 0 || int64_t(sequence.log_row) + row.node < TREE_ROWS,
+                    "the pending trees have more rows than batch.tree_rows");
+        }
+    }
+    require(next_row == batch.row_count, "the batch has rows that belong to no sequence");
+}
+
+void check_pass(const luce_options& options, const luce_batch& batch) {
+    check_sequences(options, batch);
+    for (int r = 0; r < batch.row_count; r++) {
+        const luce_row& row = batch.rows[r];
+        const luce_sequence& sequence = batch.sequences[row.sequence];
+        require(below(row.token, VOCAB), "a token is outside the vocabulary");
+        require(row.node == r - sequence.first_row, "a row's node is not its index within its tree");
+        bool branches = sequence.log_row >= 0 && below(row.parent, row.node);
+        require(branches || row.parent == row.node - 1, "a row's parent is not an earlier row of a pending tree");
+    }
+    require(range_within(0, batch.output_count, MAX_OUTPUTS), "the batch has more outputs than batch.outputs");
+    for (int i = 0; i < batch.output_count; i++) require(below(batch.outputs[i], batch.row_count), "no such output row");
+    require(range_within(0, batch.adjustment_count, int64_t(VOCAB) * options.slots), "too many adjustments");
+    for (int i = 0; i < batch.adjustment_count; i++)
+        require(below(batch.adjustments[i].token, VOCAB), "an adjusted token is outside the vocabulary");
+    for (int s = 0; s < batch.sequence_count; s++) {
+        const luce_sampler& sampler = batch.sequences[s].sampler;
+        require(range_within(sampler.first_adjustment, sampler.adjustments, batch.adjustment_count),
+                "a sampler's adjustments are beyond the batch's");
+    }
+}
+
+void check_paths(const luce_options& options, const luce_batch& paths) {
+    check_sequences(options, paths);
+    require(paths.output_count == 0 && paths.adjustment_count == 0, "a commit has no outputs or adjustments");
+    for (int s = 0; s < paths.sequence_count; s++)
+        require(paths.sequences[s].log_row >= 0, "only a pending tree can be committed");
+}
+
+}  // namespace
+
+int luce_abi_version() { return ABI_VERSION; }
+
+const char* luce_error() { return last_error.c_str(); }
+
+int luce_open(const luce_options* options, luce_model** model) {
+    return guarded([&] {
+        require(options->pages > 0 && options->slots > 0 && options->threads > 0, "pages, slots and threads must be positive");
+        *model = new luce_model{*options, open_backend(*options)};
+    });
+}
+
+void luce_close(luce_model* model) { delete model; }
+
+int luce_load_tensor(luce_model* model, int32_t index, const void* data, uint64_t bytes) {
+    return guarded([&] {
+        require(below(index, TENSORS.size()), "no such tensor");
+        require(bytes == TENSORS[index].file_bytes, "a tensor's size is not the one that this build was made for");
+        model->backend->load_tensor(TENSORS[index], static_cast<const uint8_t*>(data));
+    });
+}
+
+int luce_forward(luce_model* model, const luce_batch* batch, int32_t* tokens) {
+    return guarded([&] {
+        check_pass(model->options, *batch);
+        model->backend->forward(*batch, tokens);
+    });
+}
+
+int luce_commit(luce_model* model, const luce_batch* paths) {
+    return guarded([&] {
+        check_paths(model->options, *paths);
+        model->backend->commit(*paths);
+    });
+}
+
+int luce_read_logits(luce_model* model, int32_t outputs, float* logits) {
+    return guarded([&] {
+        require(range_within(0, outputs, MAX_OUTPUTS), "more outputs than batch.outputs");
+        model->backend->read_logits(outputs, logits);
+    });
+}
+
+int luce_time_kernel(luce_model* model, const luce_batch* batch, int32_t index, float* milliseconds) {
+    return guarded([&] {
+        require(below(index, KERNEL_COUNT), "no such kernel");
+        check_pass(model->options, *batch);
+        *milliseconds = model->backend->time_kernel(*batch, index);
+    });
+}

@@ -1,0 +1,16 @@
+// What a back end implements. Arguments have been checked by the time they arrive; failures are exceptions.
+#pragma once
+#include <memory>
+
+#include "common/program.h"
+
+struct Backend {
+    virtual ~Backend() = default;
+    virtual void load_tensor(const TensorSlot& tensor, const uint8_t* data) = 0;
+    virtual void forward(const luce_batch& batch, int32_t* tokens) = 0;
+    virtual void commit(const luce_batch& paths) = 0;
+    virtual void read_logits(int outputs, float* logits) = 0;
+    virtual float time_kernel(const luce_batch& batch, int kernel) = 0;
+};
+
+std::unique_ptr<Backend> open_backend(const luce_options& options);

@@ -1,0 +1,89 @@
+// The C interface of every build, whatever its model and hardware.
+//
+// A function that returns int gives 0 on success; otherwise luce_error() says what went wrong.
+// Calls on one model must not overlap.
+#pragma once
+#include <stdint.h>
+
+#define LUCE_API extern "C" __attribute__((visibility("default")))
+
+enum { LUCE_MAX_TREE_ROWS = 128 };
+
+// One token of a sequence's tree. A chain is the tree in which each row's parent is the row before it.
+struct luce_row {
+    int32_t token;
+    int32_t position;  // for RoPE and for the random draw: the sequence's `cached` plus the row's depth
+    int32_t sequence;  // index into the batch's sequences
+    int32_t node;      // index within its tree; the row's keys and values go to cache index `cached + node`
+    int32_t parent;    // the parent's node, always lower; -1 for the root
+    uint32_t lineage[LUCE_MAX_TREE_ROWS / 32];  // a bit for the node and each ancestor; read for pending trees only
+};
+
+// Bias and penalties change the logits; then temperature, top-k, top-p and min-p apply, in this order.
+struct luce_sampler {
+    uint64_t seed;
+    float temperature;  // 0 takes the highest score, and of equal ones the lowest token
+    int32_t top_k;      // 0 keeps all
+    float top_p, min_p;
+    float presence_penalty, frequency_penalty, repetition_penalty;
+    int32_t first_adjustment, adjustments;  // a range of the batch's, each token at most once
+};
+
+// A token that has a bias, or that the penalties have seen up to and including the tree's root.
+// The rows between the root and a node of a pending tree are counted on top of these.
+struct luce_adjustment {
+    int32_t token, seen;
+    float bias;
+};
+
+struct luce_sequence {
+    int32_t first_row, rows;
+    int32_t cached;      // tokens already committed; at 0 the slot's state counts as zero, whatever it holds
+    int32_t slot;        // of recurrent state
+    int32_t first_page;  // where this sequence's page numbers start in the batch's
+    // -1: the rows are a chain, and the pass commits them. Otherwise they are a pending tree: the state is left
+    // as it was, and what luce_commit needs is logged in rows log_row .. log_row + rows of the tree log.
+    int32_t log_row;
+    luce_sampler sampler;
+};
+
+// A ragged batch of token trees. The sequences' rows follow one another.
+struct luce_batch {
+    const luce_row* rows;
+    const luce_sequence* sequences;
+    const int32_t* outputs;  // the rows that get logits and a sampled token
+    const int32_t* pages;
+    const luce_adjustment* adjustments;
+    int32_t row_count, sequence_count, output_count, page_count, adjustment_count;
+};
+
+struct luce_options {
+    int32_t pages, slots;
+    int32_t threads;  // for the CPU
+    int32_t device;   // for a GPU
+};
+
+struct luce_model;
+
+LUCE_API int luce_abi_version();
+LUCE_API const char* luce_error();
+
+LUCE_API int luce_open(const luce_options* options, luce_model** model);
+LUCE_API void luce_close(luce_model* model);
+
+// Copies tensor `index` of the manifest from its bytes in a GGUF, into the layout that the kernels read.
+LUCE_API int luce_load_tensor(luce_model* model, int32_t index, const void* data, uint64_t bytes);
+
+// Runs the batch, and writes a sampled token for each of its outputs.
+LUCE_API int luce_forward(luce_model* model, const luce_batch* batch, int32_t* tokens);
+
+// Commits a path of each pending tree, exactly as if it had been run as a chain. Each sequence is as it was in
+// luce_forward, except that its rows are now the path from the root, of which only `node` and `sequence` are read.
+LUCE_API int luce_commit(luce_model* model, const luce_batch* paths);
+
+// The model's own logits, before bias and penalties, for the first `outputs` outputs of the last pass.
+LUCE_API int luce_read_logits(luce_model* model, int32_t outputs, float* logits);
+
+// Times the calls that a pass over the batch makes to kernel `index` of the manifest, with no others between them.
+// The cache and state of the batch's sequences are left meaningless.
+LUCE_API int luce_time_kernel(luce_model* model, const luce_batch* batch, int32_t index, float* milliseconds);

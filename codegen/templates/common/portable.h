@@ -1,0 +1,23 @@
+// Lets one function serve the CPU and a GPU.
+#pragma once
+#include <math.h>
+#include <stddef.h>
+#include <stdint.h>
+#include <string.h>
+
+#if defined(__CUDACC__) || defined(__HIP__)
+#define LUCE_INLINE __attribute__((host)) __attribute__((device)) __attribute__((always_inline)) inline
+#else
+#define LUCE_INLINE __attribute__((always_inline)) inline
+#endif
+
+template <class To, class From>
+LUCE_INLINE To bits_as(From from) {
+    static_assert(sizeof(To) == sizeof(From));
+    To to;
+    memcpy(&to, &from, sizeof to);
+    return to;
+}
+
+LUCE_INLINE constexpr int ceil_div(int count, int size) { return (count + size - 1) / size; }
+LUCE_INLINE constexpr int round_up(int count, int size) { return ceil_div(count, size) * size; }

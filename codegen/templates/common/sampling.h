@@ -1,0 +1,35 @@
+// The arithmetic of sampling, shared by the back ends so that they draw the same tokens from the same logits.
+//
+// The drawn token is the one with the highest score / temperature + gumbel() among those that the filters keep.
+// Top-k keeps scores at or above the k-th highest. Top-p then keeps those at or above the highest score at which
+// their mass() reaches top_p of the mass that top-k kept. Min-p keeps those within log(min_p) of the best.
+#pragma once
+#include "common/luce.h"
+#include "common/portable.h"
+
+LUCE_INLINE float adjusted(float logit, int seen, float bias, const luce_sampler& sampler) {
+    if (seen > 0) {
+        logit = logit > 0 ? logit / sampler.repetition_penalty : logit * sampler.repetition_penalty;
+        logit -= sampler.presence_penalty + seen * sampler.frequency_penalty;
+    }
+    return logit + bias;
+}
+
+// Probability relative to the best token's, in fixed point, so that a sum does not depend on its order.
+LUCE_INLINE uint64_t mass(float score, float best, float temperature) {
+    return uint64_t(expf((score - best) / temperature) * 4294967296.f);
+}
+
+LUCE_INLINE uint64_t scramble(uint64_t x) {
+    x = (x ^ x >> 30) * 0xbf58476d1ce4e5b9;
+    x = (x ^ x >> 27) * 0x94d049bb133111eb;
+    return x ^ x >> 31;
+}
+
+// Keyed by position, not by a count of draws: speculation and batching cannot change the text.
+LUCE_INLINE float gumbel(uint64_t seed, int position, int token) {
+    uint64_t bits = scramble(scramble(seed + 0x9e3779b97f4a7c15) ^ (uint64_t(position) << 32 | uint32_t(token)));
+    // Floats are densest near zero, which is where the rare winning draws of unlikely tokens come from.
+    float small = fminf((float(uint32_t(bits >> 32)) + 0.5f) / 4294967296.f, 0.99999994f);
+    return -logf(-log1pf(-small));
+}

@@ -1,0 +1,8 @@
+#pragma once
+#include "quants/format.h"
+
+struct F16 : Floating {
+    static constexpr int BYTES = 2;
+
+    static LUCE_INLINE float value(const uint8_t* at) { return half_bits_to_float(*reinterpret_cast<const uint16_t*>(at)); }
+};

@@ -1,0 +1,60 @@
+// How a GGUF weight type is described to the back ends, which pack and multiply it without knowing it by name.
+//
+// A block of BLOCK weights takes BYTES bytes: a code of BITS bits for each weight, and HEADER_BYTES of scales from
+// offset HEADER_AT. With g the weight's group of GROUP,
+//
+//     weight = scale * scales[g] * level(code) + MIN_SIGN * min * mins[g]
+//
+// `scale` and `min` are halves at SCALE_AT and MIN_AT within the header. Blocks of 256 have small integer scales and
+// mins for their groups, which scales() and mins() give four at a time, a signed byte each; in blocks of 32 they are 1.
+// level(code) is code - ZERO, or byte `code` of the table that levels() gives four at a time.
+#pragma once
+#include "common/portable.h"
+
+struct Quantized {
+    static constexpr bool FLOAT = false, TABLE = false;
+    static constexpr int GROUP = 32, ZERO = 0, HEADER_AT = 0, SCALE_AT = 0, MIN_AT = 2, MIN_SIGN = 0;
+};
+
+// A plain number of BYTES bytes, which value() reads.
+struct Floating {
+    static constexpr bool FLOAT = true;
+    static constexpr int BLOCK = 1;
+};
+
+LUCE_INLINE float half_bits_to_float(uint16_t half) {
+    uint32_t sign = uint32_t(half & 0x8000) << 16, rest = uint32_t(half & 0x7fff) << 13;
+    float magnitude = rest >= 0x0f800000 ? bits_as<float>(rest | 0x7f800000) : bits_as<float>(rest) * 0x1p112f;
+    return bits_as<float>(bits_as<uint32_t>(magnitude) | sign);
+}
+
+// Weight k of 32 in 16 bytes: the first sixteen are the low nibbles.
+LUCE_INLINE int nibble_of_32(const uint8_t* bytes, int k) { return bytes[k % 16] >> k / 16 * 4 & 15; }
+
+LUCE_INLINE int bit_of(const uint8_t* bytes, int k) { return bytes[k / 8] >> k % 8 & 1; }
+
+// The header of Q4_K and Q5_K: two halves, then eight 6-bit scales and eight 6-bit mins in three words.
+struct SixBitGroups : Quantized {
+    static constexpr int BLOCK = 256, HEADER_BYTES = 16, MIN_SIGN = -1;
+
+    static LUCE_INLINE uint32_t scales(const uint32_t* header, int quad) { return six_bits(header[1], header[3], quad); }
+    static LUCE_INLINE uint32_t mins(const uint32_t* header, int quad) { return six_bits(header[2], header[3] >> 4, quad); }
+
+    static LUCE_INLINE uint32_t six_bits(uint32_t first, uint32_t nibbles, int quad) {
+        return quad == 0 ? first & 0x3f3f3f3f : (nibbles & 0x0f0f0f0f) | (first >> 2 & 0x30303030);
+    }
+
+    // Weight k of 256 in 128 bytes: each 32 bytes hold one group in their low nibbles and the next in their high ones.
+    static LUCE_INLINE int nibble(const uint8_t* bytes, int k) { return bytes[k / 64 * 32 + k % 32] >> k / 32 % 2 * 4 & 15; }
+};
+
+// The sixteen unevenly spaced levels of the IQ4 types:
+// -127 -104 -83 -65, -49 -35 -22 -10, 1 13 25 38, 53 69 89 113.
+struct NonLinear4 : Quantized {
+    static constexpr bool TABLE = true;
+    static constexpr int BITS = 4;
+
+    static LUCE_INLINE constexpr uint32_t levels(int quad) {
+        return quad == 0 ? 0xbfad9881 : quad == 1 ? 0xf6eaddcf : quad == 2 ? 0x26190d01 : 0x71594535;
+    }
+};

@@ -1,0 +1,8 @@
+"""Template parameters of the CPU kernels, which `luce tune` searches."""
+
+from dataclasses import dataclass
+
+
+@dataclass
+class CpuKernels:
+    pass

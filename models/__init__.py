@@ -1,0 +1,1 @@
+"""Model files, tokenizers, and each family as a list of ops."""

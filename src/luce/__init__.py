@@ -1,0 +1,1 @@
+"""luce: a compiler for one model on one GPU, and the server that runs what it compiled."""
