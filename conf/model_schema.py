@@ -17,10 +17,56 @@ class SamplerConfig:
 
 
 @dataclass
+class ShapesConfig:
+    """Enough to list a model's tensors with no file at hand. A file's own header always wins."""
+
+    # The GGUF architecture: llama, qwen3 or qwen35.
+    family: str = ""
+    layers: int = 0
+    width: int = 0
+    ffn: int = 0
+    heads: int = 0
+    kv_heads: int = 0
+    head_dim: int = 0
+    vocab: int = 0
+    # Whether the embedding table also gives the logits.
+    tied: bool = False
+    context: int = 0
+    eps: float = 1e-6
+    rope_base: float = 10000.0
+    # How much of a head RoPE turns. Unset, all of it.
+    rope_dims: int | None = None
+    # Above 1, only every such layer attends; the others are Gated DeltaNet, in the shapes below.
+    attention_interval: int = 1
+    key_heads: int = 0
+    value_heads: int = 0
+    state_dim: int = 0
+    conv_taps: int = 4
+
+
+@dataclass
+class HubConfig:
+    """Where the weights are on the Hugging Face hub."""
+
+    repo: str | None = None
+    # A GGUF file, or the first of its shards; {quant} stands for `model.quant`. Unset, the repository is searched
+    # for a safetensors checkpoint to import, or for a file named after `model.quant`.
+    file: str | None = None
+    revision: str | None = None
+
+
+@dataclass
 class ModelConfig:
     name: str = ""
     # A GGUF file, a checkpoint folder or a hub id, given in place of a config's name.
     source: str | None = None
     # Random weights in the configured shapes, for timing: the text that they give means nothing.
     synthetic: bool = False
+    # One of llama.cpp's stock layouts, such as Q4_K_M, Q8_0 or BF16. Unset, a checkpoint is imported at Q8_0 and
+    # a repository of GGUF files gives its Q4_K_M.
+    quant: str | None = None
+    # Where the published file of a layout departs from the stock one: layout -> tensor role -> type.
+    quant_overrides: dict[str, dict[str, str]] = field(default_factory=dict)
+    shapes: ShapesConfig = field(default_factory=ShapesConfig)
+    hub: HubConfig = field(default_factory=HubConfig)
     sampler: SamplerConfig = field(default_factory=SamplerConfig)

@@ -1,0 +1,29 @@
+name: qwen3.5-27b
+hub:
+  repo: unsloth/Qwen3.5-27B-GGUF
+  file: Qwen3.5-27B-{quant}.gguf
+quant: Q4_K_M
+quant_overrides:
+  Q4_K_M: {attn_qkv: Q5_K, ssm_out: Q5_K, ssm_alpha: Q8_0, ssm_beta: Q8_0}
+shapes:
+  family: qwen35
+  layers: 64
+  width: 5120
+  ffn: 17408
+  heads: 24
+  kv_heads: 4
+  head_dim: 256
+  vocab: 248320
+  tied: false
+  context: 262144
+  eps: 1.0e-6
+  rope_base: 1.0e+7
+  rope_dims: 64
+  attention_interval: 4
+  key_heads: 16
+  value_heads: 48
+  state_dim: 128
+sampler:
+  temperature: 1.0
+  top_p: 0.95
+  top_k: 20

@@ -1,0 +1,20 @@
+"""All that a GGUF file says of a model, short of the weights."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from luce.models.ops import Tensor
+
+
+@dataclass(frozen=True)
+class Header:
+    """`metadata` has the file's full keys and plain Python values, none of them checked yet."""
+
+    architecture: str
+    metadata: Mapping[str, Any] = field(repr=False)
+    tensors: Mapping[str, Tensor] = field(repr=False)
+
+    @property
+    def nbytes(self) -> int:
+        return sum(tensor.nbytes for tensor in self.tensors.values())

@@ -1,0 +1,81 @@
+"""llama.cpp's stock quant layouts: which type each matrix gets in a file called Q4_K_M, Q8_0 and so on."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+
+from gguf import GGML_QUANT_SIZES
+from gguf import GGMLQuantizationType as Type
+
+from luce.errors import LuceError, unknown
+from luce.models.header import Header
+from luce.models.ops import Tensor
+
+UNIFORM = (Type.F32, Type.F16, Type.BF16, Type.Q8_0)
+# The type of most matrices in each layout.
+LAYOUTS = {
+    **{kind.name: kind for kind in (*UNIFORM, Type.Q4_0, Type.Q4_1, Type.Q5_0, Type.Q5_1)},
+    **{kind.name: kind for kind in (Type.Q6_K, Type.IQ4_NL, Type.IQ4_XS)},
+    "Q4_K_M": Type.Q4_K,
+    "Q5_K_M": Type.Q5_K,
+}
+# What serves for a matrix whose rows are no multiple of 256.
+SMALL_BLOCKS = {Type.Q4_K: Type.Q5_0, Type.Q5_K: Type.Q5_1, Type.Q6_K: Type.Q8_0, Type.IQ4_XS: Type.IQ4_NL}
+VALUE_ROLES = ("attn_v", "attn_qkv")
+
+
+def role_of(tensor: Tensor) -> str:
+    """`ffn_down` for blk.3.ffn_down.weight"""
+    return tensor.name.removesuffix(".weight").rpartition(".")[2]
+
+
+def is_matrix(tensor: Tensor) -> bool:
+    return len(tensor.shape) == 2 and role_of(tensor) != "ssm_conv1d"
+
+
+def retype(header: Header, choose: Callable[[Tensor], Type]) -> Header:
+    """The header with each matrix, in order, at the type that `choose` gives it."""
+    tensors = {name: replace(t, type=choose(t)) if is_matrix(t) else t for name, t in header.tensors.items()}
+    return replace(header, tensors=tensors)
+
+
+def with_layout(header: Header, layout: str, overrides: Mapping[str, str] | None = None) -> Header:
+    """`overrides` fixes the type of some roles, as llama-quantize's --tensor-type does."""
+    if layout not in LAYOUTS:
+        raise unknown("model.quant", layout, LAYOUTS)
+    matrices = [tensor for tensor in header.tensors.values() if is_matrix(tensor)]
+    roles, fixed = {role_of(matrix) for matrix in matrices}, {}
+    for role, name in (overrides or {}).items():
+        if role not in roles:
+            raise unknown("tensor role", role, roles)
+        if name not in Type.__members__:
+            raise unknown("quant type", name, Type.__members__)
+        fixed[role] = Type[name]
+
+    usual, types = LAYOUTS[layout], {}
+    if usual not in UNIFORM:
+        types["output.weight" if "output.weight" in header.tensors else "token_embd.weight"] = Type.Q6_K
+    for group in (VALUE_ROLES, ("ffn_down",)):
+        members = [matrix for matrix in matrices if role_of(matrix) in group]
+        # A matrix with a fixed type counts towards the total, but takes no turn.
+        for turn, matrix in enumerate(matrix for matrix in members if role_of(matrix) not in fixed):
+            types[matrix.name] = _sensitive_type(header, usual, group, turn, len(members))
+    return retype(header, lambda matrix: _fitting(matrix, fixed.get(role_of(matrix), types.get(matrix.name, usual))))
+
+
+def _sensitive_type(header: Header, usual: Type, group: tuple[str, ...], turn: int, count: int) -> Type:
+    """Value and down projections suffer most from rounding, so some get more bits."""
+    eighth = count // 8
+    if usual in (Type.Q4_K, Type.Q5_K) and (turn < eighth or turn >= 7 * count // 8 or (turn - eighth) % 3 == 2):
+        return Type.Q6_K
+    if usual in (Type.IQ4_NL, Type.IQ4_XS):
+        heads, kv_heads = (header.metadata[f"{header.architecture}.attention.head_count{kv}"] for kv in ("", "_kv"))
+        if heads >= 4 * kv_heads if group == VALUE_ROLES else turn < eighth:
+            return Type.Q5_K
+    return usual
+
+
+def _fitting(matrix: Tensor, kind: Type) -> Type:
+    for candidate in (kind, SMALL_BLOCKS.get(kind, kind)):
+        if matrix.shape[-1] % GGML_QUANT_SIZES[candidate][0] == 0:
+            return candidate
+    raise LuceError(f"rows of {matrix.shape[-1]} in {matrix.name} do not fit {kind.name} blocks; set model.quant=F16")

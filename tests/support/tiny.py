@@ -1,0 +1,47 @@
+"""Small random models of each family."""
+
+import hashlib
+from dataclasses import replace
+from itertools import cycle
+from pathlib import Path
+
+from gguf import GGMLQuantizationType
+
+from luce.conf.model_schema import ShapesConfig
+from luce.models.gguf_file import ModelFile
+from luce.models.layouts import retype
+from luce.models.shapes import float_header
+from luce.models.synthetic import write_synthetic
+
+FLOAT_TYPES = ("F32", "F16", "BF16")
+BLOCK_32_TYPES = ("Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "IQ4_NL")
+BLOCK_256_TYPES = ("Q4_K", "Q5_K", "Q6_K", "IQ4_XS")
+ALL_TYPES = FLOAT_TYPES + BLOCK_32_TYPES + BLOCK_256_TYPES
+
+_COMMON = ShapesConfig(layers=2, width=256, ffn=512, heads=4, kv_heads=2, head_dim=64, vocab=608, context=4096)
+SHAPES = {
+    "llama": replace(_COMMON, family="llama", tied=True, eps=1e-5),
+    "qwen3": replace(_COMMON, family="qwen3"),
+    "qwen35": replace(
+        _COMMON, family="qwen35", rope_dims=32, attention_interval=2, key_heads=2, value_heads=4, state_dim=64
+    ),
+}
+
+
+def tiny_header(family, *, types="F16", **shapes):
+    """`types` is one type, by name or as the enum, or several that the matrices take in turn, the embedding first.
+
+    `shapes` overrides fields of ShapesConfig.
+    """
+    kinds = [types] if isinstance(types, str | GGMLQuantizationType) else types
+    turns = cycle(GGMLQuantizationType[kind] if isinstance(kind, str) else kind for kind in kinds)
+    return retype(float_header(replace(SHAPES[family], **shapes)), lambda matrix: next(turns))
+
+
+def tiny_model(folder, family, *, types="F16", seed=0, **shapes):
+    """Writes `tiny_header(...)` with random weights and the stand-in tokenizer. Different models get different names."""
+    header = tiny_header(family, types=types, **shapes)
+    digest = hashlib.sha256(repr((header.metadata, header.tensors, seed)).encode()).hexdigest()
+    path = Path(folder) / f"tiny-{family}-{digest[:8]}.gguf"
+    write_synthetic(header, path, seed)
+    return ModelFile(path)
