@@ -1,0 +1,1 @@
+"""Runs a build. Knows no model family, vendor or HTTP."""

@@ -1,0 +1,97 @@
+"""The binding of luce.h: its structs' layouts, and a model opened in a build's shared library."""
+
+import ctypes
+from ctypes import POINTER, byref, c_char_p, c_float, c_int32, c_uint64, c_void_p
+from pathlib import Path
+from struct import Struct
+
+import numpy as np
+from numpy.typing import NDArray
+
+from luce.codegen.manifest import ABI_VERSION
+from luce.errors import LuceError
+
+MAX_TREE_ROWS = 128
+
+# The structs that every step writes are packed by `struct`, several times faster than through ctypes' fields.
+ROW = Struct("=5i16s")  # token, position, sequence, node, parent, lineage
+SAMPLER = Struct("=Qfi5f")  # seed, temperature, top_k, top_p, min_p and the three penalties
+# first_row, rows, cached, slot, first_page, log_row, SAMPLER, first_adjustment, adjustments
+SEQUENCE = Struct(f"=6i{SAMPLER.size}s2i4x")
+ADJUSTMENT = Struct("=2if")  # token, seen, bias
+# The addresses of the rows, sequences, outputs, pages and adjustments; then how many there are of each.
+BATCH = Struct("=5Q5i4x")
+
+_ARGUMENTS: dict[str, list[type]] = {
+    "luce_open": [POINTER(c_int32), POINTER(c_void_p)],
+    "luce_close": [c_void_p],
+    "luce_load_tensor": [c_void_p, c_int32, c_void_p, c_uint64],
+    "luce_forward": [c_void_p, c_void_p, c_void_p],
+    "luce_commit": [c_void_p, c_void_p],
+    "luce_read_logits": [c_void_p, c_int32, c_void_p],
+    "luce_time_kernel": [c_void_p, c_void_p, c_int32, POINTER(c_float)],
+}
+
+
+class NativeError(LuceError):
+    """A call into the build failed: it refused its arguments, or the device did."""
+
+
+class NativeModel:
+    """A `luce_model`. `batch` and `tokens` arguments are addresses."""
+
+    def __init__(self, library: Path, *, pages: int, slots: int, threads: int, device: int) -> None:
+        self._api = _bind(library)
+        handle = c_void_p()
+        self._check(self._api.luce_open((c_int32 * 4)(pages, slots, threads, device), byref(handle)))
+        self._handle: c_void_p | None = handle
+
+    def close(self) -> None:
+        handle, self._handle = self._handle, None
+        if handle:
+            self._api.luce_close(handle)
+
+    def load_tensor(self, index: int, data: NDArray[np.uint8]) -> None:
+        data = np.ascontiguousarray(data)
+        self._check(self._api.luce_load_tensor(self._open(), index, data.ctypes.data, data.nbytes))
+
+    def forward(self, batch: int, tokens: int) -> None:
+        self._check(self._api.luce_forward(self._open(), batch, tokens))
+
+    def commit(self, batch: int) -> None:
+        self._check(self._api.luce_commit(self._open(), batch))
+
+    def read_logits(self, outputs: int, vocab: int) -> NDArray[np.float32]:
+        logits = np.empty((outputs, vocab), np.float32)
+        self._check(self._api.luce_read_logits(self._open(), outputs, logits.ctypes.data))
+        return logits
+
+    def time_kernel(self, batch: int, index: int) -> float:
+        milliseconds = c_float()
+        self._check(self._api.luce_time_kernel(self._open(), batch, index, byref(milliseconds)))
+        return milliseconds.value
+
+    def _open(self) -> c_void_p:
+        if self._handle is None:
+            raise ValueError("the model has been closed")
+        return self._handle
+
+    def _check(self, status: int) -> None:
+        if status:
+            raise NativeError(self._api.luce_error().decode(errors="replace"))
+
+
+def _bind(library: Path) -> ctypes.CDLL:
+    remedy = f"delete {library.parent} so that it is built again"
+    try:
+        api = ctypes.CDLL(str(library.absolute()))
+        abi = api.luce_abi_version()
+    except (OSError, AttributeError) as error:
+        raise LuceError(f"cannot load the build ({error}); {remedy}") from error
+    if abi != ABI_VERSION:
+        raise LuceError(f"the build has interface version {abi}, but this luce needs {ABI_VERSION}; {remedy}")
+    for name, arguments in _ARGUMENTS.items():
+        getattr(api, name).argtypes = arguments
+    api.luce_error.restype = c_char_p
+    api.luce_close.restype = None
+    return api

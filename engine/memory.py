@@ -1,0 +1,104 @@
+"""What a build needs of its device's memory, and how much context is left room for."""
+
+from dataclasses import dataclass
+
+from luce.codegen.manifest import Manifest
+from luce.codegen.plan import ceil_div
+from luce.conf.hardware_schema import Backend
+from luce.conf.schema import Config
+from luce.errors import LuceError
+
+GIB = 2**30
+# Set aside on a GPU for the driver's context, the kernels' code and their graphs.
+DRIVER_BYTES = 768 * 2**20
+KV_TYPES = ("f16",)
+
+
+@dataclass(frozen=True)
+class MemoryPlan:
+    """Sizes are bytes and contexts are tokens. `capacity` and `largest_context` are None for an unknown device."""
+
+    weights: int
+    kv: int
+    state: int
+    scratch: int
+    driver: int
+    capacity: int | None
+    # The cache that all running requests share, and the most of it that one may use.
+    context: int
+    request_context: int
+    largest_context: int | None
+    pages: int
+    slots: int
+
+    @property
+    def parts(self) -> dict[str, int]:
+        return {name: getattr(self, name) for name in ("weights", "kv", "state", "scratch", "driver")}
+
+    @property
+    def total(self) -> int:
+        return sum(self.parts.values())
+
+    @property
+    def problem(self) -> str | None:
+        """Why the plan does not fit, and the remedy; None when it does."""
+        if self.capacity is None or self.total <= self.capacity:
+            return None
+        parts = ", ".join(f"{name} {size / GIB:.2f}" for name, size in self.parts.items() if size)
+        sizes = f"needs {self.total / GIB:.2f} GiB ({parts}), but {self.capacity / GIB:.2f} GiB is available"
+        if self.largest_context:
+            return f"a context of {self.context} tokens {sizes}; set kv.context={self.largest_context} or less"
+        fits_alone = self.total - self.state + self.state // self.slots <= self.capacity
+        remedy = "lower serve.max_running" if fits_alone else "use a smaller model or quant, or free some memory"
+        return f"the model does not fit: it {sizes}; {remedy}"
+
+    def require_fit(self) -> None:
+        if self.problem:
+            raise LuceError(self.problem)
+
+
+def plan_memory(manifest: Manifest, config: Config, free_bytes: int | None = None) -> MemoryPlan:
+    """Plans for `free_bytes`, or else for `hardware.memory_gib`. The result may not fit: see `require_fit`."""
+    _check_settings(config)
+    sizes, page_tokens, slots = manifest.sizes, manifest.limits.page_tokens, config.serve.max_running
+    capacity = free_bytes if free_bytes is not None else int(config.hardware.memory_gib * GIB) or None
+    driver = 0 if manifest.backend is Backend.cpu else DRIVER_BYTES
+    state = slots * sizes.state_slot
+
+    largest = None
+    if capacity is not None:
+        room = max(0, capacity - sizes.weights - sizes.scratch - state - driver)
+        largest = room // max(sizes.kv_page, 1) * page_tokens
+    context = config.kv.context
+    if context is None:
+        context = min(config.kv.auto_context, manifest.trained_context)
+        if largest is not None:
+            context = min(context, max(largest, page_tokens))
+    pages = ceil_div(context, page_tokens)
+    return MemoryPlan(
+        weights=sizes.weights,
+        kv=pages * sizes.kv_page,
+        state=state,
+        scratch=sizes.scratch,
+        driver=driver,
+        capacity=capacity,
+        context=context,
+        request_context=min(context, manifest.trained_context),
+        largest_context=largest,
+        pages=pages,
+        slots=slots,
+    )
+
+
+def _check_settings(config: Config) -> None:
+    kv = config.kv
+    if kv.type not in KV_TYPES:
+        raise LuceError(f"kv.type={kv.type!r} is not supported; use {' or '.join(KV_TYPES)}")
+    counts = {
+        "kv.context": kv.context,
+        "kv.auto_context": kv.auto_context,
+        "serve.max_running": config.serve.max_running,
+    }
+    for key, count in counts.items():
+        if count is not None and count < 1:
+            raise LuceError(f"{key}={count} is too small; set it to 1 or more")

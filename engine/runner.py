@@ -1,0 +1,184 @@
+"""A build, opened on its device: its weights, the sequences in its cache, and the passes that advance them."""
+
+from collections import abc
+from itertools import pairwise
+from types import TracebackType
+from typing import Protocol, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from luce.build.builder import Build
+from luce.codegen.manifest import Manifest, TensorEntry
+from luce.engine.batch import BatchWriter, Feed, Outputs, Sequence, Tree
+from luce.engine.library import NativeModel
+from luce.engine.pool import Exhausted, Pool
+from luce.engine.sampling import Sampling
+from luce.errors import LuceError
+from luce.models.header import Header
+from luce.progress import bar
+
+__all__ = ["Exhausted", "Feed", "Outputs", "Runner", "Sampling", "Sequence", "Weights"]
+
+
+class Weights(Protocol):
+    """A tensor table with each tensor's bytes as a GGUF holds them. A ModelFile is one."""
+
+    @property
+    def header(self) -> Header: ...
+
+    def data(self, name: str) -> NDArray[np.uint8]: ...
+
+
+class Runner:
+    """With `weights=None` nothing is loaded yet: `load` and `load_tensor` fill or replace tensors at any time."""
+
+    def __init__(
+        self, build: Build, weights: Weights | None, *, pages: int, slots: int, threads: int = 1, device: int = 0
+    ) -> None:
+        self.manifest = manifest = build.manifest
+        if weights is not None:
+            check_tensors(manifest, weights.header)
+        self._model = NativeModel(build.library, pages=pages, slots=slots, threads=threads, device=device)
+        self.pages, self.slots = Pool(pages, "pages"), Pool(slots, "state slots")
+        self._page_tokens = manifest.limits.page_tokens
+        self._tensor_indices = {tensor.name: index for index, tensor in enumerate(manifest.tensors)}
+        self._batch = BatchWriter(manifest, pages=pages, slots=slots)
+        self._sequences: set[Sequence] = set()
+        self._outputs = 0
+        try:
+            if weights is not None:
+                self.load(weights)
+        except BaseException:
+            self.close()
+            raise
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._model.close()
+
+    def load(self, weights: Weights) -> None:
+        """Loads every tensor of the build."""
+        check_tensors(self.manifest, weights.header)
+        sizes = {name: weights.header.tensors[name].nbytes for name in self._tensor_indices}
+        with bar("Loading weights", sum(sizes.values()), unit="B") as advance:
+            for name, size in sizes.items():
+                self.load_tensor(name, weights.data(name))
+                advance(size)
+
+    def load_tensor(self, name: str, data: NDArray[np.uint8]) -> None:
+        self._model.load_tensor(self._tensor_indices[name], data)
+
+    def new_sequence(self) -> Sequence:
+        sequence = Sequence(*self.slots.take(1))
+        self._sequences.add(sequence)
+        return sequence
+
+    def release(self, sequence: Sequence) -> None:
+        self._sequences.remove(sequence)
+        self.pages.give_back(sequence.pages)
+        self.slots.give_back([sequence.slot])
+
+    def pages_for(self, tokens: int) -> int:
+        return -(-tokens // self._page_tokens)
+
+    def reserve(self, sequence: Sequence, tokens: int) -> None:
+        """Gives the sequence pages for `tokens` in all, or raises Exhausted. `forward` does this as it needs to."""
+        if tokens > len(sequence.pages) * self._page_tokens:
+            sequence.pages.extend(self.pages.take(self.pages_for(tokens) - len(sequence.pages)))
+
+    def forward(self, feeds: abc.Sequence[Feed]) -> list[list[int]]:
+        """Runs one pass, and returns each feed's sampled tokens. Feeding a sequence drops its pending tree."""
+        try:
+            self._write(feeds)
+            self._model.forward(self._batch.address, self._batch.sampled_address)
+        except BaseException:
+            _drop_trees(feeds)
+            raise
+        for feed in feeds:
+            if feed.parents is None:
+                feed.sequence.tokens += feed.tokens
+        self._outputs = self._batch.output_count
+        return self._batch.sampled()
+
+    def logits(self) -> NDArray[np.float32]:
+        """[outputs, vocab] of the last pass, before bias and penalties."""
+        return self._model.read_logits(self._outputs, self.manifest.vocab)
+
+    def commit(self, paths: abc.Sequence[tuple[Sequence, abc.Sequence[int]]]) -> None:
+        """Ends each sequence's pending tree, keeping the nodes of a path from its root. An empty path keeps none."""
+        self._require_open([sequence for sequence, _ in paths])
+        kept = []
+        for sequence, path in paths:
+            tree = sequence.pending
+            if tree is None:
+                raise ValueError("the sequence has no pending tree")
+            steps = pairwise([-1, *path])
+            if not all(0 <= node < len(tree.parents) and tree.parents[node] == parent for parent, node in steps):
+                raise ValueError(f"{list(path)} is not a path from the tree's root")
+            if len(path):
+                kept.append((sequence, tree, path))
+        if kept:
+            self._batch.write_paths(kept)
+            self._model.commit(self._batch.address)
+        for sequence, tree, path in kept:
+            sequence.tokens += [tree.tokens[node] for node in path]
+        for sequence, _ in paths:
+            sequence.pending = None
+
+    def time_kernel(self, feeds: abc.Sequence[Feed], index: int) -> float:
+        """Milliseconds for a pass's calls to one kernel. The sequences keep their length, but not their meaning."""
+        try:
+            self._write(feeds)
+            return self._model.time_kernel(self._batch.address, index)
+        finally:
+            _drop_trees(feeds)
+
+    def _write(self, feeds: abc.Sequence[Feed]) -> None:
+        self._require_open([feed.sequence for feed in feeds])
+        _drop_trees(feeds)
+        for feed in feeds:
+            sequence = feed.sequence
+            length = len(sequence.tokens) + len(feed.tokens)
+            if length > len(sequence.pages) * self._page_tokens:
+                self.reserve(sequence, length)
+            if feed.parents is not None:
+                sequence.pending = Tree(tuple(feed.tokens), tuple(feed.parents), self._free_log_rows(len(feed.tokens)))
+        self._batch.write_pass(feeds)
+
+    def _require_open(self, sequences: list[Sequence]) -> None:
+        if len(self._sequences.intersection(sequences)) != len(sequences):
+            raise ValueError("a sequence is given twice, has been released, or belongs to another runner")
+
+    def _free_log_rows(self, count: int) -> int:
+        """The first gap in the tree log that holds `count` rows."""
+        start = 0
+        for log_row, rows in sorted((s.pending.log_row, len(s.pending.tokens)) for s in self._sequences if s.pending):
+            if log_row - start >= count:
+                break
+            start = log_row + rows
+        if start + count > self.manifest.limits.tree_rows:
+            raise Exhausted(f"the pending trees need more than batch.tree_rows={self.manifest.limits.tree_rows} rows")
+        return start
+
+
+def check_tensors(manifest: Manifest, header: Header) -> None:
+    """Raises unless the file holds each tensor of the build, in the same shape and type."""
+    for wanted in manifest.tensors:
+        tensor = header.tensors.get(wanted.name)
+        if tensor is None or TensorEntry(name=tensor.name, shape=tensor.shape, type=tensor.type.name) != wanted:
+            found = f"{tensor.type.name} {tensor.shape}" if tensor else "missing"
+            raise LuceError(
+                f"tensor {wanted.name!r} is {found} in the weights but {wanted.type} {wanted.shape} in the build; "
+                "run `luce build` with model= set to this file"
+            )
+
+
+def _drop_trees(feeds: abc.Iterable[Feed]) -> None:
+    for feed in feeds:
+        feed.sequence.pending = None
