@@ -1,0 +1,60 @@
+// What an op is. Each is written once, as a struct that an executor runs:
+//
+//   THREADS, SHARED_BYTES            the block that it needs
+//   Operands                         its pointers, in the order of the plan
+//   items(bound)                     how many blocks' worth of work a pass of this size has
+//   run(pass, operands, item, wait)  one of them
+//
+// run() first fetches what no earlier op of the pass writes (weights, the batch, old state), then calls wait(), once
+// and on every thread, and only then reads its inputs or writes anything.
+#pragma once
+#include "common/luce.h"
+#include "gpu/target.h"
+
+#include "model.h"
+
+struct Counts {
+    int rows, outputs, sequences;
+};
+
+// The batch, in device memory. Launches are sized for `bound`, so one graph serves every batch up to it.
+struct Pass {
+    struct Header {
+        Counts counts;
+        int adjustments_at;  // in words after `pages`
+    };
+
+    Counts bound;
+    const Header* header;
+    const luce_sequence* sequences;
+    const luce_row* rows;
+    const int32_t* outputs;
+    const int32_t* pages;
+    int32_t* tokens;
+
+    DEVICE const Counts& counts() const { return header->counts; }
+    DEVICE const luce_adjustment* adjustments() const { return reinterpret_cast<const luce_adjustment*>(pages + header->adjustments_at); }
+};
+
+DEVICE bool in_lineage(const luce_row& row, int node) { return row.lineage[node / 32] >> node % 32 & 1; }
+
+struct Pointers {
+    void* at[MAX_OPERANDS];
+
+    template <class Operands>
+    DEVICE Operands as() const {
+        static_assert(sizeof(Operands) <= sizeof at);
+        Operands operands;
+        memcpy(&operands, at, sizeof operands);
+        return operands;
+    }
+};
+
+// For ops whose unit of work is a warp: unit `index` of `row`, where each row has UNITS of them.
+template <int WARPS, int UNITS>
+struct WarpPerUnit {
+    int row, index;
+
+    DEVICE explicit WarpPerUnit(int item) : row((item * WARPS + warp_index()) / UNITS), index((item * WARPS + warp_index()) % UNITS) {}
+    static LUCE_INLINE int items(int rows) { return ceil_div(rows * UNITS, WARPS); }
+};

@@ -1,0 +1,62 @@
+// x += branch; out = rms(x) * weight, encoded for the product that follows. x is [row][WIDTH] floats.
+//
+// A block takes a row, and its warps take turns at the spans. Before the head, row i of the result comes from the
+// batch's i-th output, and x is left as it is.
+#pragma once
+#include "gpu/tiles/inputs.h"
+#include "gpu/tiles/partials.h"
+
+template <class Spec>
+struct Norm {
+    static constexpr int SPANS = ceil_div(Spec::WIDTH, SPAN), TURNS = ceil_div(SPANS, Spec::WARPS);
+    static constexpr int THREADS = 32 * Spec::WARPS, SHARED_BYTES = 4 * SPANS;
+
+    struct Operands {
+        Encoded out;
+        float* x;
+        Partials<typename Spec::Branch> branch;
+        const float* weight;
+    };
+
+    static LUCE_INLINE int items(const Counts& bound) { return Spec::ON_OUTPUTS ? bound.outputs : bound.rows; }
+
+    template <class Wait>
+    static DEVICE void run(const Pass& pass, const Operands& operands, int item, Wait wait) {
+        auto span = [](int turn) { return turn * Spec::WARPS + warp_index(); };
+        auto column = [&](int turn) { return span(turn) * SPAN + 8 * lane_index(); };
+        bool has_work = item < items(pass.counts());
+        int row = Spec::ON_OUTPUTS && has_work ? pass.outputs[item] : item;
+        Eight weight[TURNS] = {}, x[TURNS] = {};
+        UNROLL for (int turn = 0; turn < TURNS; turn++)
+            if (column(turn) < Spec::WIDTH) weight[turn] = Eight::load(operands.weight + column(turn));
+        wait();
+        if (!has_work) return;
+
+        float* residual = operands.x + row * Spec::WIDTH;
+        UNROLL for (int turn = 0; turn < TURNS; turn++) {
+            if (column(turn) >= Spec::WIDTH) continue;
+            x[turn] = Eight::load(residual + column(turn));
+            if (!operands.branch.values) continue;
+            Eight branch = operands.branch.template load<8>(pass, row, column(turn));
+            UNROLL for (int i = 0; i < 8; i++) x[turn][i] += branch[i];
+        }
+
+        float* squares = reinterpret_cast<float*>(shared_memory());
+        UNROLL for (int turn = 0; turn < TURNS; turn++) {
+            if (!Spec::ON_OUTPUTS && column(turn) < Spec::WIDTH) x[turn].store(residual + column(turn));
+            float sum = 0;
+            UNROLL for (int i = 0; i < 8; i++) sum = fmaf(x[turn][i], x[turn][i], sum);
+            sum = warp_sum(sum);
+            if (lane_index() == 0 && span(turn) < SPANS) squares[span(turn)] = sum;
+        }
+        __syncthreads();
+        float total = 0;
+        UNROLL for (int i = 0; i < SPANS; i++) total += squares[i];
+        float scale = rsqrtf(fmaf(total, 1.f / Spec::WIDTH, Spec::EPS));
+
+        UNROLL for (int turn = 0; turn < TURNS; turn++) {
+            UNROLL for (int i = 0; i < 8; i++) x[turn][i] *= scale * weight[turn][i];
+            if (span(turn) < SPANS) operands.out.store(item, span(turn), x[turn]);
+        }
+    }
+};

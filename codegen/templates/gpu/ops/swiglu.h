@@ -1,0 +1,33 @@
+// out = silu(gate) * up, encoded for the product that follows, from x = [gate | up]. A warp takes a span of a row.
+#pragma once
+#include "gpu/tiles/inputs.h"
+#include "gpu/tiles/partials.h"
+
+template <class Spec>
+struct Swiglu {
+    using Unit = WarpPerUnit<Spec::WARPS, ceil_div(Spec::WIDTH, SPAN)>;
+    static constexpr int THREADS = 32 * Spec::WARPS, SHARED_BYTES = 0;
+
+    struct Operands {
+        Encoded out;
+        Partials<typename Spec::Source> x;
+    };
+
+    static LUCE_INLINE int items(const Counts& bound) { return Unit::items(bound.rows); }
+
+    template <class Wait>
+    static DEVICE void run(const Pass& pass, const Operands& operands, int item, Wait wait) {
+        Unit unit(item);
+        bool has_work = unit.row < pass.counts().rows;
+        wait();
+        if (!has_work) return;
+        int column = unit.index * SPAN + 8 * lane_index();
+        Eight out = {};
+        if (column < Spec::WIDTH) {
+            Eight gate = operands.x.template load<8>(pass, unit.row, column);
+            Eight up = operands.x.template load<8>(pass, unit.row, Spec::WIDTH + column);
+            UNROLL for (int i = 0; i < 8; i++) out[i] = silu(gate[i]) * up[i];
+        }
+        operands.out.store(unit.row, unit.index, out);
+    }
+};

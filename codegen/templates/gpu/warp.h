@@ -1,0 +1,52 @@
+// Small tools for the threads of a warp or a block, on top of the vendor layer.
+#pragma once
+#include "common/portable.h"
+
+#define UNROLL _Pragma("unroll")
+
+// All of a block's shared memory. Each op lays it out for itself.
+extern __shared__ uint4 dynamic_shared[];
+
+DEVICE uint8_t* shared_memory() { return reinterpret_cast<uint8_t*>(dynamic_shared); }
+DEVICE int lane_index() { return threadIdx.x % 32; }
+DEVICE int warp_index() { return threadIdx.x / 32; }
+
+// Reductions over each run of LANES lanes, or over lanes that lie STEP apart in it. Every lane gets the result.
+template <int LANES = 32, int STEP = 1, class T>
+DEVICE T warp_sum(T value) {
+    UNROLL for (int mask = STEP; mask < LANES; mask *= 2) value += shuffle_xor(value, mask);
+    return value;
+}
+
+template <int LANES = 32, int STEP = 1>
+DEVICE float warp_max(float value) {
+    UNROLL for (int mask = STEP; mask < LANES; mask *= 2) value = fmaxf(value, shuffle_xor(value, mask));
+    return value;
+}
+
+// COUNT values that move as one wide load or store.
+template <class T, int COUNT>
+struct alignas(sizeof(T) * COUNT < 16 ? sizeof(T) * COUNT : 16) Pack {
+    T at[COUNT];
+
+    DEVICE T& operator[](int i) { return at[i]; }
+    DEVICE const T& operator[](int i) const { return at[i]; }
+    static DEVICE Pack load(const void* from) { return *static_cast<const Pack*>(from); }
+    DEVICE void store(void* to) const { *static_cast<Pack*>(to) = *this; }
+};
+
+DEVICE uint32_t pack_halves(float low, float high) { return to_half(low) | uint32_t(to_half(high)) << 16; }
+DEVICE float half_of(uint32_t pair, int which) { return from_half(uint16_t(pair >> 16 * which)); }
+// An outlier must not become infinite on its way into a half.
+DEVICE float within_half(float value) { return fminf(fmaxf(value, -65504.f), 65504.f); }
+
+DEVICE float sigmoid(float x) { return __fdividef(1.f, 1.f + __expf(fminf(-x, 80.f))); }
+DEVICE float silu(float x) { return x * sigmoid(x); }
+
+// The block copies `bytes`, a multiple of 16 and at most MOST, to shared memory.
+template <int THREADS, int MOST, bool ONCE = false>
+DEVICE void copy_to_shared(uint8_t* shared, const uint8_t* global, int bytes) {
+    int mine = threadIdx.x * 16;
+    UNROLL for (int at = 0; at < MOST; at += THREADS * 16)
+        if (mine + at < bytes) copy_16<ONCE>(shared + mine + at, global + mine + at);
+}
