@@ -1,5 +1,6 @@
 """llama.cpp's stock quant layouts: which type each matrix gets in a file called Q4_K_M, Q8_0 and so on."""
 
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 
@@ -25,7 +26,7 @@ VALUE_ROLES = ("attn_v", "attn_qkv")
 
 def role_of(tensor: Tensor) -> str:
     """`ffn_down` for blk.3.ffn_down.weight"""
-    return tensor.name.removesuffix(".weight").rpartition(".")[2]
+    return re.sub(r"^blk\.\d+\.|\.weight$", "", tensor.name)
 
 
 def is_matrix(tensor: Tensor) -> bool:

@@ -17,6 +17,7 @@ from luce.models.header import Header
 from luce.models.ops import Tensor
 from luce.models.stand_in import SMALLEST_VOCAB, stand_in_metadata
 
+DESCRIPTION = "Random weights"
 # A large matrix is drawn in runs of values from a pool that fits in the CPU's cache, so the disk sets the pace.
 RUN = 256
 POOL_RUNS = 4096
@@ -52,7 +53,7 @@ def write_synthetic(header: Header, path: Path, seed: int = 0, advance: Advance 
     tokenizer = stand_in_metadata(vocab) if vocab >= SMALLEST_VOCAB else {"tokenizer.ggml.model": "none"}
     if "tokenizer.ggml.model" in header.metadata:
         tokenizer = {}
-    metadata = {**header.metadata, **tokenizer, "general.description": "Random weights"}
+    metadata = {**header.metadata, **tokenizer, "general.description": DESCRIPTION}
     rng = np.random.default_rng(seed)
 
     @cache
@@ -71,6 +72,10 @@ def write_synthetic(header: Header, path: Path, seed: int = 0, advance: Advance 
             yield random_weights(rng, tensor.type, rest, inputs**-0.5)
 
     write_gguf(replace(header, metadata=metadata), Path(path), pieces, advance)
+
+
+def is_synthetic(header: Header) -> bool:
+    return header.metadata.get("general.description") == DESCRIPTION
 
 
 def random_weights(rng: np.random.Generator, kind: Type, count: int, deviation: float) -> NDArray[np.uint8]:

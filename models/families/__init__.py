@@ -35,18 +35,18 @@ def network_of(header: Header) -> Network:
     """The model's ops. Refuses a model that they would not compute faithfully."""
     family = family_of(header.architecture)
     if any(key.startswith("prism.hadamard") for key in header.metadata):
-        raise _unsupported("weights under a Hadamard rotation (prism.hadamard keys)")
+        raise unsupported("weights under a Hadamard rotation (prism.hadamard keys)")
     parts = Parts(header)
     for key, neutral in NEUTRAL_SETTINGS.items():
         if (value := parts.setting(key, neutral[0])) not in neutral:
-            raise _unsupported(f"{key} = {reprlib.repr(value)}")
+            raise unsupported(f"{key} = {reprlib.repr(value)}")
     network = family(parts)
     mtp_blocks = tuple(f"blk.{block}." for block in range(parts.layers, parts.blocks))
     for name in header.tensors:
         if name not in parts.taken and not name.startswith(mtp_blocks):
-            raise _unsupported(f"the tensor {name!r}")
+            raise unsupported(f"the tensor {name!r}")
     return network
 
 
-def _unsupported(feature: str) -> LuceError:
+def unsupported(feature: str) -> LuceError:
     return LuceError(f"the model has {feature}, which luce does not apply, so its answers would be wrong; use another")

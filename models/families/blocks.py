@@ -56,7 +56,8 @@ def attention(
 
 def feed_forward(parts: Parts, layer: int) -> list[Op]:
     width = parts.count("feed_forward_length", layer=layer)
-    gate_up = project_in(parts, parts.stacked(layer, "ffn_gate_up", {"ffn_gate": width, "ffn_up": width}), "gate_up")
+    weights = tuple(parts.weight(layer, role, width, parts.width) for role in ("ffn_gate", "ffn_up"))
+    gate_up = project_in(parts, weights, "gate_up")
     gate = SwiGlu(gate_up.out, Value("activated", width))
     return [gate_up, gate, project_out(parts, layer, "ffn_down", gate.out)]
 

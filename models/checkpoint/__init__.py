@@ -1,0 +1,39 @@
+"""Imports a transformers checkpoint (config.json, safetensors, tokenizer.json) as a GGUF file."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from safetensors import SafetensorError
+
+from luce.errors import LuceError
+from luce.models.checkpoint.config import read_config, shapes_of
+from luce.models.checkpoint.tensors import CheckpointTensors
+from luce.models.checkpoint.vocabulary import vocabulary_metadata
+from luce.models.gguf_writing import write_gguf
+from luce.models.layouts import UNIFORM, with_layout
+from luce.models.shapes import float_header
+from luce.progress import bar
+
+
+def require_importable(layout: str) -> None:
+    names = [kind.name for kind in UNIFORM]
+    if layout not in names:
+        raise LuceError(
+            f"a checkpoint cannot be imported as {layout!r}; set model.quant to one of {', '.join(names)}, "
+            "or give a GGUF file"
+        )
+
+
+def import_checkpoint(folder: Path, layout: str, path: Path) -> None:
+    require_importable(layout)
+    try:
+        shapes = shapes_of(read_config(folder))
+        tensors = CheckpointTensors(folder, shapes)
+        header = with_layout(float_header(shapes), layout)
+        tensors.check(header)
+        header = replace(header, metadata={**header.metadata, **vocabulary_metadata(folder, shapes.vocab)})
+    except (OSError, SafetensorError, ValueError, LookupError, TypeError, AttributeError, ArithmeticError) as error:
+        cause = f"it lacks {error}" if isinstance(error, KeyError) else " ".join(str(error).split())
+        raise LuceError(f"cannot read the checkpoint {str(folder)!r} ({cause}); download all of it again") from error
+    with bar(f"Importing as {layout}", header.nbytes, unit="B") as advance:
+        write_gguf(header, path, tensors.pieces, advance)

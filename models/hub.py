@@ -1,0 +1,103 @@
+"""Finds a model's files in the Hugging Face cache, or downloads them into it."""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from huggingface_hub import errors, hf_hub_download, list_repo_files, snapshot_download
+
+from luce.errors import LuceError
+from luce.models.checkpoint import require_importable
+from luce.models.gguf_file import shard_names
+
+USUAL_LAYOUT = "Q4_K_M"
+CHECKPOINT_NEEDS = ("config.json", "tokenizer.json", "tokenizer_config.json")
+CHECKPOINT_EXTRAS = ("chat_template.jinja", "model.safetensors.index.json")
+WEIGHTS = re.compile(r"model(\.safetensors)?(-\d+-of-(?P<count>\d+))?\.safetensors")
+# Files that sit beside a model under the same layout name.
+COMPANIONS = ("mmproj", "mtp-")
+
+
+@dataclass(frozen=True)
+class HubModel:
+    """A GGUF file, by its name or else by its layout, or a checkpoint."""
+
+    repo: str
+    file: str | None = None
+    layout: str | None = None
+    revision: str | None = None
+
+    def cached(self) -> Path | None:
+        """The file or the checkpoint's folder, if all of it is on this machine. Never uses the network."""
+        try:
+            with_any_files = snapshot_download(
+                self.repo, revision=self.revision, local_files_only=True, allow_patterns=[]
+            )
+        except (OSError, errors.HFValidationError):
+            return None
+        folder = Path(with_any_files)
+        present = [path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()]
+        needed = self.needed(present)
+        return _entry(folder / needed[0]) if needed and set(needed) <= set(present) else None
+
+    def download(self) -> Path:
+        with self._explained():
+            offered = [] if self.file else list_repo_files(self.repo, revision=self.revision)
+            if not (needed := self.needed(offered)):
+                raise self._nothing_suits(offered)
+            if self.layout and needed[0] == CHECKPOINT_NEEDS[0]:
+                require_importable(self.layout.upper())
+            paths = [hf_hub_download(self.repo, name, revision=self.revision) for name in needed]
+        return _entry(Path(paths[0]))
+
+    def needed(self, offered: list[str]) -> list[str]:
+        """Which of a repository's files make up the model. Empty when none do."""
+        if self.file:
+            return shard_names(self.file)
+        layout = re.escape(self.layout or USUAL_LAYOUT)
+        in_layout = re.compile(rf"(^|[-./]){layout}(-\d{{5}}-of-\d{{5}})?\.gguf$", re.IGNORECASE)
+        if matches := [name for name in _models(offered) if in_layout.search(name)]:
+            return shard_names(min(matches, key=len))  # the shortest: Q4_K_M itself, not UD-Q4_K_M
+        weights = [match for name in offered if (match := WEIGHTS.fullmatch(name))]
+        if not weights or len(weights) < int(weights[0]["count"] or 1):
+            return []
+        # The weights come last, so having them means that a download finished.
+        extras = [name for name in CHECKPOINT_EXTRAS if name in offered]
+        return [*CHECKPOINT_NEEDS, *extras, *(match[0] for match in weights)]
+
+    def _nothing_suits(self, offered: list[str]) -> LuceError:
+        if files := sorted({shard_names(name)[0] for name in _models(offered)}):
+            layout = self.layout or USUAL_LAYOUT
+            return LuceError(f"{self.repo!r} has no {layout} file; set model.hub.file to one of {', '.join(files)}")
+        return LuceError(f"{self.repo!r} has neither GGUF files nor a safetensors checkpoint; choose another model")
+
+    @contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except errors.GatedRepoError as error:
+            raise LuceError(f"{self.repo!r} is gated; accept its terms on the hub, then run `hf auth login`") from error
+        except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
+            remedy = "check the name, or run `hf auth login` if it is private"
+            raise LuceError(f"{self.repo!r} is neither a local path nor a model on the hub; {remedy}") from error
+        except errors.RevisionNotFoundError as error:
+            raise LuceError(f"{self.repo!r} has no revision {self.revision!r}; check model.hub.revision") from error
+        except errors.RemoteEntryNotFoundError as error:
+            missing = self.file or error.response.url.path.rpartition("/")[2]
+            raise LuceError(f"{self.repo!r} has no file {missing!r}; check model.quant or model.hub.file") from error
+        except LuceError:
+            raise
+        except Exception as error:  # the hub's client lets through the errors of each transport that it uses
+            cause = " ".join(str(error.__cause__ or error).split())[:160]
+            remedy = "check the connection and the disk, or give a local file with model=PATH"
+            raise LuceError(f"cannot download {self.repo!r} ({cause}); {remedy}") from error
+
+
+def _models(files: list[str]) -> list[str]:
+    return [name for name in files if name.endswith(".gguf") and not Path(name).name.startswith(COMPANIONS)]
+
+
+def _entry(first: Path) -> Path:
+    return first.parent if first.name == CHECKPOINT_NEEDS[0] else first
