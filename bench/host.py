@@ -1,0 +1,44 @@
+"""The machine that a measurement was made on."""
+
+import platform
+from importlib.metadata import version
+
+from pydantic import BaseModel
+
+from luce.conf import detect
+from luce.conf.detect.device import Device
+from luce.conf.hardware_schema import Backend, HardwareConfig
+
+
+class Host(BaseModel, frozen=True):
+    # The hardware config, and the name of the device that ran its build; None when there is no such device.
+    hardware: str
+    device: str | None
+    backend: Backend
+    arch: str
+    units: int
+    driver: str | None
+    system: str
+    luce: str
+
+    def __str__(self) -> str:
+        return f"{self.device or self.hardware} ({self.arch})"
+
+
+def device_for(hardware: HardwareConfig) -> Device | None:
+    """The device that a build for this hardware would be opened on, as it is now."""
+    return next(iter(detect.devices(hardware.backend)), None)
+
+
+def host_for(hardware: HardwareConfig) -> Host:
+    device = device_for(hardware)
+    return Host(
+        hardware=hardware.name,
+        device=device.name if device else None,
+        backend=hardware.backend,
+        arch=hardware.arch,
+        units=hardware.units,
+        driver=device.driver if device else None,
+        system=f"{platform.system()} {platform.release()} {platform.machine()}",
+        luce=version("luce"),
+    )

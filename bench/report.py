@@ -1,0 +1,80 @@
+"""A SpeedResult as text."""
+
+from collections.abc import Sequence
+
+from luce.bench.results import Breakdown, Memory, SpeedResult
+
+SUMMARY_WIDTH = 70
+
+
+def speed_report(result: SpeedResult) -> str:
+    sections = [_heading(result), _steps(result), *map(_breakdown, result.breakdowns)]
+    return "\n\n".join("\n".join(lines) for lines in sections)
+
+
+def _heading(result: SpeedResult) -> list[str]:
+    prefill, bandwidth = result.prefill, result.bandwidth
+    settings = f"profile {result.profile}" if result.profile else "default settings"
+    lines = [f"{result.model} on {result.host}, {result.kv_type} KV, {settings}"]
+    if result.random_weights:
+        lines.append("The weights are RANDOM, in the model's shapes and types: these are times, not answers.")
+    if bandwidth is None:
+        limit = "unknown; set hardware.bandwidth_gbs"
+    else:
+        source = "rated" if bandwidth.source == "rated" else f"measured now, reading with {result.host.units} threads"
+        limit = f"{bandwidth.gbs:,.1f} GB/s ({source})"
+    speed = f"{prefill.tokens_per_second:,.0f} tok/s over {prefill.tokens:,} tokens"
+    if theirs := prefill.llama_cpp_tokens_per_second:
+        speed += f"; llama.cpp {theirs:,.0f} tok/s, luce {prefill.tokens_per_second / theirs:.2f}x"
+    return [
+        *lines,
+        f"Load          {result.load_seconds:.1f} s",
+        f"Memory        {_memory(result.memory)}",
+        f"Memory limit  {limit}",
+        f"Prefill       {speed}",
+    ]
+
+
+def _memory(memory: Memory) -> str:
+    parts = ", ".join(f"{name} {size / 1e9:.2f}" for name, size in memory.planned_bytes.items() if size)
+    used = "" if memory.used_bytes is None else f"{memory.used_bytes / 1e9:.2f} GB used; "
+    return f"{used}{sum(memory.planned_bytes.values()) / 1e9:.2f} GB planned ({parts})"
+
+
+def _steps(result: SpeedResult) -> list[str]:
+    rows = "Rows" if result.users == 1 else f"Rows x {result.users} users"
+    table = [[rows, "Context", "ms", "tok/s", "GB read", "GB/s", "Of limit"]]
+    if result.prefill.llama_cpp_tokens_per_second:
+        table[0] += ["llama.cpp ms", "Speed-up"]
+    for step in result.steps:
+        sizes = [str(step.rows), f"{step.context:,}"]
+        speeds = [f"{step.ms:.3f}", f"{step.tokens_per_second:,.1f}"]
+        traffic = [f"{step.read_bytes.total / 1e9:.3f}", f"{step.gbs:,.1f}", _optional(step.share_of_limit, ".0%")]
+        theirs = [f"{step.llama_cpp_ms:.3f}", f"{step.llama_cpp_ms / step.ms:.2f}x"] if step.llama_cpp_ms else []
+        table.append(sizes + speeds + traffic + theirs)
+    return _aligned(table)
+
+
+def _breakdown(breakdown: Breakdown) -> list[str]:
+    total = sum(kernel.ms for kernel in breakdown.kernels)
+    table = [[f"Kernels, rows={breakdown.rows}", "Calls", "ms", "Of step", "Floor ms", "Of limit"]]
+    for kernel in breakdown.kernels:
+        of_limit = kernel.floor_ms / kernel.ms if kernel.floor_ms and kernel.ms else None
+        times = [f"{kernel.ms:.3f}", f"{kernel.ms / total:.0%}", _optional(kernel.floor_ms, ".3f")]
+        table.append([kernel.name, str(kernel.calls), *times, _optional(of_limit, ".0%")])
+    table.append(["KV and state", "", "", "", _optional(breakdown.cache_floor_ms, ".3f"), ""])
+    floor = sum(kernel.floor_ms or 0 for kernel in breakdown.kernels) + (breakdown.cache_floor_ms or 0)
+    calls = sum(kernel.calls for kernel in breakdown.kernels)
+    table.append(["Sum", str(calls), f"{total:.3f}", "", _optional(floor, ".3f"), _optional(floor / total, ".0%")])
+    summaries = ["", *(kernel.summary[:SUMMARY_WIDTH] for kernel in breakdown.kernels), "", ""]
+    return [f"{line}  {summary}".rstrip() for line, summary in zip(_aligned(table), summaries, strict=True)]
+
+
+def _optional(value: float | None, form: str) -> str:
+    return format(value, form) if value else "-"
+
+
+def _aligned(table: Sequence[Sequence[str]]) -> list[str]:
+    """The first column to the left, the others to the right."""
+    first, *widths = (max(map(len, column)) for column in zip(*table, strict=True))
+    return ["  ".join([name.ljust(first), *map(str.rjust, cells, widths)]) for name, *cells in table]

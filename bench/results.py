@@ -1,0 +1,88 @@
+"""What `luce bench speed` finds. `--json` prints a SpeedResult as it is."""
+
+from typing import Literal
+
+from pydantic import BaseModel
+
+from luce.bench.host import Host
+
+
+class Bandwidth(BaseModel, frozen=True):
+    gbs: float
+    source: Literal["rated", "measured"]
+
+    def floor_ms(self, nbytes: int) -> float:
+        return nbytes / self.gbs / 1e6
+
+
+class Traffic(BaseModel, frozen=True):
+    """The bytes that a step must read at least once."""
+
+    weights: int
+    kv: int
+    state: int
+
+    @property
+    def total(self) -> int:
+        return self.weights + self.kv + self.state
+
+
+class Step(BaseModel, frozen=True):
+    rows: int
+    # Of each sequence, halfway through the timed steps.
+    context: int
+    ms: float
+    samples_ms: list[float]
+    tokens_per_second: float
+    read_bytes: Traffic
+    gbs: float
+    share_of_limit: float | None
+    llama_cpp_ms: float | None
+
+
+class Prefill(BaseModel, frozen=True):
+    tokens: int
+    tokens_per_second: float
+    llama_cpp_tokens_per_second: float | None
+
+
+class KernelTime(BaseModel, frozen=True):
+    """All the calls that one step makes to a kernel. The floor is the time to read their weights."""
+
+    name: str
+    summary: str
+    calls: int
+    ms: float
+    weight_bytes: int
+    floor_ms: float | None
+
+
+class Breakdown(BaseModel, frozen=True):
+    rows: int
+    # Slowest first.
+    kernels: list[KernelTime]
+    # The time to read the KV cache and the recurrent state, which no kernel's floor includes.
+    cache_floor_ms: float | None
+
+
+class Memory(BaseModel, frozen=True):
+    planned_bytes: dict[str, int]
+    # How much less is free on the GPU after the steps than before loading; None where no driver tells.
+    used_bytes: int | None
+
+
+class SpeedResult(BaseModel, frozen=True):
+    version: Literal[1] = 1
+    model: str
+    random_weights: bool
+    host: Host
+    profile: str | None
+    build: str
+    kv_type: str
+    users: int
+    load_seconds: float
+    memory: Memory
+    bandwidth: Bandwidth | None
+    prefill: Prefill
+    steps: list[Step]
+    breakdowns: list[Breakdown]

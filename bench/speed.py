@@ -1,0 +1,160 @@
+"""`luce bench speed`: times prefill and steps, and sets each against the time that reading its bytes would take."""
+
+import time
+from dataclasses import replace
+from statistics import median
+
+from luce.bench.bandwidth import measure_read_gbs
+from luce.bench.host import device_for, host_for
+from luce.bench.llama_cpp import find_timer, time_llama_cpp
+from luce.bench.results import Bandwidth, Breakdown, KernelTime, Memory, Prefill, SpeedResult, Step, Traffic
+from luce.bench.timing import Stopwatch, Times, Workload
+from luce.build.builder import build_model
+from luce.codegen.manifest import Manifest
+from luce.codegen.plan import PAGE_TOKENS, round_up
+from luce.conf.detect.device import Device
+from luce.conf.hardware_schema import Backend, HardwareConfig
+from luce.conf.schema import Config
+from luce.engine.memory import MemoryPlan, plan_memory
+from luce.engine.runner import Runner
+from luce.errors import LuceError
+from luce.models.sources import fetch
+from luce.models.synthetic import is_synthetic
+from luce.progress import notice
+
+KERNEL_REPEATS = 5
+
+
+def measure_speed(config: Config) -> SpeedResult:
+    workload, hardware = _workload(config), config.hardware
+    _device(hardware)
+    timer = find_timer(config) if config.bench.llama_cpp else None
+    model = fetch(config.model)
+    build = build_model(model.header, config)
+    manifest, bandwidth = build.manifest, _bandwidth(hardware)
+    free_before = _device(hardware).free_bytes
+    plan = _plan(manifest, config, workload, free_before)
+
+    began = time.perf_counter()
+    with Runner(build, model, pages=plan.pages, slots=plan.slots, threads=hardware.units) as runner:
+        load_seconds = time.perf_counter() - began
+        notice("Timing luce.")
+        stopwatch = Stopwatch(runner, workload.users)
+        stopwatch.prefill(workload.context)
+        ours = stopwatch.run(workload)
+        device = _device(hardware)
+        used = None if device.unified_memory else free_before - device.free_bytes or None
+        stopwatch.prefill(workload.context)
+        breakdowns = [_breakdown(stopwatch, manifest, workload, rows, bandwidth) for rows in config.bench.kernel_rows]
+    theirs = time_llama_cpp(timer, model.path, workload, config) if timer else None
+
+    tokens = workload.context * workload.users
+    return SpeedResult(
+        model=config.model.name,
+        random_weights=is_synthetic(model.header),
+        host=host_for(hardware),
+        profile=config.profile,
+        build=str(build.directory),
+        kv_type=config.kv.type,
+        users=workload.users,
+        load_seconds=load_seconds,
+        memory=Memory(planned_bytes=plan.parts, used_bytes=used),
+        bandwidth=bandwidth,
+        prefill=Prefill(
+            tokens=tokens,
+            tokens_per_second=tokens / median(ours.prefill_ms) * 1e3,
+            llama_cpp_tokens_per_second=tokens / median(theirs.prefill_ms) * 1e3 if theirs else None,
+        ),
+        steps=[_step(manifest, workload, rows, bandwidth, ours, theirs) for rows in workload.rows],
+        breakdowns=breakdowns,
+    )
+
+
+def traffic_of(manifest: Manifest, context: int, users: int) -> Traffic:
+    """Of the embedding table a step reads only its own rows, which are left out."""
+    return Traffic(
+        weights=sum(kernel.weight_bytes for kernel in manifest.kernels),
+        kv=users * context * manifest.sizes.kv_page // manifest.limits.page_tokens,
+        state=users * manifest.sizes.state_slot,
+    )
+
+
+def _workload(config: Config) -> Workload:
+    bench, batch = config.bench, config.batch
+    limit, most = min(("batch.outputs", batch.outputs), ("batch.rows", batch.rows), key=lambda pair: pair[1])
+    rows = tuple(size for size in dict.fromkeys(bench.rows) if size * bench.users <= most)
+    if too_wide := sorted(set(bench.rows) - set(rows)):
+        cause = f"bench.rows={','.join(map(str, too_wide))} with bench.users={bench.users} exceeds {limit}={most}"
+        remedy = f"set {limit}={too_wide[-1] * bench.users}"
+        if not rows:
+            raise LuceError(f"{cause}; {remedy}")
+        notice(f"{cause}, and is left out; to include it, {remedy}.")
+    if (widest := max(bench.kernel_rows, default=0)) * bench.users > batch.rows:
+        raise LuceError(f"bench.kernel_rows={widest} with bench.users={bench.users} exceeds batch.rows; lower it")
+    return Workload(rows, bench.context, bench.users, bench.warmup, bench.repeats)
+
+
+def _device(hardware: HardwareConfig) -> Device:
+    if device := device_for(hardware):
+        return device
+    raise LuceError(f"cannot time {hardware.name}: no {hardware.backend.upper()} GPU found; leave out hardware=")
+
+
+def _bandwidth(hardware: HardwareConfig) -> Bandwidth | None:
+    if hardware.bandwidth_gbs:
+        return Bandwidth(gbs=hardware.bandwidth_gbs, source="rated")
+    if hardware.backend is Backend.cpu:
+        return Bandwidth(gbs=measure_read_gbs(hardware.units), source="measured")
+    return None
+
+
+def _plan(manifest: Manifest, config: Config, workload: Workload, free_bytes: int) -> MemoryPlan:
+    """Just the cache that the workload needs, unless `kv.context` asks for more."""
+    longest = max(workload.longest(), workload.context + max(config.bench.kernel_rows, default=0))
+    needed = workload.users * round_up(longest, PAGE_TOKENS)
+    kv = replace(config.kv, context=max(needed, config.kv.context or 0))
+    serve = replace(config.serve, max_running=workload.users)
+    plan = plan_memory(manifest, replace(config, kv=kv, serve=serve), free_bytes)
+    if plan.largest_context and needed > plan.largest_context:
+        cause = f"the benchmark needs a cache of {needed} tokens, and {plan.largest_context} fit"
+        raise LuceError(f"{cause}; lower bench.context, bench.users or bench.repeats")
+    plan.require_fit()
+    return plan
+
+
+def _step(
+    manifest: Manifest, workload: Workload, rows: int, bandwidth: Bandwidth | None, ours: Times, theirs: Times | None
+) -> Step:
+    ms, context = median(ours.step_ms[rows]), workload.middle_context(rows)
+    traffic = traffic_of(manifest, context, workload.users)
+    return Step(
+        rows=rows,
+        context=context,
+        ms=ms,
+        samples_ms=ours.step_ms[rows],
+        tokens_per_second=rows * workload.users / ms * 1e3,
+        read_bytes=traffic,
+        gbs=traffic.total / ms / 1e6,
+        share_of_limit=bandwidth.floor_ms(traffic.total) / ms if bandwidth else None,
+        llama_cpp_ms=median(theirs.step_ms[rows]) if theirs else None,
+    )
+
+
+def _breakdown(
+    stopwatch: Stopwatch, manifest: Manifest, workload: Workload, rows: int, bandwidth: Bandwidth | None
+) -> Breakdown:
+    kernels = [
+        KernelTime(
+            **kernel.model_dump(),
+            ms=stopwatch.kernel(index, rows, KERNEL_REPEATS),
+            floor_ms=bandwidth.floor_ms(kernel.weight_bytes) if bandwidth else None,
+        )
+        for index, kernel in enumerate(manifest.kernels)
+        if kernel.calls
+    ]
+    traffic = traffic_of(manifest, workload.context, workload.users)
+    return Breakdown(
+        rows=rows,
+        kernels=sorted(kernels, key=lambda kernel: -kernel.ms),
+        cache_floor_ms=bandwidth.floor_ms(traffic.kv + traffic.state) if bandwidth else None,
+    )

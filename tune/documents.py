@@ -1,0 +1,85 @@
+"""Reads the YAML files that users may edit as plain data, and names the file and line of any fault."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, TypeVar
+
+import yaml
+from pydantic import TypeAdapter, ValidationError
+
+from luce.errors import LuceError
+
+MAX_BYTES = 2**18
+MAX_DEPTH = 8
+Parsed = TypeVar("Parsed")
+
+
+class Document:
+    """A YAML file. `remedy` ends the message of a fault that has no remedy of its own."""
+
+    def __init__(self, path: Path, remedy: str) -> None:
+        self.path, self._remedy = path, remedy
+        self._lines: dict[tuple[str, ...], int] = {}
+        try:
+            if path.stat().st_size > MAX_BYTES:
+                raise self._fault(1, f"the file is larger than {MAX_BYTES // 1024} KiB")
+            source = path.read_bytes()
+            self._check_structure(source)
+            self._index(yaml.compose(source, yaml.SafeLoader), ())
+            self.data: Any = yaml.safe_load(source)
+        except OSError as error:
+            raise LuceError(f"cannot read {path}: {error.strerror}; {remedy}") from error
+        except yaml.MarkedYAMLError as error:
+            raise self._fault(error.problem_mark.line + 1 if error.problem_mark else 1, str(error.problem)) from error
+        except yaml.reader.ReaderError as error:
+            raise self._fault(source.count(b"\n", 0, error.position) + 1, "this is not UTF-8 text") from error
+        except ValueError as error:  # a date that the calendar lacks
+            raise LuceError(f"{path}: {error}; {remedy}") from error
+
+    def place(self, *keys: object) -> str:
+        """file:line of the entry at `keys`, or of the nearest one above it that exists."""
+        names = tuple(map(str, keys))
+        while names and names not in self._lines:
+            names = names[:-1]
+        return f"{self.path}:{self._lines.get(names, 1)}"
+
+    def parse(self, shape: TypeAdapter[Parsed]) -> Parsed:
+        try:
+            return shape.validate_python(self.data)
+        except ValidationError as error:
+            first = error.errors()[0]
+            subject = ".".join(map(str, first["loc"])) or "the file"
+            raise LuceError(f"{self.place(*first['loc'])}: {subject}: {first['msg']}; {self._remedy}") from error
+
+    @contextmanager
+    def blaming(self, *keys: str) -> Iterator[None]:
+        """Puts the place of an entry before the message of a LuceError."""
+        try:
+            yield
+        except LuceError as error:
+            raise LuceError(f"{self.place(*keys)}: {error}") from error
+
+    def _fault(self, line: int, cause: str) -> LuceError:
+        return LuceError(f"{self.path}:{line}: {cause}; {self._remedy}")
+
+    def _check_structure(self, source: bytes) -> None:
+        depth = 0
+        for event in yaml.parse(source, yaml.SafeLoader):
+            depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
+            line = event.start_mark.line + 1
+            if depth > MAX_DEPTH:
+                raise self._fault(line, "the entries are nested too deeply")
+            if isinstance(event, yaml.AliasEvent):
+                raise self._fault(line, "the file holds values only, and this is an alias")
+            if isinstance(event, yaml.ScalarEvent) and ("${" in event.value or "_target_" in event.value.split(".")):
+                raise self._fault(line, f"the file holds values only, and {event.value!r} would be evaluated")
+
+    def _index(self, node: yaml.Node | None, above: tuple[str, ...]) -> None:
+        if isinstance(node, yaml.MappingNode):
+            for key, value in node.value:
+                names, line = (*above, str(key.value)), key.start_mark.line + 1
+                if names in self._lines:
+                    raise self._fault(line, f"{key.value} is given twice")
+                self._lines[names] = line
+                self._index(value, names)

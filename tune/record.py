@@ -1,0 +1,125 @@
+"""What a profile holds, and its file."""
+
+import hashlib
+import json
+import re
+from datetime import datetime
+from math import exp, log
+from pathlib import Path
+from typing import Literal
+
+import yaml
+from pydantic import BaseModel, PositiveFloat, TypeAdapter
+
+from luce.bench.host import Host
+from luce.codegen.formats import TEMPLATES
+from luce.conf.tune_schema import ObjectiveWeights
+from luce.errors import LuceError
+from luce.models.header import Header
+from luce.storage import home, replacing
+from luce.tune.documents import Document
+from luce.tune.values import Values, require_tunable
+
+PROFILE_VERSION = 1
+# `profile=none` asks for the defaults.
+NO_PROFILE = "none"
+
+
+class Speed(BaseModel, frozen=True, extra="forbid"):
+    one_row_ms: PositiveFloat
+    few_rows_ms: PositiveFloat
+    prefill_tokens_per_second: PositiveFloat
+
+    def score(self, weights: ObjectiveWeights) -> float:
+        """Lower is better. In a geometric mean, a gain of 1% counts the same in a short time as in a long one."""
+        terms = [
+            (weights.one_row, self.one_row_ms),
+            (weights.few_rows, self.few_rows_ms),
+            (weights.prefill, 1e3 / self.prefill_tokens_per_second),
+        ]
+        return exp(sum(weight * log(ms) for weight, ms in terms) / sum(weight for weight, _ in terms))
+
+    def __str__(self) -> str:
+        steps = f"1 row {self.one_row_ms:.3g} ms, few rows {self.few_rows_ms:.3g} ms"
+        return f"{steps}, prefill {self.prefill_tokens_per_second:,.0f} tok/s"
+
+
+class Measurements(BaseModel, frozen=True, extra="forbid"):
+    date: datetime
+    random_weights: bool
+    context: int
+    few_rows: int
+    trials: int
+    defaults: Speed
+    # Of the profile's values. Unless `beat_defaults`, those are the defaults.
+    tuned: Speed
+    beat_defaults: bool
+
+
+class ModelChoice(BaseModel, frozen=True, extra="forbid"):
+    # What `model=` was, and the `model.` settings that went with it.
+    choice: str
+    settings: Values = {}
+
+
+class Digests(BaseModel, frozen=True, extra="forbid", coerce_numbers_to_str=True):
+    """Tell when the model or the kernels are no longer those that were timed."""
+
+    tensors: str
+    templates: str
+
+
+class Profile(BaseModel, frozen=True, extra="forbid"):
+    version: Literal[1]
+    model: ModelChoice
+    values: Values
+    measurements: Measurements
+    host: Host
+    digests: Digests
+
+
+def digest_of(data: object) -> str:
+    return hashlib.sha256(json.dumps(data, sort_keys=True).encode()).hexdigest()[:16]
+
+
+def digests_for(header: Header) -> Digests:
+    tensors = {name: [tensor.shape, tensor.type.name] for name, tensor in header.tensors.items()}
+    templates = [path.read_text(encoding="utf-8") for path in sorted(TEMPLATES.rglob("[!.]*")) if path.is_file()]
+    return Digests(tensors=digest_of(tensors), templates=digest_of(templates))
+
+
+def stored_profiles() -> list[Path]:
+    return sorted((home() / "profiles").glob("[!.]*.yaml"))
+
+
+def profile_path(name: str) -> Path:
+    if not re.fullmatch(r"\w[\w.-]{0,59}", name) or name == NO_PROFILE:
+        raise LuceError(
+            f"{name!r} cannot name a profile; use up to 60 letters, digits, '-', '_' and '.', as in profile=coding"
+        )
+    return home() / "profiles" / f"{name}.yaml"
+
+
+def read_profile(path: Path) -> tuple[Profile, Document]:
+    remedy = f"correct it, or run `luce tune profile={path.stem}` again"
+    document = Document(path, remedy)
+    found = document.data.get("version") if isinstance(document.data, dict) else None
+    if isinstance(found, int) and found > PROFILE_VERSION:
+        newer = f"format {found} is newer than this luce, which reads {PROFILE_VERSION}"
+        raise LuceError(f"{document.place('version')}: {newer}; upgrade luce, or tune again")
+    profile = document.parse(TypeAdapter(Profile))
+    for key in profile.values:
+        with document.blaming("values", key):
+            require_tunable(key)
+    for key in profile.model.settings:
+        if not key.startswith("model."):
+            raise LuceError(f"{document.place('model', 'settings', key)}: {key} is not a model's setting; {remedy}")
+    return profile, document
+
+
+def write_profile(name: str, profile: Profile) -> Path:
+    path = profile_path(name)
+    text = yaml.safe_dump(profile.model_dump(mode="json"), sort_keys=False, allow_unicode=True, width=float("inf"))
+    with replacing(path) as temporary:
+        temporary.write_text(f"# Use with: luce serve profile={name}\n{text}", encoding="utf-8")
+    return path

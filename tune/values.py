@@ -1,0 +1,42 @@
+"""The settings that a study may search and a profile may hold, by dotted key."""
+
+from collections.abc import Mapping
+from dataclasses import asdict
+from enum import Enum
+from operator import attrgetter
+
+from luce.conf.layers import Layer, checked, settings
+from luce.conf.schema import Config
+from luce.errors import LuceError, unknown
+
+Value = bool | int | float | str | None
+Values = dict[str, Value]
+
+# These reach only the generated source, so candidates that differ in them but give the same text are one.
+COMPILED = ("kernels.", "batch.")
+# Profiles get passed around, so they cannot name a compiler to run or an address to listen on.
+TUNABLE = (*COMPILED, "kv.", "hardware.units")
+
+
+def require_tunable(key: str) -> None:
+    tunable = [name for name in settings() if name.startswith(TUNABLE)]
+    if key in tunable:
+        return
+    if key in settings():
+        raise LuceError(f"{key} cannot be tuned or kept in a profile; give it on the command line")
+    raise unknown("setting", key, tunable)
+
+
+def value_of(config: Config, key: str) -> Value:
+    value: Value = attrgetter(key)(config)
+    return value.value if isinstance(value, Enum) else value
+
+
+def with_values(config: Config, values: Mapping[str, Value]) -> Config:
+    """A checked copy of the config."""
+    return checked([Layer(asdict(config)), Layer(values)])
+
+
+def describe(values: Mapping[str, Value]) -> str:
+    """As they would be typed."""
+    return " ".join(f"{key}={'null' if value is None else value}" for key, value in values.items())
