@@ -1,11 +1,16 @@
 """Every setting of luce, with its type and default."""
 
 from dataclasses import dataclass, field
+from typing import Annotated, Literal
 
+from pydantic import Field, PositiveInt
+
+from luce.conf.bench_schema import BenchConfig
 from luce.conf.cpu_kernels import CpuKernels
 from luce.conf.gpu_kernels import GpuKernels
 from luce.conf.hardware_schema import HardwareConfig
 from luce.conf.model_schema import ModelConfig
+from luce.conf.tune_schema import TuneConfig
 
 
 @dataclass
@@ -19,19 +24,19 @@ class BatchConfig:
     """The limits of one forward pass. They size a build's scratch memory, so they are compiled in."""
 
     # A longer prompt is read in chunks of this many tokens.
-    rows: int = 1024
+    rows: Annotated[int, Field(ge=1, le=16384)] = 1024
     # Rows whose logits one pass can give.
-    outputs: int = 64
-    # Rows of token trees that can await their commit, at most 128.
-    tree_rows: int = 32
+    outputs: Annotated[int, Field(ge=1, le=16384)] = 64
+    # Rows of token trees that can await their commit.
+    tree_rows: Annotated[int, Field(ge=1, le=128)] = 32
 
 
 @dataclass
 class KvConfig:
-    type: str = "f16"
+    type: Literal["f16"] = "f16"
     # Tokens of cache, shared by all running requests. Unset, the most that fits, up to `auto_context`.
-    context: int | None = None
-    auto_context: int = 32768
+    context: PositiveInt | None = None
+    auto_context: PositiveInt = 32768
 
 
 @dataclass
@@ -47,9 +52,9 @@ class ToolchainConfig:
 @dataclass
 class ServeConfig:
     host: str = "127.0.0.1"
-    port: int = 8000
+    port: Annotated[int, Field(ge=0, le=65535)] = 8000
     api_key: str | None = None
-    max_running: int = 8
+    max_running: PositiveInt = 8
 
 
 @dataclass
@@ -61,4 +66,8 @@ class Config:
     kv: KvConfig = field(default_factory=KvConfig)
     toolchain: ToolchainConfig = field(default_factory=ToolchainConfig)
     serve: ServeConfig = field(default_factory=ServeConfig)
+    bench: BenchConfig = field(default_factory=BenchConfig)
+    tune: TuneConfig = field(default_factory=TuneConfig)
     profile: str | None = None
+    # What was chosen for each config group, as an override would name it from any folder. Filled in by `load_config`.
+    choices: dict[str, str] = field(default_factory=dict)

@@ -1,0 +1,102 @@
+"""Turns a generated project into a library, once: a build is kept under a name made from all that went into it."""
+
+import shutil
+import tempfile
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from filelock import FileLock
+
+from luce.build.cache import cache_path
+from luce.build.driver import LIBRARY, LOG, ToolFailed, cmake_lists, compile_library
+from luce.build.resources import read_report, with_planned
+from luce.build.runnable import is_for_this_machine
+from luce.build.toolchain import Toolchain, find_toolchain
+from luce.codegen.generate import generate
+from luce.codegen.manifest import Manifest
+from luce.codegen.project import Project
+from luce.conf.hardware_schema import HardwareConfig
+from luce.conf.last_model import last_model, remember_model
+from luce.conf.schema import Config
+from luce.errors import LuceError
+from luce.models.families import network_of
+from luce.models.header import Header
+from luce.progress import notice_once
+from luce.storage import replacing
+
+MANIFEST = "manifest.json"
+
+
+@dataclass(frozen=True)
+class Build:
+    """`directory` holds the generated source, the library, the log and the manifest."""
+
+    directory: Path
+    library: Path
+    manifest: Manifest
+    # The CUDA or HIP release that compiled it.
+    toolkit: str | None = None
+
+
+def build_model(header: Header, config: Config) -> Build:
+    return build(generate(network_of(header), config), config)
+
+
+def build(project: Project, config: Config) -> Build:
+    """Threads and processes may build at once. Those that want the same build wait for the first."""
+    _require_within_limits(project.manifest, config.hardware)
+    toolchain = find_toolchain(config.hardware, config.toolchain)
+    files = {**project.files, "CMakeLists.txt": cmake_lists(project, toolchain)}
+    directory = cache_path("libraries", sorted(files.items()), project.manifest.model_dump_json(), toolchain)
+    if not _is_complete(directory):
+        directory.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(directory.with_suffix(".lock")):
+            if not _is_complete(directory):
+                notice_once(f"Compiling {config.model.name or 'the model'} for {config.hardware.name}.")
+                _make(project, files, toolchain, directory)
+    manifest = Manifest.model_validate_json((directory / MANIFEST).read_bytes())
+    _require_within_limits(manifest, config.hardware)
+    chosen = config.choices.get("model")
+    if chosen and chosen != last_model() and not config.model.synthetic and is_for_this_machine(manifest):
+        remember_model(chosen)
+    return Build(directory, directory / LIBRARY, manifest, toolchain.toolkit)
+
+
+def _is_complete(directory: Path) -> bool:
+    return (directory / MANIFEST).exists() and (directory / LIBRARY).exists()
+
+
+def _make(project: Project, files: Mapping[str, str], toolchain: Toolchain, directory: Path) -> None:
+    # CMake and nvcc misread paths with `;`, `$`, `#` or brackets, which LUCE_HOME may have. So they work elsewhere.
+    with tempfile.TemporaryDirectory(prefix="luce-build-", ignore_cleanup_errors=True) as temporary:
+        source = Path(temporary, "source")
+        for name, text in files.items():
+            (source / name).parent.mkdir(parents=True, exist_ok=True)
+            (source / name).write_text(text, encoding="utf-8")
+        try:
+            output = compile_library(project, toolchain, source, Path(temporary, "work"))
+        except ToolFailed as error:
+            failed = cache_path("failed", directory.name)
+            _publish(source, failed)
+            raise LuceError(f"compiling with {toolchain.compiler} failed: {error}; see {failed / LOG}") from None
+        resources = with_planned(read_report(output), project.manifest.resources)
+        manifest = project.manifest.model_copy(update={"resources": resources})
+        (source / MANIFEST).write_text(manifest.model_dump_json(indent=1), encoding="utf-8")
+        _publish(source, directory)
+
+
+def _publish(source: Path, directory: Path) -> None:
+    """The folder appears whole or not at all."""
+    shutil.rmtree(directory, ignore_errors=True)
+    with replacing(directory) as temporary:
+        shutil.copytree(source, temporary)
+
+
+def _require_within_limits(manifest: Manifest, hardware: HardwareConfig) -> None:
+    for name, used in manifest.resources.items():
+        if used.shared_bytes > hardware.shared_kib * 1024:
+            raise LuceError(
+                f"kernel {name} needs {used.shared_bytes} bytes of shared memory, but {hardware.name} gives a block "
+                f"{hardware.shared_kib} KiB; choose smaller tiles or fewer stages in kernels.gpu"
+            )

@@ -1,0 +1,148 @@
+"""Runs CMake and Ninja on a folder of sources, reusing what earlier builds found out and compiled."""
+
+import os
+import re
+import shlex
+import shutil
+import subprocess
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+import cmake
+import jinja2
+import ninja
+
+from luce.build.cache import cache_path, units_with_headers
+from luce.build.resources import REPORT_FLAGS
+from luce.build.toolchain import Toolchain
+from luce.codegen.project import Project
+from luce.conf.detect.cpu import usable_cores
+from luce.progress import bar
+from luce.storage import replacing
+
+LIBRARY = "libluce.so"
+LOG = "build.log"
+
+_TEMPLATE = (Path(__file__).parent / "CMakeLists.txt.j2").read_text(encoding="utf-8")
+_CMAKE = Path(cmake.CMAKE_BIN_DIR, "cmake")
+_NINJA = shutil.which("ninja", path=ninja.BIN_DIR) or "ninja"
+# Ninja prints this line when a unit is done, and then all that its compiler said.
+_COMPILED = re.compile(r"^\[\d+/\d+\] (?:Building \w+ object CMakeFiles/luce\.dir/(.+)\.o|.*)\n", re.MULTILINE)
+# Flags from the environment would change the library without changing its place in the cache.
+_IGNORED_VARIABLES = re.compile(r"(CXX|CUDA|HIP|LD|NVCC_\w+_)FLAGS|CUDAHOSTCXX|CMAKE_\w+|NINJA_STATUS|CLICOLOR_FORCE")
+
+
+class ToolFailed(Exception):
+    """CMake or a compiler failed. The message is the line of its output that best says why."""
+
+
+def cmake_lists(project: Project, toolchain: Toolchain) -> str:
+    units = sorted(path for path in project.files if path.endswith((".cpp", ".cu")))
+    return jinja2.Template(_TEMPLATE, trim_blocks=True, keep_trailing_newline=True).render(
+        units=units,
+        language=toolchain.language,
+        languages=sorted({"CXX", toolchain.language}),
+        flags=(*project.flags, *REPORT_FLAGS[toolchain.language]),
+    )
+
+
+def compile_library(project: Project, toolchain: Toolchain, source: Path, work: Path) -> str:
+    """Adds the library and the log to `source`, which holds the project. Returns what the compilers printed."""
+    objects = {
+        unit: cache_path("objects", unit, text, project.flags, toolchain, _TEMPLATE)
+        for unit, text in units_with_headers(project.files).items()
+    }
+    said = {}
+    for unit, cached in objects.items():
+        if cached.with_suffix(".o").exists():
+            _copy(cached.with_suffix(".o"), work / "cached" / f"{unit}.o")
+            said[unit] = cached.with_suffix(".log").read_text(encoding="utf-8")
+
+    _configure(toolchain, source, work)
+    with bar("Compiling", len(objects) - len(said) + 1, unit="file") as advance:
+        output = _run([_NINJA, "-C", work, "-j", str(usable_cores())], source / LOG, advance)
+    parts = _COMPILED.split(output)
+    fresh = {unit: text for unit, text in zip(parts[1::2], parts[2::2], strict=True) if unit in objects}
+    _keep_objects(fresh, objects, work)
+    (work / LIBRARY).rename(source / LIBRARY)
+    return "".join((said | fresh).values())
+
+
+def _configure(toolchain: Toolchain, source: Path, work: Path) -> None:
+    language = toolchain.language
+    settings: dict[str, object] = {
+        "BUILD_TYPE": "Release",  # -O3, and no fast maths
+        "MAKE_PROGRAM": _NINJA,
+        "CXX_COMPILER": toolchain.cxx.path,
+        f"{language}_COMPILER": toolchain.compiler.path,
+        f"{language}_FLAGS": shlex.join(toolchain.flags),
+    }
+    if toolchain.architecture:
+        settings[f"{language}_ARCHITECTURES"] = toolchain.architecture  # for CUDA, both machine code and PTX
+    if language == "CUDA":
+        settings["CUDA_HOST_COMPILER"] = toolchain.cxx.path
+
+    # Trying the compilers takes CMake seconds. Given its earlier findings and variables, it takes them on trust.
+    findings = cache_path("compilers", toolchain, cmake.__version__, _NINJA, _TEMPLATE)
+    known = findings.exists()
+    if known:
+        shutil.copytree(findings, work, dirs_exist_ok=True)
+    definitions = [f"-DCMAKE_{name}={value}" for name, value in settings.items()]
+    _run([_CMAKE, "-S", source, "-B", work, "-G", "Ninja", *definitions], source / LOG)
+    if not known:
+        _keep_findings(work, findings)
+
+
+def _keep_findings(work: Path, findings: Path) -> None:
+    variables = (work / "CMakeCache.txt").read_text(encoding="utf-8").splitlines()
+    movable = [line for line in variables if line and not line.startswith("//") and work.parent.name not in line]
+    with suppress(OSError), replacing(findings) as folder:  # another build may have kept them first
+        for path in work.glob("CMakeFiles/*/CMake*.cmake"):
+            _copy(path, folder / path.relative_to(work))
+        (folder / "CMakeCache.txt").write_text("\n".join(movable) + "\n", encoding="utf-8")
+
+
+def _keep_objects(said: Mapping[str, str], objects: Mapping[str, Path], work: Path) -> None:
+    """The log goes first, so that an object always has one."""
+    for unit, text in said.items():
+        with replacing(objects[unit].with_suffix(".log")) as temporary:
+            temporary.write_text(text, encoding="utf-8")
+        with replacing(objects[unit].with_suffix(".o")) as temporary:
+            shutil.copyfile(work / f"CMakeFiles/luce.dir/{unit}.o", temporary)
+
+
+def _copy(source: Path, target: Path) -> None:
+    target.parent.mkdir(parents=True, exist_ok=True)
+    shutil.copyfile(source, target)
+
+
+def _run(command: Sequence[str | Path], log: Path, advance: Callable[[float], object] | None = None) -> str:
+    environment = {name: value for name, value in os.environ.items() if not _IGNORED_VARIABLES.fullmatch(name)}
+    lines = []
+    with subprocess.Popen(
+        command,
+        env=environment,
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        encoding="utf-8",
+        errors="replace",
+    ) as process:
+        try:
+            for line in process.stdout or ():
+                lines.append(line)
+                if advance and _COMPILED.match(line):
+                    advance(1)
+        except BaseException:
+            process.terminate()  # Ninja then stops its compilers
+            process.wait()
+            raise
+    output = "".join(lines)
+    with log.open("a", encoding="utf-8") as file:
+        file.write(f"$ {shlex.join(map(str, command))}\n{output}\n")
+    if process.returncode:
+        cause = re.search(r"^.*(\b(error|fatal) *:|undefined (reference|symbol)).*", output, re.MULTILINE)
+        reason = cause[0].strip() if cause else f"{Path(command[0]).name} exited with {process.returncode}"
+        raise ToolFailed(reason.replace(f"{log.parent}/", "")[:200])
+    return output

@@ -1,0 +1,69 @@
+"""Whether a device of this machine can run a build. Loading one that it cannot would crash or fail obscurely."""
+
+from luce.codegen.manifest import Manifest
+from luce.conf import detect
+from luce.conf.detect.cpu import runnable_archs
+from luce.conf.detect.device import Device, sm_number, version_of
+from luce.conf.hardware_schema import Backend
+from luce.errors import LuceError
+from luce.progress import notice_once
+
+# The first Linux driver series of each CUDA release.
+_DRIVER_SERIES = {"12.0": 525, "12.4": 550, "12.6": 560, "12.8": 570, "12.9": 575, "13.0": 580}
+_REBUILD = "use hardware=auto to build for this machine"
+
+
+def require_runnable(manifest: Manifest, toolkit: str | None = None, *, device: int = 0) -> Device:
+    """Returns the device, with its free memory as of now. `toolkit` is the build's."""
+    present = detect.devices(manifest.backend)
+    if device >= len(present):
+        vendor = "NVIDIA" if manifest.backend is Backend.cuda else "AMD"
+        raise LuceError(
+            f"the build is for {manifest.arch}, but no {vendor} GPU answers; run `luce check`, or {_REBUILD}"
+        )
+    found = present[device]
+    if problem := _mismatch(manifest, found):
+        raise LuceError(f"{problem}; {_REBUILD}")
+    if manifest.backend is Backend.cuda:
+        through_ptx = not _has_machine_code(manifest.arch, found.arch)
+        if toolkit and (problem := driver_problem(found, toolkit, through_ptx=through_ptx)):
+            raise LuceError(problem)
+        if through_ptx:
+            notice_once(
+                f"Running the {manifest.arch} build on {found.name} through PTX, which the driver compiles first."
+            )
+    return found
+
+
+def is_for_this_machine(manifest: Manifest) -> bool:
+    return any(_mismatch(manifest, found) is None for found in detect.devices(manifest.backend)[:1])
+
+
+def driver_problem(gpu: Device, toolkit: str, *, through_ptx: bool = False) -> str | None:
+    """Machine code runs on any driver of its major release. PTX needs a driver as new as its compiler."""
+    needed = toolkit if through_ptx else f"{version_of(toolkit)[0]}.0"
+    if gpu.driver_toolkit is None or version_of(needed) <= version_of(gpu.driver_toolkit):
+        return None
+    series = f"{_DRIVER_SERIES[needed]} or newer" if needed in _DRIVER_SERIES else f"one for CUDA {needed}"
+    return (
+        f"the NVIDIA driver runs CUDA up to {gpu.driver_toolkit}, but the compiler is CUDA {toolkit}; update the driver "
+        f"to {series}, or set toolchain.cuda_compiler to the nvcc of CUDA {gpu.driver_toolkit}"
+    )
+
+
+def _mismatch(manifest: Manifest, found: Device) -> str | None:
+    arch = manifest.arch
+    if manifest.backend is Backend.cpu:
+        return None if arch in runnable_archs() else f"the build uses {arch} instructions, which this CPU lacks"
+    # Plain NVIDIA code also runs on later GPUs; AMD code, and NVIDIA's with a suffix as in sm_90a, does not.
+    portable = manifest.backend is Backend.cuda and arch[-1].isdigit()
+    if not (sm_number(arch) <= sm_number(found.arch) if portable else found.arch in (arch, arch[:-1])):
+        return f"the build is for {arch}, which {found.name} ({found.arch}) cannot run"
+    shared = max((used.shared_bytes for used in manifest.resources.values()), default=0)
+    if shared > found.shared_kib * 1024:
+        return f"the build needs {shared} bytes of shared memory a block, but {found.name} has {found.shared_kib} KiB"
+    return None
+
+
+def _has_machine_code(built: str, present: str) -> bool:
+    return sm_number(built) // 10 == sm_number(present) // 10

@@ -1,0 +1,168 @@
+"""Finds a compiler that can build for a hardware config, or says what to install."""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+
+from luce.conf import detect
+from luce.conf.detect.device import version_of
+from luce.conf.groups import literal_path
+from luce.conf.hardware_schema import Backend, HardwareConfig
+from luce.conf.schema import ToolchainConfig
+from luce.errors import LuceError
+
+# Where toolkits are installed, as patterns under this folder.
+ROOT = Path("/")
+_CUDA_PLACES = ("usr/local/cuda/bin/nvcc", "usr/local/cuda-*/bin/nvcc", "opt/cuda/bin/nvcc")
+_ROCM_PLACES = ("opt/rocm/llvm/bin/clang++", "opt/rocm/lib/llvm/bin/clang++", "opt/rocm-*/lib/llvm/bin/clang++")
+_DEBIAN_CLANG = ("usr/bin/clang++-2[0-9]", "usr/bin/clang++-19")
+_BITCODE_PLACES = ("amdgcn/bitcode", "lib/amdgcn/bitcode", "lib/llvm*/lib/clang/*/**/amdgcn/bitcode")
+
+_CUDA_EXTRA = "run `pip install '.[cuda]'` in luce's folder"
+_OR_CPU = "or run on the CPU with hardware=cpu"
+
+
+@dataclass(frozen=True)
+class Compiler:
+    path: Path
+    # All that `--version` prints: with the path, it is the compiler's identity in the build cache.
+    banner: str
+
+    @property
+    def version(self) -> str:
+        found = re.search(r"(?:release|version|\)) (\d+\.\d+)", self.banner)
+        return found[1] if found else "0.0"
+
+    def __str__(self) -> str:
+        return f"{self.path} ({self.version})"
+
+
+@dataclass(frozen=True)
+class Toolchain:
+    cxx: Compiler
+    # CMake's name for the language of the kernels, and their compiler.
+    language: str
+    compiler: Compiler
+    # What CMake needs to try the compiler: its CMAKE_<language>_FLAGS and CMAKE_<language>_ARCHITECTURES.
+    flags: tuple[str, ...] = ()
+    architecture: str | None = None
+    # The CUDA or HIP release.
+    toolkit: str | None = None
+
+
+def find_toolchain(hardware: HardwareConfig, paths: ToolchainConfig) -> Toolchain:
+    cxx = _cxx(paths.cxx_compiler)
+    if hardware.backend is Backend.cuda:
+        return _cuda(hardware, paths, cxx)
+    if hardware.backend is Backend.hip:
+        return _hip(hardware, paths, cxx)
+    return Toolchain(cxx, "CXX", cxx)
+
+
+def _cxx(given: str | None) -> Compiler:
+    found = _compilers("cxx_compiler", given, map(shutil.which, ("c++", "g++", "clang++")))
+    if compiler := next(found, None):
+        return compiler
+    raise LuceError("no C++ compiler found; install one (`sudo apt install g++`) or set toolchain.cxx_compiler=PATH")
+
+
+def _cuda(hardware: HardwareConfig, paths: ToolchainConfig, cxx: Compiler) -> Toolchain:
+    wheels = [str(Path(folder, "nvidia/cu13/bin/nvcc")) for folder in sys.path]
+    found = list(
+        _compilers("cuda_compiler", paths.cuda_compiler, [shutil.which("nvcc"), *wheels, *_under_root(_CUDA_PLACES)])
+    )
+    oldest, dropped = hardware.min_toolkit or "12.0", hardware.dropped_in_toolkit
+    fitting = [
+        nvcc
+        for nvcc in found
+        if version_of(oldest) <= version_of(nvcc.version)
+        and not (dropped and version_of(dropped) <= version_of(nvcc.version))
+    ]
+    if not fitting:
+        cause = f"found only nvcc {found[0]}" if found else "found no nvcc"
+        needed = f"CUDA {oldest} or newer" + (f" but older than {dropped}" if dropped else "")
+        remedy = "install the CUDA 12.9 toolkit" if dropped else _CUDA_EXTRA
+        raise LuceError(
+            f"{hardware.arch} needs {needed}, and luce {cause}; {remedy}, set toolchain.cuda_compiler=PATH, {_OR_CPU}"
+        )
+    nvcc = fitting[0]
+    if len({version_of(other.version)[0] for other in fitting}) > 1:
+        nvcc = min(fitting, key=_too_new_for_driver)
+    # NVIDIA's wheels keep their libraries in lib, while their nvcc looks in lib64.
+    libraries = nvcc.path.parent.parent / "lib"
+    flags = (f"-L{libraries}",) if (libraries / "libcudart_static.a").exists() else ()
+    return Toolchain(cxx, "CUDA", nvcc, flags, hardware.arch.removeprefix("sm_"), nvcc.version)
+
+
+def _too_new_for_driver(nvcc: Compiler) -> bool:
+    releases = [gpu.driver_toolkit for gpu in detect.devices(Backend.cuda) if gpu.driver_toolkit]
+    return any(version_of(release)[0] < version_of(nvcc.version)[0] for release in releases)
+
+
+def _hip(hardware: HardwareConfig, paths: ToolchainConfig, cxx: Compiler) -> Toolchain:
+    """Judged by what it has, not by its release: Debian pairs a new clang with old HIP headers, and that works."""
+    remedy = f"install ROCm {hardware.min_toolkit or '6.0'} or newer, set toolchain.hip_compiler=PATH, {_OR_CPU}"
+    cause = "found no HIP compiler"
+    places = [*_under_root(_ROCM_PLACES), shutil.which("amdclang++"), *_under_root(_DEBIAN_CLANG)]
+    for clang in _compilers("hip_compiler", paths.hip_compiler, places):
+        rocm = next((folder for folder in clang.path.parents if (folder / "include/hip/hip_version.h").exists()), None)
+        if clang.path.name == "hipcc":
+            raise LuceError("CMake cannot use hipcc; set toolchain.hip_compiler to ROCm's llvm/bin/clang++")
+        if rocm is None:
+            cause = f"found no HIP headers beside {clang.path}"
+        elif not _knows_target(clang, hardware.arch):
+            cause = f"found only clang {clang}, which cannot compile for it"
+        else:
+            bitcode = _device_libraries(hardware, paths.hip_device_libs, rocm)
+            flags = (f"--rocm-path={rocm}", f"--rocm-device-lib-path={bitcode}")
+            header = (rocm / "include/hip/hip_version.h").read_text()
+            release = ".".join(re.findall(r"#define HIP_VERSION_(?:MAJOR|MINOR) (\d+)", header))
+            return Toolchain(cxx, "HIP", clang, flags, hardware.arch, release)
+    raise LuceError(f"{hardware.arch} needs ROCm, and luce {cause}; {remedy}")
+
+
+@cache
+def _knows_target(clang: Compiler, arch: str) -> bool:
+    probe = ["--target=amdgcn-amd-amdhsa", f"-mcpu={arch}", "-nogpulib", "-fsyntax-only", "-x", "c", os.devnull]
+    return subprocess.run([clang.path, *probe], capture_output=True, check=False).returncode == 0
+
+
+def _device_libraries(hardware: HardwareConfig, given: str | None, rocm: Path) -> Path:
+    roots = [rocm, *map(Path, _under_root(["opt/rocm*"]))]
+    found = (folder for root in roots for place in _BITCODE_PLACES for folder in root.glob(place))
+    needed = f"oclc_isa_version_{hardware.arch.removeprefix('gfx')}.bc"
+    for folder in [literal_path(given)] if given else found:
+        if (folder / needed).exists():
+            return folder
+    raise LuceError(
+        f"found no ROCm device libraries for {hardware.arch}; install rocm-device-libs {hardware.min_toolkit or '6.0'} "
+        f"or newer, and set toolchain.hip_device_libs to the folder that holds {needed}"
+    )
+
+
+def _under_root(patterns: Iterable[str]) -> list[str]:
+    return [str(path) for pattern in patterns for path in sorted(ROOT.glob(pattern), reverse=True)]
+
+
+def _compilers(key: str, given: str | None, places: Iterable[str | None]) -> Iterator[Compiler]:
+    """The one that `toolchain.<key>` gives, by path or by a name on PATH; else those of `places` that run."""
+    if given is None:
+        return filter(None, (_ask_version(Path(place).absolute()) for place in places if place))
+    if compiler := _ask_version(literal_path(shutil.which(given) or given)):
+        return iter([compiler])
+    raise LuceError(f"toolchain.{key}={given} is not a compiler that runs; correct the path, or leave it unset")
+
+
+@cache
+def _ask_version(path: Path) -> Compiler | None:
+    try:
+        answer = subprocess.run([path, "--version"], capture_output=True, text=True, errors="replace", check=True)
+    except (OSError, subprocess.CalledProcessError):
+        return None
+    return Compiler(path, answer.stdout)

@@ -1,0 +1,61 @@
+"""`luce build`: generates and compiles a model's kernels, and prints the memory plan."""
+
+import argparse
+from dataclasses import asdict
+
+from luce.build.builder import Build, build
+from luce.cli.shared import add_json, add_overrides, print_json
+from luce.codegen.generate import generate
+from luce.conf.compose import load_config
+from luce.conf.detect.device import GIB
+from luce.conf.schema import Config
+from luce.engine.memory import MemoryPlan, plan_memory
+from luce.models.families import network_of
+from luce.models.sources import header_for
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_overrides(parser)
+    add_json(parser)
+
+
+def run(args: argparse.Namespace) -> None:
+    config = load_config(args.overrides)
+    project = generate(network_of(header_for(config.model)), config)
+    plan = plan_memory(project.manifest, config)
+    plan.require_fit()
+    built = build(project, config)
+    if not args.json:
+        print(_summary(config, built, plan))
+        return
+    print_json(
+        {
+            "model": config.model.name,
+            "hardware": config.hardware.name,
+            "arch": config.hardware.arch,
+            "directory": built.directory,
+            "library": built.library,
+            "memory": asdict(plan) | {"total": plan.total},
+            "resources": {name: used.model_dump() for name, used in built.manifest.resources.items()},
+        }
+    )
+
+
+def _summary(config: Config, built: Build, plan: MemoryPlan) -> str:
+    sizes = [
+        ("weights", plan.weights, ""),
+        ("KV cache", plan.kv, f"for {plan.context:,} tokens"),
+        ("state", plan.state, f"for {plan.slots} requests"),
+        ("scratch", plan.scratch, ""),
+        ("driver", plan.driver, ""),
+        ("total", plan.total, f"of {plan.capacity / GIB:.2f} GiB" if plan.capacity else ""),
+    ]
+    lines = [f"{config.model.name} for {config.hardware.name} ({config.hardware.arch})"]
+    lines += [f"  {name:<9}{size / GIB:7.2f} GiB {note}".rstrip() for name, size, note in sizes if size]
+    if plan.largest_context is not None:
+        trained = built.manifest.trained_context
+        beyond = f" (one request uses at most {trained:,})" if plan.largest_context > trained else ""
+        lines.append(f"Largest context that fits: {plan.largest_context:,} tokens{beyond}")
+    if spilling := [name for name, used in built.manifest.resources.items() if used.spill_bytes]:
+        lines.append(f"Kernels that spill registers: {', '.join(spilling)}")
+    return "\n".join([*lines, f"Library: {built.library}"])

@@ -1,0 +1,73 @@
+"""Finds the subcommand, imports only its module, and turns expected faults into one line."""
+
+import argparse
+import os
+import signal
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+from typing import NoReturn
+
+from luce.errors import LuceError, unknown
+
+# Each name is a module of this package.
+COMMANDS = {
+    "run": "answer one prompt in the terminal, or chat",
+    "serve": "serve a model over HTTP",
+    "build": "generate and compile a model's kernels; needs neither the GPU nor the weights",
+    "tune": "search for the fastest settings on this machine, and save them as a profile",
+    "bench": "measure speed",
+    "check": "check this machine's GPU, driver, compilers and memory",
+}
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise LuceError(f"{message}; see `{self.prog} --help`")
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    try:
+        return _dispatch(list(sys.argv[1:] if argv is None else argv))
+    except BrokenPipeError:
+        # The reader has gone, as with `| head`. Python flushes at exit, which must not fail again.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 128 + signal.SIGPIPE
+    except (LuceError, OSError) as error:  # an OSError names its file: a full disk, a read-only folder
+        print("luce:", *str(error).splitlines(), file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        print("luce: interrupted", file=sys.stderr)
+        return 128 + signal.SIGINT
+
+
+def _dispatch(words: list[str]) -> int:
+    name, *rest = words or ["--help"]
+    if name in ("-h", "--help", "help"):
+        print(_usage())
+        return 0
+    if name == "--version":
+        print("luce", import_module("importlib.metadata").version("luce"))
+        return 0
+    if name not in COMMANDS:
+        raise unknown("command", name, COMMANDS)
+    command = import_module(f"luce.cli.{name}")
+    parser = _Parser(prog=f"luce {name}", description=COMMANDS[name], allow_abbrev=False)
+    command.add_arguments(parser)
+    # argparse leaves over the overrides that follow an option, as in `model=x --json hardware=y`.
+    args, left_over = parser.parse_known_args(rest)
+    if refused := [word for word in left_over if word.startswith("-") or "overrides" not in args]:
+        parser.error(f"unrecognised argument {refused[0]!r}")
+    if left_over:
+        args.overrides = [*args.overrides, *left_over]
+    return command.run(args) or 0
+
+
+def _usage() -> str:
+    commands = "\n".join(f"  {name:<8}{summary}" for name, summary in COMMANDS.items())
+    return (
+        "usage: luce COMMAND [key=value ...]\n\n"
+        "Compiles one language model for one GPU or CPU, and runs it.\n\n"
+        f"commands:\n{commands}\n\n"
+        "example: luce build model=qwen3.6-27b hardware=rtx3090"
+    )

@@ -1,0 +1,59 @@
+"""`hardware=auto` and `hardware=cpu`: the config that suits a detected device, with the device's own figures."""
+
+import re
+
+from luce.conf import detect, groups
+from luce.conf.detect.device import GIB, Device, sm_number
+from luce.conf.hardware_schema import Backend
+from luce.conf.layers import Layer, checked
+from luce.progress import notice_once
+
+
+def auto_hardware() -> groups.Choice:
+    """The first GPU of a vendor, since that is the one which a build runs on; else the CPU."""
+    for backend in (Backend.cuda, Backend.hip):
+        for gpu in detect.devices(backend)[:1]:
+            if name := config_for(gpu):
+                choice = groups.choose("hardware", name)
+                choice.layers.append(figures_of(gpu))
+                return choice
+            notice_once(f"Passing over {gpu.name}: there is no hardware config for {gpu.arch}.")
+    return named_hardware("cpu")
+
+
+def named_hardware(name: str) -> groups.Choice:
+    choice = groups.choose("hardware", name)
+    if choice.packaged == "cpu":
+        choice.layers.insert(0, figures_of(detect.devices(Backend.cpu)[0]))
+    return choice
+
+
+def config_for(gpu: Device) -> str | None:
+    """The product, else the architecture, else for NVIDIA the nearest older architecture."""
+    names = groups.names("hardware")
+    for name in sorted(names, key=lambda name: not groups.is_users("hardware", name)):
+        if any(re.search(rf"\b{re.escape(words)}\b", gpu.name) for words in groups.declared_device_names(name)):
+            product = checked(groups.compose(hardware=groups.choose("hardware", name))).hardware
+            # The units tell an RTX 3090 from a 3090 Ti, and a desktop card from the laptop's of the same name.
+            if (product.arch, product.units) == (gpu.arch, gpu.units):
+                return name
+    if gpu.arch in names:
+        return gpu.arch
+    if gpu.backend is Backend.cuda:
+        older = [name for name in names if re.fullmatch(r"sm_\d+", name) and sm_number(name) < sm_number(gpu.arch)]
+        return max(older, key=sm_number, default=None)
+    return None
+
+
+def figures_of(device: Device) -> Layer:
+    figures = {
+        "arch": device.arch,
+        "units": device.units,
+        "memory_gib": device.total_bytes / GIB,
+        "unified_memory": device.unified_memory,
+        "shared_kib": device.shared_kib,
+    }
+    # An integrated GPU's driver does not report its memory's true clock.
+    if device.bandwidth_gbs and not device.unified_memory:
+        figures["bandwidth_gbs"] = device.bandwidth_gbs
+    return Layer({"hardware": figures})

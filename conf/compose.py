@@ -1,0 +1,85 @@
+"""Command-line overrides become a checked `Config`.
+
+From the lowest layer up: the schema's defaults, the chosen model and hardware, the caller's layer, the overrides.
+"""
+
+import difflib
+import os
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from luce.conf import groups
+from luce.conf.auto import auto_hardware, named_hardware
+from luce.conf.last_model import last_model
+from luce.conf.layers import Layer, checked, parse_value
+from luce.conf.schema import Config
+from luce.errors import LuceError, unknown
+from luce.progress import notice_once
+
+FIRST_MODEL = "smollm2-360m"
+
+
+def parse_overrides(overrides: Sequence[str]) -> dict[str, str]:
+    """The keys that the user set, each with its text. The last mention of a key wins."""
+    given = {}
+    for override in overrides:
+        key, equals, text = override.partition("=")
+        if not equals or not key:
+            raise LuceError(f"{override!r} is not a setting; write key=value, as in model={FIRST_MODEL}")
+        given[key.lstrip("+")] = text  # Hydra's `+key`: every key of the schema exists already
+    return given
+
+
+def load_config(overrides: Sequence[str] = (), *, layer: Mapping[str, object] | None = None) -> Config:
+    """`layer` holds values by dotted or nested keys, such as a profile's. Text at `model` or `hardware` chooses one."""
+    given, below = parse_overrides(overrides), dict(layer or {})
+    chosen = {group: str(below.pop(group)) for group in groups.GROUPS if isinstance(below.get(group), str)}
+    chosen |= {group: given.pop(group) for group in groups.GROUPS if group in given}
+    values = {key: parse_value(key, text) for key, text in given.items()}
+
+    if source := values.get("model.source"):
+        chosen.setdefault("model", str(source))
+    model = _absolute("model", chosen["model"] if "model" in chosen else _default_model(quiet="profile" in given))
+    hardware = _absolute("hardware", chosen.get("hardware", "auto"))
+    layers = groups.compose(
+        model=_choose_model(model), hardware=auto_hardware() if hardware == "auto" else named_hardware(hardware)
+    )
+    config = checked([*layers, Layer(below), Layer(values)])
+    config.choices = {"model": model, "hardware": hardware}
+    return config
+
+
+def _default_model(*, quiet: bool) -> str:
+    last = last_model()
+    if last is not None and not (last in groups.names("model") or os.path.exists(last) or _is_hub_id(last)):  # noqa: PTH110
+        last = None
+    if not quiet:
+        reason = "the model last built for this machine" if last else "the default model"
+        notice_once(f"Using {last or FIRST_MODEL}, {reason}; choose another with model=NAME.")
+    return last or FIRST_MODEL
+
+
+def _absolute(group: str, choice: str) -> str:
+    """A path is made absolute, so that the choice can be stored. A config's name comes before a file's."""
+    if not choice:
+        raise LuceError(f"{group}= needs a value; choose from {', '.join(groups.names(group))}")
+    if choice in (*groups.names(group), "auto"):
+        return choice
+    path = groups.literal_path(choice)
+    is_file = choice.lower().endswith(groups.YAML_SUFFIXES) or (group == "model" and os.path.exists(path))  # noqa: PTH110
+    return str(path) if is_file else choice
+
+
+def _choose_model(choice: str) -> groups.Choice:
+    names = groups.names("model")
+    if choice in names or choice.lower().endswith(groups.YAML_SUFFIXES):
+        return groups.choose("model", choice)
+    if "/" not in choice and not choice.lower().endswith(".gguf"):
+        raise unknown("model", choice, difflib.get_close_matches(choice.lower(), names, n=1) or names)
+    name = re.sub(r"(?i)(-\d{5}-of-\d{5})?\.gguf$", "", Path(choice).name)
+    return groups.Choice(layers=[Layer({"model": {"name": name, "source": choice}})])
+
+
+def _is_hub_id(choice: str) -> bool:
+    return "/" in choice and not Path(choice).is_absolute()

@@ -1,0 +1,18 @@
+"""Finds this machine's devices, with no toolkit and without opening them. Every call asks afresh."""
+
+from luce.conf.detect.amd import amd_gpus
+from luce.conf.detect.cpu import this_cpu
+from luce.conf.detect.device import Device
+from luce.conf.detect.nvidia import nvidia_gpus
+from luce.conf.hardware_schema import Backend
+
+
+def devices(backend: Backend) -> list[Device]:
+    """In the order in which the back end's runtime numbers them."""
+    if backend is Backend.cpu:
+        return [this_cpu()]
+    return nvidia_gpus() if backend is Backend.cuda else amd_gpus()
+
+
+def gpus() -> list[Device]:
+    return devices(Backend.cuda) + devices(Backend.hip)

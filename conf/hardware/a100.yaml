@@ -1,0 +1,12 @@
+# @package _global_
+# NVIDIA A100 SXM with 80 GB.
+defaults:
+  - sm_80
+  - _self_
+
+hardware:
+  name: a100
+  device_names: [A100-SXM4-80GB]
+  units: 108
+  memory_gib: 80
+  bandwidth_gbs: 2039

@@ -1,0 +1,12 @@
+# @package _global_
+# NVIDIA GB10, as in the DGX Spark.
+defaults:
+  - sm_121
+  - _self_
+
+hardware:
+  name: gb10
+  device_names: [GB10]
+  units: 48
+  memory_gib: 128
+  bandwidth_gbs: 273

@@ -1,0 +1,12 @@
+# @package _global_
+# AMD Radeon AI PRO R9700. The RX 9070 XT has the same units and bandwidth, and is detected as this card.
+defaults:
+  - gfx1201
+  - _self_
+
+hardware:
+  name: r9700
+  device_names: [R9700, gfx1201]
+  units: 32
+  memory_gib: 32
+  bandwidth_gbs: 640

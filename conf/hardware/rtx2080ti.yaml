@@ -1,0 +1,12 @@
+# @package _global_
+# NVIDIA GeForce RTX 2080 Ti. For a card modified to 22 GB, add hardware.memory_gib=22.
+defaults:
+  - sm_75
+  - _self_
+
+hardware:
+  name: rtx2080ti
+  device_names: [RTX 2080 Ti]
+  units: 68
+  memory_gib: 11
+  bandwidth_gbs: 616

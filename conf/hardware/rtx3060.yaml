@@ -1,0 +1,12 @@
+# @package _global_
+# NVIDIA GeForce RTX 3060 with 12 GB.
+defaults:
+  - sm_86
+  - _self_
+
+hardware:
+  name: rtx3060
+  device_names: [RTX 3060]
+  units: 28
+  memory_gib: 12
+  bandwidth_gbs: 360

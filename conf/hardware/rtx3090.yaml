@@ -1,0 +1,12 @@
+# @package _global_
+# NVIDIA GeForce RTX 3090.
+defaults:
+  - sm_86
+  - _self_
+
+hardware:
+  name: rtx3090
+  device_names: [RTX 3090]
+  units: 82
+  memory_gib: 24
+  bandwidth_gbs: 936

@@ -1,0 +1,12 @@
+# @package _global_
+# NVIDIA GeForce RTX 4090.
+defaults:
+  - sm_89
+  - _self_
+
+hardware:
+  name: rtx4090
+  device_names: [RTX 4090]
+  units: 128
+  memory_gib: 24
+  bandwidth_gbs: 1008

@@ -1,0 +1,12 @@
+# @package _global_
+# NVIDIA GeForce RTX 5090.
+defaults:
+  - sm_120
+  - _self_
+
+hardware:
+  name: rtx5090
+  device_names: [RTX 5090]
+  units: 170
+  memory_gib: 32
+  bandwidth_gbs: 1792

@@ -1,0 +1,12 @@
+# @package _global_
+# AMD Radeon RX 7900 XTX. The driver may give only the architecture as its name; its units then identify it.
+defaults:
+  - gfx1100
+  - _self_
+
+hardware:
+  name: rx7900xtx
+  device_names: [7900 XTX, gfx1100]
+  units: 48
+  memory_gib: 24
+  bandwidth_gbs: 960

@@ -1,0 +1,14 @@
+# @package _global_
+# Ampere for data centres. Sized as an A100.
+
+hardware:
+  name: sm_80
+  backend: cuda
+  arch: sm_80
+  units: 108
+  memory_gib: 80
+  shared_kib: 163
+  matrix: mma
+  async_copy: true
+  dependent_launch: false
+  min_toolkit: "12.0"

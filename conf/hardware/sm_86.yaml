@@ -1,0 +1,14 @@
+# @package _global_
+# Ampere for desktops. Sized as an RTX 3090.
+
+hardware:
+  name: sm_86
+  backend: cuda
+  arch: sm_86
+  units: 82
+  memory_gib: 24
+  shared_kib: 99
+  matrix: mma
+  async_copy: true
+  dependent_launch: false
+  min_toolkit: "12.0"

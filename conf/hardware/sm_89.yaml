@@ -1,0 +1,14 @@
+# @package _global_
+# Ada. Sized as an RTX 4090.
+
+hardware:
+  name: sm_89
+  backend: cuda
+  arch: sm_89
+  units: 128
+  memory_gib: 24
+  shared_kib: 99
+  matrix: mma
+  async_copy: true
+  dependent_launch: false
+  min_toolkit: "12.0"

@@ -1,0 +1,14 @@
+# @package _global_
+# Hopper. Sized as an H100 SXM.
+
+hardware:
+  name: sm_90
+  backend: cuda
+  arch: sm_90
+  units: 132
+  memory_gib: 80
+  shared_kib: 227
+  matrix: mma
+  async_copy: true
+  dependent_launch: true
+  min_toolkit: "12.0"

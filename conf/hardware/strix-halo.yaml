@@ -1,0 +1,12 @@
+# @package _global_
+# AMD Ryzen AI Max+ 395. The driver may give only the architecture as its name; its units then identify it.
+defaults:
+  - gfx1151
+  - _self_
+
+hardware:
+  name: strix-halo
+  device_names: [8060S, gfx1151]
+  units: 20
+  memory_gib: 128
+  bandwidth_gbs: 256

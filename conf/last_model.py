@@ -1,0 +1,29 @@
+"""The model last built for this machine, which commands take when none is named."""
+
+from pathlib import Path
+from typing import Literal
+
+from pydantic import BaseModel, ValidationError
+
+from luce.storage import home, replacing
+
+
+class _Record(BaseModel):
+    version: Literal[1] = 1
+    model: str
+
+
+def last_model() -> str | None:
+    try:
+        return _Record.model_validate_json(_path().read_bytes()).model
+    except (FileNotFoundError, ValidationError):
+        return None
+
+
+def remember_model(choice: str) -> None:
+    with replacing(_path()) as temporary:
+        temporary.write_text(_Record(model=choice).model_dump_json(), encoding="utf-8")
+
+
+def _path() -> Path:
+    return home() / "last_model.json"

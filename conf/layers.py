@@ -1,0 +1,125 @@
+"""Merges layers of plain values, and checks the result against the schema."""
+
+import dataclasses
+import difflib
+import reprlib
+import types
+import typing
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cache, reduce
+from typing import Any
+
+from pydantic import TypeAdapter, ValidationError
+from pydantic_core import ErrorDetails
+
+from luce.conf.schema import Config
+from luce.errors import LuceError, unknown
+
+
+@dataclass(frozen=True)
+class Layer:
+    """Values by nested or dotted keys. `origins` says where dotted keys were written, for error messages."""
+
+    values: Mapping[str, Any]
+    origins: Mapping[str, str] = field(default_factory=dict)
+
+
+def nested(values: Mapping[str, Any]) -> dict[str, Any]:
+    """Turns the dotted keys of a section into nested ones."""
+    result: dict[str, Any] = {}
+    for key, value in values.items():
+        first, *rest = str(key).split(".")
+        result = _merged(result, {first: reduce(lambda inner, name: {name: inner}, reversed(rest), value)})
+    return result
+
+
+def checked(layers: Sequence[Layer]) -> Config:
+    """Later layers win."""
+    values = reduce(_merged, (nested(layer.values) for layer in layers))
+    try:
+        return _adapter().validate_python(values, extra="forbid")
+    except ValidationError as invalid:
+        error = invalid.errors()[0]
+    key = ".".join(map(str, error["loc"]))
+    origins = {name: origin for layer in layers for name, origin in layer.origins.items()}
+    enclosing = [name for name in origins if f"{key}.".startswith(f"{name}.") or name.startswith(f"{key}.")]
+    where = f"{origins[min(enclosing, key=lambda name: abs(len(name) - len(key)))]}: " if enclosing else ""
+    raise LuceError(where + _explain(key, error))
+
+
+def parse_value(key: str, text: str) -> object:
+    """A command line's value. Text stays as it is; the schema converts it to a number or a truth value later."""
+    kinds = _kinds(key)
+    if type(None) in kinds and text in ("", "null"):
+        return None
+    if any(typing.get_origin(kind) in (list, tuple) for kind in kinds):
+        items = text[1:-1] if text.startswith("[") and text.endswith("]") else text
+        return [item.strip() for item in items.split(",") if item.strip()]
+    return text
+
+
+@cache
+def settings(section: type = Config, prefix: str = "") -> dict[str, Any]:
+    """The type of every setting, by its dotted key."""
+    found = {}
+    for name, kind in typing.get_type_hints(section).items():
+        sections = [option for option in _options(kind) if dataclasses.is_dataclass(option)]
+        found |= settings(sections[0], f"{prefix}{name}.") if sections else {prefix + name: kind}
+    return found
+
+
+def _kinds(key: str) -> tuple[Any, ...]:
+    known = settings()
+    if key in known:
+        return _options(known[key])
+    if any(key.startswith(f"{name}.") for name, kind in known.items() if _is_mapping(kind)):
+        return (str,)
+    raise _unknown_setting(key)
+
+
+def _is_mapping(kind: Any) -> bool:
+    return any(typing.get_origin(option) is dict for option in _options(kind))
+
+
+def _options(kind: Any) -> tuple[Any, ...]:
+    return typing.get_args(kind) if typing.get_origin(kind) in (types.UnionType, typing.Union) else (kind,)
+
+
+def _unknown_setting(key: str) -> LuceError:
+    known = settings()
+    if inside := [name for name in known if name.startswith(f"{key}.")]:
+        return LuceError(f"{key!r} is a section; set one of its keys, such as {inside[0]!r}")
+    if same_ending := [name for name in known if name.endswith(f".{key}")]:
+        return LuceError(f"unknown setting {key!r}; did you mean {' or '.join(map(repr, same_ending))}?")
+    sections = {name.partition(".")[0] for name in known}
+    section = key.partition(".")[0]
+    if section in sections:
+        return unknown("setting", key, [name for name in known if name.partition(".")[0] == section])
+    nearest = difflib.get_close_matches(key, [*known, *sections], n=1)
+    return unknown("setting", key, nearest or sections)
+
+
+def _explain(key: str, error: ErrorDetails) -> str:
+    if error["type"] in ("unexpected_keyword_argument", "extra_forbidden"):
+        return str(_unknown_setting(key))
+    if error["type"] == "missing":
+        return f"{key} is missing; set it"
+    if error["type"] == "value_error":  # a section's __post_init__, whose message names the keys
+        return str(error["ctx"]["error"])
+    if error["type"] == "dataclass_type":
+        return str(_unknown_setting(key))
+    return f"{key} cannot be {reprlib.repr(error['input'])}: {error['msg'].replace('Input', 'it', 1)}"
+
+
+def _merged(lower: Mapping[str, Any], upper: Mapping[str, Any]) -> dict[str, Any]:
+    result = dict(lower)
+    for key, value in upper.items():
+        both = isinstance(value, Mapping) and isinstance(lower.get(key), Mapping)
+        result[key] = _merged(lower[key], value) if both else value
+    return result
+
+
+@cache
+def _adapter() -> TypeAdapter[Config]:
+    return TypeAdapter(Config)

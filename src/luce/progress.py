@@ -1,0 +1,25 @@
+"""Bars and notices. They go to standard error, so that standard output holds only a command's result."""
+
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cache
+
+from tqdm import tqdm
+
+
+def notice(text: str) -> None:
+    """One line for the user, above any bars."""
+    tqdm.write(text, file=sys.stderr)
+
+
+@cache
+def notice_once(text: str) -> None:
+    notice(text)
+
+
+@contextmanager
+def bar(description: str, total: float, *, unit: str = "") -> Iterator[Callable[[float], object]]:
+    """Yields a function that advances the bar by an amount. Only a terminal shows it. A `unit` of "B" counts bytes."""
+    with tqdm(desc=description, total=total, unit=unit, unit_scale=unit == "B", leave=False, disable=None) as shown:
+        yield shown.update

@@ -1,0 +1,40 @@
+"""Keeps the tests out of the user's LUCE_HOME, skips GPU tests where there is no GPU, and seeds hypothesis."""
+
+import pytest
+from hypothesis import settings
+
+from luce.conf import detect
+from luce.progress import notice_once
+
+settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=40)
+settings.load_profile("seeded")
+
+# The folders of LUCE_HOME that hold only caches, which the whole run shares.
+SHARED = ("builds", "models")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not detect.gpus():
+        pytest.skip("no GPU")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def session_home(tmp_path_factory):
+    """The LUCE_HOME of fixtures that outlive one test."""
+    home = tmp_path_factory.mktemp("session-home")
+    for name in SHARED:
+        (home / name).mkdir()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("LUCE_HOME", str(home))
+        yield home
+
+
+@pytest.fixture(autouse=True)
+def luce_home(session_home, tmp_path_factory, monkeypatch):
+    """Each test starts with no profiles, no configs of the user's and no last model."""
+    home = tmp_path_factory.mktemp("home")
+    for name in SHARED:
+        (home / name).symlink_to(session_home / name)
+    monkeypatch.setenv("LUCE_HOME", str(home))
+    notice_once.cache_clear()
+    return home
