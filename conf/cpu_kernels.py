@@ -1,8 +1,19 @@
-"""Template parameters of the CPU kernels, which `luce tune` searches."""
+"""Template parameters of the CPU kernels, which `luce tune` searches. None of them changes a result."""
 
 from dataclasses import dataclass
 
 
 @dataclass
 class CpuKernels:
-    pass
+    # Vectors of outputs in a tile of weights. Unset, as many as the vector path has registers for.
+    tile_vectors: int | None = None
+    # Rows that share one unpacking of the weights.
+    panel_rows: int = 64
+    # Rows whose sums are in registers together.
+    rows_at_once: int = 2
+    # How far ahead of a product its weights are fetched.
+    prefetch_bytes: int = 2048
+    # Queries that share one pass over the keys and values.
+    attention_queries: int = 6
+    # How long an idle thread stays awake.
+    spin_microseconds: int = 1000

@@ -1,0 +1,93 @@
+"""The constants that each CPU kernel is compiled with. Calls with equal specs share a kernel."""
+
+from dataclasses import dataclass
+
+from luce.models.ops import Rope
+
+
+@dataclass(frozen=True)
+class EmbedSpec:
+    type: str
+    width: int
+
+    def __str__(self) -> str:
+        return f"embed {self.width} {self.type}"
+
+
+@dataclass(frozen=True)
+class NormSpec:
+    width: int
+    eps: float
+    # Whether it picks out the batch's output rows.
+    gather: bool
+
+    def __str__(self) -> str:
+        return f"norm {self.width}{' of outputs' * self.gather}"
+
+
+@dataclass(frozen=True)
+class Matrix:
+    """One of a product's matrices, and where it starts among all their outputs and tiles."""
+
+    type: str
+    outputs: int
+    first_output: int
+    first_tile: int
+
+
+@dataclass(frozen=True)
+class ProductSpec:
+    inputs: int
+    outputs: int
+    tiles: int
+    matrices: tuple[Matrix, ...]
+
+    @property
+    def types(self) -> list[str]:
+        return sorted({matrix.type for matrix in self.matrices})
+
+    def __str__(self) -> str:
+        return f"product {self.inputs} -> " + " + ".join(f"{matrix.outputs} {matrix.type}" for matrix in self.matrices)
+
+
+@dataclass(frozen=True)
+class SwiGluSpec:
+    width: int
+
+    def __str__(self) -> str:
+        return f"swiglu {self.width}"
+
+
+@dataclass(frozen=True)
+class AttentionSpec:
+    heads: int
+    kv_heads: int
+    head_dim: int
+    rope: Rope
+    gated: bool
+    eps: float
+
+    def __str__(self) -> str:
+        return f"{'gated ' * self.gated}attention {self.heads}/{self.kv_heads} heads of {self.head_dim}"
+
+
+@dataclass(frozen=True)
+class CommitAttentionSpec:
+    kv_heads: int
+    head_dim: int
+
+    def __str__(self) -> str:
+        return f"commit {self.kv_heads} KV heads of {self.head_dim}"
+
+
+@dataclass(frozen=True)
+class DeltaNetSpec:
+    key_heads: int
+    value_heads: int
+    head_dim: int
+    taps: int
+    conv_type: str
+    eps: float
+
+    def __str__(self) -> str:
+        return f"delta net {self.value_heads}/{self.key_heads} heads of {self.head_dim}"

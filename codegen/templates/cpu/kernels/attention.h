@@ -1,0 +1,216 @@
+// Attention over paged halves.
+//
+// A page holds, for each KV head, keys as [dim][token] and then values as [token][dim]. So lanes are tokens for the scores
+// and dims for the result, and each sum runs in one lane, in order. A row gives a weight of exactly zero to what it may
+// not see, which leaves its ancestors in the order that a chain would have them.
+//
+// First the batch's keys and values are stored. Then a task is a few queries, of one sequence, that share a KV head.
+#pragma once
+#include "cpu/pass.h"
+#include "cpu/vector.h"
+
+// sums[q] += factors[q][i] * halves[i] for each i below `count`: the inner loop of both the scores and the result.
+// `ahead` is what the next call will read.
+template <int QUERIES, int VECTORS>
+LUCE_INLINE void add_weighted(Floats (&sums)[QUERIES][VECTORS], const float* factors, size_t factor_stride, const uint16_t* halves,
+                              int stride, int count, const uint16_t* ahead) {
+    for (int i = 0; i < count; i++) {
+        Floats vectors[VECTORS];
+        UNROLL for (int v = 0; v < VECTORS; v++) vectors[v] = from_halves(load<Halves>(halves + i * stride + v * LANES));
+        UNROLL for (int line = 0; line < VECTORS * LANES; line += 32) __builtin_prefetch(ahead + i * stride + line);
+        UNROLL for (int q = 0; q < QUERIES; q++)
+            UNROLL for (int v = 0; v < VECTORS; v++) sums[q][v] = mul_add(vectors[v], splat(factors[q * factor_stride + i]), sums[q][v]);
+    }
+}
+
+// Turns a row's `length` scores into weights, and returns their sum.
+inline float softmax(float* scores, int length, const luce_row& row, const luce_sequence& sequence) {
+    int end = sequence.cached + row.node + 1, unbroken = sequence.log_row < 0 ? end : sequence.cached;
+    auto sees = [&](int token) { return token < unbroken || row.lineage[(token - unbroken) / 32] >> (token - unbroken) % 32 & 1; };
+    for (int token = unbroken; token < length; token++)
+        if (token >= end || !sees(token)) scores[token] = -INFINITY;
+    Floats best = splat(-INFINITY), sum = {};
+    for (int token = 0; token < length; token += LANES) best = max(best, load<Floats>(scores + token));
+    best = splat(max_of(best));
+    int whole = unbroken / LANES * LANES;
+    for (int token = 0; token < length; token += LANES) {
+        Floats weights = exp(load<Floats>(scores + token) - best);
+        store(scores + token, weights);
+        if (token < whole) sum += weights;
+    }
+    // An ancestor joins the sum in the lane that its position would give it in a chain.
+    float lanes[LANES];
+    store(lanes, sum);
+    for (int token = whole, position = 0; token < end; token++)
+        if (sees(token)) lanes[position++ % LANES] += scores[token];
+    return sum_of(load<Floats>(lanes));
+}
+
+// One KV head of one sequence.
+template <int KV_HEADS, int DIM>
+struct PagedHead {
+    static constexpr int HALF = PAGE_TOKENS * DIM;
+
+    uint16_t* first;
+    const int32_t* pages;
+
+    PagedHead(uint16_t* cache, const luce_batch& batch, const luce_sequence& sequence, int head)
+        : first(cache + head * 2 * HALF), pages(batch.pages + sequence.first_page) {}
+
+    uint16_t* page_of(int token) const { return first + size_t(pages[token / PAGE_TOKENS]) * KV_HEADS * 2 * HALF; }
+    uint16_t* key(int token) const { return page_of(token) + token % PAGE_TOKENS; }  // its dims are PAGE_TOKENS apart
+    uint16_t* value(int token) const { return page_of(token) + HALF + token % PAGE_TOKENS * DIM; }
+};
+
+// Moves the keys and values of each path to where a chain would have put them.
+template <int KV_HEADS, int DIM>
+void commit_attention(const Pass& pass, uint16_t* cache) {
+    pass.pool.run(pass.batch.sequence_count * KV_HEADS, [&](int task, int) {
+        const luce_sequence& sequence = pass.batch.sequences[task / KV_HEADS];
+        PagedHead<KV_HEADS, DIM> head(cache, pass.batch, sequence, task % KV_HEADS);
+        for (int depth = 0; depth < sequence.rows; depth++) {
+            int from = sequence.cached + pass.batch.rows[sequence.first_row + depth].node, to = sequence.cached + depth;
+            if (from == to) continue;
+            for (int d = 0; d < DIM; d++) head.key(to)[d * PAGE_TOKENS] = head.key(from)[d * PAGE_TOKENS];
+            memmove(head.value(to), head.value(from), DIM * sizeof(uint16_t));
+        }
+    });
+}
+
+template <class Shape>
+struct Attention {
+    static constexpr int HEADS = Shape::HEADS, KV_HEADS = Shape::KV_HEADS, DIM = Shape::DIM, GROUP = HEADS / KV_HEADS;
+    static constexpr int QUERY_STRIDE = Shape::GATED ? 2 * DIM : DIM, KEYS_AT = HEADS * QUERY_STRIDE;
+    static constexpr int VALUES_AT = KEYS_AT + KV_HEADS * DIM, WIDTH = VALUES_AT + KV_HEADS * DIM, TURNS = Shape::ROPE_DIMS / 2;
+    static constexpr int KEY_VECTORS = VECTOR_REGISTERS / 8, VALUE_VECTORS = DIM % (KEY_VECTORS * LANES) ? 2 : KEY_VECTORS;
+    using Head = PagedHead<KV_HEADS, DIM>;
+
+    const Pass& pass;
+    const float *x, *q_norm, *k_norm;
+    uint16_t* cache;
+    float* out;
+
+    // A sequence's queries for one KV head are numbered by row, then by head.
+    struct Task {
+        int sequence, first, count;
+    };
+
+    void run() const {
+        tabulate_rotations();
+        int panels = ceil_div(pass.rows, PAGE_TOKENS);
+        auto store_panel = [&](int task, int) {
+            for (int row = task % panels * PAGE_TOKENS; row < std::min(pass.rows, (task % panels + 1) * PAGE_TOKENS); row++)
+                store_row(row, task / panels);
+        };
+        pass.pool.run(KV_HEADS * panels, store_panel);
+
+        int share = std::clamp(pass.rows * HEADS / pass.pool.threads(), 1, ATTENTION_QUERIES);
+        std::vector<Task> tasks;
+        size_t longest = 0;
+        for (int s = 0; s < pass.batch.sequence_count; s++) {
+            const luce_sequence& sequence = pass.batch.sequences[s];
+            for (int first = 0, all = sequence.rows * GROUP; first < all; first += share) tasks.push_back({s, first, std::min(share, all - first)});
+            longest = std::max<size_t>(longest, sequence.cached + sequence.rows);
+        }
+        size_t room = ATTENTION_QUERIES * score_stride(longest);
+        float* scores = pass.workspace.reserve<float>(room * pass.pool.threads());
+        pass.pool.run(KV_HEADS * tasks.size(), [&](int task, int thread) {
+            attend<ATTENTION_QUERIES>(tasks[task % tasks.size()], task / tasks.size(), scores + thread * room);
+        });
+    }
+
+    // Off a power of two, so that the queries' scores do not fall in one cache set.
+    static size_t score_stride(int length) { return round_up(length, PAGE_TOKENS) + 16; }
+
+    void tabulate_rotations() const {
+        Rotations& rotations = pass.rotations;
+        if (rotations.base == Shape::ROPE_BASE && rotations.dims == Shape::ROPE_DIMS) return;
+        rotations.table.resize(size_t(pass.rows) * 2 * TURNS);
+        rotations.base = Shape::ROPE_BASE;
+        rotations.dims = Shape::ROPE_DIMS;
+        double rates[DIM / 2];
+        for (int j = 0; j < TURNS; j++) rates[j] = pow(Shape::ROPE_BASE, -double(j) / TURNS);
+        pass.each_row(32 * DIM, [&](size_t row) {
+            for (int j = 0; j < TURNS; j++) {
+                double angle = pass.batch.rows[row].position * rates[j];
+                rotations.table[2 * row * TURNS + j] = cos(angle);
+                rotations.table[(2 * row + 1) * TURNS + j] = sin(angle);
+            }
+        });
+    }
+
+    void normalise_and_turn(const float* head, const float* weight, size_t row, float* __restrict to) const {
+        if (weight) rms_norm<DIM>(head, weight, Shape::EPS, to);
+        else memcpy(to, head, DIM * sizeof(float));
+        const float *cosines = pass.rotations.table.data() + 2 * row * TURNS, *sines = cosines + TURNS;
+        for (int j = 0; j < TURNS; j++) {
+            int first = Shape::ROPE_ADJACENT ? 2 * j : j, second = first + (Shape::ROPE_ADJACENT ? 1 : TURNS);
+            float a = to[first], b = to[second];
+            to[first] = a * cosines[j] - b * sines[j];
+            to[second] = a * sines[j] + b * cosines[j];
+        }
+    }
+
+    // Saturates, since an infinite value would turn a weight of zero into NaN.
+    static void store_halves(const float* from, uint16_t* to) {
+        for (int d = 0; d < DIM; d += LANES) store(to + d, to_halves(max(min(load<Floats>(from + d), splat(65504.f)), splat(-65504.f))));
+    }
+
+    void store_row(size_t row, int kv_head) const {
+        const luce_sequence& sequence = pass.sequence_of(row);
+        Head head(cache, pass.batch, sequence, kv_head);
+        int token = sequence.cached + pass.batch.rows[row].node;
+        float key[DIM];
+        uint16_t halves[DIM], *to = head.key(token);
+        normalise_and_turn(x + row * WIDTH + KEYS_AT + kv_head * DIM, k_norm, row, key);
+        store_halves(key, halves);
+        for (int d = 0; d < DIM; d++) to[d * PAGE_TOKENS] = halves[d];
+        store_halves(x + row * WIDTH + VALUES_AT + kv_head * DIM, head.value(token));
+    }
+
+    template <int QUERIES>
+    __attribute__((noinline)) void attend(const Task& task, int kv_head, float* scores) const {
+        if constexpr (QUERIES > 1)
+            if (task.count < QUERIES) return attend<QUERIES - 1>(task, kv_head, scores);
+        const luce_sequence& sequence = pass.batch.sequences[task.sequence];
+        auto row_of = [&](int q) { return size_t(sequence.first_row + (task.first + q) / GROUP); };
+        auto head_of = [&](int q) { return kv_head * GROUP + (task.first + q) % GROUP; };
+        auto query_of = [&](int q) { return x + row_of(q) * WIDTH + head_of(q) * QUERY_STRIDE; };
+        Head head(cache, pass.batch, sequence, kv_head);
+        int length = sequence.cached + pass.batch.rows[row_of(QUERIES - 1)].node + 1;
+        size_t stride = score_stride(length);
+
+        float queries[QUERIES * DIM], totals[QUERIES];
+        for (int q = 0; q < QUERIES; q++) normalise_and_turn(query_of(q), q_norm, row_of(q), queries + q * DIM);
+        for (int token = 0; token < length; token += KEY_VECTORS * LANES) {
+            Floats sums[QUERIES][KEY_VECTORS] = {};
+            const uint16_t* ahead = token + PAGE_TOKENS < length ? head.key(token + PAGE_TOKENS) : head.value(0);
+            add_weighted(sums, queries, DIM, head.key(token), PAGE_TOKENS, DIM, ahead);
+            UNROLL for (int q = 0; q < QUERIES; q++)
+                UNROLL for (int v = 0; v < KEY_VECTORS; v++) store(scores + q * stride + token + v * LANES, sums[q][v] * (1 / sqrtf(DIM)));
+        }
+        for (int q = 0; q < QUERIES; q++)
+            totals[q] = softmax(scores + q * stride, round_up(length, LANES), pass.batch.rows[row_of(q)], sequence);
+
+        Floats results[QUERIES][DIM / LANES] = {};
+        for (int token = 0; token < length; token += PAGE_TOKENS)
+            for (int first = 0; first < DIM / LANES; first += VALUE_VECTORS) {
+                Floats sums[QUERIES][VALUE_VECTORS];
+                UNROLL for (int q = 0; q < QUERIES; q++)
+                    UNROLL for (int v = 0; v < VALUE_VECTORS; v++) sums[q][v] = results[q][first + v];
+                const uint16_t* ahead = head.value(token + PAGE_TOKENS < length ? token + PAGE_TOKENS : token);
+                add_weighted(sums, scores + token, stride, head.value(token) + first * LANES, DIM, std::min(PAGE_TOKENS, length - token),
+                             ahead + first * LANES);
+                UNROLL for (int q = 0; q < QUERIES; q++)
+                    UNROLL for (int v = 0; v < VALUE_VECTORS; v++) results[q][first + v] = sums[q][v];
+            }
+        for (int q = 0; q < QUERIES; q++) finish(results[q], totals[q], query_of(q) + DIM, out + (row_of(q) * HEADS + head_of(q)) * DIM);
+    }
+
+    __attribute__((noinline)) static void finish(const Floats* result, float total, const float* gate, float* to) {
+        for (int d = 0; d < DIM; d += LANES) {
+            Floats mean = result[d / LANES] * (1 / total);
+            store(to + d, Shape::GATED ? mean * sigmoid(load<Floats>(gate + d)) : mean);
+        }
+    }
+};

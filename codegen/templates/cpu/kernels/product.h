@@ -1,0 +1,151 @@
+// out = [W x for each matrix], for any number of rows.
+//
+// Weights lie in tiles (tiles.h). Inputs are rounded once for each format, into panels of up to PANEL_ROWS rows laid out
+// [block][row]. A task is one tile. For each panel it unpacks a run of weights into registers, takes every row of the
+// panel past them, and moves on; the rows' sums stay in the first-level cache. A row meets the same operations in the same
+// order whatever its neighbours, so one kernel serves decoding, verification and prefill with equal results.
+#pragma once
+#include "cpu/kernels/inputs.h"
+#include "cpu/pass.h"
+
+using TileSums = Floats[TILE_VECTORS];
+
+LUCE_INLINE void clear(TileSums& sums) {
+    UNROLL for (Floats& vector : sums) vector = Floats{};
+}
+
+template <int BYTES>
+LUCE_INLINE void prefetch_beyond(const uint8_t* at) {
+    UNROLL for (int line = 0; line < BYTES; line += 64) __builtin_prefetch(at + PREFETCH_BYTES + line);
+}
+
+// Takes the rows past some weights, ROWS_AT_ONCE together so that their chains of sums overlap.
+template <class Weights, class Rows>
+LUCE_INLINE void sweep(const Weights& weights, const Rows* x, int rows, TileSums* sums) {
+    int row = 0;
+    for (; row + ROWS_AT_ONCE <= rows; row += ROWS_AT_ONCE) weights.template add<ROWS_AT_ONCE>(x + row, sums + row);
+    for (; row < rows; row++) weights.template add<1>(x + row, sums + row);
+}
+
+// A run of a tile's quantized weights, in registers.
+template <class F>
+struct UnpackedRun {
+    static constexpr int GROUPS = RUN / F::GROUP, QUADS = F::GROUP / 4;
+    using Block = PackedBlock<F>;
+
+    int run;
+    Words quads[RUN_QUADS][TILE_VECTORS];
+    Floats scales[GROUPS][TILE_VECTORS], mins[GROUPS][TILE_VECTORS];
+
+    LUCE_INLINE UnpackedRun(const Block* blocks, int run) : run(run) {
+        UNROLL for (int v = 0; v < TILE_VECTORS; v++) {
+            UNROLL for (int quad = 0; quad < RUN_QUADS; quad++) quads[quad][v] = blocks[v].quad(run, quad);
+            UNROLL for (int g = 0; g < GROUPS; g++) {
+                scales[g][v] = blocks[v].scale(run * GROUPS + g);
+                if constexpr (F::MIN_SIGN != 0) mins[g][v] = blocks[v].min(run * GROUPS + g);
+            }
+        }
+    }
+
+    // The inputs' scale is applied here if the run is the whole block, and otherwise left to the caller.
+    template <int ROWS>
+    LUCE_INLINE void add(const Inputs<F>* x, TileSums* sums) const {
+        constexpr bool WHOLE = F::BLOCK == RUN;
+        Floats totals[ROWS][TILE_VECTORS];
+        UNROLL for (int g = 0; g < GROUPS; g++) {
+            int group = run * GROUPS + g;
+            Dot<Block::LEVEL_BITS, QUADS> dots[ROWS][TILE_VECTORS];
+            UNROLL for (int r = 0; r < ROWS; r++)
+                UNROLL for (int v = 0; v < TILE_VECTORS; v++) dots[r][v].sum = Block::ZERO ? splat(x[r].start[group]) : Ints{};
+            UNROLL for (int quad = 0; quad < QUADS; quad++)
+                UNROLL for (int r = 0; r < ROWS; r++)
+                    UNROLL for (int v = 0; v < TILE_VECTORS; v++)
+                        dots[r][v].add(quads[g * QUADS + quad][v], x[r].codes + group * F::GROUP, quad);
+            UNROLL for (int r = 0; r < ROWS; r++)
+                UNROLL for (int v = 0; v < TILE_VECTORS; v++) {
+                    Floats dot = convert<Floats>(dots[r][v].sum), &total = totals[r][v];
+                    total = WHOLE && g == 0 ? dot * scales[g][v] : mul_add(dot, scales[g][v], g ? total : sums[r][v]);
+                    if constexpr (F::MIN_SIGN != 0) total = mul_add(mins[g][v], splat(x[r].sums[group]), total);
+                }
+        }
+        UNROLL for (int r = 0; r < ROWS; r++)
+            UNROLL for (int v = 0; v < TILE_VECTORS; v++)
+                sums[r][v] = WHOLE ? mul_add(totals[r][v], splat(x[r].scale), sums[r][v]) : totals[r][v];
+    }
+};
+
+// A few columns of a tile's float weights, in registers.
+template <class F>
+struct UnpackedFloats {
+    static constexpr int WIDTH = Inputs<F>::WIDTH;
+
+    Floats weights[WIDTH][TILE_VECTORS];
+
+    LUCE_INLINE explicit UnpackedFloats(const uint8_t* at) {
+        UNROLL for (int k = 0; k < WIDTH; k++)
+            UNROLL for (int v = 0; v < TILE_VECTORS; v++) weights[k][v] = load_floats<F>(at + (k * TILE + v * LANES) * F::BYTES);
+    }
+
+    template <int ROWS>
+    LUCE_INLINE void add(const Inputs<F>* x, TileSums* sums) const {
+        Floats totals[ROWS][TILE_VECTORS] = {};
+        UNROLL for (int k = 0; k < WIDTH; k++)
+            UNROLL for (int r = 0; r < ROWS; r++)
+                UNROLL for (int v = 0; v < TILE_VECTORS; v++) totals[r][v] = mul_add(weights[k][v], splat(x[r].values[k]), totals[r][v]);
+        UNROLL for (int r = 0; r < ROWS; r++)
+            UNROLL for (int v = 0; v < TILE_VECTORS; v++) sums[r][v] += totals[r][v];
+    }
+};
+
+// Adds one block of a tile, times that block of each row, to the rows' sums.
+template <class F>
+LUCE_INLINE void add_block(const uint8_t* at, const Inputs<F>* x, int rows, TileSums* sums) {
+    if constexpr (F::FLOAT) {
+        prefetch_beyond<tile_bytes<F>(Inputs<F>::WIDTH)>(at);
+        sweep(UnpackedFloats<F>(at), x, rows, sums);
+    } else {
+        constexpr int RUNS = F::BLOCK / RUN, RUN_BYTES = F::BYTES * TILE / RUNS;
+        PackedBlock<F> blocks[TILE_VECTORS];
+        UNROLL for (int v = 0; v < TILE_VECTORS; v++) blocks[v].open(at, v);
+        TileSums unscaled[PANEL_ROWS];
+        if constexpr (RUNS > 1)
+            for (int row = 0; row < rows; row++) clear(unscaled[row]);
+        for (int run = 0; run < RUNS; run++) {
+            prefetch_beyond<RUN_BYTES>(at + run * RUN_BYTES);
+            sweep(UnpackedRun<F>(blocks, run), x, rows, RUNS > 1 ? unscaled : sums);
+        }
+        if constexpr (RUNS > 1)
+            for (int row = 0; row < rows; row++)
+                UNROLL for (int v = 0; v < TILE_VECTORS; v++) sums[row][v] = mul_add(unscaled[row][v], splat(x[row].scale), sums[row][v]);
+    }
+}
+
+// What a product does for each of its formats.
+template <class F, int INPUTS>
+struct Panels {
+    static constexpr int WIDTH = Inputs<F>::WIDTH, BLOCKS = INPUTS / WIDTH;
+
+    static void set_row(const float* x, int row, int rows, Inputs<F>* panels) {
+        int first = row / PANEL_ROWS * PANEL_ROWS, height = std::min(PANEL_ROWS, rows - first);
+        Inputs<F>* blocks = panels + size_t(first) * BLOCKS + row - first;
+        for (int b = 0; b < BLOCKS; b++) blocks[b * height].set(x + size_t(row) * INPUTS + b * WIDTH);
+    }
+
+    // Tile `tile` of a matrix of `outputs` rows, whose results begin at `out`, `stride` apart.
+    __attribute__((noinline)) static void multiply(const uint8_t* matrix, int outputs, int tile, const Inputs<F>* x, int rows,
+                                                   float* out, size_t stride) {
+        const uint8_t* weights = matrix + tile * tile_bytes<F>(INPUTS);
+        int columns = std::min(TILE, outputs - tile * TILE);
+        for (int first = 0; first < rows; first += PANEL_ROWS) {
+            int height = std::min(PANEL_ROWS, rows - first);
+            TileSums sums[PANEL_ROWS];
+            for (int row = 0; row < height; row++) clear(sums[row]);
+            for (int b = 0; b < BLOCKS; b++, x += height) add_block<F>(weights + b * tile_bytes<F>(WIDTH), x, height, sums);
+            for (int row = 0; row < height; row++) {
+                float* to = out + (first + row) * stride + tile * TILE;
+                if (columns == TILE) memcpy(to, sums[row], sizeof(TileSums));
+                else memcpy(to, sums[row], columns * sizeof(float));
+            }
+        }
+    }
+};

@@ -1,0 +1,61 @@
+// What a kernel is given: the batch, the threads, and working memory that outlives a pass.
+#pragma once
+#include <algorithm>
+#include <vector>
+
+#include "common/program.h"
+#include "cpu/pool.h"
+
+// Memory whose size depends on the batch. It grows on the calling thread, so that running out is an ordinary error.
+class Workspace {
+public:
+    template <class Item>
+    Item* reserve(size_t count) {
+        size_t needed = (count * sizeof(Item) + sizeof(Line) - 1) / sizeof(Line);
+        if (lines.size() < needed) lines.resize(needed);
+        return reinterpret_cast<Item*>(lines.data());
+    }
+
+private:
+    struct alignas(64) Line {
+        uint8_t bytes[64];
+    };
+    std::vector<Line> lines;
+};
+
+// RoPE's cosines, then its sines, for each row. The first layer of a pass works them out for the rest.
+struct Rotations {
+    double base = 0;
+    int dims = 0;
+    std::vector<float> table;
+};
+
+// A call's operand, as whichever pointer the kernel declares.
+struct Operand {
+    void* at;
+
+    template <class Item>
+    operator Item*() const { return static_cast<Item*>(at); }
+};
+
+struct Pass {
+    const luce_batch& batch;
+    int rows;  // the batch's rows in the body, its outputs in the head
+    Pool& pool;
+    Workspace& workspace;
+    Rotations& rotations;
+
+    const luce_sequence& sequence_of(int row) const { return batch.sequences[batch.rows[row].sequence]; }
+
+    // Calls work(row) for each row of `width` numbers, in tasks large enough to be worth another thread's while.
+    template <class Work>
+    void each_row(int width, const Work& work) const {
+        int share = ceil_div(8192, width);
+        pool.run(ceil_div(rows, share), [&](int task, int) {
+            for (int row = task * share; row < std::min(rows, (task + 1) * share); row++) work(row);
+        });
+    }
+};
+
+// Defined by the generated kernels.cpp.
+void run_kernel(int kernel, const Pass& pass, const Operand* operands);

@@ -1,0 +1,96 @@
+#include "cpu/pool.h"
+
+#include <chrono>
+
+#include "settings.h"
+
+namespace {
+
+// Spins until `ready`, offering the core to others now and then. False if SPIN_MICROSECONDS pass first.
+template <class Ready>
+bool spin_until(Ready ready) {
+    auto deadline = std::chrono::steady_clock::now() + std::chrono::microseconds(SPIN_MICROSECONDS);
+    do {
+        for (int i = 0; i < 256; i++) {
+            if (ready()) return true;
+#if defined(__x86_64__)
+            __builtin_ia32_pause();
+#elif defined(__aarch64__)
+            asm volatile("isb");
+#endif
+        }
+        std::this_thread::yield();
+    } while (std::chrono::steady_clock::now() < deadline);
+    return false;
+}
+
+}  // namespace
+
+Pool::Pool(int threads) : ranges(threads) {
+    try {
+        for (int thread = 1; thread < threads; thread++) workers.emplace_back([this, thread] { serve(thread); });
+    } catch (...) {
+        stop();
+        throw;
+    }
+}
+
+void Pool::stop() {
+    stopping = true;
+    announce();
+    for (std::thread& worker : workers) worker.join();
+}
+
+void Pool::announce() {
+    round++;
+    if (sleepers == 0) return;
+    std::lock_guard<std::mutex> lock(mutex);
+    wake.notify_all();
+}
+
+void Pool::share(int tasks, const void* new_work, Invoke new_invoke) {
+    if (tasks <= 1 || workers.empty()) {
+        for (int task = 0; task < tasks; task++) new_invoke(new_work, task, 0);
+        return;
+    }
+    work = new_work;
+    invoke = new_invoke;
+    unfinished.store(tasks, std::memory_order_relaxed);
+    auto start = [&](int thread) { return (uint64_t(tasks) * thread + threads() - 1) / threads(); };
+    for (int thread = 0; thread < threads(); thread++)
+        ranges[thread].bounds.store(start(thread + 1) << 32 | start(thread), std::memory_order_release);
+    announce();
+    drain(0);
+    while (!spin_until([&] { return unfinished.load(std::memory_order_acquire) == 0; })) {}
+}
+
+void Pool::drain(int thread) {
+    int finished = 0;
+    for (int i = 0; i < threads(); i++) {
+        std::atomic<uint64_t>& range = ranges[(thread + i) % threads()].bounds;
+        for (uint64_t bounds = range.load(std::memory_order_relaxed); uint32_t(bounds) < bounds >> 32;) {
+            // Others take from the far end, which leaves the owner's stream unbroken.
+            uint64_t rest = i == 0 ? bounds + 1 : bounds - (uint64_t(1) << 32);
+            if (!range.compare_exchange_weak(bounds, rest, std::memory_order_acquire)) continue;
+            invoke(work, i == 0 ? uint32_t(bounds) : rest >> 32, thread);
+            finished++;
+            bounds = rest;
+        }
+    }
+    if (finished) unfinished.fetch_sub(finished, std::memory_order_release);
+}
+
+void Pool::serve(int thread) {
+    for (uint32_t seen = 0;;) {
+        auto announced = [&] { return round != seen; };
+        if (!spin_until(announced)) {
+            std::unique_lock<std::mutex> lock(mutex);
+            sleepers++;
+            wake.wait(lock, announced);
+            sleepers--;
+        }
+        seen = round;
+        if (stopping) return;
+        drain(thread);
+    }
+}

@@ -1,0 +1,151 @@
+// The packed layout of a matrix, for any format in quants/. It is the file's size, but for padding the last tile.
+//
+// A tile is TILE outputs, one for each lane of TILE_VECTORS vectors, and its blocks follow one another. So a product
+// reads memory straight through, and never adds across lanes. Within a block each part is an array over the outputs:
+//
+//   floats      the number
+//   quantized   each 16 bits of the header; then for each run of 32 weights, BITS words of codes
+//
+// A run's codes are cut into planes of 8, 4, 2 and 1 bits, whichever add up to BITS. A plane of b bits takes b words, and
+// byte i of each holds that part of weight i of 8 / b quads: a shift and a mask give a quad.
+#pragma once
+#include <type_traits>
+
+#include "cpu/vector.h"
+#include "quants/format.h"
+
+constexpr int TILE = TILE_VECTORS * LANES;
+constexpr int RUN = 32, RUN_QUADS = RUN / 4;
+
+template <class F>
+LUCE_INLINE constexpr size_t tile_bytes(int inputs) {
+    return size_t(inputs / F::BLOCK) * F::BYTES * TILE;
+}
+
+// Calls visit(word, shift, low, mask) for each plane: bits `mask << low` of a quad's codes lie in `word`, from `shift`.
+template <int BITS, class Visit>
+LUCE_INLINE void each_plane(int quad, Visit visit) {
+    int low = 0;
+    UNROLL for (int bits = 8; bits; bits /= 2) {
+        if (!(BITS & bits)) continue;
+        visit(low + quad * bits / 8, quad * bits % 8, low, 0x01010101u * ((1 << bits) - 1));
+        low += bits;
+    }
+}
+
+struct F16;
+
+// LANES numbers of a floating format.
+template <class F>
+LUCE_INLINE Floats load_floats(const uint8_t* at) {
+    if constexpr (std::is_same_v<F, F16>) return from_halves(load<Halves>(at));
+    float values[LANES];
+    for (int lane = 0; lane < LANES; lane++) values[lane] = F::value(at + lane * F::BYTES);
+    return load<Floats>(values);
+}
+
+// One vector's outputs of a packed block of a quantized format: weight = scale(g) * (quad() - ZERO) + min(g).
+template <class F>
+class PackedBlock {
+public:
+    static_assert(F::BYTES == F::HEADER_BYTES + F::BLOCK * F::BITS / 8 && F::HEADER_BYTES % 2 == 0);
+    static constexpr int GROUPS = F::BLOCK / F::GROUP;
+    // Levels that fill a byte are kept the way that the vector path multiplies them.
+    static constexpr int LEVEL_BITS = F::TABLE ? 8 : F::BITS;
+    static constexpr int ZERO = LEVEL_BITS < 8 ? F::ZERO : UNSIGNED_WEIGHTS ? 128 : 0;
+
+    LUCE_INLINE void open(const uint8_t* block, int vector) {
+        const uint8_t* header = block + 2 * LANES * vector;
+        codes = block + F::HEADER_BYTES * TILE + 4 * LANES * vector;
+        block_scale = from_halves(load<Halves>(header + F::SCALE_AT * TILE));
+        if constexpr (F::MIN_SIGN != 0) block_min = from_halves(load<Halves>(header + F::MIN_AT * TILE)) * float(F::MIN_SIGN);
+        if constexpr (GROUPS > 1) read_groups(header);
+    }
+
+    LUCE_INLINE Floats scale(int group) const { return GROUPS > 1 ? block_scale * byte_of(scales, group) : block_scale; }
+    LUCE_INLINE Floats min(int group) const { return GROUPS > 1 ? block_min * byte_of(mins, group) : block_min; }
+
+    LUCE_INLINE Words quad(int run, int quad) const {
+        Words bytes = {};
+        each_plane<F::BITS>(quad, [&](int word, int shift, int low, uint32_t mask) {
+            Words plane = load<Words>(codes + (run * F::BITS + word) * 4 * TILE);
+            bytes |= (shift > low ? plane >> (shift - low) : plane << (low - shift)) & mask << low;
+        });
+        if constexpr (F::TABLE) {
+            Vector<uint32_t, 4> table = {F::levels(0), F::levels(1), F::levels(2), F::levels(3)};
+            return look_up(table ^ ZERO * 0x01010101u, bytes);
+        }
+        return bytes;
+    }
+
+    // Writes one output's block from the file into its lane of a packed block.
+    static void pack(const uint8_t* source, uint8_t* block, int output) {
+        for (int at = 0; at < F::HEADER_BYTES; at += 2) memcpy(block + at * TILE + 2 * output, source + F::HEADER_AT + at, 2);
+        uint8_t* to = block + F::HEADER_BYTES * TILE + 4 * output;
+        UNROLL for (int run = 0; run < F::BLOCK / RUN; run++) {
+            uint8_t bytes[RUN];
+            UNROLL for (int k = 0; k < RUN; k++) bytes[k] = F::code(source, run * RUN + k) + (F::BITS == 8 ? ZERO - F::ZERO : 0);
+            uint32_t words[F::BITS] = {};
+            UNROLL for (int quad = 0; quad < RUN_QUADS; quad++)
+                each_plane<F::BITS>(quad, [&](int word, int shift, int low, uint32_t mask) {
+                    words[word] |= (load<uint32_t>(bytes + 4 * quad) >> low & mask) << shift;
+                });
+            for (int word = 0; word < F::BITS; word++) store(to + (run * F::BITS + word) * 4 * TILE, words[word]);
+        }
+    }
+
+private:
+    // The format reads one header at a time; the compiler turns the loop over lanes into vector code.
+    LUCE_INLINE void read_groups(const uint8_t* header) {
+        for (int lane = 0; lane < LANES; lane++) {
+            uint32_t words[ceil_div(F::HEADER_BYTES, 4)] = {};
+            UNROLL for (int at = 0; at < F::HEADER_BYTES; at += 2)
+                words[at / 4] |= uint32_t(load<uint16_t>(header + at * TILE + 2 * lane)) << at % 4 * 8;
+            UNROLL for (int quad = 0; quad < GROUPS / 4; quad++) {
+                scales[quad][lane] = F::scales(words, quad);
+                if constexpr (F::MIN_SIGN != 0) mins[quad][lane] = F::mins(words, quad);
+            }
+        }
+    }
+
+    static LUCE_INLINE Floats byte_of(const uint32_t (*quads)[LANES], int group) {
+        return convert<Floats>(Ints(load<Words>(quads[group / 4]) << (24 - group % 4 * 8)) >> 24);
+    }
+
+    const uint8_t* codes;
+    Floats block_scale, block_min;
+    uint32_t scales[ceil_div(GROUPS, 4)][LANES], mins[ceil_div(GROUPS, 4)][LANES];
+};
+
+// Packs the first `outputs` rows at `source` into a tile. The other lanes stay zero.
+template <class F>
+void pack_tile(const uint8_t* source, int outputs, int inputs, uint8_t* tile) {
+    size_t blocks = inputs / F::BLOCK;
+    for (size_t b = 0; b < blocks; b++)
+        for (int output = 0; output < outputs; output++) {
+            const uint8_t* from = source + (output * blocks + b) * F::BYTES;
+            uint8_t* block = tile + b * F::BYTES * TILE;
+            if constexpr (F::FLOAT) memcpy(block + output * F::BYTES, from, F::BYTES);
+            else PackedBlock<F>::pack(from, block, output);
+        }
+}
+
+// One row of a packed matrix, as floats.
+template <class F>
+void unpack_row(const uint8_t* matrix, int output, int inputs, float* out) {
+    const uint8_t* at = matrix + output / TILE * tile_bytes<F>(inputs);
+    for (int first = 0; first < inputs; first += F::BLOCK, at += F::BYTES * TILE) {
+        if constexpr (F::FLOAT) {
+            out[first] = F::value(at + output % TILE * F::BYTES);
+        } else {
+            using Block = PackedBlock<F>;
+            Block block;
+            block.open(at, output % TILE / LANES);
+            for (int k = 0, lane = output % LANES; k < F::BLOCK; k += 4) {
+                uint32_t quad = block.quad(k / RUN, k % RUN / 4)[lane];
+                float scale = block.scale(k / F::GROUP)[lane], min = F::MIN_SIGN ? block.min(k / F::GROUP)[lane] : 0;
+                for (int i = 0; i < 4; i++) out[first + k + i] = scale * int8_t((quad >> 8 * i) - Block::ZERO) + min;
+            }
+        }
+    }
+}

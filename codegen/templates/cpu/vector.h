@@ -1,0 +1,69 @@
+// The vector layer. A path, one of the files in vector/, supplies all that depends on the instruction set:
+//
+//   mul_add                 a * b + c. Nothing else is fused, so a sum's rounding never depends on the optimiser.
+//   from_halves, to_halves  the latter to nearest even, for numbers within a half's range
+//   look_up                 replaces each byte, from 0 to 15, by that byte of a table
+//   Dot<BITS, QUADS>        adds up, exactly, QUADS quads of weights times four int8 inputs that all lanes share.
+//                           Weights of 8 BITS are signed, unless the path has UNSIGNED_WEIGHTS; narrower ones never are.
+//
+// This file builds the rest from those.
+#pragma once
+#include "settings.h"
+#include VECTOR_PATH
+
+LUCE_INLINE Floats max(Floats a, Floats b) { return a > b ? a : b; }
+LUCE_INLINE Floats min(Floats a, Floats b) { return a < b ? a : b; }
+LUCE_INLINE Floats magnitude(Floats x) { return Floats(Words(x) & 0x7fffffff); }
+
+// Folds the upper half of the lanes onto the lower, until one is left.
+template <class Lane, int COUNT = LANES, class Fold>
+LUCE_INLINE Lane reduce(Vector<Lane, COUNT> lanes, Fold fold) {
+    if constexpr (COUNT == 4) {
+        lanes = fold(lanes, Vector<Lane, 4>{lanes[2], lanes[3], lanes[2], lanes[3]});
+        return fold(lanes, Vector<Lane, 4>{lanes[1], lanes[1], lanes[1], lanes[1]})[0];
+    } else {
+        Vector<Lane, COUNT / 2> halves[2];
+        memcpy(halves, &lanes, sizeof lanes);
+        return reduce<Lane, COUNT / 2>(fold(halves[0], halves[1]), fold);
+    }
+}
+
+LUCE_INLINE float sum_of(Floats x) { return reduce<float>(x, [](auto a, auto b) { return a + b; }); }
+LUCE_INLINE int sum_of(Ints x) { return reduce<int32_t>(x, [](auto a, auto b) { return a + b; }); }
+LUCE_INLINE float max_of(Floats x) { return reduce<float>(x, [](auto a, auto b) { return a > b ? a : b; }); }
+
+// Adding this to a small number leaves the nearest integer, ties to even, in the sum's low bits.
+constexpr float ROUNDER = 0x1.8p23f;
+
+LUCE_INLINE Ints nearest(Floats x) { return Ints(Words(x + ROUNDER) - Words(splat(ROUNDER))); }
+
+// Within 3e-7 of e^x. It is 0 below -64, which keeps slow subnormal numbers out of what it multiplies.
+LUCE_INLINE Floats exp(Floats x) {
+    Floats bounded = min(max(x, splat(-64.f)), splat(64.f));
+    Floats shifted = mul_add(bounded, splat(1.44269504f), splat(ROUNDER)), twos = shifted - ROUNDER;
+    Floats rest = mul_add(twos, splat(2.12194440e-4f), mul_add(twos, splat(-0.693359375f), bounded));
+    constexpr float TAYLOR[] = {1.f / 120, 1.f / 24, 1.f / 6, 1.f / 2, 1.f, 1.f};
+    Floats series = splat(1.f / 720);
+    UNROLL for (float term : TAYLOR) series = mul_add(series, rest, splat(term));
+    return x < -64.f ? Floats{} : Floats(Words(series) + (Words(shifted) << 23));
+}
+
+LUCE_INLINE Floats sigmoid(Floats x) { return 1.f / (1.f + exp(-x)); }
+LUCE_INLINE Floats silu(Floats x) { return x / (1.f + exp(-x)); }
+
+template <int WIDTH>
+LUCE_INLINE float sum_of_squares(const float* x) {
+    Floats even = {}, odd = {};
+    for (int i = 0; i < WIDTH; i += 2 * LANES) {
+        Floats a = load<Floats>(x + i), b = load<Floats>(x + i + LANES);
+        even = mul_add(a, a, even);
+        odd = mul_add(b, b, odd);
+    }
+    return sum_of(even + odd);
+}
+
+template <int WIDTH>
+LUCE_INLINE void rms_norm(const float* x, const float* weight, float eps, float* out) {
+    float scale = 1 / sqrtf(sum_of_squares<WIDTH>(x) / WIDTH + eps);
+    for (int i = 0; i < WIDTH; i += LANES) store(out + i, load<Floats>(x + i) * scale * load<Floats>(weight + i));
+}

@@ -1,0 +1,28 @@
+// x86 with AVX2, FMA and F16C.
+#pragma once
+#include <immintrin.h>
+
+#include "cpu/vector/types.h"
+
+constexpr bool UNSIGNED_WEIGHTS = false;
+
+LUCE_INLINE Floats mul_add(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
+LUCE_INLINE Floats from_halves(Halves halves) { return _mm256_cvtph_ps(__m128i(halves)); }
+LUCE_INLINE Halves to_halves(Floats x) { return Halves(_mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT)); }
+
+LUCE_INLINE Words look_up(Vector<uint32_t, 4> table, Words codes) {
+    return Words(_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(__m128i(table)), __m256i(codes)));
+}
+
+using Shorts = Vector<int16_t, 2 * LANES>;
+
+template <int BITS>
+LUCE_INLINE Shorts pair_products(Words weights, Words inputs) {
+    __m256i w = __m256i(weights), x = __m256i(inputs);
+    // The instruction wants one side unsigned, so a signed weight hands its sign to the input.
+    return Shorts(BITS < 8 ? _mm256_maddubs_epi16(w, x) : _mm256_maddubs_epi16(_mm256_abs_epi8(w), _mm256_sign_epi8(x, w)));
+}
+
+LUCE_INLINE Ints pair_sums(Shorts pairs) { return Ints(_mm256_madd_epi16(__m256i(pairs), _mm256_set1_epi16(1))); }
+
+#include "cpu/vector/pairs.h"

@@ -1,0 +1,24 @@
+// x86 with AVX-512 and VNNI.
+#pragma once
+#include <immintrin.h>
+
+#include "cpu/vector/types.h"
+
+constexpr bool UNSIGNED_WEIGHTS = true;
+
+LUCE_INLINE Floats mul_add(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
+LUCE_INLINE Floats from_halves(Halves halves) { return _mm512_maskz_cvtph_ps(0xffff, __m256i(halves)); }
+LUCE_INLINE Halves to_halves(Floats x) { return Halves(_mm512_maskz_cvtps_ph(0xffff, x, _MM_FROUND_TO_NEAREST_INT)); }
+
+LUCE_INLINE Words look_up(Vector<uint32_t, 4> table, Words codes) {
+    return Words(_mm512_shuffle_epi8(_mm512_maskz_broadcast_i32x4(0xffff, __m128i(table)), __m512i(codes)));
+}
+
+template <int BITS, int QUADS>
+struct Dot {
+    Ints sum;
+
+    LUCE_INLINE void add(Words weights, const int8_t* inputs, int quad) {
+        sum = Ints(_mm512_dpbusd_epi32(__m512i(sum), __m512i(weights), __m512i(splat(load<int32_t>(inputs + 4 * quad)))));
+    }
+};

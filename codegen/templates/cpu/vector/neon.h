@@ -1,0 +1,26 @@
+// 64-bit Arm with the dot-product extension.
+#pragma once
+#include <arm_neon.h>
+
+#include "cpu/vector/types.h"
+
+constexpr bool UNSIGNED_WEIGHTS = false;
+
+LUCE_INLINE Floats mul_add(Floats a, Floats b, Floats c) { return Floats(vfmaq_f32(float32x4_t(c), float32x4_t(a), float32x4_t(b))); }
+LUCE_INLINE Floats from_halves(Halves halves) { return Floats(vcvt_f32_f16(float16x4_t(halves))); }
+LUCE_INLINE Halves to_halves(Floats x) { return Halves(vcvt_f16_f32(float32x4_t(x))); }
+LUCE_INLINE Words look_up(Vector<uint32_t, 4> table, Words codes) { return Words(vqtbl1q_u8(uint8x16_t(table), uint8x16_t(codes))); }
+
+template <int BITS, int QUADS>
+struct Dot {
+    Ints sum;
+
+    LUCE_INLINE void add(Words weights, const int8_t* inputs, int quad) {
+        int32x4_t s = int32x4_t(sum);
+        int8x16_t w = int8x16_t(weights), x = vld1q_s8(inputs + quad / 4 * 16);
+        sum = Ints(quad % 4 == 0   ? vdotq_laneq_s32(s, w, x, 0)
+                   : quad % 4 == 1 ? vdotq_laneq_s32(s, w, x, 1)
+                   : quad % 4 == 2 ? vdotq_laneq_s32(s, w, x, 2)
+                                   : vdotq_laneq_s32(s, w, x, 3));
+    }
+};

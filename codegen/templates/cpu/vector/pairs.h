@@ -1,0 +1,18 @@
+// A dot product from 16-bit sums of two products, for the paths that have no four-way instruction.
+// The path defines Shorts, pair_products() and pair_sums() before it includes this.
+#pragma once
+
+template <int BITS, int QUADS>
+struct Dot {
+    // The narrower the weights, the more quads add up in 16 bits before they could overflow.
+    static constexpr int HELD = BITS <= 4 ? QUADS : BITS <= 6 ? 128 >> BITS : 1;
+    Ints sum;
+    Shorts pairs = {};
+
+    LUCE_INLINE void add(Words weights, const int8_t* inputs, int quad) {
+        pairs += pair_products<BITS>(weights, splat(load<uint32_t>(inputs + 4 * quad)));
+        if ((quad + 1) % HELD) return;
+        sum += pair_sums(pairs);
+        pairs = Shorts{};
+    }
+};

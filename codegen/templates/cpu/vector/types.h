@@ -1,0 +1,41 @@
+// Vectors of LANES 32-bit lanes. The compiler's vector extensions give them their arithmetic.
+#pragma once
+#include "common/portable.h"
+#include "settings.h"
+
+template <class Lane, int COUNT>
+struct VectorOf {
+    typedef Lane Type __attribute__((vector_size(COUNT * sizeof(Lane))));
+};
+
+template <class Lane, int COUNT = LANES>
+using Vector = typename VectorOf<Lane, COUNT>::Type;
+
+using Floats = Vector<float>;
+using Ints = Vector<int32_t>;
+using Words = Vector<uint32_t>;  // in a product, each lane is a quad: four weights of one output, a byte each
+using Halves = Vector<uint16_t>;
+
+#define UNROLL _Pragma("GCC unroll 32")
+
+template <class Value>
+LUCE_INLINE Value load(const void* at) {
+    Value value;
+    memcpy(&value, at, sizeof value);
+    return value;
+}
+
+template <class Value>
+LUCE_INLINE void store(void* at, Value value) {
+    memcpy(at, &value, sizeof value);
+}
+
+template <class To, class From>
+LUCE_INLINE To convert(From lanes) {
+    return __builtin_convertvector(lanes, To);
+}
+
+template <class Lane>
+LUCE_INLINE Vector<Lane> splat(Lane value) {
+    return value - Vector<Lane>{};
+}

@@ -1,0 +1,5 @@
+kernels.cpu.tile_vectors: [1, 2]
+kernels.cpu.panel_rows: [16, 32, 64, 128]
+kernels.cpu.rows_at_once: [1, 2, 3, 4]
+kernels.cpu.prefetch_bytes: [512, 1024, 2048, 4096, 8192]
+kernels.cpu.attention_queries: [3, 4, 6]
