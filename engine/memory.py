@@ -4,14 +4,13 @@ from dataclasses import dataclass
 
 from luce.codegen.manifest import Manifest
 from luce.codegen.plan import ceil_div
+from luce.conf.detect.device import GIB
 from luce.conf.hardware_schema import Backend
 from luce.conf.schema import Config
 from luce.errors import LuceError
 
-GIB = 2**30
 # Set aside on a GPU for the driver's context, the kernels' code and their graphs.
 DRIVER_BYTES = 768 * 2**20
-KV_TYPES = ("f16",)
 
 
 @dataclass(frozen=True)
@@ -48,7 +47,8 @@ class MemoryPlan:
         sizes = f"needs {self.total / GIB:.2f} GiB ({parts}), but {self.capacity / GIB:.2f} GiB is available"
         if self.largest_context:
             return f"a context of {self.context} tokens {sizes}; set kv.context={self.largest_context} or less"
-        fits_alone = self.total - self.state + self.state // self.slots <= self.capacity
+        least = self.total - self.state - self.kv + self.state // self.slots + self.kv // self.pages
+        fits_alone = least <= self.capacity
         remedy = "lower serve.max_running" if fits_alone else "use a smaller model or quant, or free some memory"
         return f"the model does not fit: it {sizes}; {remedy}"
 
@@ -59,7 +59,6 @@ class MemoryPlan:
 
 def plan_memory(manifest: Manifest, config: Config, free_bytes: int | None = None) -> MemoryPlan:
     """Plans for `free_bytes`, or else for `hardware.memory_gib`. The result may not fit: see `require_fit`."""
-    _check_settings(config)
     sizes, page_tokens, slots = manifest.sizes, manifest.limits.page_tokens, config.serve.max_running
     capacity = free_bytes if free_bytes is not None else int(config.hardware.memory_gib * GIB) or None
     driver = 0 if manifest.backend is Backend.cpu else DRIVER_BYTES
@@ -88,17 +87,3 @@ def plan_memory(manifest: Manifest, config: Config, free_bytes: int | None = Non
         pages=pages,
         slots=slots,
     )
-
-
-def _check_settings(config: Config) -> None:
-    kv = config.kv
-    if kv.type not in KV_TYPES:
-        raise LuceError(f"kv.type={kv.type!r} is not supported; use {' or '.join(KV_TYPES)}")
-    counts = {
-        "kv.context": kv.context,
-        "kv.auto_context": kv.auto_context,
-        "serve.max_running": config.serve.max_running,
-    }
-    for key, count in counts.items():
-        if count is not None and count < 1:
-            raise LuceError(f"{key}={count} is too small; set it to 1 or more")

@@ -1,0 +1,100 @@
+"""luce run"""
+
+import argparse
+import sys
+from contextlib import closing
+
+from luce.cli.shared import add_overrides, split_overrides
+from luce.engine.loading import load_runner, prepare
+from luce.engine.requests import Finish
+from luce.engine.scheduler import Scheduler
+from luce.errors import LuceError
+from luce.progress import notice
+from luce.serve.errors import ContextOverflow
+from luce.serve.events import End, Text, Transcriber
+from luce.serve.model import Model, Options
+from luce.tune.profiles import resolve_config
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_overrides(parser, metavar="PROMPT | key=value")
+    parser.add_argument("--prompt", help="a prompt that would pass for a setting, such as x=2")
+
+
+def run(args: argparse.Namespace) -> None:
+    overrides, words = split_overrides(args.overrides)
+    config = resolve_config(overrides)
+    config.serve.max_running = 1  # no memory goes to the state of requests that cannot come
+    prompt = _prompt(args.prompt, words)
+    prepared, weights = prepare(config)
+    model = Model(weights.header, config)
+    runner, plan = load_runner(prepared.build, config, weights)
+    with runner:
+        chat = _Chat(model, Scheduler(runner), plan.request_context)
+        if prompt is None:
+            chat.converse()
+        else:
+            chat.answer(prompt)
+
+
+def _prompt(option: str | None, words: list[str]) -> str | None:
+    """None asks for a chat."""
+    if option is not None and words:
+        raise LuceError(f"{words[0]!r} is not a setting, and --prompt already gives the prompt; leave one out")
+    if option is None and not words and sys.stdin.isatty():
+        return None
+    if option is None:
+        option = " ".join(words) if words else sys.stdin.buffer.read().decode("utf-8-sig", "replace").rstrip("\r\n")
+    if not option.strip():
+        raise LuceError('the prompt is empty; give one, as in luce run "Why is the sky blue?"')
+    return option
+
+
+class _Chat:
+    def __init__(self, model: Model, scheduler: Scheduler, context: int) -> None:
+        self._model, self._scheduler, self._context = model, scheduler, context
+        self._history: list[dict[str, str]] = []
+
+    def converse(self) -> None:
+        import readline  # noqa: F401 (gives input() line editing, and lines longer than the terminal's buffer)
+
+        notice("Ctrl-C stops an answer, /clear starts afresh, and Ctrl-D leaves.")
+        while True:
+            try:
+                line = input("> ").strip()
+            except EOFError:
+                print()
+                return
+            try:
+                if line == "/clear":
+                    self._history.clear()
+                elif line:
+                    self.answer(line)
+            except KeyboardInterrupt:
+                print()
+            except ContextOverflow as error:
+                notice(f"{error} /clear forgets the earlier turns.")
+
+    def answer(self, prompt: str) -> None:
+        messages = [*self._history, {"role": "user", "content": prompt}]
+        request = self._model.request(self._model.chat_prompt(messages, {}), Options(), self._context)
+        transcriber = Transcriber(self._model.tokenizer, len(request.prompt), ())
+        pieces = []
+        with closing(self._scheduler.generate(request)) as updates:
+            for event in (event for update in updates for event in transcriber.feed(update)):
+                if isinstance(event, Text):
+                    pieces.append(event.text)
+                    print(event.text, end="", flush=True)
+                else:
+                    print(flush=True)
+                    notice(_summary(event))
+        self._history = [*messages, {"role": "assistant", "content": "".join(pieces)}]
+
+
+def _summary(end: End) -> str:
+    timings = end.timings
+    cut = "; cut short by generate.max_tokens or the context" if end.finish is Finish.LENGTH else ""
+    return (
+        f"Read {timings.prompt_n} tokens at {timings.prompt_per_second:.0f}/s, "
+        f"wrote {timings.predicted_n} at {timings.predicted_per_second:.1f}/s{cut}."
+    )

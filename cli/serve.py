@@ -1,0 +1,20 @@
+"""luce serve"""
+
+import argparse
+
+from luce.cli.shared import add_overrides
+from luce.engine.loading import prepare
+from luce.serve.model import Model
+from luce.serve.server import listen, serve
+from luce.tune.profiles import resolve_config
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_overrides(parser)
+
+
+def run(args: argparse.Namespace) -> None:
+    config = resolve_config(args.overrides)
+    with listen(config.serve) as listener:
+        prepared, weights = prepare(config)
+        serve(listener, Model(weights.header, config), prepared)

@@ -1,0 +1,57 @@
+"""From a config to a loaded Runner, in two halves: the server prepares once, and each engine process loads."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from luce.build.builder import Build, build_model
+from luce.build.runnable import require_runnable
+from luce.conf import detect
+from luce.conf.detect.device import GIB
+from luce.conf.schema import Config
+from luce.engine.memory import MemoryPlan, plan_memory
+from luce.engine.runner import Runner, Weights
+from luce.errors import LuceError
+from luce.models.gguf_file import ModelFile
+from luce.models.sources import fetch, header_for
+
+
+@dataclass(frozen=True)
+class Prepared:
+    """All that another process needs to load the model."""
+
+    config: Config
+    build: Build
+    weights: Path
+
+
+def prepare(config: Config) -> tuple[Prepared, ModelFile]:
+    """Fetches and builds what is missing. The build is for the file's tensors, whatever the config lists."""
+    _refuse_hopeless(config)
+    weights = fetch(config.model)
+    return Prepared(config, build_model(weights.header, config), weights.path), weights
+
+
+def load_runner(build: Build, config: Config, weights: Weights) -> tuple[Runner, MemoryPlan]:
+    """Checks that the device can run the build and has room for it, then loads."""
+    free = require_runnable(build.manifest, build.toolkit).free_bytes
+    plan = plan_memory(build.manifest, config, min(free, int(config.hardware.memory_gib * GIB) or free))
+    plan.require_fit()
+    return Runner(build, weights, pages=plan.pages, slots=plan.slots, threads=config.hardware.units), plan
+
+
+def open_runner(config: Config, weights: Weights) -> Runner:
+    """Builds, plans and loads."""
+    return load_runner(build_model(weights.header, config), config, weights)[0]
+
+
+def _refuse_hopeless(config: Config) -> None:
+    """What can be known before many gigabytes are downloaded."""
+    hardware = config.hardware
+    devices = detect.devices(hardware.backend)
+    if not devices:
+        absent = f"hardware={hardware.name} needs a {hardware.backend.upper()} GPU, and none answers"
+        raise LuceError(f"{absent}; run `luce check`, or use hardware=auto")
+    weights, memory = header_for(config.model).nbytes, devices[0].total_bytes
+    if weights > memory:
+        sizes = f"its weights take {weights / GIB:.2f} GiB, and {devices[0].name} has {memory / GIB:.2f} GiB"
+        raise LuceError(f"the model does not fit: {sizes}; use a smaller model or quant")

@@ -1,0 +1,38 @@
+"""What the server and its engine process say to each other, over a socket pair that only they hold."""
+
+import pickle
+from dataclasses import dataclass
+from struct import Struct
+
+from luce.engine.memory import MemoryPlan
+from luce.engine.requests import Request
+
+LENGTH = Struct("=I")
+
+
+@dataclass(frozen=True)
+class Submit:
+    key: int
+    request: Request
+
+
+@dataclass(frozen=True)
+class Cancel:
+    key: int
+
+
+@dataclass(frozen=True)
+class Ready:
+    plan: MemoryPlan
+
+
+@dataclass(frozen=True)
+class Failed:
+    """The engine's last words."""
+
+    reason: str
+
+
+def framed(message: object) -> bytes:
+    body = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
+    return LENGTH.pack(len(body)) + body

@@ -1,0 +1,166 @@
+"""The server's side of the engine: starts its process, routes its updates, and starts it again if it dies."""
+
+import asyncio
+import itertools
+import pickle
+import signal
+import socket
+import sys
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Protocol
+
+from luce.engine.loading import Prepared
+from luce.engine.memory import MemoryPlan
+from luce.engine.messages import LENGTH, Cancel, Failed, Ready, Submit, framed
+from luce.engine.requests import Request, Update
+from luce.errors import LuceError
+from luce.progress import notice
+
+_LONGEST_RETRY_SECONDS = 30
+
+
+class EngineDown(LuceError):
+    """The engine is loading, has died, or is being stopped."""
+
+
+Listener = Callable[[Update | EngineDown], None]
+
+
+class Engine(Protocol):
+    """All that the server asks of an engine. Every call returns at once."""
+
+    @property
+    def plan(self) -> MemoryPlan:
+        """Raises EngineDown unless requests are being taken."""
+
+    def submit(self, request: Request, listener: Listener) -> int:
+        """Returns the key for `cancel`. The listener's last call is an update with a finish, or an EngineDown."""
+
+    def cancel(self, key: int) -> None: ...
+
+
+class EngineProcess:
+    def __init__(self, prepared: Prepared) -> None:
+        self._prepared = prepared
+        self._keys = itertools.count()
+        self._listeners: dict[int, Listener] = {}
+        self._plan: MemoryPlan | None = None
+        self._why_down = "the model is loading"
+        self._writer: asyncio.StreamWriter | None = None
+        self._heard_at = 0.0
+        self.loads = 0
+
+    @property
+    def plan(self) -> MemoryPlan:
+        if self._plan is None:
+            raise EngineDown(self._why_down)
+        return self._plan
+
+    def submit(self, request: Request, listener: Listener) -> int:
+        if self._plan is None:
+            raise EngineDown(self._why_down)
+        if not self._listeners:
+            self._heard_at = asyncio.get_running_loop().time()
+        key = next(self._keys)
+        self._listeners[key] = listener
+        self._send(Submit(key, request))
+        return key
+
+    def cancel(self, key: int) -> None:
+        if self._listeners.pop(key, None):
+            self._send(Cancel(key))
+
+    async def run(self, on_ready: Callable[[MemoryPlan], None]) -> None:
+        """Keeps an engine alive until cancelled. Raises LuceError if the first one cannot load."""
+        delay = 0
+        try:
+            while True:
+                loads = self.loads
+                reason = await self._run_once(on_ready)
+                if not self.loads:
+                    raise LuceError(reason)
+                self._go_down(f"the engine is restarting: {reason}")
+                notice(f"The engine is restarting: {reason}")
+                delay = 0 if self.loads > loads else min(2 * delay + 1, _LONGEST_RETRY_SECONDS)
+                await asyncio.sleep(delay)
+        finally:
+            self._go_down("the server is shutting down")
+
+    async def _run_once(self, on_ready: Callable[[MemoryPlan], None]) -> str:
+        """One process, from start to end. Returns why it ended."""
+        ours, theirs = socket.socketpair()
+        reader, self._writer = await asyncio.open_connection(sock=ours)
+        with theirs:
+            # -P keeps the working directory off its path; its own session keeps Ctrl-C for the server to handle.
+            process = await asyncio.create_subprocess_exec(
+                *(sys.executable, "-P", "-m", "luce.engine.worker", str(theirs.fileno())),
+                stdin=asyncio.subprocess.DEVNULL,
+                pass_fds=[theirs.fileno()],
+                start_new_session=True,
+            )
+        self._send(self._prepared)
+        tasks = [asyncio.create_task(self._receive(reader, process, on_ready)), asyncio.create_task(self._stalled())]
+        try:
+            return await next(iter(asyncio.as_completed(tasks)))
+        finally:
+            self._plan = None
+            for task in tasks:
+                task.cancel()
+            self._writer.close()
+            with suppress(ProcessLookupError):
+                process.kill()
+            await process.wait()  # only then is the device's memory free for the next
+
+    async def _receive(
+        self, reader: asyncio.StreamReader, process: asyncio.subprocess.Process, on_ready: Callable[[MemoryPlan], None]
+    ) -> str:
+        loop = asyncio.get_running_loop()
+        while True:
+            try:
+                size = LENGTH.unpack(await reader.readexactly(LENGTH.size))[0]
+                message = pickle.loads(await reader.readexactly(size))
+            except (asyncio.IncompleteReadError, ConnectionError):
+                return _describe_exit(await process.wait())
+            self._heard_at = loop.time()
+            match message:
+                case list(updates):
+                    for update in updates:
+                        self._deliver(update)
+                case Ready(plan):
+                    self._plan, self._why_down = plan, "the engine has stopped"
+                    self.loads += 1
+                    on_ready(plan)
+                case Failed(reason):
+                    return reason
+
+    async def _stalled(self) -> str:
+        limit = self._prepared.config.serve.stall_seconds
+        loop = asyncio.get_running_loop()
+        while not self._listeners or loop.time() - self._heard_at < limit:
+            await asyncio.sleep(limit / 4)
+        return f"a step took over serve.stall_seconds={limit:g}"
+
+    def _deliver(self, update: Update) -> None:
+        listener = self._listeners.get(update.key)  # None when its Cancel is still on the way
+        if listener:
+            if update.finish:
+                del self._listeners[update.key]
+            listener(update)
+
+    def _send(self, message: object) -> None:
+        if self._writer and not self._writer.is_closing():
+            self._writer.write(framed(message))
+
+    def _go_down(self, why: str) -> None:
+        self._plan, self._why_down = None, why
+        listeners, self._listeners = self._listeners, {}
+        for listener in listeners.values():
+            listener(EngineDown(why))
+
+
+def _describe_exit(status: int) -> str:
+    if status == -signal.SIGKILL:
+        return "the engine's process was killed; if the system ran out of memory, lower kv.context"
+    how = f"died of a signal ({signal.strsignal(-status)})" if status < 0 else f"exited with status {status}"
+    return f"the engine's process {how}; `luce check` tests the device and its driver"

@@ -1,0 +1,172 @@
+"""The decode loop: which requests run, and what each pass feeds them.
+
+Passes take turns: one advances every running stream, the next reads a chunk of the waiting prompts. Keeping them
+apart keeps streams on the few-row kernels whatever else arrives, and keeps prefill out of their decode time.
+"""
+
+from collections import deque
+from collections.abc import Generator
+from dataclasses import dataclass, replace
+from time import perf_counter
+
+from luce.engine.requests import Finish, Request, Update
+from luce.engine.runner import Exhausted, Feed, Outputs, Runner, Sampling, Sequence
+from luce.progress import notice
+
+
+@dataclass(eq=False, slots=True)
+class _Job:
+    key: int
+    request: Request
+    sampling: Sampling
+    tokens: list[int]  # the prompt, then what has been generated
+    decoding: bool = False  # whether the cache holds all of `tokens` but the last
+    prompt_seconds: float = 0.0
+    first_token_at: float | None = None  # on the decode clock
+
+
+class Scheduler:
+    """`shared_rows` caps a chunk of prompts while streams are running, and with it the pause between their tokens."""
+
+    def __init__(self, runner: Runner, *, shared_rows: int | None = None) -> None:
+        self._runner = runner
+        self._limits = limits = runner.manifest.limits
+        self._shared_rows = min(shared_rows or limits.rows, limits.rows)
+        self._most_feeds = min(limits.rows, limits.outputs)
+        self._jobs: dict[int, _Job] = {}
+        self._waiting: deque[_Job] = deque()
+        self._running: dict[_Job, Sequence] = {}  # oldest first
+        self._prefill_seconds = 0.0
+        self._prefill_is_next = True
+        self.preemptions = 0
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._jobs)
+
+    def submit(self, key: int, request: Request) -> None:
+        """`key` names the request in its updates, and to `cancel`."""
+        if key in self._jobs or not request.prompt or request.max_tokens < 1:
+            raise ValueError("a request needs a key of its own, a prompt, and room for one token")
+        if self._runner.pages_for(len(request.prompt) + request.max_tokens) > self._runner.pages.size:
+            raise ValueError("the prompt and max_tokens together are larger than the cache")
+        sampling = replace(request.sampling, generated_from=len(request.prompt))
+        self._jobs[key] = job = _Job(key, request, sampling, list(request.prompt))
+        self._waiting.append(job)
+
+    def cancel(self, key: int) -> None:
+        """Frees the request's pages and slot at once. One that has already ended is ignored."""
+        job = self._jobs.pop(key, None)
+        if job in self._running:
+            self._runner.release(self._running.pop(job))
+        elif job:
+            self._waiting.remove(job)
+
+    def step(self) -> list[Update]:
+        """Gives each stream its next tokens, or reads one chunk of prompts."""
+        self._admit()
+        reading = [job for job in self._running if not job.decoding]
+        has_streams = len(reading) < len(self._running)
+        if reading and (self._prefill_is_next or not has_streams):
+            self._prefill_is_next = False
+            return self._prefill(reading, self._shared_rows if has_streams else self._limits.rows)
+        self._prefill_is_next = True
+        return self._decode()
+
+    def generate(self, request: Request) -> Generator[Update, None, None]:
+        """Runs one request to its end, for a caller that has the scheduler to itself."""
+        self.submit(0, request)
+        try:
+            while self.busy:
+                yield from self.step()
+        finally:
+            self.cancel(0)
+
+    def _admit(self) -> None:
+        runner = self._runner
+        while self._waiting and runner.slots.free:
+            job = self._waiting[0]
+            # A spare page for each running request, or the newcomer's prefill would soon be thrown away.
+            if runner.pages_for(len(job.tokens)) + len(self._running) > runner.pages.free:
+                return
+            self._running[self._waiting.popleft()] = sequence = runner.new_sequence()
+            runner.reserve(sequence, len(job.tokens))
+
+    def _prefill(self, jobs: list[_Job], room: int) -> list[Update]:
+        """The shortest goes first, so a small request is not stuck behind a long prompt."""
+        jobs = sorted(jobs, key=lambda job: len(job.tokens) - self._running[job].cached)
+        feeds: list[Feed] = []
+        for job in jobs[: self._most_feeds]:
+            sequence = self._running[job]
+            end = len(job.tokens)
+            if end > sequence.cached + room:
+                end = sequence.cached + room
+                edge = end - end % self._limits.page_tokens  # cuts fall on page edges, whoever shares the pass
+                if edge > sequence.cached:
+                    end = edge
+                elif feeds:
+                    break
+            outputs = Outputs.LAST if end == len(job.tokens) else Outputs.NONE
+            feeds.append(Feed(sequence, job.tokens[sequence.cached : end], None, outputs, job.sampling))
+            room -= end - sequence.cached
+
+        start = perf_counter()
+        sampled = self._runner.forward(feeds)
+        seconds = perf_counter() - start
+        self._prefill_seconds += seconds
+        for job in jobs[: len(feeds)]:
+            if job.first_token_at is None:
+                job.prompt_seconds += seconds
+        return self._accept(jobs, sampled)
+
+    def _decode(self) -> list[Update]:
+        jobs = [job for job in list(self._running) if job.decoding and self._make_room(job)]
+        feeds = [Feed(self._running[job], job.tokens[-1:], None, Outputs.LAST, job.sampling) for job in jobs]
+        sampled: list[list[int]] = []
+        for first in range(0, len(feeds), self._most_feeds):
+            sampled += self._runner.forward(feeds[first : first + self._most_feeds])
+        return self._accept(jobs, sampled)
+
+    def _make_room(self, job: _Job) -> bool:
+        """Finds a page for the job's next token at the youngest's expense. False if the job itself had to yield."""
+        while job in self._running:
+            try:
+                self._runner.reserve(self._running[job], len(job.tokens))
+                return True
+            except Exhausted:
+                self._preempt_youngest()
+        return False
+
+    def _preempt_youngest(self) -> None:
+        job, sequence = self._running.popitem()
+        notice(f"The cache is full: a request waits, then reads its {sequence.cached} tokens again. Raise kv.context.")
+        self._runner.release(sequence)
+        job.decoding = False
+        self._waiting.appendleft(job)
+        self.preemptions += 1
+
+    def _accept(self, jobs: list[_Job], sampled: list[list[int]]) -> list[Update]:
+        """Adds each job's new tokens up to the one that ends it, and reports them."""
+        now = perf_counter() - self._prefill_seconds
+        updates = []
+        for job, tokens in zip(jobs, sampled, strict=False):
+            if not tokens:
+                continue
+            job.decoding = True
+            if job.first_token_at is None:
+                job.first_token_at = now
+            request, known, finish = job.request, len(job.tokens), None
+            for token in tokens:
+                job.tokens.append(token)
+                if token in request.stop_tokens:
+                    finish = Finish.STOP
+                elif len(job.tokens) == len(request.prompt) + request.max_tokens:
+                    finish = Finish.LENGTH
+                if finish:
+                    self.cancel(job.key)
+                    break
+            predicted_seconds = now - job.first_token_at
+            updates.append(
+                Update(job.key, job.tokens[known:], finish, job.prompt_seconds * 1e3, predicted_seconds * 1e3)
+            )
+        return updates

@@ -1,0 +1,74 @@
+"""The text side of the served model: prompts become tokens, and a client's options become the engine's request."""
+
+import secrets
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from luce.conf.schema import Config
+from luce.engine.requests import Request
+from luce.engine.sampling import Sampling
+from luce.models.chat import ChatTemplate, Messages
+from luce.models.header import Header
+from luce.models.synthetic import is_synthetic
+from luce.models.tokenizer import Tokenizer
+from luce.serve.errors import ApiError, ContextOverflow
+
+# Scores are divided by the temperature, which must not overflow them.
+_LEAST_TEMPERATURE = 1e-5
+
+
+@dataclass(frozen=True)
+class Options:
+    """What a client may ask of a reply, in any dialect. What is left out comes from the config."""
+
+    max_tokens: int | None = None
+    sampler: Mapping[str, float] = field(default_factory=dict)  # by SamplerConfig's names
+    seed: int | None = None
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
+    stops: Sequence[str] = ()
+    ignore_stop_tokens: bool = False
+
+
+class Model:
+    def __init__(self, header: Header, config: Config) -> None:
+        self.name = config.model.name
+        self.synthetic = is_synthetic(header)
+        self.tokenizer = Tokenizer(header)
+        self._template = ChatTemplate(header)
+        self._sampler = asdict(config.model.sampler)
+        self._defaults = config.generate
+
+    def chat_prompt(self, messages: Messages, variables: Mapping[str, Any]) -> list[int]:
+        return self._template.encode(self.tokenizer, messages, **variables)
+
+    def raw_prompt(self, prompt: str | list[int]) -> list[int]:
+        if isinstance(prompt, str):
+            return self.tokenizer.encode_prompt(prompt)
+        self._require_known(prompt, "prompt")
+        return prompt
+
+    def request(self, prompt: list[int], options: Options, context: int) -> Request:
+        """Refuses only a prompt that does not fit itself: the reply's cap shrinks to the room that is left."""
+        if not prompt:
+            raise ApiError("the prompt is empty; give at least one token", param="prompt")
+        if len(prompt) >= context:
+            raise ContextOverflow(len(prompt), context)
+        self._require_known(options.logit_bias, "logit_bias")
+        sampler = self._sampler | dict(options.sampler)
+        if sampler["temperature"] < _LEAST_TEMPERATURE:
+            sampler["temperature"] = 0.0
+        if not 0 < sampler["top_k"] < self.tokenizer.vocab:
+            sampler["top_k"] = 0
+        seed = next(seed for seed in (options.seed, self._defaults.seed, secrets.randbits(64)) if seed is not None)
+        return Request(
+            prompt,
+            max_tokens=min(options.max_tokens or self._defaults.max_tokens, context - len(prompt)),
+            sampling=Sampling(seed=seed, logit_bias=options.logit_bias, **sampler),
+            stop_tokens=frozenset() if options.ignore_stop_tokens else self.tokenizer.stop_tokens,
+        )
+
+    def _require_known(self, tokens: Collection[int], param: str) -> None:
+        vocab = self.tokenizer.vocab
+        if tokens and not 0 <= min(tokens) <= max(tokens) < vocab:
+            raise ApiError(f"{param}: token ids run from 0 to {vocab - 1}", param=param)

@@ -1,0 +1,82 @@
+"""What every dialect needs of HTTP: a bounded body, the API key, and replies that end when the client leaves."""
+
+import asyncio
+import hmac
+from collections.abc import AsyncIterator, Callable, Coroutine
+from typing import Any, TypeVar
+
+from fastapi import Request
+from fastapi.responses import StreamingResponse
+from pydantic import BaseModel, ValidationError
+from starlette.requests import ClientDisconnect
+from starlette.types import Receive, Scope, Send
+
+from luce.serve.errors import ApiError, invalid_body
+
+Body = TypeVar("Body", bound=BaseModel)
+Result = TypeVar("Result")
+
+
+def require_key(request: Request, key: str) -> None:
+    scheme, _, token = request.headers.get("authorization", "").partition(" ")
+    offered = [token.strip() if scheme.lower() == "bearer" else "", request.headers.get("x-api-key", "")]
+    # Starlette decodes headers as Latin-1, so this gives back the bytes that were sent.
+    if not any(hmac.compare_digest(text.encode("latin-1"), key.encode()) for text in offered):
+        raise ApiError(
+            "the API key is missing or wrong; send serve.api_key as `Authorization: Bearer KEY`",
+            status=401,
+            code="invalid_api_key",
+            headers={"WWW-Authenticate": "Bearer"},
+        )
+
+
+async def read_body(request: Request, schema: type[Body], limit_mib: int) -> Body:
+    """The body is JSON whatever its Content-Type says, as `curl -d` sends it."""
+    limit = limit_mib * 2**20
+    too_large = ApiError(f"the body is over serve.body_mib={limit_mib} MiB", status=413, code="request_too_large")
+    if int(request.headers.get("content-length", 0)) > limit:
+        raise too_large
+    body = bytearray()
+    async for chunk in request.stream():
+        body += chunk
+        if len(body) > limit:
+            raise too_large
+    try:
+        return schema.model_validate_json(body.removeprefix(b"\xef\xbb\xbf"))
+    except ValidationError as error:
+        raise invalid_body(error) from error
+
+
+async def while_connected(receive: Receive, work: Coroutine[Any, Any, Result]) -> Result:
+    """Cancels the work, and raises ClientDisconnect, as soon as the client has gone."""
+
+    async def gone() -> None:
+        while (await receive())["type"] != "http.disconnect":
+            pass
+
+    working, watching = asyncio.create_task(work), asyncio.create_task(gone())
+    try:
+        await asyncio.wait([working, watching], return_when=asyncio.FIRST_COMPLETED)
+        if not working.done():
+            raise ClientDisconnect
+        return working.result()
+    finally:
+        working.cancel()
+        watching.cancel()
+
+
+class EventStream(StreamingResponse):
+    """Server-sent events. `on_end` is called however the stream ends."""
+
+    def __init__(self, frames: AsyncIterator[bytes], on_end: Callable[[], None]) -> None:
+        headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
+        super().__init__(frames, media_type="text/event-stream", headers=headers)
+        self._on_end = on_end
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        try:
+            await while_connected(receive, self.stream_response(send))
+        except ClientDisconnect:
+            pass
+        finally:
+            self._on_end()

@@ -1,0 +1,73 @@
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from luce.codegen.manifest import Limits, Manifest, Sizes
+from luce.conf.hardware_schema import HardwareConfig
+from luce.conf.schema import Config, KvConfig
+from luce.engine.memory import plan_memory
+from luce.errors import LuceError
+
+MIB, GIB = 2**20, 2**30
+
+
+def plan(memory_gib, *, context=None, trained=262144, backend="cuda", free=None):
+    manifest = Manifest(
+        backend=backend,
+        arch="sm_86",
+        vocab=1000,
+        trained_context=trained,
+        limits=Limits(rows=1024, outputs=64, tree_rows=32, page_tokens=64),
+        sizes=Sizes(weights=16 * GIB, scratch=256 * MIB, kv_page=4 * MIB, state_slot=128 * MIB),
+        tensors=(),
+        kernels=(),
+    )
+    return plan_memory(
+        manifest, Config(hardware=HardwareConfig(memory_gib=memory_gib), kv=KvConfig(context=context)), free
+    )
+
+
+def test_the_parts_and_the_largest_context():
+    roomy = plan(24)
+    assert roomy.parts == {"weights": 16 * GIB, "kv": 2 * GIB, "state": GIB, "scratch": 256 * MIB, "driver": 768 * MIB}
+    assert (roomy.context, roomy.pages, roomy.slots, roomy.largest_context, roomy.problem) == (
+        32768,
+        512,
+        8,
+        98304,
+        None,
+    )
+    assert plan(24, backend="cpu").driver == 0
+
+
+def test_an_unset_context_is_the_most_that_fits_and_was_trained():
+    assert plan(19).context == 16384
+    assert plan(24, free=19 * GIB).context == 16384
+    assert plan(24, trained=8192).context == 8192
+
+
+def test_requests_share_a_cache_beyond_the_trained_context():
+    shared = plan(24, context=65536, trained=8192)
+    assert (shared.context, shared.request_context) == (65536, 8192)
+
+
+def test_an_unknown_capacity_refuses_nothing():
+    unknown = plan(0, context=10**6)
+    assert (unknown.largest_context, unknown.problem) == (None, None)
+
+
+@given(st.integers(18 * GIB + 4 * MIB, 30 * GIB))
+def test_the_largest_context_fits_and_one_more_token_does_not(free):
+    largest = plan(0, free=free).largest_context
+    plan(0, free=free, context=largest).require_fit()
+    with pytest.raises(LuceError, match=f"set kv.context={largest} or less"):
+        plan(0, free=free, context=largest + 1).require_fit()
+
+
+@pytest.mark.parametrize(
+    ("memory_gib", "context", "remedy"),
+    [(11, None, "smaller model"), (17.5, None, "lower serve.max_running"), (17.5, 90000, "lower serve.max_running")],
+)
+def test_a_model_that_does_not_fit_gives_the_numbers_and_a_remedy(memory_gib, context, remedy):
+    with pytest.raises(LuceError, match=rf"^the model does not fit.*weights 16.00.*{memory_gib:.2f} GiB.*{remedy}"):
+        plan(memory_gib, context=context).require_fit()

@@ -1,0 +1,80 @@
+"""`luce run`, which shows the same events as the server does."""
+
+import io
+import re
+import sys
+
+import pytest
+
+from luce.cli.main import main
+from luce.conf import detect
+from luce.serve.model import Model
+from support.engine import SETTINGS
+
+
+@pytest.fixture
+def run(weights):
+    settings = [f"model={weights.path}", *SETTINGS, "generate.max_tokens=12", "generate.seed=1"]
+    return lambda *words: main(["run", *settings, *words])
+
+
+@pytest.fixture
+def conversations(monkeypatch):
+    """The contents of each conversation that the model was given."""
+    seen, chat_prompt = [], Model.chat_prompt
+
+    def recording(model, messages, variables):
+        seen.append([message["content"] for message in messages])
+        return chat_prompt(model, messages, variables)
+
+    monkeypatch.setattr(Model, "chat_prompt", recording)
+    return seen
+
+
+def test_the_answer_goes_to_standard_output_and_its_speed_to_standard_error(run, capsys):
+    outputs = [(run("Hello", f"generate.seed={seed}"), capsys.readouterr()) for seed in (1, 1, 2)]
+    first, again, other = (output.out for _, output in outputs)
+    assert [status for status, _ in outputs] == [0, 0, 0] and first == again != other
+    assert re.search(r"Read \d+ tokens at \d+/s, wrote 12 at [\d.]+/s; cut short", outputs[0][1].err)
+
+
+def test_every_way_to_give_a_prompt(run, conversations, monkeypatch):
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO("é=1\nand more\r\n".encode("utf-8-sig"))))
+    for words in (["x=2; what is x+1?"], ["Is", "2+2=4?"], ["E=mc^2"], ["--prompt", "kv.context=1"], []):
+        assert run(*words) == 0
+    assert conversations == [["x=2; what is x+1?"], ["Is 2+2=4?"], ["E=mc^2"], ["kv.context=1"], ["é=1\nand more"]]
+
+
+def test_a_chat_keeps_its_history_and_survives_an_overflow(run, conversations, monkeypatch, capsys):
+    typed = io.StringIO(f"one\n\n{'long ' * 5000}\ntwo\n/clear\nthree\n")
+    typed.isatty = lambda: True
+    monkeypatch.setattr(sys, "stdin", typed)
+    assert run() == 0
+    first, _, second, third = conversations
+    output = capsys.readouterr()
+    assert (first, second[::2], third) == (["one"], ["one", "two"], ["three"])
+    assert second[1] and second[1] in output.out and "maximum context length" in output.err
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ([" "], "the prompt is empty"),
+        (["Hello", "kv.contxt=9"], "kv.context"),
+        (["Hello", "modle=x"], "model"),
+        (["Hello", "kv.context=4"], "maximum context length is 4 tokens"),
+        (["Hello", "hardware.memory_gib=0.0001"], "the model does not fit"),
+    ],
+)
+def test_bad_input_is_one_line(run, capsys, words, message):
+    assert run(*words) == 1
+    output = capsys.readouterr()
+    assert not output.out and re.fullmatch(f"luce: .*{message}.*", output.err.splitlines()[-1])
+
+
+def test_what_cannot_run_here_is_refused_before_it_is_fetched(capsys, monkeypatch):
+    monkeypatch.setattr(detect, "nvidia_gpus", list)
+    assert main(["run", "Hello", "model=qwen3.6-27b", "hardware=rtx3090"]) == 1
+    assert main(["run", "Hello", "model=qwen3.6-27b", "hardware=cpu", "model.shapes.ffn=4194304"]) == 1
+    errors = capsys.readouterr().err
+    assert "needs a CUDA GPU" in errors and "its weights take" in errors and "Fetching" not in errors

@@ -1,0 +1,24 @@
+"""The one tiny hybrid model, and so the one build, that the engine's and the server's tests share."""
+
+from functools import cache
+
+from luce.build.builder import build_model
+from luce.conf.compose import load_config
+from luce.engine.runner import Runner
+from support.tiny import tiny_model
+
+SETTINGS = ["hardware=cpu", "hardware.units=1", "batch.rows=128", "batch.outputs=8", "batch.tree_rows=8"]
+
+
+@cache
+def tiny_weights(folder):
+    return tiny_model(folder, "qwen35", types="Q8_0")
+
+
+@cache
+def tiny_build(weights):
+    return build_model(weights.header, load_config([f"model={weights.path}", *SETTINGS]))
+
+
+def tiny_runner(weights, *, pages=16, slots=4):
+    return Runner(tiny_build(weights), weights, pages=pages, slots=slots)
