@@ -1,0 +1,78 @@
+// A kernel that has started: its blocks and their threads.
+#pragma once
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "../host.h"
+#include "fiber.h"
+
+namespace simt {
+
+class Grid;
+struct Block;
+
+enum class State { ready, at_collective, at_barrier, sleeping, awaiting, returned };
+
+struct Thread {
+    struct Copy {
+        void* to;
+        uint4 bytes;
+        int group;
+    };
+
+    Thread();
+
+    Context context;
+    State state;
+    unsigned index;
+    Block* block;
+    const Collective* collective;
+    void* operands;
+    std::vector<Copy> copies;
+    int copy_groups;
+    Fiber fiber;
+};
+
+struct Block {
+    Grid* grid;
+    unsigned index;
+    bool admitted_dependents;
+    Guarded shared{size_t(target.shared_bytes)};
+    std::vector<std::unique_ptr<Thread>> threads;  // kept from one use to the next, so there may be too many
+};
+
+class Grid {
+public:
+    explicit Grid(const Launch& launch);
+    ~Grid();
+
+    // Runs a few blocks as far as they get while earlier kernels have not ended.
+    void start_early();
+    // Whether those blocks all let the next kernel start.
+    bool admitted_dependents() const;
+    void finish();
+
+    const Launch& launch;
+    bool prerequisites_done = false, awaited = false;
+
+private:
+    void start_block();
+    void advance(size_t resident);
+
+    std::vector<unsigned> unstarted_;
+    std::vector<std::unique_ptr<Block>> resident_;
+};
+
+// Where a fault lies. `running` is null between threads' turns.
+extern Thread* running;
+extern Grid* running_grid;
+
+void reseed();
+
+// Returns the message of the fault or trap that ended `work`, or an empty string. A fault skips destructors.
+std::string catching_faults(const std::function<void()>& work);
+// The allocation that an address is in or near, or null.
+const Guarded* allocation_near(const void* address);
+
+}  // namespace simt

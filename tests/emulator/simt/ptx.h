@@ -1,0 +1,84 @@
+// Stands in for gpu/vendor/ptx.h.
+#pragma once
+#include "language.h"
+
+namespace ptx {
+
+inline void require_sm(int sm, const char* instruction) { simt::require_instruction(simt::target.sm >= sm, instruction); }
+
+inline uint16_t cvt_f16_f32(float value) { return simt::bits<uint16_t>(_Float16(value)); }
+inline float cvt_f32_f16(uint16_t half) { return float(simt::bits<_Float16>(half)); }
+
+inline uint32_t sub_f16x2(uint32_t a, uint32_t b) {
+    auto half = [&](int shift) { return uint32_t(cvt_f16_f32(cvt_f32_f16(a >> shift) - cvt_f32_f16(b >> shift))) << shift; };
+    return half(0) | half(16);
+}
+
+inline uint64_t createpolicy_evict_first() {
+    require_sm(80, "createpolicy");
+    return 0;
+}
+
+inline void cp_async_16(void* shared, const void* global, uint64_t /* policy */ = 0) {
+    require_sm(80, "cp.async");
+    simt::start_copy(shared, global);
+}
+
+inline void cp_async_commit_group() {
+    require_sm(80, "cp.async");
+    simt::commit_copies();
+}
+
+template <int PENDING>
+void cp_async_wait_group() {
+    require_sm(80, "cp.async");
+    simt::land_copies(PENDING);
+}
+
+inline void griddepcontrol_launch_dependents() {
+    require_sm(90, "griddepcontrol");
+    simt::admit_dependents();
+}
+
+inline void griddepcontrol_wait() {
+    require_sm(90, "griddepcontrol");
+    simt::await_prerequisites();
+}
+
+template <class... Registers>
+void ldmatrix(bool transposed, const void* row, Registers&... registers) {
+    require_sm(75, "ldmatrix");
+    uint32_t loaded[sizeof...(registers)], *next = loaded;
+    simt::load_matrices(loaded, sizeof...(registers), transposed, row);
+    ((registers = *next++), ...);
+}
+
+inline void ldmatrix_x2(uint32_t& r0, uint32_t& r1, const void* row) { ldmatrix(false, row, r0, r1); }
+inline void ldmatrix_x4(uint32_t& r0, uint32_t& r1, uint32_t& r2, uint32_t& r3, const void* row) { ldmatrix(false, row, r0, r1, r2, r3); }
+inline void ldmatrix_x4_trans(uint32_t& r0, uint32_t& r1, uint32_t& r2, uint32_t& r3, const void* row) { ldmatrix(true, row, r0, r1, r2, r3); }
+
+inline void mma_m8n8k16_s8(int& c0, int& c1, uint32_t a, uint32_t b) {
+    int c[] = {c0, c1};
+    simt::multiply(simt::target.sm >= 75, simt::MMA_M8N8K16_S8, &a, &b, c);
+    c0 = c[0], c1 = c[1];
+}
+
+inline void mma_m16n8k16_s8(int (&c)[4], uint32_t a0, uint32_t a1, uint32_t b) {
+    uint32_t a[] = {a0, a1};
+    simt::multiply(simt::target.sm >= 80, simt::MMA_M16N8K16_S8, a, &b, c);
+}
+
+inline void mma_m16n8k32_s8(int (&c)[4], const uint32_t (&a)[4], const uint32_t (&b)[2]) {
+    simt::multiply(simt::target.sm >= 80, simt::MMA_M16N8K32_S8, a, b, c);
+}
+
+inline void mma_m16n8k8_f16(float (&c)[4], uint32_t a0, uint32_t a1, uint32_t b) {
+    uint32_t a[] = {a0, a1};
+    simt::multiply(simt::target.sm >= 75, simt::MMA_M16N8K8_F16, a, &b, c);
+}
+
+inline void mma_m16n8k16_f16(float (&c)[4], const uint32_t (&a)[4], const uint32_t (&b)[2]) {
+    simt::multiply(simt::target.sm >= 80, simt::MMA_M16N8K16_F16, a, b, c);
+}
+
+}  // namespace ptx
