@@ -10,11 +10,12 @@ from huggingface_hub import errors, hf_hub_download, list_repo_files, snapshot_d
 
 from luce.errors import LuceError
 from luce.models.checkpoint import require_importable
+from luce.models.checkpoint.tensors import INDEX
 from luce.models.gguf_file import shard_names
 
 USUAL_LAYOUT = "Q4_K_M"
 CHECKPOINT_NEEDS = ("config.json", "tokenizer.json", "tokenizer_config.json")
-CHECKPOINT_EXTRAS = ("chat_template.jinja", "model.safetensors.index.json")
+TEMPLATE = "chat_template.jinja"
 WEIGHTS = re.compile(r"model(\.safetensors)?(-\d+-of-(?P<count>\d+))?\.safetensors")
 # Files that sit beside a model under the same layout name.
 COMPANIONS = ("mmproj", "mtp-")
@@ -64,8 +65,9 @@ class HubModel:
         if not weights or len(weights) < int(weights[0]["count"] or 1):
             return []
         # The weights come last, so having them means that a download finished.
-        extras = [name for name in CHECKPOINT_EXTRAS if name in offered]
-        return [*CHECKPOINT_NEEDS, *extras, *(match[0] for match in weights)]
+        index = [INDEX] if weights[0]["count"] else []
+        template = [TEMPLATE] if TEMPLATE in offered else []
+        return [*CHECKPOINT_NEEDS, *index, *template, *(match[0] for match in weights)]
 
     def _nothing_suits(self, offered: list[str]) -> LuceError:
         if files := sorted({shard_names(name)[0] for name in _models(offered)}):

@@ -97,7 +97,7 @@ class CheckpointTensors:
         if role.endswith("norm"):
             return values + 1
         if role == "ssm_a":
-            return self._dealt(-np.exp(values))
+            return self._dealt(-np.exp(values, dtype=np.float64).astype(np.float32))
         if role in ("attn_gate", "ssm_alpha", "ssm_beta", "ssm_dt.bias"):
             return self._dealt(values)
         if role in ("attn_qkv", "ssm_conv1d"):

@@ -1,0 +1,121 @@
+import json
+import shutil
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+from gguf import dequantize
+from safetensors.numpy import load_file, save_file
+
+from luce.errors import LuceError
+from luce.models.checkpoint import import_checkpoint
+from luce.models.families import network_of
+from luce.models.gguf_file import ModelFile
+from luce.models.reference import Reference
+from support.oracles import smollm2_checkpoint, smollm2_gguf
+from support.oracles_models import oracle_model
+
+TOKENIZER_KEYS = [f"tokenizer.ggml.{key}" for key in ("pre", "tokens", "token_type", "merges", "eos_token_id")]
+
+
+def imported(folder, layout, tmp_path):
+    import_checkpoint(folder, layout, tmp_path / "imported.gguf")
+    return ModelFile(tmp_path / "imported.gguf")
+
+
+def assert_same_model(ours, theirs):
+    assert ours.header.tensors == theirs.header.tensors
+    assert network_of(ours.header) == network_of(theirs.header)
+    for key in (*TOKENIZER_KEYS, "tokenizer.chat_template"):
+        assert ours.header.metadata[key] == theirs.header.metadata[key]
+    for name, tensor in ours.header.tensors.items():
+        if name.endswith("ssm_a"):  # NumPy's exp and PyTorch's may differ in the last place
+            np.testing.assert_array_max_ulp(*(dequantize(file.data(name), tensor.type) for file in (ours, theirs)), 2)
+        else:
+            assert np.array_equal(ours.data(name), theirs.data(name)), name
+
+
+@pytest.mark.parametrize("name", ["llama", "qwen3", "qwen35"])
+def test_each_family_imports_as_llama_cpp_converts_it(tmp_path, name):
+    model = oracle_model(name)
+    assert_same_model(imported(model.checkpoint, "F32", tmp_path), ModelFile(model.path))
+
+
+@pytest.mark.parametrize("layout", ["F16", "Q8_0"])
+def test_smollm2_imports_as_llama_cpp_converts_it(tmp_path, layout):
+    theirs = ModelFile(smollm2_gguf(layout=layout))
+    assert_same_model(imported(smollm2_checkpoint(), layout, tmp_path), theirs)
+
+
+def test_shards_a_vision_tower_and_an_mtp_block_leave_the_logits_alone(tmp_path):
+    model = oracle_model("qwen35-merged-mtp")
+    folder = shutil.copytree(model.checkpoint, tmp_path / "checkpoint")
+    config = {"model_type": "qwen3_5", "text_config": json.loads((folder / "config.json").read_text())}
+    (folder / "config.json").write_text(json.dumps(config))
+    weights = load_file(folder / "model.safetensors")
+    (folder / "model.safetensors").unlink()
+    weights = {name.replace("model.", "model.language_model.", 1): weight for name, weight in weights.items()}
+    weights["model.visual.pos_embed.weight"] = np.zeros(4, np.float32)
+    shards = {name: f"model-0000{index % 2 + 1}-of-00002.safetensors" for index, name in enumerate(weights)}
+    for shard in set(shards.values()):
+        save_file({name: weight for name, weight in weights.items() if shards[name] == shard}, folder / shard)
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": shards}))
+
+    file = imported(folder, "F16", tmp_path)
+    logits = Reference(network_of(file.header), file).logits(model.tokens)
+    np.testing.assert_allclose(logits, model.transformers_logits, rtol=0, atol=2e-4)
+
+
+def test_importing_needs_no_pytorch(tmp_path):
+    script = (
+        "import sys, pathlib; from luce.models.checkpoint import import_checkpoint;"
+        "import_checkpoint(pathlib.Path(sys.argv[1]), 'BF16', pathlib.Path(sys.argv[2]));"
+        "assert not {'torch', 'transformers'} & set(sys.modules)"
+    )
+    subprocess.run([sys.executable, "-c", script, oracle_model("qwen35").checkpoint, tmp_path / "m.gguf"], check=True)
+
+
+def edit(name, **changes):
+    return lambda folder: (folder / name).write_text(json.dumps(json.loads((folder / name).read_text()) | changes))
+
+
+def cut(name):
+    return lambda folder: (folder / name).write_bytes((folder / name).read_bytes()[:-100])
+
+
+def add_byte_order_mark(folder):
+    (folder / "config.json").write_text((folder / "config.json").read_text(), encoding="utf-8-sig")
+
+
+def add_bias(folder):
+    bias = {"model.layers.0.self_attn.q_proj.bias": np.ones(256, np.float32)}
+    save_file(load_file(folder / "model.safetensors") | bias, folder / "model.safetensors")
+
+
+@pytest.mark.parametrize(
+    ("damage", "cause"),
+    [
+        (edit("config.json", model_type="gpt2"), "unknown architecture 'gpt2'"),
+        (edit("config.json", rope_scaling={"rope_type": "llama3"}), "RoPE scaling"),
+        (edit("config.json", hidden_act="gelu"), "activation 'gelu'"),
+        (edit("config.json", quantization_config={"bits": 4}), "already quantized"),
+        (edit("config.json", intermediate_size=256), "where config.json implies"),
+        (edit("config.json", num_hidden_layers=3), "lacks 'layers.2"),
+        (edit("config.json", hidden_size="wide"), "embedding_length is 'wide'"),
+        (edit("tokenizer.json", pre_tokenizer={"type": "Metaspace"}), "tokenizer is of an unknown kind"),
+        (add_bias, "q_proj.bias"),
+        (add_byte_order_mark, "UTF-8 BOM"),
+        (cut("config.json"), "config.json is not JSON"),
+        (cut("model.safetensors"), "download all of it again"),
+        (lambda folder: (folder / "model.safetensors").unlink(), "model.safetensors"),
+        (lambda folder: (folder / "tokenizer.json").unlink(), "tokenizer.json"),
+    ],
+)
+def test_a_checkpoint_that_is_damaged_or_unlike_its_family_is_refused(tmp_path, damage, cause):
+    folder = shutil.copytree(oracle_model("llama").checkpoint, tmp_path / "checkpoint")
+    damage(folder)
+    with pytest.raises(LuceError, match=cause) as caught:
+        imported(folder, "Q8_0", tmp_path)
+    assert "\n" not in str(caught.value)
+    assert list(tmp_path.iterdir()) == [folder]

@@ -1,0 +1,80 @@
+"""The configs' tensor tables against published files, and the stock layouts against llama.cpp's quantizer."""
+
+from collections import Counter
+
+import pytest
+
+from luce.conf.compose import load_config
+from luce.errors import LuceError
+from luce.models.families import network_of
+from luce.models.gguf_file import ModelFile
+from luce.models.layouts import LAYOUTS, with_layout
+from luce.models.sources import configured_header
+from support.oracles import llama_quantize
+from support.tiny import tiny_model
+
+
+def configured(name, *overrides):
+    return configured_header(load_config([f"model={name}", "hardware=cpu", *overrides]).model)
+
+
+def test_the_flagship_has_the_published_payloads():
+    header = configured("qwen3.6-27b")
+    assert header.nbytes == 16_806_250_496
+    assert sum(tensor.size for tensor in header.tensors.values()) == 26_895_998_464
+    header_bytes = 16_817_244_384 - header.nbytes
+    assert configured("qwen3.6-27b", "model.quant=IQ4_XS").nbytes + header_bytes == 15_440_005_344
+
+
+@pytest.mark.parametrize(
+    ("name", "counts"),
+    [
+        ("qwen3.6-27b", {"F32": 449, "Q6_K": 65, "Q5_K": 48, "Q4_K": 289}),
+        ("qwen3.5-27b", {"F32": 353, "Q8_0": 96, "Q6_K": 43, "Q5_K": 96, "Q4_K": 263}),
+        ("qwen3.5-0.8b", {"F32": 133, "Q8_0": 36, "Q6_K": 17, "Q5_K": 36, "Q4_K": 98}),
+    ],
+)
+def test_q4_k_m_has_the_type_counts_of_the_published_file(name, counts):
+    assert Counter(t.type.name for t in configured(name, "model.quant=Q4_K_M").tensors.values()) == counts
+
+
+@pytest.mark.parametrize(
+    ("name", "usual", "millions"),
+    [
+        ("qwen3.5-0.8b", "BF16", 752),
+        ("qwen3-0.6b", "BF16", 752),
+        ("smollm2-135m", "Q8_0", 135),
+        ("smollm2-360m", "Q8_0", 362),
+        ("smollm2-1.7b", "Q8_0", 1711),
+    ],
+)
+def test_each_config_describes_a_whole_model(name, usual, millions):
+    header = configured(name)
+    assert network_of(header).head[1].weights[0].type.name == usual
+    assert round(sum(tensor.size for tensor in header.tensors.values()) / 1e6) == millions
+
+
+@pytest.fixture(scope="module", params=["qwen35", "llama"])
+def float_model(request, tmp_path_factory):
+    """Enough layers for the rules that go by depth. The llama has SmolLM2's rows, which 256 does not divide."""
+    shapes = {"qwen35": {"layers": 10, "kv_heads": 1}, "llama": {"layers": 9, "width": 96}}[request.param]
+    return tiny_model(tmp_path_factory.mktemp("float"), request.param, ffn=256, vocab=272, **shapes)
+
+
+@pytest.mark.parametrize("layout", sorted(LAYOUTS.keys() - {"F32"}))
+def test_stock_layouts_match_the_quantizer(float_model, tmp_path, layout):
+    quantized = ModelFile(llama_quantize(float_model.path, tmp_path / "quantized.gguf", layout))
+    assert with_layout(float_model.header, layout).tensors == quantized.header.tensors
+
+
+@pytest.mark.parametrize(
+    ("layout", "overrides", "message"),
+    [
+        ("Q4_KM", {}, "did you mean 'Q4_K_M'"),
+        ("Q8_0", {"ffn_dwon": "F16"}, "did you mean 'ffn_down'"),
+        ("Q8_0", {"ffn_down": "BF17"}, "did you mean 'BF16'"),
+    ],
+)
+def test_misspellings_get_the_nearest_name(float_model, layout, overrides, message):
+    with pytest.raises(LuceError, match=message):
+        with_layout(float_model.header, layout, overrides)

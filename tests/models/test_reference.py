@@ -1,0 +1,64 @@
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from luce.models import reference
+from luce.models.families import network_of
+from luce.models.reference import Reference, round_to_int8
+from support.tiny import SHAPES, tiny_model
+
+
+def test_int8_rounding_has_a_scale_for_each_block_and_ties_to_even():
+    x = np.zeros((1, 96), np.float32)
+    x[0, :5] = [-127, 0.5, 1.5, 2.5, 2.6]
+    x[0, 32:34] = [254, 3.1]
+    rounded = round_to_int8(x, 32)
+    assert rounded[0, :5].tolist() == [-127, 0, 2, 2, 3]
+    assert rounded[0, 32:34].tolist() == [254, 4]
+    assert not rounded[0, 64:].any()
+
+
+@pytest.mark.parametrize(("kind", "block"), [("Q4_K", 256), ("IQ4_XS", 256), ("Q8_0", 32), ("BF16", 1), ("F32", 1)])
+def test_gpu_rounding_follows_the_type_of_the_matrix(tmp_path, kind, block):
+    file = tiny_model(tmp_path, "llama", types=kind)
+    rounding = Reference(network_of(file.header), file, gpu_rounding=True)
+    matrix = file.header.tensors["blk.0.ffn_down.weight"]
+    x, weights = np.random.default_rng(0).standard_normal((3, 512), np.float32), rounding.floats(matrix)
+    if block == 1:
+        expected = np.float32(np.float16(x)) @ np.float32(np.float16(weights)).T
+    else:
+        expected = round_to_int8(x, block) @ weights.T
+    np.testing.assert_allclose(rounding.multiply(x, matrix), expected, atol=1e-5)
+    assert np.abs(expected - x @ weights.T).max() > 1e-4
+
+
+def test_gpu_rounding_reaches_attention(tmp_path):
+    file = tiny_model(tmp_path, "qwen3")
+    network = network_of(file.header)
+    op = network.body[3]
+    x = np.random.default_rng(0).standard_normal((20, op.x.width), np.float32)
+    exact, rounded = (Reference(network, file, gpu_rounding=flag).attention(op, x) for flag in (False, True))
+    assert 1e-4 < np.abs(exact - rounded).max() < 1e-2
+
+
+@pytest.mark.parametrize("family", SHAPES)
+def test_a_row_sees_no_later_token_and_slabs_change_nothing(tmp_path, family, monkeypatch):
+    file = tiny_model(tmp_path, family, types="Q4_K")
+    model = Reference(network_of(file.header), file)
+    whole = model.logits(range(12))
+    monkeypatch.setattr(reference, "SLAB", 25000)
+    np.testing.assert_allclose(model.logits(range(7)), whole[:7], atol=1e-4)
+
+
+def test_a_network_can_be_cut_short_and_the_product_replaced(tmp_path):
+    file = tiny_model(tmp_path, "llama")
+    network, multiplied = network_of(file.header), []
+
+    class Watching(Reference):
+        def multiply(self, x, matrix):
+            multiplied.append(matrix.name)
+            return super().multiply(x, matrix)
+
+    assert Watching(replace(network, body=network.body[:9]), file).logits([1, 2]).shape == (2, network.vocab)
+    assert [name.split(".")[1] for name in multiplied] == ["0"] * 7 + ["weight"]

@@ -1,0 +1,186 @@
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+
+import pytest
+from huggingface_hub import constants
+
+from luce.conf.compose import load_config
+from luce.conf.model_schema import HubConfig, ModelConfig
+from luce.errors import LuceError
+from luce.models import hub, sources
+from luce.models.families import network_of
+from luce.models.hub import HubModel
+from luce.models.sources import fetch, header_for
+from luce.models.tokenizer import Tokenizer
+from support.oracles_models import oracle_model
+from support.tiny import SHAPES, tiny_model
+
+
+@pytest.fixture
+def store(tmp_path, monkeypatch):
+    """An empty folder of stored models."""
+    monkeypatch.setenv("LUCE_HOME", str(tmp_path / "home [é]"))
+    return tmp_path / "home [é]" / "models"
+
+
+class FakeHub:
+    """Stands in for the hub's two calls, and fills a cache in the client's own layout."""
+
+    def __init__(self, cache):
+        self.cache, self.files, self.downloads, self.online = cache, {}, [], True
+
+    def list_repo_files(self, repo, revision):
+        if not self.online:
+            raise ConnectionError("the network\nis down")
+        return list(self.files)
+
+    def hf_hub_download(self, repo, name, revision):
+        self.list_repo_files(repo, revision)
+        self.downloads.append(name)
+        root = self.cache / f"models--{repo.replace('/', '--')}"
+        path = root / "snapshots" / ("a" * 40) / name
+        for folder in (path.parent, root / "refs"):
+            folder.mkdir(parents=True, exist_ok=True)
+        (root / "refs" / "main").write_text("a" * 40)
+        return str(shutil.copy(self.files[name], path))
+
+
+@pytest.fixture
+def fake_hub(tmp_path, monkeypatch):
+    fake = FakeHub(tmp_path / "hub")
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(fake.cache))
+    monkeypatch.setattr(hub, "list_repo_files", fake.list_repo_files)
+    monkeypatch.setattr(hub, "hf_hub_download", fake.hf_hub_download)
+    return fake
+
+
+def test_smollm2_comes_from_the_hub_as_its_config_describes_it(monkeypatch):
+    model = load_config(["model=smollm2-135m", "hardware=cpu"]).model
+    file = fetch(model)
+    assert file.header.tensors == header_for(model).tensors
+    assert network_of(file.header) == network_of(header_for(model))
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    monkeypatch.delattr(HubModel, "download")
+    assert fetch(model).path == file.path
+
+
+def test_a_config_gives_the_header_until_the_file_is_at_hand(tmp_path, fake_hub):
+    published = tiny_model(tmp_path, "qwen3", types="Q5_K")
+    model = ModelConfig("m", quant="q4_k_m", shapes=SHAPES["qwen3"], hub=HubConfig("a/b", "m-{quant}.gguf"))
+    fake_hub.online = False
+    assert header_for(model).tensors["token_embd.weight"].type.name == "Q4_K"
+    with pytest.raises(LuceError, match=r"cannot download 'a/b' \(the network is down\)"):
+        fetch(model)
+
+    fake_hub.online, fake_hub.files = True, {"m-Q4_K_M.gguf": published.path}
+    assert fetch(model).header == published.header
+    fake_hub.online = False
+    assert header_for(model) == fetch(model).header == published.header
+
+
+OFFERED = ["README.md", "mmproj-F16.gguf", "m-BF16.gguf", "m-UD-Q4_K_M.gguf", "m-Q4_K_M.gguf", "m.q8_0.gguf"]
+
+
+@pytest.mark.parametrize(
+    ("source", "settings", "chosen"),
+    [
+        ("a/b", {}, "m-Q4_K_M.gguf"),
+        ("a/b", {"quant": "Q8_0"}, "m.q8_0.gguf"),
+        ("a/b:UD-Q4_K_M", {}, "m-UD-Q4_K_M.gguf"),
+        ("a/b/m-BF16.gguf", {}, "m-BF16.gguf"),
+        ("a/b", {"hub": HubConfig(file="m-BF16.gguf")}, "m-BF16.gguf"),
+    ],
+)
+def test_a_hub_id_chooses_one_file_and_then_works_offline(tmp_path, fake_hub, source, settings, chosen):
+    fake_hub.files = dict.fromkeys(OFFERED, tiny_model(tmp_path, "llama").path)
+    assert fetch(ModelConfig(source=source, **settings)).path.name == chosen
+    fake_hub.online = False
+    assert fetch(ModelConfig(source=source, **settings)).path.name == chosen
+    assert fake_hub.downloads == [chosen]
+
+
+def test_a_layout_that_is_not_offered_lists_those_that_are(fake_hub):
+    fake_hub.files = dict.fromkeys(OFFERED)
+    with pytest.raises(LuceError, match=r"no F16 file; set model.hub.file to one of m-BF16.gguf, m-Q4_K_M"):
+        fetch(ModelConfig(source="a/b:F16"))
+
+
+def test_every_shard_is_needed():
+    shards = [f"Q8_0/m-Q8_0-0000{number}-of-00002.gguf" for number in (1, 2)]
+    assert HubModel("a/b", layout="Q8_0").needed(shards[1:]) == shards
+    assert HubModel("a/b").needed(["config.json", "model-00001-of-00002.safetensors"]) == []
+
+
+def test_a_checkpoint_on_the_hub_is_imported_and_an_unfinished_download_resumed(fake_hub, store):
+    fake_hub.files = {path.name: path for path in oracle_model("qwen3").checkpoint.iterdir()}
+    with pytest.raises(LuceError, match="cannot be imported as 'Q4_K_M'"):
+        fetch(ModelConfig(source="a/b:Q4_K_M"))
+    assert not fake_hub.downloads
+    fake_hub.hf_hub_download("a/b", "config.json", None)
+    header = fetch(ModelConfig(source="a/b:bf16")).header
+    assert header.tensors["output.weight"].type.name == "BF16"
+    assert "tokenizer.chat_template" in header.metadata
+
+
+def test_racing_imports_write_once_and_a_changed_checkpoint_is_imported_anew(tmp_path, store, monkeypatch):
+    folder = shutil.copytree(oracle_model("llama").checkpoint, tmp_path / "my model=[é]~")
+    model, imports, real = ModelConfig(source=str(folder)), [], sources.import_checkpoint
+    monkeypatch.setattr(sources, "import_checkpoint", lambda *given: imports.append(real(*given)))
+    with ThreadPoolExecutor(4) as pool:
+        [path] = {file.path for file in pool.map(fetch, [model] * 4)}
+    assert len(imports) == 1
+    assert list(path.parent.iterdir()) == [path]
+    (folder / "chat_template.jinja").write_text("changed")
+    assert fetch(model).header.metadata["tokenizer.chat_template"] == "changed"
+
+
+def test_a_failed_import_stores_nothing(tmp_path, store):
+    (tmp_path / "config.json").write_text("{")
+    with pytest.raises(LuceError, match="not JSON"):
+        fetch(ModelConfig(source=str(tmp_path)))
+    assert not [path for path in store.iterdir() if path.suffix != ".lock"]
+
+
+def test_synthetic_weights_are_announced_kept_and_servable(store, capsys):
+    model = ModelConfig("m", synthetic=True, quant="Q4_K_M", shapes=SHAPES["qwen35"])
+    file = fetch(model)
+    assert "random" in capsys.readouterr().err
+    assert file.path.is_relative_to(store)
+    assert network_of(file.header) == network_of(header_for(model))
+    assert Tokenizer(file.header).vocab == 608
+    assert fetch(model).path.stat().st_ino == file.path.stat().st_ino
+    assert fetch(replace(model, quant="Q8_0")).path != file.path
+
+
+def test_what_a_killed_writer_left_is_cleared_and_a_damaged_file_named(store):
+    model = ModelConfig("m", synthetic=True, shapes=SHAPES["llama"])
+    path = fetch(model).path
+    path.rename(path.with_name(".partial-left"))
+    assert list(fetch(model).path.parent.iterdir()) == [path]
+    path.write_bytes(b"GGUF")
+    with pytest.raises(LuceError, match="delete it"):
+        fetch(model)
+
+
+@pytest.mark.parametrize("name", ["a b=c.gguf", "~", "[é]*.gguf", "a/b"])
+def test_a_path_is_taken_literally(tmp_path, monkeypatch, fake_hub, name):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "a").mkdir()
+    tiny_model(tmp_path, "llama").path.rename(name)
+    assert header_for(ModelConfig(source=name)).architecture == "llama"
+
+
+@pytest.mark.parametrize(
+    ("source", "cause"),
+    [
+        ("folder/absent.gguf", "there is no file"),
+        ("x" * 300, "too long"),
+        (".", "no config.json"),
+        (None, "no weights"),
+    ],
+)
+def test_a_source_that_is_no_model_is_named(tmp_path, monkeypatch, fake_hub, source, cause):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(LuceError, match=cause):
+        fetch(ModelConfig(source=source))

@@ -1,0 +1,159 @@
+"""Models that luce had no hand in: made by transformers, written by llama.cpp's converter, with the logits of both."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from support.oracles import DRIVER, Conversion, cached, digest, llama_convert, llama_logits, smollm2_checkpoint
+
+VOCAB = 608
+# Long enough to cross two page edges, and any chunk edge of a small batch.
+PROMPT_TOKENS = 150
+
+_COMMON = {
+    "vocab_size": VOCAB,
+    "hidden_size": 256,
+    "intermediate_size": 512,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 64,
+    "max_position_embeddings": 4096,
+    "rms_norm_eps": 1e-6,
+    "tie_word_embeddings": False,
+    "rope_parameters": {"rope_type": "default", "rope_theta": 1e4},
+}
+
+
+def _qwen35(*, interval, value_heads, state_dim, rotated, sections, **settings):
+    rope = {"rope_theta": 1e5, "partial_rotary_factor": rotated, "mrope_section": sections, "mrope_interleaved": True}
+    return {
+        "model_type": "qwen3_5_text",
+        "num_hidden_layers": interval,
+        "layer_types": ["linear_attention"] * (interval - 1) + ["full_attention"],
+        "linear_num_key_heads": 2,
+        "linear_num_value_heads": value_heads,
+        "linear_key_head_dim": state_dim,
+        "linear_value_head_dim": state_dim,
+        "rope_parameters": {"rope_type": "default", **rope},
+        **settings,
+    }
+
+
+# name -> (transformers' config, how it is converted)
+RECIPES = {
+    "llama": ({"model_type": "llama", "tie_word_embeddings": True}, {}),
+    "qwen3": ({"model_type": "qwen3", "head_dim": 128}, {}),
+    "qwen3-merged": ({"model_type": "qwen3", "tie_word_embeddings": True}, {"options": ("--fuse-qkv",)}),
+    # The 27B's layer pattern, head sizes and three value heads to a key head, under the published files' names.
+    "qwen35": (
+        _qwen35(interval=4, value_heads=6, state_dim=128, rotated=0.25, sections=[11, 11, 10], head_dim=256),
+        {"merged": False, "options": ("--no-mtp",)},
+    ),
+    "qwen35-merged-mtp": (
+        _qwen35(interval=2, value_heads=4, state_dim=64, rotated=0.5, sections=[6, 5, 5], mtp_num_hidden_layers=1),
+        {"options": ("--fuse-qkv",)},
+    ),
+}
+NAMES = tuple(RECIPES)
+
+
+@dataclass(frozen=True)
+class OracleModel:
+    """The file is F32, with matrices that float16 holds exactly. Logits are [token, vocab], of deviation near 1."""
+
+    checkpoint: Path
+    path: Path
+    tokens: list[int]
+    transformers_logits: np.ndarray
+    llama_logits: np.ndarray
+
+
+def oracle_model(name):
+    """One of NAMES. All are made together on first use, which takes about half a minute."""
+    folder = cached(f"small-models-{digest(__file__, DRIVER / 'convert.py')}", _make_small_models)
+    answers = np.load(folder / f"{name}.npz")
+    logits = answers["transformers"], answers["llama"]
+    return OracleModel(folder / name, folder / f"{name}.gguf", answers["tokens"].tolist(), *logits)
+
+
+def smollm2_greedy():
+    """The tokens of a chat prompt, and the 32 that transformers' SmolLM2-135M adds greedily in float32."""
+
+    def make(path):
+        import torch
+        from transformers import AutoModelForCausalLM, AutoTokenizer
+
+        question = [{"role": "user", "content": "Why is the sky blue?"}]
+        prompt = AutoTokenizer.from_pretrained(smollm2_checkpoint()).apply_chat_template(
+            question, add_generation_prompt=True, return_tensors="pt"
+        )
+        model = AutoModelForCausalLM.from_pretrained(smollm2_checkpoint(), dtype=torch.float32)
+        tokens = model.generate(**prompt, do_sample=False, max_new_tokens=32)[0].tolist()
+        length = prompt["input_ids"].shape[1]
+        path.write_text(json.dumps([tokens[:length], tokens[length:]]))
+
+    prompt, answer = json.loads(cached(f"smollm2-greedy-{digest(__file__)}.json", make).read_text())
+    return prompt, answer
+
+
+def _make_small_models(folder):
+    tokens = np.random.default_rng(0).integers(VOCAB, size=PROMPT_TOKENS)
+    expected, conversions = {}, []
+    for name, (settings, conversion) in RECIPES.items():
+        expected[name] = _write_checkpoint(folder / name, _COMMON | settings, tokens)
+        conversions.append(Conversion(folder / name, folder / f"{name}.gguf", "f32", splitter="gpt-2", **conversion))
+    llama_convert(*conversions)
+    for name in NAMES:
+        llama = llama_logits(folder / f"{name}.gguf", tokens, exact=True)
+        np.savez(folder / f"{name}.npz", tokens=tokens, transformers=expected[name], llama=llama)
+
+
+def _write_checkpoint(folder, settings, tokens):
+    """Returns transformers' logits for `tokens`."""
+    import torch
+    from safetensors.torch import load_file, save_file
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    torch.manual_seed(0)
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**settings), dtype=torch.float32).eval()
+    with torch.no_grad():
+        # The stock initialisation is too faint, and its norms too even, to show a misread convention.
+        for name, weight in model.named_parameters():
+            if name.endswith("A_log"):
+                weight.copy_(torch.linspace(-5, 0, len(weight))[torch.randperm(len(weight))])
+            elif weight.ndim == 1:
+                weight.add_(0.2 * torch.randn_like(weight))
+            else:
+                weight.normal_(0, weight.shape[-1] ** -0.5)
+            weight.copy_(weight.half())
+        logits = model(torch.tensor(tokens)[None]).logits[0].numpy()
+    model.save_pretrained(folder)
+    _write_tokenizer(folder)
+
+    if settings.get("mtp_num_hidden_layers"):  # transformers has no MTP block, so the last layer lends its shapes
+        weights, width = load_file(folder / "model.safetensors"), settings["hidden_size"]
+        last = f"layers.{settings['num_hidden_layers'] - 1}."
+        mtp = {f"layers.0.{name.partition(last)[2]}": weight.shape for name, weight in weights.items() if last in name}
+        mtp |= {f"{norm}.weight": (width,) for norm in ("norm", "pre_fc_norm_embedding", "pre_fc_norm_hidden")}
+        mtp["fc.weight"] = (width, 2 * width)
+        weights = {name: weight.clone() for name, weight in weights.items()}
+        save_file(
+            weights | {f"mtp.{name}": torch.randn(shape) for name, shape in mtp.items()}, folder / "model.safetensors"
+        )
+    return logits
+
+
+def _write_tokenizer(folder):
+    from tokenizers import ByteLevelBPETokenizer
+    from transformers import PreTrainedTokenizerFast
+
+    trained = ByteLevelBPETokenizer()
+    text = "the quick brown fox jumps over the lazy dog, and then the other foxes jump over those dogs"
+    trained.train_from_iterator([text], vocab_size=300, show_progress=False)
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=trained._tokenizer, eos_token="<|im_end|>")
+    tokenizer.add_tokens(["<think>", "<|fim_pad|>"])
+    tokenizer.chat_template = "{% for message in messages %}{{ message.content + eos_token }}{% endfor %}"
+    tokenizer.save_pretrained(folder)
