@@ -21,7 +21,6 @@ from luce.storage import home, replacing
 
 TIMER_SOURCE = Path(__file__).parent / "llama_timer"
 TIMER_VERSION = "luce llama.cpp timer 1"
-_LIBRARIES = ("src/libllama.a", "bin/libllama.so", "bin/libllama.dylib")
 _REMEDY = "set bench.llama_cpp to a llama.cpp source folder with a finished build, or to a timer that luce built"
 
 
@@ -53,7 +52,7 @@ def time_llama_cpp(timer: Path, model: Path, workload: Workload, config: Config)
 def _build_folder(given: Path) -> Path:
     """The folder itself, or the one finished build that it holds."""
     folders = [cache.parent for pattern in ("CMakeCache.txt", "*/CMakeCache.txt") for cache in given.glob(pattern)]
-    finished = sorted(folder for folder in folders if any((folder / name).exists() for name in _LIBRARIES))
+    finished = sorted(folder for folder in folders if any(folder.rglob("libllama.*")))
     if not finished:
         raise LuceError(f"{given} holds no finished build of llama.cpp; {_REMEDY}")
     if len(finished) > 1:

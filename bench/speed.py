@@ -10,9 +10,9 @@ from luce.bench.llama_cpp import find_timer, time_llama_cpp
 from luce.bench.results import Bandwidth, Breakdown, KernelTime, Memory, Prefill, SpeedResult, Step, Traffic
 from luce.bench.timing import Stopwatch, Times, Workload
 from luce.build.builder import build_model
+from luce.build.runnable import require_runnable
 from luce.codegen.manifest import Manifest
 from luce.codegen.plan import PAGE_TOKENS, round_up
-from luce.conf.detect.device import Device
 from luce.conf.hardware_schema import Backend, HardwareConfig
 from luce.conf.schema import Config
 from luce.engine.memory import MemoryPlan, plan_memory
@@ -27,12 +27,13 @@ KERNEL_REPEATS = 5
 
 def measure_speed(config: Config) -> SpeedResult:
     workload, hardware = _workload(config), config.hardware
-    _device(hardware)
+    if device_for(hardware) is None:  # before any download
+        raise LuceError(f"cannot time {hardware.name}: no {hardware.backend.upper()} GPU found; leave out hardware=")
     timer = find_timer(config) if config.bench.llama_cpp else None
     model = fetch(config.model)
     build = build_model(model.header, config)
     manifest, bandwidth = build.manifest, _bandwidth(hardware)
-    free_before = _device(hardware).free_bytes
+    free_before = require_runnable(manifest, build.toolkit).free_bytes
     plan = _plan(manifest, config, workload, free_before)
 
     began = time.perf_counter()
@@ -42,9 +43,8 @@ def measure_speed(config: Config) -> SpeedResult:
         stopwatch = Stopwatch(runner, workload.users)
         stopwatch.prefill(workload.context)
         ours = stopwatch.run(workload)
-        device = _device(hardware)
+        device = require_runnable(manifest)
         used = None if device.unified_memory else free_before - device.free_bytes or None
-        stopwatch.prefill(workload.context)
         breakdowns = [_breakdown(stopwatch, manifest, workload, rows, bandwidth) for rows in config.bench.kernel_rows]
     theirs = time_llama_cpp(timer, model.path, workload, config) if timer else None
 
@@ -94,12 +94,6 @@ def _workload(config: Config) -> Workload:
     return Workload(rows, bench.context, bench.users, bench.warmup, bench.repeats)
 
 
-def _device(hardware: HardwareConfig) -> Device:
-    if device := device_for(hardware):
-        return device
-    raise LuceError(f"cannot time {hardware.name}: no {hardware.backend.upper()} GPU found; leave out hardware=")
-
-
 def _bandwidth(hardware: HardwareConfig) -> Bandwidth | None:
     if hardware.bandwidth_gbs:
         return Bandwidth(gbs=hardware.bandwidth_gbs, source="rated")
@@ -143,6 +137,7 @@ def _step(
 def _breakdown(
     stopwatch: Stopwatch, manifest: Manifest, workload: Workload, rows: int, bandwidth: Bandwidth | None
 ) -> Breakdown:
+    stopwatch.prefill(workload.context)
     kernels = [
         KernelTime(
             **kernel.model_dump(),

@@ -67,7 +67,7 @@ class Document:
         depth = 0
         for event in yaml.parse(source, yaml.SafeLoader):
             depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
-            line = event.start_mark.line + 1
+            line = event.start_mark.line + 1 if event.start_mark else 1
             if depth > MAX_DEPTH:
                 raise self._fault(line, "the entries are nested too deeply")
             if isinstance(event, yaml.AliasEvent):

@@ -6,7 +6,7 @@ import re
 from datetime import datetime
 from math import exp, log
 from pathlib import Path
-from typing import Literal
+from typing import Final, Literal
 
 import yaml
 from pydantic import BaseModel, PositiveFloat, TypeAdapter
@@ -20,7 +20,7 @@ from luce.storage import home, replacing
 from luce.tune.documents import Document
 from luce.tune.values import Values, require_tunable
 
-PROFILE_VERSION = 1
+PROFILE_VERSION: Final = 1
 # `profile=none` asks for the defaults.
 NO_PROFILE = "none"
 

@@ -3,7 +3,7 @@
 cmake_minimum_required(VERSION 3.24)
 project(llama_timer CXX)
 
-load_cache("${LLAMA_BUILD}" READ_WITH_PREFIX THEIR_ llama.cpp_SOURCE_DIR
+load_cache("${LLAMA_BUILD}" READ_WITH_PREFIX THEIR_ llama.cpp_SOURCE_DIR llama.cpp_BINARY_DIR
            BUILD_SHARED_LIBS CMAKE_CUDA_COMPILER GGML_CUDA GGML_CUDA_NO_VMM GGML_OPENMP_ENABLED NCCL_LIBRARY)
 # A tree that was moved after its build still has the old place in its cache.
 find_path(source include/llama.h PATHS "${LLAMA_BUILD}/.." "${THEIR_llama.cpp_SOURCE_DIR}" NO_DEFAULT_PATH REQUIRED)
@@ -20,8 +20,9 @@ if(THEIR_BUILD_SHARED_LIBS)
 endif()
 
 # Archives do not record what they need, so this repeats llama.cpp's own link line for the CPU and CUDA.
-set(ggml "${LLAMA_BUILD}/ggml/src")
-target_link_libraries(llama-timer PRIVATE "${LLAMA_BUILD}/src/libllama.a" "${ggml}/libggml.a" "${ggml}/libggml-cpu.a")
+find_path(built src/libllama.a PATHS "${LLAMA_BUILD}" "${THEIR_llama.cpp_BINARY_DIR}" NO_DEFAULT_PATH REQUIRED)
+set(ggml "${built}/ggml/src")
+target_link_libraries(llama-timer PRIVATE "${built}/src/libllama.a" "${ggml}/libggml.a" "${ggml}/libggml-cpu.a")
 if(THEIR_GGML_CUDA)
     cmake_path(GET THEIR_CMAKE_CUDA_COMPILER PARENT_PATH CUDAToolkit_ROOT)
     find_package(CUDAToolkit REQUIRED)

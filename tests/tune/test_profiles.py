@@ -1,0 +1,165 @@
+"""Which profile a command takes, and what it says of one that it cannot take."""
+
+import re
+
+import pytest
+
+from luce.bench.host import host_for
+from luce.conf.compose import load_config
+from luce.errors import LuceError
+from luce.models.sources import header_for
+from luce.tune.profiles import resolve_config
+from luce.tune.record import (
+    Measurements,
+    ModelChoice,
+    Profile,
+    Speed,
+    digests_for,
+    profile_path,
+    read_profile,
+    write_profile,
+)
+from support.tiny import tiny_model
+
+DEFAULT_ROWS = 1024
+MODEL = ["model=smollm2-135m", "model.synthetic=true", "hardware=cpu"]
+
+
+def save(name, rows=96, *, ms=1.0, model="smollm2-135m", hardware="cpu", host=None, digests=None):
+    choice = ModelChoice(choice=model, settings={"model.synthetic": True})
+    config = load_config([f"model={model}", "model.synthetic=true", f"hardware={hardware}"])
+    speed = Speed(one_row_ms=ms, few_rows_ms=2 * ms, prefill_tokens_per_second=1000 / ms)
+    conditions = {"date": "2026-01-02T03:04:05Z", "random_weights": True, "context": 64, "few_rows": 8, "trials": 3}
+    profile = Profile(
+        version=1,
+        model=choice,
+        values={"batch.rows": rows, "batch.tree_rows": 7},
+        measurements=Measurements(**conditions, defaults=speed, tuned=speed, beat_defaults=False),
+        host=host_for(config.hardware).model_copy(update=host),
+        digests=digests_for(header_for(config.model)).model_copy(update=digests),
+    )
+    return write_profile(name, profile)
+
+
+def place_of(text, path):
+    lines = path.read_text(errors="replace").splitlines()
+    return f"{path}:{next(number for number, line in enumerate(lines, 1) if text in line)}:"
+
+
+def test_without_profiles_the_defaults_are_used(capsys):
+    config = resolve_config(MODEL)
+    assert (config.profile, config.batch.rows) == (None, DEFAULT_ROWS)
+    assert "default settings" in capsys.readouterr().err
+
+
+def test_a_name_alone_brings_back_the_model_and_its_values(tmp_path, capsys):
+    folder = tmp_path / "mes modèles [1] a=b"
+    folder.mkdir()
+    model = tiny_model(folder, "llama")
+    save("été", model=str(model.path))
+    config = resolve_config(["profile=été", "hardware=cpu"])
+    assert (config.model.source, config.model.synthetic) == (str(model.path), True)
+    assert (config.profile, config.batch.rows) == ("été", 96)
+    assert capsys.readouterr().err == f"Using profile 'été' with {model.path.stem}.\n"
+
+
+@pytest.mark.parametrize("choice", [["profile=mine", "hardware=cpu"], MODEL])
+def test_the_command_line_wins(choice):
+    save("mine")
+    config = resolve_config(["batch.rows=128", *choice])
+    assert (config.batch.rows, config.batch.tree_rows) == (128, 7)
+
+
+def test_another_model_on_the_command_line_wins_and_is_reported(tmp_path, capsys):
+    path, model = save("mine"), tiny_model(tmp_path, "llama")
+    config = resolve_config(["profile=mine", f"model={model.path}", "hardware=cpu"])
+    assert (config.model.source, config.model.synthetic) == (str(model.path), False)
+    assert f"{place_of('tensors:', path)} profile 'mine' was tuned for another model" in capsys.readouterr().err
+
+
+def test_the_best_is_the_fastest_fresh_one_for_this_machine_and_model(capsys):
+    save("a-slow", 100, ms=3.0)
+    save("fast", 101, ms=2.0)
+    save("stale", 102, ms=1.0, digests={"templates": "0"})
+    save("other-model", 103, ms=0.1, model="smollm2-360m")
+    save("other-machine", 104, ms=0.1, host={"device": "Another CPU"})
+    config = resolve_config(MODEL)
+    assert (config.profile, config.batch.rows) == ("fast", 101)
+    assert "'fast'" in capsys.readouterr().err
+    assert resolve_config([*MODEL, "profile=none"]).batch.rows == DEFAULT_ROWS
+
+
+def test_a_foreign_profile_gives_its_model_but_not_its_values(capsys):
+    path = save("theirs", hardware="rtx3090")
+    config = resolve_config(["profile=theirs", "hardware=cpu"])
+    assert (config.model.name, config.profile, config.batch.rows) == ("smollm2-135m", None, DEFAULT_ROWS)
+    assert f"{place_of('host:', path)} profile 'theirs' was tuned on" in capsys.readouterr().err
+    assert resolve_config(["profile=theirs", "hardware=rtx3090"]).batch.rows == 96
+
+
+def test_a_stale_profile_is_used_and_reported(capsys):
+    path = save("old", digests={"templates": "0"})
+    assert resolve_config(["profile=old", "hardware=cpu"]).batch.rows == 96
+    assert f"{place_of('templates:', path)} profile 'old' was tuned for other kernel" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "cause"),
+    [
+        ("version: 1", "version: 2", "upgrade luce"),
+        ("  batch.rows: 96", "  batch.rws: 96", "did you mean 'batch.rows'"),
+        ("  batch.rows: 96", "  batch.rows: many", "batch.rows cannot be 'many'"),
+        ("  batch.rows: 96", "  batch.rows: -4", "batch.rows cannot be -4"),
+        ("  batch.rows: 96", "  batch.rows: [96]", "batch.rows"),
+        ("  batch.rows: 96", "\tbatch.rows: 96", "cannot start any token"),
+        ("  batch.tree_rows: 7", "  batch.rows: 97", "given twice"),
+        ("  batch.rows: 96", "  batch.rows: ${batch.outputs}", "values only"),
+        ("  batch.rows: 96", "  _target_: builtins.print", "values only"),
+        ("  batch.rows: 96", "  batch.rows: !!python/name:builtins.print ''", "constructor"),
+        ("  batch.rows: 96", "  toolchain.cxx_compiler: g++", "give it on the command line"),
+        ("    model.synthetic: true", "    serve.port: 80", "not a model's setting"),
+        ("  trials: 3", "  trials: some", "measurements.trials"),
+    ],
+)
+def test_a_damaged_profile_is_reported_by_line(old, new, cause, capsys):
+    path = save("mine")
+    path.write_text(path.read_text().replace(old, new))
+    message = f"{re.escape(place_of(new, path))} .*{re.escape(cause)}"
+    with pytest.raises(LuceError, match=f"^{message}"):
+        resolve_config(["profile=mine", "hardware=cpu"])
+    assert resolve_config(MODEL).batch.rows == DEFAULT_ROWS
+    assert re.search(f"Passing over {message}", capsys.readouterr().err)
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [lambda _: b"", lambda text: text[: len(text) // 2], lambda text: b"# \xe9t\xe9\n" + text, lambda _: b"[" * 999],
+)
+def test_a_file_that_is_no_profile_is_reported(damage):
+    path = save("mine")
+    path.write_bytes(damage(path.read_bytes()))
+    with pytest.raises(LuceError, match=rf"^{re.escape(str(path))}:\d+: .*`luce tune profile=mine`"):
+        resolve_config(["profile=mine"])
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_profile_saved_by_an_editor_reads_like_a_clean_one(encoding):
+    path = save("mine", host={"system": "Système"})
+    clean, _ = read_profile(path)
+    edited = "# réglé à la main\n" + path.read_text(encoding="utf-8").replace("\n", "  \r\n\r\n").rstrip()
+    path.write_bytes(edited.encode(encoding))
+    assert read_profile(path)[0] == clean
+
+
+@pytest.mark.parametrize("name", ["../up", "a/b", "/absolute", ".hidden", "two words", "x" * 61, "line\n", "none"])
+def test_a_name_is_never_a_path(name):
+    with pytest.raises(LuceError, match="cannot name a profile"):
+        profile_path(name)
+
+
+def test_a_missing_profile_suggests_the_nearest():
+    with pytest.raises(LuceError, match="luce tune model=NAME profile=codng"):
+        resolve_config(["profile=codng"])
+    save("coding")
+    with pytest.raises(LuceError, match="did you mean 'coding'"):
+        resolve_config(["profile=codng"])

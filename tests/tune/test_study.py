@@ -1,0 +1,146 @@
+"""The space, the study's proposals, and the race, with no build."""
+
+from dataclasses import replace
+from itertools import product
+
+import numpy as np
+import pytest
+
+from luce.bench import host
+from luce.conf.compose import load_config
+from luce.conf.detect.device import Device
+from luce.conf.hardware_schema import Backend
+from luce.conf.tune_schema import ObjectiveWeights, TuneConfig
+from luce.errors import LuceError
+from luce.tune.race import race
+from luce.tune.record import Speed
+from luce.tune.space import Space, load_space
+from luce.tune.study import Outcome, Verdict, open_study
+from luce.tune.trial import Evidence
+from luce.tune.tuner import require_present
+
+SPACE = Space({"a": [2, 1, 4], "b": [False, True], "c": ["x", "y"]})
+
+
+def speed(ms):
+    return Speed(one_row_ms=ms, few_rows_ms=ms, prefill_tokens_per_second=1e3 / ms)
+
+
+def timed(values):
+    return Outcome(Verdict.timed, "", score=values["a"] + values["b"] + (values["c"] == "x"))
+
+
+@pytest.mark.parametrize("hardware", ["cpu", "rtx3090"])
+def test_the_shipped_spaces_offer_valid_choices(hardware):
+    space = load_space(load_config([f"hardware={hardware}"]))
+    assert space.choices
+    assert all(len(choices) > 1 for choices in space.choices.values())
+
+
+def test_a_space_starts_from_the_configs_own_values(tmp_path):
+    path = tmp_path / "space.yaml"
+    path.write_bytes("\ufeff# à essayer\r\nbatch.rows: [64, '128', 64]\r\n\r\nbatch.outputs: [8, 16]".encode())
+    space = load_space(load_config([f"tune.space={path}", "batch.rows=100", "batch.outputs=16"]))
+    assert space.choices == {"batch.rows": [100, 64, 128], "batch.outputs": [16, 8]}
+
+
+@pytest.mark.parametrize("line", ["batch.rws: [1]", "batch.rows: []", "batch.rows: 4", "batch.rows: [4, wide]"])
+def test_a_fault_in_a_space_is_reported_by_line(tmp_path, line):
+    path = tmp_path / "space.yaml"
+    path.write_text(f"batch.outputs: [8]\n{line}\n")
+    with pytest.raises(LuceError, match=r"space\.yaml:2: .*batch\.rows"):
+        load_space(load_config([f"tune.space={path}"]))
+
+
+def test_a_study_proposes_the_defaults_then_every_other_point_once():
+    proposed = []
+    with open_study(None, SPACE, "conditions") as study:
+        while trial := study.propose():
+            proposed.append(tuple(trial.params[key] for key in "abc"))
+            study.record(trial, timed(trial.params))
+        assert study.best() == {"a": 1, "b": False, "c": "y"}
+    assert proposed[0] == (2, False, "x")
+    assert sorted(proposed) == sorted(product(*SPACE.choices.values()))
+
+
+def test_a_study_resumes_only_under_the_same_conditions(tmp_path, monkeypatch):
+    monkeypatch.setenv("LUCE_HOME", str(tmp_path / "chez moi? 100%41 #é"))
+    with open_study(None, SPACE, "one card") as study:
+        trial = study.propose()
+        study.record(trial, timed(trial.params))
+        study.propose()
+    with open_study(None, SPACE, "one card") as study:
+        assert study.spent() == 1
+        assert (tmp_path / "chez moi? 100%41 #é" / "studies" / f"{study.name}.db").exists()
+        while trial := study.propose():
+            study.record(trial, timed(trial.params))
+        assert study.spent() == 12
+    with open_study(None, SPACE, "another card") as study:
+        assert study.spent() == 0
+
+
+def test_two_searches_do_not_run_at_once():
+    with open_study(None, SPACE, 1), pytest.raises(LuceError, match="another `luce tune`"), open_study(None, SPACE, 2):
+        pass
+
+
+def test_a_damaged_study_and_a_bad_url_are_reported(luce_home):
+    with open_study(None, SPACE, 1) as study:
+        name = study.name
+    path = luce_home / "studies" / f"{name}.db"
+    path.unlink()
+    path.write_text("not a database " * 100)
+    with pytest.raises(LuceError, match="delete it"), open_study(None, SPACE, 1):
+        pass
+    with pytest.raises(LuceError, match=r"tune\.storage"), open_study("study.db", SPACE, 1):
+        pass
+
+
+def test_the_score_follows_the_weights():
+    times = Speed(one_row_ms=2, few_rows_ms=8, prefill_tokens_per_second=2000)
+    assert times.score(ObjectiveWeights(3, 3, 0)) == pytest.approx(4)
+    assert times.score(ObjectiveWeights(0, 0, 1)) == pytest.approx(0.5)
+
+
+@pytest.mark.parametrize(
+    ("defaults", "challenger", "won"),
+    [
+        ([10, 10.2, 9.9, 10.1], [9.5, 9.6, 9.4, 9.7], True),
+        ([10, 10.2, 9.0, 10.1], [9.5, 9.6, 9.4, 9.7], False),  # within the noise
+        ([10, 10, 10, 10], [9.95, 9.95, 9.95, 9.95], False),  # below tune.min_gain
+        ([10, 10, 10, 10], [11, 11, 11, 11], False),
+    ],
+)
+def test_a_challenger_wins_only_beyond_the_noise(defaults, challenger, won):
+    result = race(map(speed, defaults).__next__, map(speed, challenger).__next__, TuneConfig())
+    assert result.won is won
+    assert result.challenger.one_row_ms == pytest.approx(np.median(challenger))
+
+
+def test_a_machine_that_speeds_up_does_not_hand_over_the_race():
+    clock = map(speed, range(20, 0, -1)).__next__
+    assert not race(clock, clock, TuneConfig()).won
+
+
+def test_one_bad_row_or_token_is_a_fault():
+    logits = np.random.default_rng(0).normal(size=(18, 500)).astype(np.float32)
+    reference = Evidence(speed(1), logits, logits.argmax(axis=1).tolist())
+    assert replace(reference, logits=logits * 1.01).fault(reference, 0.05) is None
+    for bad_row, cause in ((logits[5] * 1.1, "off by 10"), (np.nan, "not finite")):
+        spoilt = logits.copy()
+        spoilt[5] = bad_row
+        assert cause in replace(reference, logits=spoilt).fault(reference, 0.05)
+    assert "greedy" in replace(reference, sampled=[0] * 18).fault(reference, 0.05)
+
+
+@pytest.mark.parametrize(
+    ("card", "found"),
+    [(None, "no CUDA GPU"), (("NVIDIA H100", "sm_90"), "H100"), (("NVIDIA GeForce RTX 3060", "sm_86"), "3060")],
+)
+def test_hardware_that_is_not_present_is_refused(monkeypatch, card, found):
+    hardware = load_config(["hardware=rtx3090"]).hardware
+    monkeypatch.setattr(host.detect, "devices", lambda _: [Device(Backend.cuda, *card, 82, 1, 1)] if card else [])
+    with pytest.raises(LuceError, match=f"cannot tune for rtx3090.*{found}"):
+        require_present(hardware)
+    card = ("NVIDIA GeForce RTX 3090", "sm_86")
+    require_present(hardware)

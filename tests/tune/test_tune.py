@@ -1,0 +1,135 @@
+"""`luce tune` from end to end, on a tiny model."""
+
+import json
+import re
+import subprocess
+import sys
+from dataclasses import replace
+
+import pytest
+
+from luce.cli.main import main
+from luce.codegen.generate import generate
+from luce.errors import LuceError
+from luce.tune import candidates, search
+from luce.tune.profiles import resolve_config
+from support.tiny import tiny_model
+
+FORWARD = "model->backend->forward(*batch, tokens);"
+# The planted kernels are chosen by the thread count at run time, so that one build holds them all.
+SLOW, FAST, WRONG, CRASHES, HANGS, REFUSED, SLOWER = range(1, 8)
+PLANTED = f"""
+    int variant = model->options.threads;
+    if (variant == {SLOW} || variant == {SLOWER}) usleep(variant == {SLOW} ? 30000 : 90000);
+    if (variant == {CRASHES}) abort();
+    if (variant == {HANGS}) sleep(600);
+    if (variant != {WRONG} || batch->sequences[0].cached == 0) {FORWARD}
+"""
+
+
+@pytest.fixture
+def settings(tmp_path):
+    """The words of a quick search through `space`."""
+    model = tiny_model(tmp_path, "llama", types="Q8_0", layers=1)
+    quick = ["hardware=cpu", "hardware.units=1", "tune.context=8", "tune.few_rows=4", "tune.repeats=3"]
+
+    def words(space):
+        (tmp_path / "space.yaml").write_text(json.dumps(space))
+        return ["tune", f"model={model.path}", f"tune.space={tmp_path / 'space.yaml'}", "tune.race_rounds=2", *quick]
+
+    return words
+
+
+@pytest.fixture
+def planted(monkeypatch):
+    def plant(network, config):
+        if config.hardware.units == REFUSED:
+            raise LuceError("too much shared memory; use less")
+        project = generate(network, config)
+        api = project.files["common/api.cpp"]
+        assert FORWARD in api
+        api = "#include <stdlib.h>\n#include <unistd.h>\n" + api.replace(FORWARD, PLANTED)
+        api = api.replace("open_backend(*options)", "open_backend({options->pages, options->slots, 1, 0})")
+        return replace(project, files={**project.files, "common/api.cpp": api})
+
+    monkeypatch.setattr(candidates, "generate", plant)
+
+
+def tuned(capsys, words):
+    status = main([*words, "--json"])
+    out, err = capsys.readouterr()
+    assert status == 0, err
+    return json.loads(out), err
+
+
+def test_the_fastest_right_candidate_is_saved_and_then_used(settings, planted, capsys):
+    words = settings({"hardware.units": [WRONG, CRASHES, FAST, HANGS, REFUSED]})
+    result, log = tuned(capsys, [*words, "profile=coding", "tune.trial_seconds=4", "batch.tree_rows=32"])
+    assert result["verdicts"] == {"timed": 2, "wrong": 1, "failed": 2, "refused": 1}
+    assert f"(hardware.units={WRONG}): is wrong" in log
+    assert f"(hardware.units={CRASHES}): crashed" in log
+    assert f"(hardware.units={HANGS}): took more than" in log
+    assert result["values"] == {"hardware.units": FAST, "batch.tree_rows": 32}
+    assert result["measurements"]["beat_defaults"]
+    assert result["measurements"]["random_weights"]
+
+    model = words[1]
+    for overrides in (["profile=coding"], [model]):
+        config = resolve_config([*overrides, "hardware=cpu"])
+        assert (config.profile, f"model={config.model.source}", config.hardware.units) == ("coding", model, FAST)
+    bench, _ = tuned(capsys, ["bench", "speed", "profile=coding", "hardware=cpu", "bench.rows=1", "bench.context=8"])
+    assert (bench["profile"], bench["host"]["units"]) == ("coding", FAST)
+
+
+def test_the_defaults_are_saved_when_nothing_beats_them(settings, planted, capsys):
+    result, _ = tuned(capsys, settings({"hardware.units": [SLOWER]}))
+    assert result["values"] == {"hardware.units": SLOW}
+    assert (result["measurements"]["beat_defaults"], result["speedup"]) == (False, 1)
+    assert resolve_config([f"profile={result['name']}", "hardware=cpu"]).hardware.units == SLOW
+
+
+def test_a_winner_that_loses_the_race_is_not_saved(settings, planted, capsys):
+    result, log = tuned(capsys, [*settings({"hardware.units": [FAST]}), "tune.min_gain=1000000"])
+    assert "Racing" in log
+    assert result["values"] == {"hardware.units": SLOW}
+
+
+@pytest.mark.parametrize("ahead", [0, 3])
+def test_candidates_with_the_same_source_cost_no_trial(settings, monkeypatch, capsys, ahead):
+    runs = []
+    run_trial = candidates.run_trial
+    monkeypatch.setattr(candidates, "run_trial", lambda *job: runs.append(job) or run_trial(*job))
+    monkeypatch.setattr(search, "builds_ahead", lambda config: ahead)
+    # No CPU kernel reads a GPU kernel's parameter.
+    result, _ = tuned(capsys, settings({"kernels.gpu.few_stages": [2, 3, 4]}))
+    assert result["verdicts"] == {"timed": 1, "same": 2}
+    assert len(runs) == 1
+
+
+def test_a_killed_study_resumes_with_its_finished_trials(settings, capsys):
+    words = [*settings({"kv.auto_context": [100, 200, 300, 400, 500]}), "tune.trials=4"]
+    command = [sys.executable, "-c", "from luce.cli.main import main; main()", *words]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+        finished = next(line for line in process.stderr if line.startswith("Trial 2"))
+        process.kill()
+    result, log = tuned(capsys, words)
+    assert "holds 2 of tune.trials=4" in log
+    assert re.findall(r"Trial (\d)", log) == ["3", "4"]
+    assert re.search(r"\(.*?\): ", finished)[0] not in log
+    assert result["verdicts"] == {"timed": 4}
+
+
+@pytest.mark.parametrize(
+    ("word", "cause"),
+    [
+        ("profile=../escape", "cannot name a profile"),
+        ("tune.few_rows=65", "batch.outputs"),
+        ("tune.trials=0", "tune.trials"),
+        ("tune.space=missing.yaml", "cannot read"),
+        (f"hardware.units={CRASHES}", "default settings crashed"),
+    ],
+)
+def test_a_fault_is_one_line_and_saves_nothing(settings, planted, capsys, luce_home, word, cause):
+    assert main([*settings({"batch.rows": [64]}), word]) == 1
+    assert cause in capsys.readouterr().err.splitlines()[-1]
+    assert not list(luce_home.glob("profiles/*"))
