@@ -9,7 +9,7 @@ from pathlib import Path
 from filelock import FileLock
 
 from luce.build.cache import cache_path
-from luce.build.driver import LIBRARY, LOG, ToolFailed, cmake_lists, compile_library
+from luce.build.driver import LIBRARY, LOG, ToolFailed, compile_library, source_files
 from luce.build.resources import read_report, with_planned
 from luce.build.runnable import is_for_this_machine
 from luce.build.toolchain import Toolchain, find_toolchain
@@ -47,7 +47,7 @@ def build(project: Project, config: Config) -> Build:
     """Threads and processes may build at once. Those that want the same build wait for the first."""
     _require_within_limits(project.manifest, config.hardware)
     toolchain = find_toolchain(config.hardware, config.toolchain)
-    files = {**project.files, "CMakeLists.txt": cmake_lists(project, toolchain)}
+    files = source_files(project, toolchain)
     directory = cache_path("libraries", sorted(files.items()), project.manifest.model_dump_json(), toolchain)
     if not _is_complete(directory):
         directory.parent.mkdir(parents=True, exist_ok=True)

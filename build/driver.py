@@ -37,14 +37,17 @@ class ToolFailed(Exception):
     """CMake or a compiler failed. The message is the line of its output that best says why."""
 
 
-def cmake_lists(project: Project, toolchain: Toolchain) -> str:
+def source_files(project: Project, toolchain: Toolchain) -> dict[str, str]:
+    """The project's files, with those that it needs in order to be built."""
     units = sorted(path for path in project.files if path.endswith((".cpp", ".cu")))
-    return jinja2.Template(_TEMPLATE, trim_blocks=True, keep_trailing_newline=True).render(
+    lists = jinja2.Template(_TEMPLATE, trim_blocks=True, keep_trailing_newline=True).render(
         units=units,
         language=toolchain.language,
         languages=sorted({"CXX", toolchain.language}),
         flags=(*project.flags, *REPORT_FLAGS[toolchain.language]),
+        prelude=toolchain.prelude,
     )
+    return {**project.files, "CMakeLists.txt": lists} | ({"prelude.h": toolchain.prelude} if toolchain.prelude else {})
 
 
 def compile_library(project: Project, toolchain: Toolchain, source: Path, work: Path) -> str:

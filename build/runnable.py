@@ -29,9 +29,7 @@ def require_runnable(manifest: Manifest, toolkit: str | None = None, *, device: 
         if toolkit and (problem := driver_problem(found, toolkit, through_ptx=through_ptx)):
             raise LuceError(problem)
         if through_ptx:
-            notice_once(
-                f"Running the {manifest.arch} build on {found.name} through PTX, which the driver compiles first."
-            )
+            notice_once(f"{found.name} runs the {manifest.arch} build through PTX; its first load is slow.")
     return found
 
 

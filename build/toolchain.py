@@ -24,6 +24,8 @@ _ROCM_PLACES = ("opt/rocm/llvm/bin/clang++", "opt/rocm/lib/llvm/bin/clang++", "o
 _DEBIAN_CLANG = ("usr/bin/clang++-2[0-9]", "usr/bin/clang++-19")
 _BITCODE_PLACES = ("amdgcn/bitcode", "lib/amdgcn/bitcode", "lib/llvm*/lib/clang/*/**/amdgcn/bitcode")
 
+_HIP5_FENCE = Path(__file__).with_name("hip5_fence.h")
+
 _CUDA_EXTRA = "run `pip install '.[cuda]'` in luce's folder"
 _OR_CPU = "or run on the CPU with hardware=cpu"
 
@@ -54,6 +56,8 @@ class Toolchain:
     architecture: str | None = None
     # The CUDA or HIP release.
     toolkit: str | None = None
+    # The text of a header that every kernel unit must start with.
+    prelude: str = ""
 
 
 def find_toolchain(hardware: HardwareConfig, paths: ToolchainConfig) -> Toolchain:
@@ -123,8 +127,14 @@ def _hip(hardware: HardwareConfig, paths: ToolchainConfig, cxx: Compiler) -> Too
             flags = (f"--rocm-path={rocm}", f"--rocm-device-lib-path={bitcode}")
             header = (rocm / "include/hip/hip_version.h").read_text()
             release = ".".join(re.findall(r"#define HIP_VERSION_(?:MAJOR|MINOR) (\d+)", header))
-            return Toolchain(cxx, "HIP", clang, flags, hardware.arch, release)
+            prelude = _HIP5_FENCE.read_text(encoding="utf-8") if _lacks_fence(rocm) else ""
+            return Toolchain(cxx, "HIP", clang, flags, hardware.arch, release, prelude)
     raise LuceError(f"{hardware.arch} needs ROCm, and luce {cause}; {remedy}")
+
+
+def _lacks_fence(rocm: Path) -> bool:
+    declarations = rocm / "include/hip/amd_detail/device_library_decls.h"
+    return declarations.exists() and "\n__atomic_work_item_fence(" in declarations.read_text()
 
 
 @cache

@@ -6,12 +6,12 @@ from dataclasses import asdict
 from luce.build.builder import Build, build
 from luce.cli.shared import add_json, add_overrides, print_json
 from luce.codegen.generate import generate
-from luce.conf.compose import load_config
 from luce.conf.detect.device import GIB
 from luce.conf.schema import Config
 from luce.engine.memory import MemoryPlan, plan_memory
 from luce.models.families import network_of
 from luce.models.sources import header_for
+from luce.tune.profiles import resolve_config
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -20,7 +20,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    config = load_config(args.overrides)
+    config = resolve_config(args.overrides)
     project = generate(network_of(header_for(config.model)), config)
     plan = plan_memory(project.manifest, config)
     plan.require_fit()

@@ -4,7 +4,7 @@ import re
 
 from luce.conf import detect, groups
 from luce.conf.detect.device import GIB, Device, sm_number
-from luce.conf.hardware_schema import Backend
+from luce.conf.hardware_schema import Backend, HardwareConfig
 from luce.conf.layers import Layer, checked
 from luce.progress import notice_once
 
@@ -14,9 +14,7 @@ def auto_hardware() -> groups.Choice:
     for backend in (Backend.cuda, Backend.hip):
         for gpu in detect.devices(backend)[:1]:
             if name := config_for(gpu):
-                choice = groups.choose("hardware", name)
-                choice.layers.append(figures_of(gpu))
-                return choice
+                return _fitted(gpu, name)
             notice_once(f"Passing over {gpu.name}: there is no hardware config for {gpu.arch}.")
     return named_hardware("cpu")
 
@@ -24,28 +22,41 @@ def auto_hardware() -> groups.Choice:
 def named_hardware(name: str) -> groups.Choice:
     choice = groups.choose("hardware", name)
     if choice.packaged == "cpu":
-        choice.layers.insert(0, figures_of(detect.devices(Backend.cpu)[0]))
+        choice.layers.insert(0, _figures_of(detect.devices(Backend.cpu)[0]))
     return choice
 
 
-def config_for(gpu: Device) -> str | None:
+def hardware_of(device: Device, name: str) -> HardwareConfig:
+    """The config `name`, with the device's figures."""
+    return checked(groups.compose(hardware=_fitted(device, name))).hardware
+
+
+def config_for(device: Device) -> str | None:
     """The product, else the architecture, else for NVIDIA the nearest older architecture."""
+    if device.backend is Backend.cpu:
+        return "cpu"
     names = groups.names("hardware")
     for name in sorted(names, key=lambda name: not groups.is_users("hardware", name)):
-        if any(re.search(rf"\b{re.escape(words)}\b", gpu.name) for words in groups.declared_device_names(name)):
+        if any(re.search(rf"\b{re.escape(words)}\b", device.name) for words in groups.declared_device_names(name)):
             product = checked(groups.compose(hardware=groups.choose("hardware", name))).hardware
             # The units tell an RTX 3090 from a 3090 Ti, and a desktop card from the laptop's of the same name.
-            if (product.arch, product.units) == (gpu.arch, gpu.units):
+            if (product.arch, product.units) == (device.arch, device.units):
                 return name
-    if gpu.arch in names:
-        return gpu.arch
-    if gpu.backend is Backend.cuda:
-        older = [name for name in names if re.fullmatch(r"sm_\d+", name) and sm_number(name) < sm_number(gpu.arch)]
+    if device.arch in names:
+        return device.arch
+    if device.backend is Backend.cuda:
+        older = [name for name in names if re.fullmatch(r"sm_\d+", name) and sm_number(name) < sm_number(device.arch)]
         return max(older, key=sm_number, default=None)
     return None
 
 
-def figures_of(device: Device) -> Layer:
+def _fitted(device: Device, name: str) -> groups.Choice:
+    choice = groups.choose("hardware", name)
+    choice.layers.append(_figures_of(device))
+    return choice
+
+
+def _figures_of(device: Device) -> Layer:
     figures = {
         "arch": device.arch,
         "units": device.units,

@@ -55,6 +55,21 @@ class ServeConfig:
     port: Annotated[int, Field(ge=0, le=65535)] = 8000
     api_key: str | None = None
     max_running: PositiveInt = 8
+    # Prompt tokens read between two tokens of the running streams. Fewer keeps streams smoother; more reads faster.
+    shared_prefill_rows: PositiveInt = 256
+    body_mib: PositiveInt = 16
+    heartbeat_seconds: Annotated[float, Field(ge=0.01, le=3600)] = 5.0
+    # An engine that spends longer on one step counts as stuck, and is restarted.
+    stall_seconds: Annotated[float, Field(ge=0.1, le=86400)] = 600.0
+
+
+@dataclass
+class GenerateConfig:
+    """For `luce run`, and for requests that name none of their own."""
+
+    max_tokens: PositiveInt = 32768
+    # Unset, each reply gets a random one.
+    seed: int | None = None
 
 
 @dataclass
@@ -66,6 +81,7 @@ class Config:
     kv: KvConfig = field(default_factory=KvConfig)
     toolchain: ToolchainConfig = field(default_factory=ToolchainConfig)
     serve: ServeConfig = field(default_factory=ServeConfig)
+    generate: GenerateConfig = field(default_factory=GenerateConfig)
     bench: BenchConfig = field(default_factory=BenchConfig)
     tune: TuneConfig = field(default_factory=TuneConfig)
     profile: str | None = None

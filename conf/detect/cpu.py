@@ -46,7 +46,7 @@ def runnable_archs() -> list[str]:
 
 
 def usable_cores() -> int:
-    """Physical cores, since a second thread on a core gains no bandwidth, within the affinity and a container's quota."""
+    """Physical cores (a second thread on one gains no bandwidth), within the affinity and a container's quota."""
     limits = [psutil.cpu_count(logical=False) or os.cpu_count() or 1]
     if sys.platform == "linux":
         limits.append(len(os.sched_getaffinity(0)))

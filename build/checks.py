@@ -1,0 +1,147 @@
+"""What `luce check` finds out about this machine, each fault with its remedy."""
+
+import ctypes
+import os
+import platform
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from luce.build.builder import build
+from luce.build.runnable import driver_problem
+from luce.build.toolchain import find_toolchain
+from luce.codegen.manifest import Limits, Manifest, Sizes
+from luce.codegen.project import Project
+from luce.conf import detect
+from luce.conf.auto import config_for, hardware_of
+from luce.conf.detect.device import GIB, Device
+from luce.conf.hardware_schema import Backend
+from luce.conf.schema import Config, ToolchainConfig
+from luce.errors import LuceError
+
+ROOT = Path("/")
+_PCI_VENDORS = {Backend.cuda: "0x10de", Backend.hip: "0x1002"}
+_DRIVER_REMEDIES = {
+    Backend.cuda: "an NVIDIA card is fitted, but no driver answers; install driver 580 or newer, and see that "
+    "`nvidia-smi` lists the card and CUDA_VISIBLE_DEVICES does not hide it",
+    Backend.hip: "an AMD card is fitted, but no compute driver answers; install ROCm's amdgpu driver",
+}
+_PROBE = """\
+#ifdef __HIP__
+#include <hip/hip_runtime.h>
+#endif
+#if defined(__HIP__) || defined(__CUDACC__)
+__global__ void probe() { __syncthreads(); }
+#endif
+"""
+
+
+@dataclass(frozen=True)
+class Finding:
+    topic: str
+    # A `note` does not stop a back end from working; a `fail` does.
+    status: Literal["ok", "note", "fail"]
+    text: str
+    backend: Backend | None = None
+
+
+def examine(paths: ToolchainConfig) -> Iterator[Finding]:
+    for backend in Backend:
+        present = detect.devices(backend)
+        if present:
+            yield from _examine_device(present[0], paths)
+            for other in present[1:]:
+                yield Finding("gpu", "note", f"{other.name} is also fitted; luce uses the first GPU")
+        elif _PCI_VENDORS[backend] in _display_vendors():
+            yield Finding("driver", "fail", _DRIVER_REMEDIES[backend], backend)
+    if not detect.gpus():
+        yield Finding("gpu", "note", "none found; models run on the CPU, and `luce build` can still target a GPU")
+    yield _wsl()
+
+
+def working_backends(findings: list[Finding]) -> list[Backend]:
+    statuses = {backend: {f.status for f in findings if f.backend is backend} for backend in Backend}
+    return [backend for backend, found in statuses.items() if found and "fail" not in found]
+
+
+def _examine_device(device: Device, paths: ToolchainConfig) -> Iterator[Finding]:
+    backend = device.backend
+    topic, units = ("cpu", "cores") if backend is Backend.cpu else ("gpu", "units")
+    described = f"{device.name}, {device.arch}, {device.units} {units}"
+    name = config_for(device)
+    if name is None:
+        remedy = "add a hardware config for it, as docs/configuration.md shows"
+        yield Finding(topic, "fail", f"{described}: luce does not know this architecture; {remedy}", backend)
+        return
+    yield Finding(topic, "ok", f"{described}; hardware config {name}", backend)
+    yield _memory(device)
+
+    config = Config(hardware=hardware_of(device, name), toolchain=paths)
+    config.model.name = "a probe"
+    try:
+        toolchain = find_toolchain(config.hardware, paths)
+        _build_probe(config)
+    except LuceError as error:
+        yield Finding("toolchain", "fail", str(error), backend)
+        toolkit = None
+    else:
+        yield Finding("toolchain", "ok", f"{toolchain.compiler} builds for {device.arch}", backend)
+        toolkit = toolchain.toolkit
+    if backend is not Backend.cpu:
+        yield _driver(device, toolkit)
+
+
+def _build_probe(config: Config) -> None:
+    """Finding a compiler does not show that its headers, libraries and host compiler agree."""
+    hardware = config.hardware
+    manifest = Manifest(
+        backend=hardware.backend,
+        arch=hardware.arch,
+        vocab=0,
+        trained_context=0,
+        limits=Limits(rows=0, outputs=0, tree_rows=0, page_tokens=0),
+        sizes=Sizes(weights=0, scratch=0, kv_page=0, state_slot=0),
+        tensors=(),
+        kernels=(),
+    )
+    built = build(Project({"probe.cpp" if hardware.backend is Backend.cpu else "probe.cu": _PROBE}, manifest), config)
+    try:
+        ctypes.CDLL(str(built.library))
+    except OSError as error:
+        raise LuceError(f"a built library does not load: {error}; set LUCE_HOME to a disk that may run code") from None
+
+
+def _memory(device: Device) -> Finding:
+    text = f"{device.free_bytes / GIB:.1f} of {device.total_bytes / GIB:.1f} GiB free"
+    if device.free_bytes < device.total_bytes / 2:
+        return Finding("memory", "note", f"{text}; close the programs that hold the rest", device.backend)
+    return Finding("memory", "ok", text, device.backend)
+
+
+def _driver(gpu: Device, toolkit: str | None) -> Finding:
+    if gpu.backend is Backend.hip:
+        if os.access(ROOT / "dev/kfd", os.R_OK | os.W_OK):
+            return Finding("driver", "ok", f"amdgpu {gpu.driver or platform.release()}", gpu.backend)
+        remedy = "run `sudo usermod -aG render,video $USER` and log in again"
+        return Finding("driver", "fail", f"/dev/kfd cannot be opened; {remedy}", gpu.backend)
+    if toolkit and (problem := driver_problem(gpu, toolkit)):
+        return Finding("driver", "fail", problem, gpu.backend)
+    return Finding("driver", "ok", f"NVIDIA {gpu.driver or 'driver'}, for CUDA up to {gpu.driver_toolkit}", gpu.backend)
+
+
+def _display_vendors() -> set[str]:
+    """PCI class 03 is a display controller."""
+    cards = [path.parent for path in ROOT.glob("sys/bus/pci/devices/*/class") if path.read_text().startswith("0x03")]
+    return {(card / "vendor").read_text().strip() for card in cards}
+
+
+def _wsl() -> Finding:
+    kernel = platform.release()
+    if "microsoft" not in kernel.lower():
+        return Finding("wsl2", "ok", "not under WSL")
+    if "Microsoft" in kernel:  # only WSL1 spells it with a capital
+        return Finding("wsl2", "note", "WSL1 has no GPU; in Windows, run `wsl --set-version DISTRO 2`")
+    if not detect.gpus():
+        return Finding("wsl2", "note", "no GPU is passed in; install NVIDIA's driver in Windows, and none inside WSL")
+    return Finding("wsl2", "note", "keep models off /mnt/c, which is slow, and raise `memory` in .wslconfig if short")
