@@ -29,7 +29,7 @@ def require_runnable(manifest: Manifest, toolkit: str | None = None, *, device: 
         if toolkit and (problem := driver_problem(found, toolkit, through_ptx=through_ptx)):
             raise LuceError(problem)
         if through_ptx:
-            notice_once(f"{found.name} runs the {manifest.arch} build through PTX; its first load is slow.")
+            notice_once(f"{found.name} runs the {manifest.arch} build through PTX, which loads slowly at first.")
     return found
 
 
@@ -53,7 +53,7 @@ def _mismatch(manifest: Manifest, found: Device) -> str | None:
     arch = manifest.arch
     if manifest.backend is Backend.cpu:
         return None if arch in runnable_archs() else f"the build uses {arch} instructions, which this CPU lacks"
-    # Plain NVIDIA code also runs on later GPUs; AMD code, and NVIDIA's with a suffix as in sm_90a, does not.
+    # Plain NVIDIA code runs on later GPUs; AMD code, and NVIDIA's with a suffix as in sm_90a, does not.
     portable = manifest.backend is Backend.cuda and arch[-1].isdigit()
     if not (sm_number(arch) <= sm_number(found.arch) if portable else found.arch in (arch, arch[:-1])):
         return f"the build is for {arch}, which {found.name} ({found.arch}) cannot run"

@@ -6,6 +6,7 @@ from luce.conf import detect, groups
 from luce.conf.detect.device import GIB, Device, sm_number
 from luce.conf.hardware_schema import Backend, HardwareConfig
 from luce.conf.layers import Layer, checked
+from luce.errors import LuceError
 from luce.progress import notice_once
 
 
@@ -37,17 +38,25 @@ def config_for(device: Device) -> str | None:
         return "cpu"
     names = groups.names("hardware")
     for name in sorted(names, key=lambda name: not groups.is_users("hardware", name)):
-        if any(re.search(rf"\b{re.escape(words)}\b", device.name) for words in groups.declared_device_names(name)):
-            product = checked(groups.compose(hardware=groups.choose("hardware", name))).hardware
-            # The units tell an RTX 3090 from a 3090 Ti, and a desktop card from the laptop's of the same name.
-            if (product.arch, product.units) == (device.arch, device.units):
+        try:
+            if _is_product(device, name):
                 return name
+        except LuceError as error:
+            notice_once(f"Passing over {error}")
     if device.arch in names:
         return device.arch
     if device.backend is Backend.cuda:
         older = [name for name in names if re.fullmatch(r"sm_\d+", name) and sm_number(name) < sm_number(device.arch)]
         return max(older, key=sm_number, default=None)
     return None
+
+
+def _is_product(device: Device, name: str) -> bool:
+    if not any(re.search(rf"\b{re.escape(words)}\b", device.name) for words in groups.declared_device_names(name)):
+        return False
+    product = checked(groups.compose(hardware=groups.choose("hardware", name))).hardware
+    # The units tell an RTX 3090 from a 3090 Ti, and a desktop card from the laptop's of the same name.
+    return (product.arch, product.units) == (device.arch, device.units)
 
 
 def _fitted(device: Device, name: str) -> groups.Choice:

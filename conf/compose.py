@@ -3,7 +3,6 @@
 From the lowest layer up: the schema's defaults, the chosen model and hardware, the caller's layer, the overrides.
 """
 
-import difflib
 import os
 import re
 from collections.abc import Mapping, Sequence
@@ -76,7 +75,7 @@ def _choose_model(choice: str) -> groups.Choice:
     if choice in names or choice.lower().endswith(groups.YAML_SUFFIXES):
         return groups.choose("model", choice)
     if "/" not in choice and not choice.lower().endswith(".gguf"):
-        raise unknown("model", choice, difflib.get_close_matches(choice.lower(), names, n=1) or names)
+        raise unknown("model", choice, names)
     name = re.sub(r"(?i)(-\d{5}-of-\d{5})?\.gguf$", "", Path(choice).name)
     return groups.Choice(layers=[Layer({"model": {"name": name, "source": choice}})])
 

@@ -132,6 +132,8 @@ def read_yaml(path: Path) -> tuple[dict[str, Any], dict[str, str]]:
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         raise LuceError(f"{path}, line {line}: {error.problem}; mend the YAML there") from None
+    except ValueError as error:  # from text that looks like a date or a number, but is none
+        raise LuceError(f"{path}: {error}; put that value in quotes") from None
 
 
 def _origins(path: Path, mapping: yaml.MappingNode, prefix: str = "") -> Mapping[str, str]:

@@ -11,6 +11,7 @@ class LuceError(Exception):
 def unknown(kind: str, name: str, known: Iterable[str]) -> LuceError:
     """The error for a name that is not among `known`, with the nearest one or else all of them."""
     choices = sorted(known)
-    nearest = difflib.get_close_matches(name, choices, n=1)
-    remedy = f"did you mean {nearest[0]!r}?" if nearest else f"choose from {', '.join(choices)}"
+    by_lower = {choice.lower(): choice for choice in choices}
+    nearest = difflib.get_close_matches(name.lower(), by_lower, n=1)
+    remedy = f"did you mean {by_lower[nearest[0]]!r}?" if nearest else f"choose from {', '.join(choices)}"
     return LuceError(f"unknown {kind} {name!r}; {remedy}")
