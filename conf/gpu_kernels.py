@@ -1,8 +1,81 @@
 """Template parameters of the GPU kernels. A hardware config gives starting values; `luce tune` searches them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Annotated
+
+from pydantic import AfterValidator, Field, PositiveInt
+
+
+def _power_of_two(value: int) -> int:
+    if value.bit_count() != 1:
+        raise ValueError("it should be a power of two")
+    return value
+
+
+Warps = Annotated[int, Field(ge=1, le=32)]
+PowerOfTwo = Annotated[int, Field(ge=1), AfterValidator(_power_of_two)]
+
+
+@dataclass
+class FewRows:
+    """Products of up to 32 rows, where a warp takes 16 outputs and the plan spreads them over the whole chip."""
+
+    # A block with fewer warps is taken to be no faster, so the plan cuts the inputs into slices instead.
+    min_warps: Warps = 8
+    max_warps: Warps = 18
+    # The ring of stages. What is left of the hardware's shared memory lets other kernels overlap.
+    shared_kib: PositiveInt = 144
+    # Marks weights as read once, so that the cache keeps everything else.
+    evict_weights: bool = True
+    # Larger products keep the slices up to this many rows, to fill the chip and round the same.
+    sliced_rows: Annotated[int, Field(ge=32)] = 256
+
+
+@dataclass
+class ManyRows:
+    """Products of more rows. A block is tile_warps x row_warps warps, each with warp_tiles x 16 outputs of warp_rows."""
+
+    tile_warps: Warps = 4
+    row_warps: Warps = 2
+    warp_tiles: Annotated[int, Field(ge=1, le=4)] = 2
+    warp_rows: Annotated[int, Field(ge=16, multiple_of=16)] = 32
+    # At most; fewer where shared memory is short.
+    stages: PositiveInt = 3
+
+
+@dataclass
+class AttentionBlock:
+    """query_warps x 16 queries, each summed by dim_warps warps. Splitting a head saves registers and repeats work."""
+
+    query_warps: Warps = 4
+    dim_warps: Annotated[PowerOfTwo, Field(le=4)] = 2
+    stages: PositiveInt = 2
+
+
+@dataclass
+class AttentionKernels:
+    # How many blocks share the keys of one head, with up to 64 rows.
+    splits: Annotated[int, Field(ge=1, le=128)] = 16
+    few: AttentionBlock = field(default_factory=AttentionBlock)
+    many: AttentionBlock = field(default_factory=AttentionBlock)
+
+
+@dataclass
+class Recurrence:
+    """A lane holds an eighth of `columns` columns of a DeltaNet state. Tokens are staged `chunk` at a time."""
+
+    warps: PowerOfTwo = 4
+    columns: Annotated[PowerOfTwo, Field(le=4)] = 2
+    chunk: PowerOfTwo = 16
 
 
 @dataclass
 class GpuKernels:
-    few_stages: int = 4
+    few: FewRows = field(default_factory=FewRows)
+    many: ManyRows = field(default_factory=ManyRows)
+    attention: AttentionKernels = field(default_factory=AttentionKernels)
+    recurrence: Recurrence = field(default_factory=Recurrence)
+    # Warps in a block of the norm, of the draw of a token, and of the other small ops.
+    norm_warps: Warps = 10
+    draw_warps: Warps = 16
+    small_warps: Warps = 4

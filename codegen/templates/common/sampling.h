@@ -20,6 +20,9 @@ LUCE_INLINE uint64_t mass(float score, float best, float temperature) {
     return uint64_t(expf((score - best) / temperature) * 4294967296.f);
 }
 
+// The mass that top-p keeps at least.
+LUCE_INLINE uint64_t nucleus(uint64_t total, float top_p) { return uint64_t(ceil(double(top_p) * double(total))); }
+
 LUCE_INLINE uint64_t scramble(uint64_t x) {
     x = (x ^ x >> 30) * 0xbf58476d1ce4e5b9;
     x = (x ^ x >> 27) * 0x94d049bb133111eb;
@@ -32,4 +35,8 @@ LUCE_INLINE float gumbel(uint64_t seed, int position, int token) {
     // Floats are densest near zero, which is where the rare winning draws of unlikely tokens come from.
     float small = fminf((float(uint32_t(bits >> 32)) + 0.5f) / 4294967296.f, 0.99999994f);
     return -logf(-log1pf(-small));
+}
+
+LUCE_INLINE float perturbed(float score, float best, const luce_sampler& sampler, int position, int token) {
+    return (score - best) / sampler.temperature + gumbel(sampler.seed, position, token);
 }

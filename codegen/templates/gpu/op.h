@@ -13,6 +13,8 @@
 
 #include "model.h"
 
+constexpr int LOGITS_STRIDE = round_up(VOCAB, 8);
+
 struct Counts {
     int rows, outputs, sequences;
 };

@@ -15,7 +15,7 @@ struct Matrix {
 template <class Shape>
 struct Product {
     static constexpr int THREADS = 32 * Shape::WARPS, WARP_ROWS = Shape::WARP_GROUPS * Layout::GROUP;
-    static constexpr int BLOCK_ROWS = Shape::ROW_WARPS * WARP_ROWS;
+    static constexpr int BLOCK_ROWS = Shape::ROW_WARPS * WARP_ROWS, SHARED_BYTES = Shape::SHARED_BYTES;
     using Result = Partials<typename Shape::Result>;
 
     struct Operands {

@@ -1,0 +1,1 @@
+"""The GPU back ends: one set of templates for CUDA and HIP."""

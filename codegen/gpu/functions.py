@@ -1,0 +1,95 @@
+"""The GPU functions of each kernel but the products: the shape of their blocks, for each range of row counts."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from luce.codegen.gpu import specs
+from luce.codegen.gpu.layout import ATTENTION_KEYS, SPAN, SPLIT_ROWS, row_group
+from luce.codegen.plan import Kernel, ceil_div
+from luce.conf.gpu_kernels import AttentionBlock
+from luce.conf.schema import Config
+from luce.errors import LuceError
+
+ANY_ROWS = 2**31 - 1
+MOST_WARPS = 32
+# Of a multiprocessor, which deals its warps out to four quarters; a thread can name at most 255.
+REGISTERS = 65536
+# What a thread needs beside the sums and operands that a plan counts.
+SPARE_REGISTERS = 24
+
+
+@dataclass(frozen=True)
+class Function:
+    name: str
+    most_rows: int
+    warps: int
+    shared_bytes: int = 0
+    # Added to the kernel's spec.
+    constants: Mapping[str, object] = field(default_factory=dict)
+    # What each thread must hold in registers throughout, and the settings that decide the function's size.
+    held_registers: int = 0
+    settings: str = "kernels.gpu"
+
+    def require_fit(self, config: Config) -> None:
+        registers = min(255, REGISTERS // 4 // 32 // ceil_div(self.warps, 4))
+        for what, needed, most in [
+            ("warps", self.warps, MOST_WARPS),
+            ("bytes of shared memory", self.shared_bytes, 1024 * config.hardware.shared_kib),
+            ("registers a thread", self.held_registers + SPARE_REGISTERS, registers),
+        ]:
+            if needed > most:
+                raise LuceError(
+                    f"kernel {self.name} needs {needed} {what}, and {config.hardware.name} allows {most}; "
+                    f"choose smaller values under {self.settings}"
+                )
+
+
+def functions_of(kernel: Kernel, config: Config) -> list[Function]:
+    tuning = config.kernels.gpu
+    match kernel.spec:
+        case specs.Attention(heads=heads):
+            few = _attention(f"{kernel.name}_few", SPLIT_ROWS, heads, tuning.attention.few, config)
+            many = _attention(f"{kernel.name}_many", ANY_ROWS, heads, tuning.attention.many, config)
+            return [many] if few.constants == many.constants else [few, many]
+        case specs.Recur(shape=shape):
+            return [_recurrence(kernel.name, shape, config)]
+        case specs.Norm(width=width):
+            spans = ceil_div(width, SPAN)
+            return [Function(kernel.name, ANY_ROWS, min(tuning.norm_warps, spans), 4 * spans)]
+        case specs.Sampling() if kernel.template == "score":
+            return [Function(kernel.name, ANY_ROWS, tuning.small_warps, 8 * SPAN * tuning.small_warps)]
+        case specs.Sampling(tokens=tokens):
+            return [Function(kernel.name, ANY_ROWS, tuning.draw_warps, 2320 + 8 * ceil_div(tokens, SPAN))]
+    return [Function(kernel.name, ANY_ROWS, tuning.small_warps)]
+
+
+def _attention(name: str, most_rows: int, heads: specs.Heads, block: AttentionBlock, config: Config) -> Function:
+    stage = 2 * ATTENTION_KEYS * (2 * heads.head_dim + 16)
+    stages = max(1, min(block.stages, 1024 * config.hardware.shared_kib // stage))
+    # A warp's share of a head is whole pairs of groups, and a small head gains nothing from being shared.
+    least_share = max(2 * row_group(config.hardware.matrix), 64)
+    dim_warps = max(n for n in (1, 2, 4) if n == 1 or (n <= block.dim_warps and heads.head_dim % (n * least_share) == 0))
+    return Function(
+        name,
+        most_rows,
+        block.query_warps * dim_warps,
+        stages * stage,
+        {"query_warps": block.query_warps, "dim_warps": dim_warps, "stages": stages},
+        held_registers=heads.head_dim // 4 + heads.head_dim // dim_warps // 2,
+        settings="kernels.gpu.attention",
+    )
+
+
+def _recurrence(name: str, shape: specs.DeltaShape, config: Config) -> Function:
+    tuning = config.kernels.gpu.recurrence
+    warps = min(tuning.warps, shape.head_dim // (4 * tuning.columns))
+    token_floats = 2 * shape.head_dim + 4 * warps * tuning.columns + 4
+    return Function(
+        name,
+        ANY_ROWS,
+        warps,
+        2 * tuning.chunk * 4 * token_floats,
+        {"columns": tuning.columns, "chunk": tuning.chunk},
+        held_registers=(2 * tuning.columns + 1) * shape.head_dim // 8,
+        settings="kernels.gpu.recurrence",
+    )

@@ -1,0 +1,44 @@
+"""The sizes of the layouts in templates/gpu/tiles/, as far as the plan needs them to allocate memory."""
+
+from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
+
+from luce.codegen.formats import Encoding, encoding_for
+from luce.codegen.plan import ceil_div
+from luce.conf.hardware_schema import Matrix
+from luce.models.ops import Tensor
+
+SPAN = 256
+TILE_OUTPUTS = 16
+# Bytes of one step of one row of a product's inputs.
+INPUT_STRIDE = {Encoding.Q256: 304, Encoding.Q32: 336, Encoding.FLOAT: 272}
+ATTENTION_KEYS = 32
+# With up to this many rows, attention splits its keys the same way.
+SPLIT_ROWS = 64
+
+
+def row_group(matrix: Matrix) -> int:
+    """How many rows one matrix instruction takes."""
+    return 16 if matrix in (Matrix.wmma_rdna3, Matrix.wmma_rdna4) else 8
+
+
+def steps_per_span(encoding: Encoding) -> int:
+    return 2 if encoding is Encoding.FLOAT else 1
+
+
+def tile_bytes(kind: GGMLQuantizationType) -> int:
+    """One step of 16 outputs. Floats of every width are kept as halves."""
+    block, block_bytes = GGML_QUANT_SIZES[kind]
+    return TILE_OUTPUTS * (SPAN if block == 1 else SPAN // block * block_bytes)
+
+
+def span_bytes(kind: GGMLQuantizationType) -> int:
+    return tile_bytes(kind) * steps_per_span(encoding_for(kind))
+
+
+def packed_bytes(matrix: Tensor) -> int:
+    outputs, inputs = matrix.shape
+    return ceil_div(outputs, TILE_OUTPUTS) * ceil_div(inputs, SPAN) * span_bytes(matrix.type)
+
+
+def encoded_bytes(encoding: Encoding, width: int, rows: int) -> int:
+    return ceil_div(width, SPAN) * steps_per_span(encoding) * rows * INPUT_STRIDE[encoding]

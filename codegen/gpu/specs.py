@@ -1,0 +1,147 @@
+"""The constants that specialise each op of templates/gpu/ops/. A field `head_dim` is `HEAD_DIM` there."""
+
+from dataclasses import dataclass
+
+from gguf import GGMLQuantizationType
+
+
+@dataclass(frozen=True)
+class Partials:
+    """The result of a product, as tiles/partials.h lays it out."""
+
+    stride: int
+    slices: int
+    sliced_rows: int
+
+
+@dataclass(frozen=True)
+class Heads:
+    heads: int
+    kv_heads: int
+    head_dim: int
+    gated: bool
+
+    def __str__(self) -> str:
+        return f"{self.heads}/{self.kv_heads} heads of {self.head_dim}"
+
+
+@dataclass(frozen=True)
+class Splitting:
+    splits: int
+    split_rows: int
+
+
+@dataclass(frozen=True)
+class DeltaShape:
+    key_heads: int
+    value_heads: int
+    head_dim: int
+    taps: int
+
+    def __str__(self) -> str:
+        return f"{self.value_heads}/{self.key_heads} heads of {self.head_dim}"
+
+
+@dataclass(frozen=True)
+class Matrix:
+    format: GGMLQuantizationType
+    outputs: int
+
+
+@dataclass(frozen=True)
+class Product:
+    matrices: tuple[Matrix, ...]
+    inputs: int
+    result: Partials
+    on_outputs: bool
+
+    def __str__(self) -> str:
+        return f"{self.inputs} -> " + " + ".join(f"{m.outputs} {m.format.name}" for m in self.matrices)
+
+
+@dataclass(frozen=True)
+class Embed:
+    format: GGMLQuantizationType
+    tokens: int
+    width: int
+
+    def __str__(self) -> str:
+        return f"{self.width} {self.format.name}"
+
+
+@dataclass(frozen=True)
+class Norm:
+    width: int
+    eps: float
+    branch: Partials
+    on_outputs: bool
+
+    def __str__(self) -> str:
+        return str(self.width)
+
+
+@dataclass(frozen=True)
+class Swiglu:
+    width: int
+    source: Partials
+
+    def __str__(self) -> str:
+        return str(self.width)
+
+
+@dataclass(frozen=True)
+class OnHeads:
+    heads: Heads
+
+    def __str__(self) -> str:
+        return str(self.heads)
+
+
+@dataclass(frozen=True)
+class Rope(OnHeads):
+    source: Partials
+    dims: int
+    adjacent: bool
+    log2_base: float
+    eps: float
+
+
+@dataclass(frozen=True)
+class Attention(OnHeads):
+    splitting: Splitting
+    log2_scale: float
+
+
+@dataclass(frozen=True)
+class Merge(OnHeads):
+    splitting: Splitting
+    source: Partials
+
+
+@dataclass(frozen=True)
+class OnDelta:
+    shape: DeltaShape
+
+    def __str__(self) -> str:
+        return str(self.shape)
+
+
+@dataclass(frozen=True)
+class DeltaStage(OnDelta):
+    """The convolution before the recurrence, or the gate after it."""
+
+    source: Partials
+    eps: float
+
+
+@dataclass(frozen=True)
+class Recur(OnDelta):
+    commit: bool
+
+
+@dataclass(frozen=True)
+class Sampling:
+    tokens: int
+
+    def __str__(self) -> str:
+        return f"{self.tokens} tokens"

@@ -1,0 +1,168 @@
+// Flash attention over the paged cache, for chains and trees. It writes Splits (kv.h), which merge.h adds up.
+//
+// The queries of a sequence that share a KV head are numbered node * GROUPED + head. A block takes 16 of them for each
+// of its QUERY_WARPS, and one split of the keys, whose tiles pass through STAGES stages of shared memory. DIM_WARPS
+// warps work on the same queries: each finds all the weights, and sums its own part of the values' dimensions.
+#pragma once
+#include "gpu/tiles/kv.h"
+
+template <class Spec>
+struct Attention {
+    using Heads = typename Spec::Heads;
+    using Out = Splits<typename Spec::Splitting>;
+    static constexpr int DIM = Heads::HEAD_DIM, GROUPED = Heads::HEADS / Heads::KV_HEADS, KEYS = Out::KEYS;
+    static constexpr int QUERIES = 16 * Spec::QUERY_WARPS, WARP_DIM = DIM / Spec::DIM_WARPS;
+    static constexpr int THREADS = 32 * Spec::QUERY_WARPS * Spec::DIM_WARPS;
+    // The padding spreads eight keys over all banks.
+    static constexpr int STRIDE = 2 * DIM + 16, TILE_BYTES = KEYS * STRIDE, SHARED_BYTES = Spec::STAGES * 2 * TILE_BYTES;
+    static constexpr int GROUP = Layout::GROUP, SUMS = Layout::SUMS, OWN = Layout::OWN;
+
+    struct Operands {
+        Out out;
+        const uint16_t* queries;
+        KvCache<Heads> cache;
+    };
+
+    static LUCE_INLINE int items(const Counts& bound) {
+        int query_blocks = ceil_div(bound.rows * GROUPED, QUERIES) + bound.sequences - 1;
+        return query_blocks * Heads::KV_HEADS * Out::count(bound);
+    }
+
+    // The running softmax of a warp's 16 queries.
+    struct Softmax {
+        Pack<uint32_t, 4> queries[DIM / 16];
+        float values[WARP_DIM / GROUP][SUMS] = {};
+        float highest[OWN], total[OWN] = {};
+
+        template <class Visible>
+        DEVICE void add(const uint8_t* key_tile, const uint8_t* value_tile, bool masked, Visible visible) {
+            float scores[KEYS / GROUP][SUMS] = {};
+            UNROLL for (int step = 0; step < DIM / 16; step += 2) {
+                Rows rows[2] = {make_rows(queries[step]), make_rows(queries[step + 1])};
+                UNROLL for (int g = 0; g < KEYS / GROUP; g++) {
+                    Columns keys[2];
+                    load_columns(keys, key_tile + g * GROUP * STRIDE + 32 * step, STRIDE);
+                    UNROLL for (int n = 0; n < 2; n++) multiply_halves(scores[g], rows[n], keys[n]);
+                }
+            }
+            if (masked) {
+                UNROLL for (int g = 0; g < KEYS / GROUP; g++)
+                    UNROLL for (int i = 0; i < SUMS; i++)
+                        if (!visible(Layout::own_of_sum(i), g * GROUP + Layout::column_of_sum(i))) scores[g][i] = -INFINITY;
+            }
+            UNROLL for (int own = 0; own < OWN; own++) weigh(scores, own);
+            UNROLL for (int step = 0; step < KEYS / 16; step++) {
+                Pack<uint32_t, 4> words;
+                UNROLL for (int word = 0; word < 4; word++) {
+                    const float* pair = &scores[(8 * step + 2 * word) / SUMS][2 * word % SUMS];
+                    words[word] = pack_halves(pair[0], pair[1]);
+                }
+                Rows weights = make_rows(words);
+                UNROLL for (int g = 0; g < WARP_DIM / GROUP; g += 2) {
+                    Columns columns[2];
+                    load_transposed(columns, value_tile + 16 * step * STRIDE + 2 * g * GROUP, STRIDE);
+                    UNROLL for (int n = 0; n < 2; n++) multiply_halves(values[g + n], weights, columns[n]);
+                }
+            }
+        }
+
+        // Turns one query's scores into weights, and rescales what it has summed so far.
+        DEVICE void weigh(float (&scores)[KEYS / GROUP][SUMS], int own) {
+            float top = -INFINITY;
+            UNROLL for (int g = 0; g < KEYS / GROUP; g++)
+                UNROLL for (int i = 0; i < SUMS; i++)
+                    if (Layout::own_of_sum(i) == own) top = fmaxf(top, scores[g][i]);
+            top = fmaxf(highest[own], warp_max<Layout::ROW_LANES, Layout::ROW_STEP>(top) * Spec::LOG2_SCALE);
+            float shrink = exp2f(highest[own] - top), sum = 0;
+            UNROLL for (int i = 0; i < SUMS; i++) {
+                if (Layout::own_of_sum(i) != own) continue;
+                UNROLL for (int g = 0; g < KEYS / GROUP; g++) sum += scores[g][i] = exp2f(fmaf(scores[g][i], Spec::LOG2_SCALE, -top));
+                UNROLL for (int g = 0; g < WARP_DIM / GROUP; g++) values[g][i] *= shrink;
+            }
+            highest[own] = top;
+            total[own] = fmaf(total[own], shrink, sum);
+        }
+    };
+
+    template <class Wait>
+    static DEVICE void run(const Pass& pass, const Operands& operands, int item, Wait wait) {
+        int splits = Out::count(pass.bound), split = item % splits, kv_head = item / splits % Heads::KV_HEADS;
+        int block = item / splits / Heads::KV_HEADS, index = 0, sequences = pass.counts().sequences;
+        auto blocks_of = [&](int s) { return ceil_div(pass.sequences[s].rows * GROUPED, QUERIES); };
+        for (; index < sequences && block >= blocks_of(index); index++) block -= blocks_of(index);
+        if (index == sequences) return wait();
+        const luce_sequence& sequence = pass.sequences[index];
+        const int cached = sequence.cached, queries = sequence.rows * GROUPED, first_row = sequence.first_row;
+        const bool is_tree = sequence.log_row >= 0;
+        // The last queries have the most keys, so they go first.
+        int first_query = (blocks_of(index) - 1 - block) * QUERIES;
+        int keys = cached + (min(first_query + QUERIES, queries) - 1) / GROUPED + 1;
+        if (split * KEYS >= keys) return wait();
+        int turns = ceil_div(ceil_div(keys, KEYS) - split, splits);
+
+        auto first_key = [&](int turn) { return (turn * splits + split) * KEYS; };
+        auto stage = [&](int turn) { return shared_memory() + unsigned(turn) % Spec::STAGES * 2 * TILE_BYTES; };
+        auto fetch = [&](int turn) {
+            constexpr int PER_KEY = DIM / 8, CHUNKS = KEYS * PER_KEY;
+            if (turn < turns) {
+                UNROLL for (int side = 0; side < 2; side++) {
+                    const uint16_t* from = operands.cache.at(pass, sequence, side * Heads::KV_HEADS + kv_head, first_key(turn));
+                    UNROLL for (int first = 0; first < CHUNKS; first += THREADS) {
+                        int chunk = first + threadIdx.x;
+                        if (chunk < CHUNKS) copy_16<false>(stage(turn) + side * TILE_BYTES + chunk / PER_KEY * STRIDE + chunk % PER_KEY * 16, from + 8 * chunk);
+                    }
+                }
+            }
+            close_copies();
+        };
+        int fetched = 0;
+        for (; fetched < Spec::STAGES && first_key(fetched) + KEYS <= cached; fetched++) fetch(fetched);
+        wait();
+        for (; fetched < Spec::STAGES; fetched++) fetch(fetched);
+
+        int warp_query = first_query + warp_index() / Spec::DIM_WARPS * 16, first_dim = warp_index() % Spec::DIM_WARPS * WARP_DIM;
+        bool has_work = warp_query < queries;
+        int node[OWN], slot[OWN];
+        Softmax softmax;
+        UNROLL for (int own = 0; own < OWN; own++) {
+            int query = min(warp_query + Layout::row(own), queries - 1);
+            node[own] = query / GROUPED;
+            slot[own] = (first_row + node[own]) * Heads::HEADS + kv_head * GROUPED + query % GROUPED;
+            softmax.highest[own] = -1e30f;
+        }
+        if (has_work) {
+            UNROLL for (int word = 0; word < 4; word++) {
+                const uint16_t* from = operands.queries + slot[Layout::own_of_word(word)] * DIM + Layout::byte_of_word(word) / 2;
+                UNROLL for (int step = 0; step < DIM / 16; step++) softmax.queries[step][word] = *reinterpret_cast<const uint32_t*>(from + 16 * step);
+            }
+        }
+
+        int seen_by_all = cached + (is_tree ? 0 : warp_query / GROUPED);
+        for (int turn = 0; turn < turns; turn++) {
+            await_copies<Spec::STAGES - 1>();
+            __syncthreads();
+            auto visible = [&](int own, int key) {
+                int other = first_key(turn) + key - cached;
+                return other < 0 || (other <= node[own] && (!is_tree || in_lineage(pass.rows[first_row + node[own]], other)));
+            };
+            if (has_work) softmax.add(stage(turn), stage(turn) + TILE_BYTES + 2 * first_dim, first_key(turn) + KEYS > seen_by_all, visible);
+            __syncthreads();
+            fetch(turn + Spec::STAGES);
+        }
+        if (!has_work) return;
+
+        UNROLL for (int own = 0; own < OWN; own++) {
+            float total = warp_sum<Layout::ROW_LANES, Layout::ROW_STEP>(softmax.total[own]);
+            if (warp_query + Layout::row(own) >= queries) continue;
+            float inverse = total > 0 ? __fdividef(1.f, total) : 0.f;
+            int at = slot[own] * splits + split;
+            if (first_dim + Layout::column_of_sum(0) == 0) operands.out.log_weights[at] = softmax.highest[own] + log2f(total);
+            UNROLL for (int g = 0; g < WARP_DIM / GROUP; g++)
+                UNROLL for (int i = 0; i < SUMS; i += 2) {
+                    uint16_t* to = operands.out.means + size_t(at) * DIM + first_dim + g * GROUP + Layout::column_of_sum(i);
+                    if (Layout::own_of_sum(i) == own)
+                        *reinterpret_cast<uint32_t*>(to) = pack_halves(softmax.values[g][i] * inverse, softmax.values[g][i + 1] * inverse);
+                }
+        }
+    }
+};

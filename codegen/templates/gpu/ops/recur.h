@@ -1,0 +1,165 @@
+// The delta rule, token by token, with the state in registers: out is [row][VALUE_HEADS * HEAD_DIM] floats.
+//
+// The columns of a head's state are independent. A warp owns 4 * COLUMNS of them; eight lanes share COLUMNS, each with
+// an eighth of the keys. In memory the state is [slot][head][warp][Pack][lane], just as the lanes hold it. A block's
+// warps belong to one head of one sequence, and its records pass through shared memory a chunk at a time.
+//
+// A chain leaves its state and history behind. A pending tree leaves nothing: a node that does not follow its parent
+// starts again from the committed state and replays its ancestors. A commit replays a path from the log as a chain.
+// All three take the same step(), so their states agree to the bit.
+#pragma once
+#include "gpu/tiles/delta.h"
+
+template <class Spec>
+struct Recur {
+    using Shape = typename Spec::Shape;
+    using Record = Records<Shape>;
+    static constexpr int DIM = Shape::HEAD_DIM, COLUMNS = Spec::COLUMNS, QUADS = DIM / 32, CHUNK = Spec::CHUNK;
+    static constexpr int HEAD_WARPS = DIM / (4 * COLUMNS), BLOCK_COLUMNS = Spec::WARPS * 4 * COLUMNS;
+    static constexpr int HEAD_BLOCKS = HEAD_WARPS / Spec::WARPS, SEQUENCE_BLOCKS = Shape::VALUE_HEADS * HEAD_BLOCKS;
+    // A staged token: q | k | the block's columns of v | gates.
+    static constexpr int TOKEN_FLOATS = 2 * DIM + BLOCK_COLUMNS + 4;
+    static constexpr int THREADS = 32 * Spec::WARPS, SHARED_BYTES = 2 * CHUNK * TOKEN_FLOATS * 4;
+    static_assert(HEAD_WARPS % Spec::WARPS == 0);
+    using Four = Pack<float, 4>;
+    using Own = Pack<float, COLUMNS>;
+
+    struct Operands {
+        float *out, *state;
+        History<Shape> history;
+        Record records;
+    };
+
+    static LUCE_INLINE int items(const Counts& bound) { return bound.sequences * SEQUENCE_BLOCKS; }
+
+    struct Token {
+        const float *q, *k, *v, *gates;
+    };
+
+    struct State {
+        Four at[COLUMNS][QUADS];
+
+        // Each column's product with a vector of keys.
+        DEVICE Own times(const Four (&vector)[QUADS]) const {
+            Own dots;
+            UNROLL for (int c = 0; c < COLUMNS; c++) {
+                Four sums = {};
+                UNROLL for (int n = 0; n < QUADS; n++)
+                    UNROLL for (int i = 0; i < 4; i++) sums[i] = fmaf(at[c][n][i], vector[n][i], sums[i]);
+                dots[c] = warp_sum<8>((sums[0] + sums[1]) + (sums[2] + sums[3]));
+            }
+            return dots;
+        }
+
+        static DEVICE void load_share(Four (&share)[QUADS], const float* vector) {
+            UNROLL for (int n = 0; n < QUADS; n++) share[n] = Four::load(vector + 32 * n + lane_index() % 8 * 4);
+        }
+
+        DEVICE void step(const Token& token) {
+            Four k[QUADS];
+            load_share(k, token.k);
+            auto gates = Pack<float, 2>::load(token.gates);
+            Own v = Own::load(token.v + threadIdx.x / 8 * COLUMNS), recalled = times(k);
+            UNROLL for (int c = 0; c < COLUMNS; c++) {
+                float change = gates[1] * fmaf(-gates[0], recalled[c], v[c]);
+                UNROLL for (int n = 0; n < QUADS; n++)
+                    UNROLL for (int i = 0; i < 4; i++) at[c][n][i] = fmaf(k[n][i], change, gates[0] * at[c][n][i]);
+            }
+        }
+
+        DEVICE Own read(const Token& token) const {
+            Four q[QUADS];
+            load_share(q, token.q);
+            return times(q);
+        }
+    };
+
+    // The sequence's blocks share out the channels. A thread reads an age before it overwrites it.
+    template <class RecordOf>
+    static DEVICE void advance_history(const Operands& operands, const luce_sequence& sequence, int block, RecordOf record_of) {
+        constexpr int LENGTH = History<Shape>::LENGTH;
+        for (int channel = block * THREADS + threadIdx.x; channel < Record::CHANNELS; channel += SEQUENCE_BLOCKS * THREADS) {
+            float kept[LENGTH];
+            UNROLL for (int age = 0; age < LENGTH; age++) {
+                int i = sequence.rows - LENGTH + age;
+                const float* from = i >= 0 ? record_of(i) + Record::RAW_AT : operands.history.of(sequence, LENGTH + i);
+                kept[age] = i >= 0 || sequence.cached > 0 ? from[channel] : 0.f;
+            }
+            UNROLL for (int age = 0; age < LENGTH; age++) operands.history.of(sequence, age)[channel] = kept[age];
+        }
+    }
+
+    template <class Wait>
+    static DEVICE void run(const Pass& pass, const Operands& operands, int item, Wait wait) {
+        if (item >= items(pass.counts())) return wait();
+        const luce_sequence sequence = pass.sequences[item / SEQUENCE_BLOCKS];
+        const luce_row* rows = pass.rows + sequence.first_row;
+        const int block = item % SEQUENCE_BLOCKS, head = block / HEAD_BLOCKS, key_head = head % Shape::KEY_HEADS;
+        const bool is_tree = !Spec::COMMIT && sequence.log_row >= 0;
+
+        Four* stored = reinterpret_cast<Four*>(operands.state) + lane_index() +
+                       ((size_t(sequence.slot) * SEQUENCE_BLOCKS + block) * Spec::WARPS + warp_index()) * COLUMNS * QUADS * 32;
+        State committed = {};
+        if (sequence.cached > 0) {
+            UNROLL for (int i = 0; i < COLUMNS * QUADS; i++) committed.at[i / QUADS][i % QUADS] = stored[32 * i];
+        }
+        wait();
+
+        auto record_of = [&](int i) { return operands.records.of(sequence) + size_t(Spec::COMMIT ? rows[i].node : i) * Record::FLOATS; };
+        auto logged = [&](int i) {
+            const float* record = record_of(i);
+            return Token{record + key_head * DIM, record + Record::KEYS_AT + key_head * DIM,
+                         record + Record::VALUES_AT + block * BLOCK_COLUMNS, record + Record::GATES_AT + 4 * head};
+        };
+        auto place = [&](int i) { return reinterpret_cast<float*>(shared_memory()) + unsigned(i) % (2 * CHUNK) * TOKEN_FLOATS; };
+        auto staged = [&](int i) { return Token{place(i), place(i) + DIM, place(i) + 2 * DIM, place(i) + 2 * DIM + BLOCK_COLUMNS}; };
+        auto fetch = [&](int first) {
+            for (int i = first + warp_index(); i < min(first + CHUNK, sequence.rows); i += Spec::WARPS) {
+                Token from = logged(i);
+                UNROLL for (int start = 0; start < TOKEN_FLOATS; start += 128) {
+                    int at = start + 4 * lane_index();
+                    const float* source = at < DIM ? from.q + at : at < 2 * DIM ? from.k + (at - DIM)
+                                          : at < 2 * DIM + BLOCK_COLUMNS ? from.v + (at - 2 * DIM) : from.gates;
+                    if (at < TOKEN_FLOATS) copy_16<false>(place(i) + at, source);
+                }
+            }
+            close_copies();
+        };
+
+        State state = committed;
+        auto take = [&](int i) {
+            state.step(staged(i));
+            if constexpr (!Spec::COMMIT) {
+                Own out = state.read(staged(i));
+                float* to = operands.out + size_t(sequence.first_row + i) * Shape::VALUE_HEADS * DIM + block * BLOCK_COLUMNS;
+                if (lane_index() % 8 == 0) out.store(to + threadIdx.x / 8 * COLUMNS);
+            }
+        };
+        fetch(0);
+        if (!is_tree) advance_history(operands, sequence, block, record_of);
+        for (int first = 0; first < sequence.rows; first += CHUNK) {
+            await_copies<0>();
+            __syncthreads();  // this chunk has arrived, and the one before it is done with
+            fetch(first + CHUNK);
+            int end = min(first + CHUNK, sequence.rows);
+            if (!is_tree) {
+                _Pragma("unroll 2") for (int i = first; i < end; i++) take(i);
+                continue;
+            }
+            for (int i = first; i < end; i++) {
+                if (rows[i].parent != i - 1) {
+                    state = committed;
+                    for (int word = 0; 32 * word < i; word++)
+                        for (uint32_t left = rows[rows[i].parent].lineage[word]; left; left &= left - 1) {
+                            int ancestor = 32 * word + __ffs(left) - 1;
+                            if (ancestor < i) state.step(ancestor >= first ? staged(ancestor) : logged(ancestor));
+                        }
+                }
+                take(i);
+            }
+        }
+        if (!is_tree) {
+            UNROLL for (int i = 0; i < COLUMNS * QUADS; i++) stored[32 * i] = state.at[i / QUADS][i % QUADS];
+        }
+    }
+};

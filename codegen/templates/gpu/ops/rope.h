@@ -1,0 +1,78 @@
+// Readies x = [q | k | v] for attention: normalises and turns q and k, writes q as [row][head][HEAD_DIM] halves, and
+// appends k and v to the cache. A warp takes one head of a row, and a lane every 32nd value of it.
+#pragma once
+#include "gpu/tiles/kv.h"
+#include "gpu/tiles/partials.h"
+
+template <class Spec>
+struct Rope {
+    using Heads = typename Spec::Heads;
+    using Cache = KvCache<Heads>;
+    using Unit = WarpPerUnit<Spec::WARPS, Heads::HEADS + Cache::PLANES>;
+    static constexpr int THREADS = 32 * Spec::WARPS, SHARED_BYTES = 0;
+    static constexpr int DIM = Heads::HEAD_DIM, EACH = DIM / 32, TURNED = ceil_div(Spec::DIMS, 32);
+    static constexpr int QUERY_STRIDE = Heads::GATED ? 2 * DIM : DIM;
+
+    struct Operands {
+        uint16_t* queries;
+        Cache cache;
+        Partials<typename Spec::Source> x;
+        const float *q_norm, *k_norm;
+    };
+
+    static LUCE_INLINE int items(const Counts& bound) { return Unit::items(bound.rows); }
+
+    // How one value of a head mixes with its partner: value * cosine + partner * sine.
+    struct Turn {
+        int partner;
+        float cosine, sine;
+
+        static DEVICE Turn of(int dim, int position) {
+            if (dim >= Spec::DIMS) return {dim, 1.f, 0.f};
+            constexpr int HALF = Spec::DIMS / 2;
+            bool second = Spec::ADJACENT ? dim % 2 : dim >= HALF;
+            int pair = Spec::ADJACENT ? dim / 2 : dim % HALF, apart = Spec::ADJACENT ? 1 : HALF;
+            // Whole revolutions are dropped without rounding, so far positions are as exact as near ones.
+            float rate = exp2f(pair * (-Spec::LOG2_BASE / HALF)) * 0.15915494309f;
+            float revolutions = fmaf(float(position), rate, -rintf(float(position) * rate));
+            float sine, cosine;
+            __sincosf(revolutions * 6.28318530718f, &sine, &cosine);
+            return {second ? dim - apart : dim + apart, cosine, second ? sine : -sine};
+        }
+    };
+
+    template <class Wait>
+    static DEVICE void run(const Pass& pass, const Operands& operands, int item, Wait wait) {
+        Unit unit(item);
+        bool has_work = unit.row < pass.counts().rows;
+        int plane = unit.index - Heads::HEADS, lane = lane_index();
+        bool is_query = plane < 0, is_value = plane >= Heads::KV_HEADS;
+        const float* norm = is_value ? nullptr : is_query ? operands.q_norm : operands.k_norm;
+        const luce_row& row = pass.rows[has_work ? unit.row : 0];
+        const luce_sequence& sequence = pass.sequences[row.sequence];
+        uint16_t* out = is_query ? operands.queries + (unit.row * Heads::HEADS + unit.index) * DIM
+                                 : operands.cache.at(pass, sequence, plane, sequence.cached + row.node);
+        float weight[EACH];
+        Turn turns[TURNED];
+        UNROLL for (int i = 0; i < EACH; i++) weight[i] = norm ? norm[32 * i + lane] : 1.f;
+        UNROLL for (int i = 0; i < TURNED; i++) {
+            turns[i] = Turn::of(32 * i + lane, is_value ? 0 : row.position);
+            weight[i] *= turns[i].cosine;
+            turns[i].sine *= norm ? norm[turns[i].partner] : 1.f;
+        }
+        wait();
+        if (!has_work) return;
+
+        int column = is_query ? unit.index * QUERY_STRIDE : Heads::HEADS * QUERY_STRIDE + plane * DIM;
+        auto input = [&](int dim) { return operands.x.template load<1>(pass, unit.row, column + dim)[0]; };
+        float values[EACH], squares = 0;
+        UNROLL for (int i = 0; i < EACH; i++) {
+            float value = input(32 * i + lane);
+            squares = fmaf(value, value, squares);
+            values[i] = value * weight[i];
+        }
+        UNROLL for (int i = 0; i < TURNED; i++) values[i] = fmaf(input(turns[i].partner), turns[i].sine, values[i]);
+        float scale = norm ? rsqrtf(fmaf(warp_sum(squares), 1.f / DIM, Spec::EPS)) : 1.f;
+        UNROLL for (int i = 0; i < EACH; i++) out[32 * i + lane] = to_half(within_half(values[i] * scale));
+    }
+};

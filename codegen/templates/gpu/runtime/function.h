@@ -1,0 +1,30 @@
+// The graph executor's view of an op: one GPU function for each range of row counts.
+#pragma once
+#include <vector>
+
+#include "gpu/op.h"
+
+struct Launch {
+    Pass pass;
+    Pointers operands;
+};
+
+struct Function {
+    void (*entry)(Launch);
+    int most_rows, threads, shared_bytes;
+    int (*items)(const Counts& bound);
+};
+
+// In order of most_rows.
+const std::vector<Function>& functions_of(int kernel);
+
+template <class Op>
+DEVICE void run_alone(const Launch& launch) {
+    admit_next_kernel();
+    Op::run(launch.pass, launch.operands.as<typename Op::Operands>(), blockIdx.x, [] { await_previous_kernel(); });
+}
+
+template <class Op>
+Function describe(void (*entry)(Launch), int most_rows) {
+    return {entry, most_rows, Op::THREADS, Op::SHARED_BYTES, [](const Counts& bound) { return Op::items(bound); }};
+}

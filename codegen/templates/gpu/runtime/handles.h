@@ -1,0 +1,76 @@
+// The runtime's resources as owning handles, and its errors as exceptions.
+#pragma once
+#include <memory>
+#include <stdexcept>
+#include <string>
+#include <type_traits>
+
+#include "gpu/target.h"
+
+inline void check(GPU(Error_t) status, const char* doing) {
+    if (status == GPU(Success)) return;
+    (void)GPU(GetLastError)();  // or a later call would report it again
+    throw std::runtime_error(std::string("the GPU failed while ") + doing + ": " + GPU(GetErrorString)(status));
+}
+
+template <auto release>
+struct Release {
+    template <class Handle>
+    void operator()(Handle handle) const {
+        (void)release(handle);
+    }
+};
+
+template <class Handle, auto release>
+using Owned = std::unique_ptr<std::remove_pointer_t<Handle>, Release<release>>;
+
+using DeviceMemory = Owned<uint8_t*, GPU(Free)>;
+using PinnedMemory = Owned<uint8_t*, free_pinned>;
+using Stream = Owned<GPU(Stream_t), GPU(StreamDestroy)>;
+using Graph = Owned<GPU(GraphExec_t), GPU(GraphExecDestroy)>;
+using Event = Owned<GPU(Event_t), GPU(EventDestroy)>;
+
+inline DeviceMemory device_memory(size_t bytes) {
+    void* memory = nullptr;
+    if (bytes) check(GPU(Malloc)(&memory, bytes), "allocating memory (close other programs that use it, or lower kv.context)");
+    return DeviceMemory(static_cast<uint8_t*>(memory));
+}
+
+inline PinnedMemory pinned_memory(size_t bytes) {
+    void* memory;
+    check(allocate_pinned(&memory, bytes), "pinning host memory");
+    return PinnedMemory(static_cast<uint8_t*>(memory));
+}
+
+inline Stream stream_on(int device) {
+    GPU(Stream_t) stream;
+    check(GPU(SetDevice)(device), "starting");
+    check(GPU(StreamCreateWithFlags)(&stream, GPU(StreamNonBlocking)), "starting");
+    return Stream(stream);
+}
+
+inline Event record_event(const Stream& stream) {
+    GPU(Event_t) event;
+    check(GPU(EventCreate)(&event), "timing");
+    Event owned(event);
+    check(GPU(EventRecord)(event, stream.get()), "timing");
+    return owned;
+}
+
+// The launches that `enqueue` makes on the stream, as a graph.
+template <class Enqueue>
+Graph capture(const Stream& stream, Enqueue enqueue) {
+    GPU(Graph_t) recorded = nullptr;
+    check(GPU(StreamBeginCapture)(stream.get(), GPU(StreamCaptureModeThreadLocal)), "recording a graph");
+    try {
+        enqueue();
+    } catch (...) {
+        if (GPU(StreamEndCapture)(stream.get(), &recorded) == GPU(Success)) (void)GPU(GraphDestroy)(recorded);
+        throw;
+    }
+    check(GPU(StreamEndCapture)(stream.get(), &recorded), "recording a graph");
+    Owned<GPU(Graph_t), GPU(GraphDestroy)> owned(recorded);
+    GPU(GraphExec_t) graph;
+    check(GPU(GraphInstantiateWithFlags)(&graph, recorded, 0), "preparing a graph");
+    return Graph(graph);
+}

@@ -1,0 +1,60 @@
+// Sends a batch to the device in one copy. Its arrays lie where the bound alone says, so a graph can hold their addresses.
+#pragma once
+#include <algorithm>
+
+#include "gpu/op.h"
+#include "gpu/runtime/handles.h"
+
+class Uploader {
+public:
+    // Passes of up to this many rows run as graphs. Larger ones outlast their launches anyway.
+    static constexpr int GRAPH_ROWS = 64;
+
+    explicit Uploader(const luce_options& options)
+        : slots_(options.slots), host_(pinned_memory(capacity(options))), device_(device_memory(capacity(options))),
+          tokens_(pinned_memory(MAX_OUTPUTS * sizeof(int32_t))) {}
+
+    Pass upload(const luce_batch& batch, const Stream& stream) {
+        Pass pass;
+        Pass::Header header = {{batch.row_count, batch.output_count, batch.sequence_count}, batch.page_count};
+        pass.bound = {bound(batch.row_count, MAX_ROWS), bound(batch.output_count, MAX_OUTPUTS), bound(batch.sequence_count, slots_)};
+        used_ = 0;
+        pass.header = append(&header, 1, 1);
+        pass.sequences = append(batch.sequences, batch.sequence_count, pass.bound.sequences);
+        pass.rows = append(batch.rows, batch.row_count, pass.bound.rows);
+        pass.outputs = append(batch.outputs, batch.output_count, pass.bound.outputs);
+        pass.pages = append(batch.pages, batch.page_count, batch.page_count);
+        append(batch.adjustments, batch.adjustment_count, batch.adjustment_count);
+        pass.tokens = reinterpret_cast<int32_t*>(tokens_.get());
+        check(GPU(MemcpyAsync)(device_.get(), host_.get(), used_, GPU(MemcpyHostToDevice), stream.get()), "receiving a batch");
+        return pass;
+    }
+
+private:
+    static_assert(sizeof(Pass::Header) % alignof(luce_sequence) == 0);
+
+    static size_t capacity(const luce_options& options) {
+        size_t each_slot = sizeof(luce_sequence) + options.pages * sizeof(int32_t) + VOCAB * sizeof(luce_adjustment);
+        return sizeof(Pass::Header) + MAX_ROWS * sizeof(luce_row) + MAX_OUTPUTS * sizeof(int32_t) + options.slots * each_slot;
+    }
+
+    // Rounds up to 1, 2, 4 or a multiple of 8, to keep the graphs few.
+    static int bound(int count, int most) {
+        if (count <= 2 || count > GRAPH_ROWS) return count;
+        return std::min(round_up(count, count <= 4 ? 4 : 8), most);
+    }
+
+    template <class T>
+    const T* append(const T* values, int count, int room) {
+        size_t at = used_;
+        std::copy_n(values, count, reinterpret_cast<T*>(host_.get() + at));
+        used_ += room * sizeof(T);
+        return reinterpret_cast<const T*>(device_.get() + at);
+    }
+
+    int slots_;
+    PinnedMemory host_;
+    DeviceMemory device_;
+    PinnedMemory tokens_;
+    size_t used_ = 0;
+};

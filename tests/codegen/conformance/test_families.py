@@ -1,0 +1,32 @@
+"""Whole models through compiled kernels, against transformers, llama.cpp and the reference."""
+
+import pytest
+from support.oracles_models import oracle_model
+from support.targets import EACH_KIND, logits_of, row_errors
+from support.tiny import tiny_model
+
+from luce.models.families import network_of
+from luce.models.gguf_file import ModelFile
+from luce.models.reference import Reference
+
+
+@pytest.mark.parametrize("target", EACH_KIND)
+@pytest.mark.parametrize("name", ["qwen3", "qwen35", "qwen35-merged-mtp"])
+def test_logits_match_transformers_and_llama_cpp(target, name):
+    model = oracle_model(name)
+    weights = ModelFile(model.path)
+    with target.runner(network_of(weights.header), weights) as runner:
+        found = logits_of(runner, runner.new_sequence(), model.tokens, [70, 59, 1, 20])
+    # Keys and values are halves, and on a GPU so are the inputs of products.
+    assert row_errors(found, model.transformers_logits).max() < 5e-3
+    assert row_errors(found, model.llama_logits).max() < 5e-3
+
+
+@pytest.mark.parametrize("target", EACH_KIND)
+def test_widths_that_are_no_whole_number_of_spans(target, tmp_path):
+    """As SmolLM2 has them, with its adjacent RoPE pairs and tied embedding."""
+    weights = tiny_model(tmp_path, "llama", types=("Q8_0", "Q5_0"), width=320, ffn=544, heads=5, kv_heads=1, layers=1)
+    network, tokens = network_of(weights.header), list(range(100, 175))
+    with target.runner(network, weights) as runner:
+        found = logits_of(runner, runner.new_sequence(), tokens, [66, 1, 8])
+    assert row_errors(found, Reference(network, weights, gpu_rounding=True).logits(tokens)).max() < 0.02

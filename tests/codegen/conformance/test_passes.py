@@ -1,0 +1,112 @@
+"""A hybrid model with the 27B's head sizes and types: chains, ragged batches, trees and commits."""
+
+import numpy as np
+import pytest
+from support.targets import EVERY_TARGET, logits_of, row_errors
+from support.tiny import tiny_model
+
+from luce.engine.runner import Feed, Outputs
+from luce.models.families import network_of
+from luce.models.reference import Reference
+
+# One input in a few thousand rounds to another int8 than the reference's, and later layers spread that.
+ROUNDING = 0.04
+#           0   1  2  3  4  5  6  7  8  9
+PARENTS = [-1, 0, 1, 0, 2, 3, 1, 4, 5, 8, *range(9, 33), 7, 20]
+
+
+@pytest.fixture(scope="module")
+def weights(tmp_path_factory):
+    types = ("Q4_K", "Q6_K", "Q4_K", "Q5_K", "Q4_K", "Q4_K", "F32")
+    shapes = {"heads": 3, "kv_heads": 1, "head_dim": 256, "rope_dims": 64, "state_dim": 128, "vocab": 603}
+    return tiny_model(tmp_path_factory.mktemp("model"), "qwen35", types=types, **shapes)
+
+
+@pytest.fixture(scope="module", params=EVERY_TARGET)
+def target(request):
+    return request.param
+
+
+@pytest.fixture(scope="module")
+def opened(target, weights):
+    with target.runner(network_of(weights.header), weights) as runner:
+        yield runner
+
+
+@pytest.fixture
+def fresh(opened):
+    """Makes sequences, and releases them afterwards: later tests get used pages and slots, in another order."""
+    made = []
+
+    def sequence(prompt=()):
+        made.append(opened.new_sequence())
+        if prompt:
+            opened.forward([Feed(made[-1], prompt, outputs=Outputs.NONE)])
+        return made[-1]
+
+    yield sequence
+    for each in made:
+        opened.release(each)
+
+
+def text(count, seed):
+    return np.random.default_rng(seed).integers(603, size=count).tolist()
+
+
+def path_to(node):
+    return [] if node < 0 else [*path_to(PARENTS[node]), node]
+
+
+def assert_same(target, found, expected):
+    """To the bit on the CPU. A GPU adds a tree's keys in the order of their nodes, which rounds differently."""
+    if target.is_cpu:
+        np.testing.assert_array_equal(found, expected)
+    assert row_errors(found, expected).max() < ROUNDING
+
+
+def test_chunks_of_every_size_match_the_reference(opened, weights, fresh):
+    chunks = [1, 2, 67, 1, 9, 20, 30, 40]
+    tokens = text(sum(chunks), 0)
+    expected = Reference(network_of(weights.header), weights, gpu_rounding=True).logits(tokens)
+    assert row_errors(logits_of(opened, fresh(), tokens, chunks), expected).max() < ROUNDING
+
+
+def test_a_row_is_the_same_alone_and_among_others(opened, fresh):
+    prompt, tokens = text(58, 1), text(32, 2)
+    together = logits_of(opened, fresh(prompt), tokens, [32])
+    np.testing.assert_array_equal(logits_of(opened, fresh(prompt), tokens, [1, 1, 11, 1, 18]), together)
+
+
+def test_a_sequence_is_the_same_alone_and_in_a_ragged_batch(opened, fresh):
+    prompt, tokens = text(40, 3), text(5, 4)
+    alone = logits_of(opened, fresh(prompt), tokens, [5])
+    feeds = [
+        Feed(fresh(), text(19, 5)),
+        Feed(fresh(prompt), tokens, outputs=Outputs.ALL),
+        Feed(fresh(text(3, 6)), text(10, 7), parents=PARENTS[:10], outputs=Outputs.NONE),
+    ]
+    sampled = opened.forward(feeds)
+    np.testing.assert_array_equal(opened.logits()[1:], alone)
+    assert sampled[1] == alone.argmax(axis=1).tolist()
+
+
+@pytest.mark.parametrize("leaf", [0, 6, 34, 35])
+def test_a_committed_path_is_as_if_it_had_been_a_chain(target, opened, fresh, leaf):
+    prompt, nodes, after, path = text(61, 8), text(len(PARENTS), 9), text(4, 10), path_to(leaf)
+    tokens = [nodes[node] for node in path] + after
+    expected = logits_of(opened, fresh(prompt), tokens, [len(path), len(after)])
+
+    other, sequence = fresh(), fresh(prompt)
+    trees = [Feed(other, text(4, 11), PARENTS[:4], Outputs.NONE), Feed(sequence, nodes, PARENTS, Outputs.ALL)]
+    opened.forward(trees)
+    on_path = opened.logits()[path]
+    opened.commit([(sequence, path), (other, [0, 3])])
+    assert_same(target, np.vstack([on_path, logits_of(opened, sequence, after, [len(after)])]), expected)
+
+
+def test_a_tree_that_is_dropped_leaves_no_trace(opened, fresh):
+    prompt, tokens = text(7, 12), text(3, 13)
+    sequence = fresh(prompt)
+    opened.forward([Feed(sequence, text(10, 14), PARENTS[:10])])
+    opened.commit([(sequence, [])])
+    np.testing.assert_array_equal(logits_of(opened, sequence, tokens, [3]), logits_of(opened, fresh(prompt), tokens, [3]))

@@ -1,0 +1,115 @@
+"""Draws from logits that the test chooses, against the definition in common/sampling.h written again in NumPy."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from support.networks import MemoryWeights
+from support.targets import CPU, EMULATED, GPUS
+
+from luce.engine.runner import Feed, Outputs, Sampling
+from luce.models.ops import Embed, Network, Norm, Product, Value
+
+VOCAB, WIDTH = 3001, 32
+# Tokens with the same weights, and so the same logit: a tie among the best for the input token 0.
+TWINS = [300, 301, 2900]
+
+
+@pytest.fixture(scope="module", params=[CPU, EMULATED[0], EMULATED[3], *GPUS])
+def runner(request):
+    weights = MemoryWeights()
+    table, head = weights.rng.standard_normal((2, VOCAB, WIDTH))
+    head[TWINS] = 2 * table[0]
+    hidden, normed = Value("hidden", WIDTH), Value("normed", WIDTH)
+    norm = Norm(hidden, None, weights.floats(np.full(WIDTH, 0.5)), 1e-6, normed)
+    product = Product(normed, (weights.floats(head),), Value("logits", VOCAB))
+    network = Network((Embed(weights.floats(table), hidden),), (norm, product), 4096)
+    with request.param.runner(network, weights, "batch.rows=16", "batch.outputs=16") as opened:
+        yield opened
+
+
+@pytest.fixture
+def sequence(runner):
+    sequence = runner.new_sequence()
+    yield sequence
+    runner.release(sequence)
+
+
+def scramble(x):
+    x = (x ^ x >> 30) * np.uint64(0xBF58476D1CE4E5B9)
+    x = (x ^ x >> 27) * np.uint64(0x94D049BB133111EB)
+    return x ^ x >> 31
+
+
+def probabilities(logits, sampling, seen=()):
+    counts = np.bincount(np.array(seen, int), minlength=VOCAB)
+    scores = logits.astype(np.float64)
+    repeated = np.where(scores > 0, scores / sampling.repetition_penalty, scores * sampling.repetition_penalty)
+    scores = np.where(counts, repeated - sampling.presence_penalty - counts * sampling.frequency_penalty, scores)
+    scores[list(sampling.logit_bias)] += list(sampling.logit_bias.values())
+    if sampling.temperature == 0:
+        return (np.arange(VOCAB) == scores.argmax()).astype(float)
+    mass = np.exp((scores - scores.max()) / sampling.temperature)
+    if 0 < sampling.top_k < VOCAB:
+        mass[mass < np.sort(mass)[-sampling.top_k]] = 0
+    if sampling.top_p < 1:
+        ordered = np.sort(mass)[::-1]
+        mass[mass < ordered[np.searchsorted(ordered.cumsum(), sampling.top_p * mass.sum())]] = 0
+    mass[mass < sampling.min_p] = 0
+    return mass / mass.sum()
+
+
+def draw(logits, sampling, position, seen=()):
+    key = scramble(np.array([(sampling.seed + 0x9E3779B97F4A7C15) % 2**64], np.uint64))
+    bits = scramble(key ^ (np.arange(VOCAB, dtype=np.uint64) | np.uint64(position << 32)))
+    noise = -np.log(-np.log1p(-((bits >> 32) + 0.5) / 2**32))
+    with np.errstate(divide="ignore"):
+        return int((np.log(probabilities(logits, sampling, seen)) + noise).argmax())
+
+
+@pytest.mark.parametrize(
+    "sampling",
+    [
+        Sampling(),
+        Sampling(seed=1, temperature=1),
+        Sampling(seed=2, temperature=5, top_k=1),
+        Sampling(seed=3, temperature=9, top_k=5),
+        Sampling(seed=4, temperature=9, top_k=100),
+        Sampling(seed=5, temperature=2, top_k=10 * VOCAB),
+        Sampling(seed=6, temperature=1.5, top_p=0.3),
+        Sampling(seed=7, temperature=3, min_p=0.5),
+        Sampling(seed=2**63 + 8, temperature=4, top_k=20, top_p=0.6, min_p=0.1),
+        Sampling(seed=9, temperature=0.01, top_k=20, top_p=0.95),
+        Sampling(seed=10, temperature=1, logit_bias={300: -100, 3000: 9, 5: 8}),
+    ],
+)
+def test_each_filter_draws_the_defined_token(runner, sequence, sampling):
+    (sampled,) = runner.forward([Feed(sequence, range(16), outputs=Outputs.ALL, sampling=sampling)])
+    assert sampled == [draw(row, sampling, position) for position, row in enumerate(runner.logits())]
+
+
+def test_the_lowest_of_equal_tokens_is_the_greedy_one(runner, sequence):
+    assert runner.forward([Feed(sequence, [0])]) == [[TWINS[0]]]
+
+
+@pytest.mark.parametrize("penalty", [{"presence_penalty": 30}, {"frequency_penalty": 14}, {"repetition_penalty": 4}])
+def test_penalties_follow_the_path_of_a_tree(runner, sequence, penalty):
+    sampling = replace(Sampling(generated_from=1), **penalty)
+    prompt, tokens, parents = [2900, 300, 300], [9, 0, 301, 0, 301, 2900, 0], [-1, 0, 0, 2, 2, 4, 5]
+    runner.forward([Feed(sequence, prompt, sampling=sampling)])
+    (sampled,) = runner.forward([Feed(sequence, tokens, parents, Outputs.ALL, sampling)])
+
+    def seen(node):
+        return prompt[1:] if node < 0 else [*seen(parents[node]), tokens[node]]
+
+    assert sampled == [draw(row, sampling, 0, seen(node)) for node, row in enumerate(runner.logits())]
+    assert (sampled[1], sampled[3]) == (301, 2900)
+
+
+def test_draws_follow_the_distribution(runner, sequence):
+    sampling = Sampling(seed=11, temperature=2, top_k=4)
+    drawn = [runner.forward([Feed(sequence, [1] * 16, outputs=Outputs.ALL, sampling=sampling)])[0] for _ in range(16)]
+    expected = 256 * probabilities(runner.logits()[0], sampling)
+    counts, kept = np.bincount(np.ravel(drawn), minlength=VOCAB), expected > 0
+    assert counts[kept].sum() == 256
+    assert (np.square(counts - expected)[kept] / expected[kept]).sum() < 16.3  # chi-squared, 3 degrees, p = 0.001

@@ -1,0 +1,70 @@
+"""Everywhere that generated code can run: the CPU, the emulator as each instruction set, and a real GPU."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import pytest
+
+from luce.build.builder import build
+from luce.codegen.generate import generate
+from luce.conf.compose import load_config
+from luce.engine.runner import Feed, Outputs, Runner
+from support.emulator import emulate
+
+LIMITS = ("batch.rows=96", "batch.outputs=96", "batch.tree_rows=48")
+
+
+@dataclass(frozen=True)
+class Target:
+    hardware: str
+    emulated: bool = False
+
+    @property
+    def is_cpu(self):
+        return self.hardware == "cpu"
+
+    def config(self, *overrides):
+        # A chip of few units gives a tiny model what a large one has: several warps to a block, and slices.
+        return load_config([f"hardware={self.hardware}", "hardware.units=2" if self.is_cpu else "hardware.units=6",
+                            "kernels.gpu.few.min_warps=2", "kernels.gpu.attention.splits=3", *LIMITS, *overrides])
+
+    def build(self, network, *overrides):
+        config = self.config(*overrides)
+        project = generate(network, config)
+        return emulate(project) if self.emulated else build(project, config)
+
+    def runner(self, network, weights, *overrides):
+        return Runner(self.build(network, *overrides), weights, pages=24, slots=4, threads=2)
+
+
+def _emulated(arch):
+    return pytest.param(Target(arch, emulated=True), id=f"emulated-{arch}")
+
+
+def _on_gpu(hardware):
+    return pytest.param(Target(hardware), id=f"gpu-{hardware}", marks=pytest.mark.gpu)
+
+
+CPU = pytest.param(Target("cpu"), id="cpu")
+# One for each set of matrix instructions. sm_90 has sm_86's, and dependent launch besides.
+EMULATED = [_emulated(arch) for arch in ("sm_90", "sm_75", "sm_61", "gfx1100", "gfx1201")]
+# A newer NVIDIA card runs the older targets through their PTX.
+GPUS = [_on_gpu(hardware) for hardware in ("auto", "sm_75", "sm_86", "sm_89")]
+
+EVERY_TARGET = [CPU, *EMULATED, *GPUS]
+EACH_KIND = [CPU, EMULATED[0], GPUS[0]]
+
+
+def logits_of(runner, sequence, tokens, chunks):
+    """Feeds the tokens in passes of these sizes, and gives every row's logits."""
+    assert sum(chunks) == len(tokens)
+    rows = []
+    for chunk in np.split(np.asarray(tokens), np.cumsum(chunks)[:-1]):
+        runner.forward([Feed(sequence, chunk.tolist(), outputs=Outputs.ALL)])
+        rows.append(runner.logits())
+    return np.vstack(rows)
+
+
+def row_errors(found, expected):
+    """Each row's distance from the expected one, relative to that row's length. A NaN compares below nothing."""
+    return np.linalg.norm(found - expected, axis=-1) / np.linalg.norm(expected, axis=-1)
