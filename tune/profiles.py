@@ -99,14 +99,14 @@ def _with_named(stored: _Stored, overrides: Sequence[str]) -> Config:
         return config
     config = stored.apply(overrides, model)
     notice(f"Using profile {stored.name!r} with {config.model.name}.")
-    stored.report_staleness(digests_for(header_for(config.model)))
+    stored.report_staleness(digests_for(header_for(config.model), config.hardware))
     return config
 
 
 def _with_best(overrides: Sequence[str]) -> Config:
     defaults = load_config(overrides)
     if local := _local_profiles(defaults):
-        now = digests_for(header_for(defaults.model))
+        now = digests_for(header_for(defaults.model), defaults.hardware)
         usable = [stored for stored in local if stored.profile.digests.tensors == now.tensors]
         usable.sort(key=lambda s: (s.profile.digests != now, s.profile.measurements.tuned.score(defaults.tune.weights)))
         for stored in usable:

@@ -13,6 +13,7 @@ from pydantic import BaseModel, PositiveFloat, TypeAdapter
 
 from luce.bench.host import Host
 from luce.codegen.formats import TEMPLATES
+from luce.conf.hardware_schema import Backend, HardwareConfig
 from luce.conf.tune_schema import ObjectiveWeights
 from luce.errors import LuceError
 from luce.models.header import Header
@@ -82,9 +83,11 @@ def digest_of(data: object) -> str:
     return hashlib.sha256(json.dumps(data, sort_keys=True).encode()).hexdigest()[:16]
 
 
-def digests_for(header: Header) -> Digests:
+def digests_for(header: Header, hardware: HardwareConfig) -> Digests:
     tensors = {name: [tensor.shape, tensor.type.name] for name, tensor in header.tensors.items()}
-    templates = [path.read_text(encoding="utf-8") for path in sorted(TEMPLATES.rglob("[!.]*")) if path.is_file()]
+    unused = TEMPLATES / ("gpu" if hardware.backend is Backend.cpu else "cpu")
+    paths = sorted(path for path in TEMPLATES.rglob("[!.]*") if path.is_file() and unused not in path.parents)
+    templates = [path.read_text(encoding="utf-8") for path in paths]
     return Digests(tensors=digest_of(tensors), templates=digest_of(templates))
 
 

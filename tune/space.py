@@ -1,5 +1,6 @@
 """The search space: the settings that a study may change, each with its choices."""
 
+import random
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from itertools import combinations, product
@@ -33,8 +34,11 @@ class Space:
         return {key: values[key] for key, default in self.defaults.items() if values[key] != default}
 
     def around(self, centre: Values) -> Iterator[Values]:
-        """Every other point of the space: those that differ in one key, then in two, and so on."""
+        """Every other point of the space: those that differ in one key, then in two, and so on, shuffled."""
         others = {key: [choice for choice in choices if choice != centre[key]] for key, choices in self.choices.items()}
+        others = dict(random.sample(list(others.items()), len(others)))
+        for choices in others.values():
+            random.shuffle(choices)
         for distance in range(1, len(others) + 1):
             for keys in combinations(others, distance):
                 for values in product(*(others[key] for key in keys)):

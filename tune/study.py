@@ -67,15 +67,18 @@ class Study:
         return min(timed, key=lambda trial: trial.values).params if timed else self.space.defaults
 
     def propose(self) -> optuna.Trial | None:
-        """The defaults, then the sampler's choices. None once every point has been tried."""
+        """The defaults; then by turns an untried neighbour of the best point, and the sampler's choice.
+
+        With many keys and few trials, the sampler alone seldom comes near good defaults. None once all are tried.
+        """
         tried = [trial.params for trial in self._trials(TrialState.COMPLETE, TrialState.PRUNED, TrialState.RUNNING)]
         if self.space.defaults not in tried:
             return self._ask(self.space.defaults)
-        trial = self._ask(None)
-        if trial.params not in tried:
-            return trial
-        # On a small grid the sampler soon repeats itself: go on from the best point's nearest neighbours.
-        self._study.tell(trial, state=TrialState.FAIL)
+        if len(tried) % 2 == 0:
+            trial = self._ask(None)
+            if trial.params not in tried:
+                return trial
+            self._study.tell(trial, state=TrialState.FAIL)
         untried = next((values for values in self.space.around(self.best()) if values not in tried), None)
         return None if untried is None else self._ask(untried)
 

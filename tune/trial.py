@@ -1,11 +1,10 @@
 """Runs one build in a process of its own, so that a crash, a hang or a device fault ends that trial alone."""
 
-import pickle
+import multiprocessing
 import signal
-import subprocess
-import sys
-import tempfile
+from contextlib import suppress
 from dataclasses import dataclass
+from multiprocessing.connection import Connection
 from pathlib import Path
 from statistics import median
 
@@ -17,7 +16,6 @@ from luce.build.builder import Build
 from luce.codegen.plan import ceil_div
 from luce.conf.schema import Config
 from luce.engine.runner import Runner
-from luce.errors import LuceError
 from luce.models.gguf_file import ModelFile
 from luce.tune.record import Speed
 
@@ -55,31 +53,36 @@ def workload_of(config: Config) -> Workload:
 
 
 def run_trial(build: Build, model: Path, config: Config) -> Evidence:
-    with tempfile.TemporaryDirectory(prefix="luce-trial-") as folder:
-        result = Path(folder) / "evidence"
-        # -P keeps the current folder off the module path.
-        command = [sys.executable, "-P", "-c", f"import {__name__} as trial; trial.main()"]
-        job = pickle.dumps((build, model, config, result))
-        process = subprocess.run(command, input=job, capture_output=True, check=False)
-        if process.returncode == 0:
-            evidence: Evidence = pickle.loads(result.read_bytes())
-            return evidence
-    if process.returncode == -signal.SIGALRM:
+    # The fork server imports once for all trials, and has never opened a device, which a fork would not survive.
+    processes = multiprocessing.get_context("forkserver")
+    processes.set_forkserver_preload([__name__])
+    answers, answer = processes.Pipe(duplex=False)
+    process = processes.Process(target=_child, args=(answer, build, model, config), daemon=True)
+    process.start()
+    answer.close()
+    result: Evidence | str | None = None
+    with answers, suppress(EOFError):
+        result = answers.recv()
+    process.join()
+    status = process.exitcode or 0
+    if status == -signal.SIGALRM:
         raise TrialFailed(f"took more than tune.trial_seconds={config.tune.trial_seconds}")
-    if process.returncode < 0:
-        raise TrialFailed(f"crashed ({signal.strsignal(-process.returncode)})")
-    last_line = process.stderr.decode(errors="replace").strip().rpartition("\n")[2]
-    raise TrialFailed(f"failed ({last_line})")
+    if status < 0:
+        raise TrialFailed(f"crashed ({signal.strsignal(-status)})")
+    if not isinstance(result, Evidence):
+        raise TrialFailed(f"failed ({result or f'exit status {status}'})")
+    return result
 
 
-def main() -> None:
-    build, model, config, result = pickle.load(sys.stdin.buffer)
-    # Unhandled, the signal ends the process even inside a kernel, and even when its parent has been killed.
+def _child(answer: Connection, build: Build, model: Path, config: Config) -> None:
+    # Unhandled, these signals end the process even inside a kernel, and even when the tuner has been killed.
+    for ending in (signal.SIGALRM, signal.SIGINT, signal.SIGPIPE):
+        signal.signal(ending, signal.SIG_DFL)
     signal.alarm(config.tune.trial_seconds)
     try:
-        result.write_bytes(pickle.dumps(_measure(build, model, config)))
-    except LuceError as error:
-        sys.exit(str(error))
+        answer.send(_measure(build, model, config))
+    except Exception as error:
+        answer.send(str(error) or type(error).__name__)
 
 
 def _measure(build: Build, model: Path, config: Config) -> Evidence:

@@ -62,7 +62,7 @@ def tune(overrides: Sequence[str]) -> Tuned:
     choice = _model_choice(config, {**inherited, **given})
     fixed = {key: value_of(config, key) for key in given if key.startswith(TUNABLE)}
     model = fetch(config.model)
-    digests, host = digests_for(model.header), host_for(config.hardware)
+    digests, host = digests_for(model.header, config.hardware), host_for(config.hardware)
 
     with open_study(config.tune.storage, space, _conditions(config, digests, fixed)) as study:
         judge = Judge(config, model, space.defaults)

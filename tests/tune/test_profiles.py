@@ -36,7 +36,7 @@ def save(name, rows=96, *, ms=1.0, model="smollm2-135m", hardware="cpu", host=No
         values={"batch.rows": rows, "batch.tree_rows": 7},
         measurements=Measurements(**conditions, defaults=speed, tuned=speed, beat_defaults=False),
         host=host_for(config.hardware).model_copy(update=host),
-        digests=digests_for(header_for(config.model)).model_copy(update=digests),
+        digests=digests_for(header_for(config.model), config.hardware).model_copy(update=digests),
     )
     return write_profile(name, profile)
 

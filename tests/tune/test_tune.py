@@ -13,6 +13,7 @@ from luce.codegen.generate import generate
 from luce.errors import LuceError
 from luce.tune import candidates, search
 from luce.tune.profiles import resolve_config
+from luce.tune.values import with_values
 from support.tiny import tiny_model
 
 FORWARD = "model->backend->forward(*batch, tokens);"
@@ -100,8 +101,9 @@ def test_candidates_with_the_same_source_cost_no_trial(settings, monkeypatch, ca
     run_trial = candidates.run_trial
     monkeypatch.setattr(candidates, "run_trial", lambda *job: runs.append(job) or run_trial(*job))
     monkeypatch.setattr(search, "builds_ahead", lambda config: ahead)
-    # No CPU kernel reads a GPU kernel's parameter.
-    result, _ = tuned(capsys, settings({"kernels.gpu.few_stages": [2, 3, 4]}))
+    ignoring = lambda network, config: generate(network, with_values(config, {"batch.tree_rows": 32}))  # noqa: E731
+    monkeypatch.setattr(candidates, "generate", ignoring)
+    result, _ = tuned(capsys, settings({"batch.tree_rows": [8, 16]}))
     assert result["verdicts"] == {"timed": 1, "same": 2}
     assert len(runs) == 1
 
