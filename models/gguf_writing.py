@@ -50,7 +50,7 @@ def _write_header(header: Header, path: Path) -> int:
     """Returns the alignment of the tensors that must follow."""
     with closing(GGUFWriter(path, header.architecture)) as writer:
         for key, value in header.metadata.items():
-            if key not in ("general.architecture", "general.alignment") and value != []:
+            if value != []:
                 # llama.cpp insists that counts and token ids are unsigned.
                 unsigned = type(value) is int and value >= 0
                 writer.add_key_value(key, value, GGUFValueType.UINT32 if unsigned else GGUFValueType.get_type(value))

@@ -33,12 +33,12 @@ class HubModel:
     def cached(self) -> Path | None:
         """The file or the checkpoint's folder, if all of it is on this machine. Never uses the network."""
         try:
-            with_any_files = snapshot_download(
-                self.repo, revision=self.revision, local_files_only=True, allow_patterns=[]
+            # Asking for no file finds the snapshot's folder, however little of the repository it holds.
+            folder = Path(
+                snapshot_download(self.repo, revision=self.revision, local_files_only=True, allow_patterns=[])
             )
         except (OSError, errors.HFValidationError):
             return None
-        folder = Path(with_any_files)
         present = [path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()]
         needed = self.needed(present)
         return _entry(folder / needed[0]) if needed and set(needed) <= set(present) else None

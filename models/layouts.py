@@ -70,8 +70,8 @@ def _sensitive_type(header: Header, usual: Type, group: tuple[str, ...], turn: i
         return Type.Q6_K
     if usual in (Type.IQ4_NL, Type.IQ4_XS):
         heads, kv_heads = (header.metadata[f"{header.architecture}.attention.head_count{kv}"] for kv in ("", "_kv"))
-        if heads >= 4 * kv_heads if group == VALUE_ROLES else turn < eighth:
-            return Type.Q5_K
+        sensitive = (heads >= 4 * kv_heads) if group == VALUE_ROLES else (turn < eighth)
+        return Type.Q5_K if sensitive else usual
     return usual
 
 

@@ -12,6 +12,7 @@ from filelock import FileLock
 from luce.conf.model_schema import ModelConfig
 from luce.errors import LuceError
 from luce.models.checkpoint import import_checkpoint, require_importable
+from luce.models.families import network_of
 from luce.models.gguf_file import ModelFile
 from luce.models.header import Header
 from luce.models.hub import HubModel
@@ -98,6 +99,7 @@ def _imported(folder: Path, layout: str) -> ModelFile:
 
 def _synthetic(model: ModelConfig) -> ModelFile:
     header = header_for(model)
+    network_of(header)  # refuse a model that cannot run before writing gigabytes of it
 
     def write(path: Path) -> None:
         with bar("Writing random weights", header.nbytes, unit="B") as advance:

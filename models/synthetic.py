@@ -53,7 +53,8 @@ def write_synthetic(header: Header, path: Path, seed: int = 0, advance: Advance 
     tokenizer = stand_in_metadata(vocab) if vocab >= SMALLEST_VOCAB else {"tokenizer.ggml.model": "none"}
     if "tokenizer.ggml.model" in header.metadata:
         tokenizer = {}
-    metadata = {**header.metadata, **tokenizer, "general.description": DESCRIPTION}
+    kept = {k: v for k, v in header.metadata.items() if k.startswith((f"{header.architecture}.", "tokenizer."))}
+    metadata = {**kept, **tokenizer, "general.description": DESCRIPTION}
     rng = np.random.default_rng(seed)
 
     @cache

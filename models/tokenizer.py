@@ -20,6 +20,8 @@ from luce.progress import notice_once
 
 # A header names one end token, but models end their turns with any of these.
 STOP_SPELLINGS = ("<|im_end|>", "<|endoftext|>", "<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|end|>")
+# About a million tokens. The splitters' regex engine aborts on ten million spaces in a row.
+MOST_CHARACTERS = 2**22
 # `escape` puts this inside a control token's spelling. Being half of a surrogate pair, it is in no valid text.
 BREAK = "\udbff"
 SURROGATES = re.compile("[\ud800-\udfff]")
@@ -68,6 +70,8 @@ class Tokenizer:
 
     def encode(self, text: str, *, control: bool = True) -> list[int]:
         """Without `control`, the spelling of a control token is ordinary text."""
+        if len(text) > MOST_CHARACTERS:
+            raise LuceError(f"the text has {len(text):,} characters; shorten it to {MOST_CHARACTERS:,}")
         tokens: list[int] = []
         for index, piece in enumerate((self._any_special if control else self._any_user_defined).split(text)):
             if index % 2:

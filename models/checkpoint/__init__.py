@@ -32,8 +32,8 @@ def import_checkpoint(folder: Path, layout: str, path: Path) -> None:
         header = with_layout(float_header(shapes), layout)
         tensors.check(header)
         header = replace(header, metadata={**header.metadata, **vocabulary_metadata(folder, shapes.vocab)})
+        with bar(f"Importing as {layout}", header.nbytes, unit="B") as advance:
+            write_gguf(header, path, tensors.pieces, advance)
     except (OSError, SafetensorError, ValueError, LookupError, TypeError, AttributeError, ArithmeticError) as error:
         cause = f"it lacks {error}" if isinstance(error, KeyError) else " ".join(str(error).split())
         raise LuceError(f"cannot read the checkpoint {str(folder)!r} ({cause}); download all of it again") from error
-    with bar(f"Importing as {layout}", header.nbytes, unit="B") as advance:
-        write_gguf(header, path, tensors.pieces, advance)

@@ -64,7 +64,7 @@ class CheckpointTensors:
         self._shapes = shapes
         self._stored: dict[str, Any] = {}
         for path in weight_files(folder):
-            file = safe_open(path, "numpy")
+            file: Any = safe_open(path, "numpy")
             self._stored |= {WRAPPERS.sub("", name): file.get_slice(name) for name in file.keys()}  # noqa: SIM118
 
     def check(self, header: Header) -> None:

@@ -153,6 +153,14 @@ def test_synthetic_weights_are_announced_kept_and_servable(store, capsys):
     assert fetch(replace(model, quant="Q8_0")).path != file.path
 
 
+def test_a_file_lends_its_shapes_and_tokenizer_to_synthetic_weights(store):
+    real = ModelConfig(source=str(oracle_model("qwen35-merged-mtp").path))
+    original, random = fetch(real), fetch(replace(real, synthetic=True))
+    assert network_of(random.header) == network_of(original.header)
+    assert Tokenizer(random.header).encode("the fox") == Tokenizer(original.header).encode("the fox")
+    assert (random.data("output.weight") != original.data("output.weight")).any()
+
+
 def test_what_a_killed_writer_left_is_cleared_and_a_damaged_file_named(store):
     model = ModelConfig("m", synthetic=True, shapes=SHAPES["llama"])
     path = fetch(model).path

@@ -10,7 +10,7 @@ from luce.errors import LuceError
 from luce.models.chat import ChatTemplate
 from luce.models.gguf_file import ModelFile
 from luce.models.stand_in import stand_in_metadata
-from luce.models.tokenizer import Tokenizer
+from luce.models.tokenizer import MOST_CHARACTERS, Tokenizer
 from support.oracles import llama_source, llama_tokenize, smollm2_checkpoint, smollm2_gguf
 from support.tiny import tiny_header, tiny_model
 
@@ -123,6 +123,12 @@ def test_control_tokens_show_only_on_request_and_user_defined_ones_always():
 
 def test_half_a_surrogate_pair_becomes_a_replacement_character():
     assert stand_in().decode(stand_in().encode("a\ud83db")) == "a\ufffdb"
+
+
+def test_the_longest_text_encodes_and_a_longer_one_is_refused():
+    assert len(stand_in().encode(" " * MOST_CHARACTERS)) == MOST_CHARACTERS
+    with pytest.raises(LuceError, match="shorten it"):
+        stand_in().encode(" " * (MOST_CHARACTERS + 1))
 
 
 def test_a_prompt_gets_one_bos_if_the_model_wants_it():
