@@ -17,6 +17,9 @@ SIMT = Path(__file__).parents[1] / "emulator" / "simt"
 _SHARED_KIB = {61: 48, 70: 96, 75: 64, 80: 163, 86: 99, 89: 99, 90: 227, 110: 227, 120: 99, 121: 99}
 _AMD_SHARED_KIB = 64
 
+# The one file of a project that is replaced.
+_STAND_INS = {"project/gpu/vendor/ptx.h": "#include <ptx.h>\n"}
+
 _FLAGS = ("-march=native", "-fPIC", "-fvisibility=hidden", "-fno-strict-aliasing", "-fcf-protection=none", "-Wno-psabi")
 _CORE_FLAGS = ("-std=c++20", "-O3")
 _HOST_FLAGS = ("-std=c++17", "-O0")
@@ -44,7 +47,7 @@ def emulated_library(files: Mapping[str, str], arch: str, *, seed: int = 0) -> P
     target = _target(arch, seed)
     sources = {f"simt/{name}": text for name, text in simt.items()}
     host = {f"project/{name}": text for name, text in files.items() if not name.startswith("gpu/")}
-    device = {f"project/{name}": text for name, text in files.items()} | {"project/gpu/vendor/ptx.h": simt["ptx.h"]}
+    device = {f"project/{name}": text for name, text in files.items()} | _STAND_INS
     jobs = [
         (_unit(files, ".cu"), sources | device, _DEVICE_FLAGS),
         (core, sources, _CORE_FLAGS),
@@ -52,7 +55,7 @@ def emulated_library(files: Mapping[str, str], arch: str, *, seed: int = 0) -> P
     ]
     with ThreadPoolExecutor(2) as pool:
         objects = list(pool.map(lambda job: _compile(*job), jobs))
-    library = cache_path("emulated", [path.parent.name for path in objects], target, sorted(simt)) / "libluce.so"
+    library = cache_path("emulated", [path.parent.name for path in objects], target) / "libluce.so"
     if not library.exists():
         with replacing(library) as linked:
             inputs = [*objects, "-x", "c++", "-"]

@@ -2,6 +2,7 @@
 #pragma once
 #include <math.h>
 #include <string.h>
+#include <time.h>
 
 #include <type_traits>
 
@@ -73,6 +74,12 @@ T shuffle_from(T value, int lane) {
 }
 
 inline int lane() { return threadIdx.x % LANES; }
+
+inline uint64_t nanoseconds() {
+    timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return now.tv_sec * 1000000000ull + now.tv_nsec;
+}
 
 inline int dot_bytes(bool a_signed, int a, bool b_signed, int b, int sum) {
     auto byte = [](bool is_signed, int word) { return is_signed ? int(int8_t(word)) : int(uint8_t(word)); };

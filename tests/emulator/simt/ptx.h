@@ -40,6 +40,8 @@ inline void griddepcontrol_launch_dependents() {
     simt::admit_dependents();
 }
 
+inline uint64_t globaltimer() { return simt::nanoseconds(); }
+
 inline void griddepcontrol_wait() {
     require_sm(90, "griddepcontrol");
     simt::await_prerequisites();

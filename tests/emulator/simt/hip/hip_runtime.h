@@ -18,6 +18,7 @@ T __shfl(T value, int lane, int width) {
 
 inline void __builtin_amdgcn_wave_barrier() { simt::sync_warp(); }
 inline void __builtin_amdgcn_fence(int, const char*) {}
+inline uint64_t __builtin_amdgcn_s_sendmsg_rtnl(int) { return simt::nanoseconds() / 10; }  // the 100 MHz clock
 inline void __builtin_amdgcn_s_sleep(int) { simt::sleep(); }
 
 // Each lane reads the lane of the other half-wave that its own nibble of the selectors names.
