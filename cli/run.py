@@ -1,6 +1,7 @@
 """luce run"""
 
 import argparse
+import re
 import sys
 from contextlib import closing
 
@@ -15,14 +16,18 @@ from luce.serve.events import End, Text, Transcriber
 from luce.serve.model import Model, Options
 from luce.tune.profiles import resolve_config
 
+# No setting's name is one letter or a number, so `E=mc^2` is text.
+_FORMULA = re.compile(r"(\w|[\d.-]+)=")
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_overrides(parser, metavar="PROMPT | key=value")
-    parser.add_argument("--prompt", help="a prompt that would pass for a setting, such as x=2")
+    parser.add_argument("--prompt", help="a prompt that would pass for a setting, such as size=2")
 
 
 def run(args: argparse.Namespace) -> None:
-    overrides, words = split_overrides(args.overrides)
+    overrides, _ = split_overrides(word for word in args.overrides if not _FORMULA.match(word))
+    words = [word for word in args.overrides if word not in overrides]
     config = resolve_config(overrides)
     config.serve.max_running = 1  # no memory goes to the state of requests that cannot come
     prompt = _prompt(args.prompt, words)

@@ -8,6 +8,7 @@ from luce.build.runnable import require_runnable
 from luce.conf import detect
 from luce.conf.detect.device import GIB
 from luce.conf.schema import Config
+from luce.engine.library import NativeError
 from luce.engine.memory import MemoryPlan, plan_memory
 from luce.engine.runner import Runner, Weights
 from luce.errors import LuceError
@@ -36,7 +37,10 @@ def load_runner(build: Build, config: Config, weights: Weights) -> tuple[Runner,
     free = require_runnable(build.manifest, build.toolkit).free_bytes
     plan = plan_memory(build.manifest, config, min(free, int(config.hardware.memory_gib * GIB) or free))
     plan.require_fit()
-    return Runner(build, weights, pages=plan.pages, slots=plan.slots, threads=config.hardware.units), plan
+    try:
+        return Runner(build, weights, pages=plan.pages, slots=plan.slots, threads=config.hardware.units), plan
+    except NativeError as error:
+        raise LuceError(f"cannot load the model: {error}; lower kv.context, or run `luce check`") from error
 
 
 def open_runner(config: Config, weights: Weights) -> Runner:

@@ -49,7 +49,7 @@ class EngineProcess:
         self._why_down = "the model is loading"
         self._writer: asyncio.StreamWriter | None = None
         self._heard_at = 0.0
-        self.loads = 0
+        self._loads = 0
 
     @property
     def plan(self) -> MemoryPlan:
@@ -74,18 +74,14 @@ class EngineProcess:
     async def run(self, on_ready: Callable[[MemoryPlan], None]) -> None:
         """Keeps an engine alive until cancelled. Raises LuceError if the first one cannot load."""
         delay = 0
-        try:
-            while True:
-                loads = self.loads
-                reason = await self._run_once(on_ready)
-                if not self.loads:
-                    raise LuceError(reason)
-                self._go_down(f"the engine is restarting: {reason}")
-                notice(f"The engine is restarting: {reason}")
-                delay = 0 if self.loads > loads else min(2 * delay + 1, _LONGEST_RETRY_SECONDS)
-                await asyncio.sleep(delay)
-        finally:
-            self._go_down("the server is shutting down")
+        while True:
+            loads = self._loads
+            reason = await self._run_once(on_ready)
+            if not self._loads:
+                raise LuceError(reason)
+            notice(f"The engine is restarting: {reason}")
+            delay = 0 if self._loads > loads else min(2 * delay + 1, _LONGEST_RETRY_SECONDS)
+            await asyncio.sleep(delay)
 
     async def _run_once(self, on_ready: Callable[[MemoryPlan], None]) -> str:
         """One process, from start to end. Returns why it ended."""
@@ -101,10 +97,13 @@ class EngineProcess:
             )
         self._send(self._prepared)
         tasks = [asyncio.create_task(self._receive(reader, process, on_ready)), asyncio.create_task(self._stalled())]
+        why_down = "the server is shutting down"
         try:
-            return await next(iter(asyncio.as_completed(tasks)))
+            reason = await next(iter(asyncio.as_completed(tasks)))
+            why_down = f"the engine is restarting: {reason}"
+            return reason
         finally:
-            self._plan = None
+            self._go_down(why_down)
             for task in tasks:
                 task.cancel()
             self._writer.close()
@@ -125,11 +124,11 @@ class EngineProcess:
             self._heard_at = loop.time()
             match message:
                 case list(updates):
-                    for update in updates:
-                        self._deliver(update)
+                    for fields in updates:
+                        self._deliver(Update(*fields))
                 case Ready(plan):
-                    self._plan, self._why_down = plan, "the engine has stopped"
-                    self.loads += 1
+                    self._plan = plan
+                    self._loads += 1
                     on_ready(plan)
                 case Failed(reason):
                     return reason

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from enum import StrEnum
+from typing import NamedTuple
 
 from luce.engine.sampling import GREEDY, Sampling
 
@@ -21,8 +22,7 @@ class Finish(StrEnum):
     LENGTH = "length"
 
 
-@dataclass(slots=True)
-class Update:
+class Update(NamedTuple):
     """A request's new tokens, and its times so far.
 
     `prompt_ms` is spent in the passes that read its prompt, the last of which draws the first token.

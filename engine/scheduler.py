@@ -121,7 +121,7 @@ class Scheduler:
 
     def _decode(self) -> list[Update]:
         jobs = [job for job in list(self._running) if job.decoding and self._make_room(job)]
-        feeds = [Feed(self._running[job], job.tokens[-1:], None, Outputs.LAST, job.sampling) for job in jobs]
+        feeds = [Feed(self._running[job], job.tokens[-1:], sampling=job.sampling) for job in jobs]
         sampled: list[list[int]] = []
         for first in range(0, len(feeds), self._most_feeds):
             sampled += self._runner.forward(feeds[first : first + self._most_feeds])

@@ -26,7 +26,7 @@ def main(descriptor: int) -> None:
     with suppress(ConnectionError):
         try:
             _work(server, inbox)
-        except LuceError as error:
+        except (LuceError, OSError) as error:
             server.sendall(framed(Failed(str(error))))
 
 
@@ -52,7 +52,7 @@ def _work(server: socket.socket, inbox: SimpleQueue[Any]) -> None:
                     scheduler.submit(key, request)
                 case Cancel(key):
                     scheduler.cancel(key)
-        server.sendall(framed(scheduler.step()))
+        server.sendall(framed(list(map(tuple, scheduler.step()))))  # plain tuples pickle several times faster
 
 
 if __name__ == "__main__":

@@ -3,19 +3,39 @@
 import secrets
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
-from typing import Any
+from typing import Annotated, Any
+
+from pydantic import AliasChoices, BaseModel, Field, ValidationError
 
 from luce.conf.schema import Config
 from luce.engine.requests import Request
 from luce.engine.sampling import Sampling
+from luce.errors import LuceError
 from luce.models.chat import ChatTemplate, Messages
 from luce.models.header import Header
 from luce.models.synthetic import is_synthetic
 from luce.models.tokenizer import Tokenizer
-from luce.serve.errors import ApiError, ContextOverflow
+from luce.serve.errors import ApiError, ContextOverflow, invalid_body
 
 # Scores are divided by the temperature, which must not overflow them.
 _LEAST_TEMPERATURE = 1e-5
+
+Fraction = Annotated[float, Field(ge=0, le=1)]
+Penalty = Annotated[float, Field(ge=-2, le=2)]
+
+
+class SamplerFields(BaseModel, allow_inf_nan=False):
+    """The values that the sampler can work with, whether a request or the config gives them."""
+
+    temperature: Annotated[float, Field(ge=0, le=100)] | None = None
+    top_k: Annotated[int, Field(ge=-1)] | None = None
+    top_p: Fraction | None = None
+    min_p: Fraction | None = None
+    presence_penalty: Penalty | None = None
+    frequency_penalty: Penalty | None = None
+    repetition_penalty: Annotated[float, Field(ge=0.01, le=100)] | None = Field(
+        None, validation_alias=AliasChoices("repetition_penalty", "repeat_penalty")
+    )
 
 
 @dataclass(frozen=True)
@@ -23,7 +43,7 @@ class Options:
     """What a client may ask of a reply, in any dialect. What is left out comes from the config."""
 
     max_tokens: int | None = None
-    sampler: Mapping[str, float] = field(default_factory=dict)  # by SamplerConfig's names
+    sampler: Mapping[str, float] = field(default_factory=dict)  # by SamplerFields' names
     seed: int | None = None
     logit_bias: Mapping[int, float] = field(default_factory=dict)
     stops: Sequence[str] = ()
@@ -38,6 +58,10 @@ class Model:
         self._template = ChatTemplate(header)
         self._sampler = asdict(config.model.sampler)
         self._defaults = config.generate
+        try:
+            SamplerFields.model_validate(self._sampler)
+        except ValidationError as error:
+            raise LuceError(f"model.sampler.{invalid_body(error)}") from error
 
     def chat_prompt(self, messages: Messages, variables: Mapping[str, Any]) -> list[int]:
         return self._template.encode(self.tokenizer, messages, **variables)

@@ -1,18 +1,17 @@
 """The request bodies. Unknown fields are ignored; a known one that luce cannot honour is refused by name."""
 
-from dataclasses import fields
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
-from pydantic import AliasChoices, BaseModel, Field, StrictInt
+from pydantic import BaseModel, Field, StrictInt
 
-from luce.conf.model_schema import SamplerConfig
 from luce.serve.errors import ApiError
-from luce.serve.model import Options
+from luce.serve.model import Options, SamplerFields
 
-Fraction = Annotated[float, Field(ge=0, le=1)]
-Penalty = Annotated[float, Field(ge=-2, le=2)]
 Cap = Annotated[int, Field(ge=1)]
 Stop = Annotated[str, Field(max_length=1024)]
+Item = TypeVar("Item")
+# Stops at the first bad item: a long list of them would otherwise cost far more to refuse than a good one to read.
+Items = Annotated[list[Item], Field(fail_fast=True)]
 
 
 class Fields(BaseModel, extra="allow", allow_inf_nan=False):
@@ -30,7 +29,7 @@ class StreamOptions(BaseModel):
     include_usage: bool | None = None
 
 
-class Body(Fields):
+class Body(Fields, SamplerFields):
     UNSUPPORTED = {
         "n": (1,),
         "response_format": ({}, {"type": "text"}),
@@ -42,25 +41,15 @@ class Body(Fields):
     stream_options: StreamOptions | None = None
     max_tokens: Cap | None = None
     max_completion_tokens: Cap | None = None
-    temperature: Annotated[float, Field(ge=0, le=100)] | None = None
-    top_k: Annotated[int, Field(ge=-1)] | None = None
-    top_p: Fraction | None = None
-    min_p: Fraction | None = None
-    presence_penalty: Penalty | None = None
-    frequency_penalty: Penalty | None = None
-    repetition_penalty: Annotated[float, Field(ge=0.01, le=100)] | None = Field(
-        None, validation_alias=AliasChoices("repetition_penalty", "repeat_penalty")
-    )
     seed: int | None = None
     logit_bias: dict[int, Annotated[float, Field(ge=-100, le=100)]] | None = None
-    stop: Annotated[list[Stop], Field(max_length=64)] | Stop | None = None
+    stop: Annotated[Items[Stop], Field(max_length=64)] | Stop | None = None
     ignore_eos: bool | None = None
 
     def options(self) -> Options:
-        sampler = {field.name: getattr(self, field.name) for field in fields(SamplerConfig)}
         return Options(
             max_tokens=self.max_completion_tokens or self.max_tokens,
-            sampler={name: value for name, value in sampler.items() if value is not None},
+            sampler=self.model_dump(include=set(SamplerFields.model_fields), exclude_none=True),
             seed=None if self.seed == -1 else self.seed,  # llama.cpp's clients ask for a random seed so
             logit_bias=self.logit_bias or {},
             stops=[self.stop] if isinstance(self.stop, str) else self.stop or [],
@@ -77,7 +66,7 @@ class Message(Fields):
     UNSUPPORTED = {"tool_calls": ([],), "function_call": ()}
 
     role: Literal["system", "developer", "user", "assistant"]
-    content: str | list[Part] | None = None
+    content: str | Items[Part] | None = None
     reasoning_content: str | None = None
 
     def for_template(self) -> dict[str, str]:
@@ -98,7 +87,7 @@ class ChatBody(Body):
         "modalities": (["text"],),
     }
 
-    messages: Annotated[list[Message], Field(min_length=1)]
+    messages: Annotated[Items[Message], Field(min_length=1)]
     chat_template_kwargs: dict[str, Any] | None = None
 
     def refuse_unsupported(self, prefix: str = "") -> None:
@@ -110,7 +99,7 @@ class ChatBody(Body):
 class CompletionBody(Body):
     UNSUPPORTED = Body.UNSUPPORTED | {"logprobs": (), "echo": (False,), "suffix": ("",), "best_of": (1,)}
 
-    prompt: str | list[StrictInt] | list[str] | list[list[StrictInt]]
+    prompt: str | Items[StrictInt] | Items[str] | Items[Items[StrictInt]]
 
     def one_prompt(self) -> str | list[int]:
         """Evaluation harnesses wrap a single prompt in a list."""

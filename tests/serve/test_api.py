@@ -41,7 +41,7 @@ class ScriptedEngine:
         if isinstance(self.ending, EngineDown):
             script.append(self.ending)
         else:
-            script[-1].finish = self.ending
+            script[-1] = script[-1]._replace(finish=self.ending)
         for update in script:
             if key in self.listeners:
                 self.listeners[key](update)

@@ -29,6 +29,7 @@ def test_a_chat_streamed_and_plain(client):
     assert plain.timings["predicted_n"] == plain.usage.completion_tokens and plain.timings["predicted_ms"] > 0
 
 
+@pytest.mark.filterwarnings("ignore:deprecated")
 def test_a_completion_with_a_stop_string(client):
     asked = {"model": "any", "prompt": "1, 2, 3, 4,", "temperature": 0, "max_tokens": 30, "stop": ", 7"}
     assert client.completions.create(**asked).choices[0].text == " 5, 6"

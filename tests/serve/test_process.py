@@ -12,15 +12,12 @@ import pytest
 from luce.cli.main import main
 from support.engine import SETTINGS
 from support.server import LUCE, eventually, has_ended, serving
-from support.tiny import tiny_model
 
 SHORT = {"prompt": [1, 2, 3], "max_tokens": 8, "seed": 1}
 
 
 @pytest.fixture(scope="module")
-def settings(tmp_path_factory):
-    """With a context so long that no test sees a stream reach its end."""
-    weights = tiny_model(tmp_path_factory.mktemp("long"), "qwen35", types="Q8_0", context=2**17)
+def settings(weights):
     return [f"model={weights.path}", *SETTINGS, "kv.context=131072", "generate.max_tokens=131072"]
 
 

@@ -3,11 +3,13 @@
 import io
 import re
 import sys
+from dataclasses import replace
 
 import pytest
 
 from luce.cli.main import main
 from luce.conf import detect
+from luce.engine import loading
 from luce.serve.model import Model
 from support.engine import SETTINGS
 
@@ -49,7 +51,7 @@ def test_a_chat_keeps_its_history_and_survives_an_overflow(run, conversations, m
     typed = io.StringIO(f"one\n\n{'long ' * 5000}\ntwo\n/clear\nthree\n")
     typed.isatty = lambda: True
     monkeypatch.setattr(sys, "stdin", typed)
-    assert run() == 0
+    assert run("kv.context=512") == 0
     first, _, second, third = conversations
     output = capsys.readouterr()
     assert (first, second[::2], third) == (["one"], ["one", "two"], ["three"])
@@ -62,6 +64,7 @@ def test_a_chat_keeps_its_history_and_survives_an_overflow(run, conversations, m
         ([" "], "the prompt is empty"),
         (["Hello", "kv.contxt=9"], "kv.context"),
         (["Hello", "modle=x"], "model"),
+        (["Hello", "model.sampler.temperature=1e300"], "model.sampler.temperature"),
         (["Hello", "kv.context=4"], "maximum context length is 4 tokens"),
         (["Hello", "hardware.memory_gib=0.0001"], "the model does not fit"),
     ],
@@ -73,8 +76,10 @@ def test_bad_input_is_one_line(run, capsys, words, message):
 
 
 def test_what_cannot_run_here_is_refused_before_it_is_fetched(capsys, monkeypatch):
+    small = replace(detect.this_cpu(), total_bytes=8 * 2**30)
+    monkeypatch.setattr(detect, "this_cpu", lambda: small)
     monkeypatch.setattr(detect, "nvidia_gpus", list)
-    assert main(["run", "Hello", "model=qwen3.6-27b", "hardware=rtx3090"]) == 1
-    assert main(["run", "Hello", "model=qwen3.6-27b", "hardware=cpu", "model.shapes.ffn=4194304"]) == 1
-    errors = capsys.readouterr().err
-    assert "needs a CUDA GPU" in errors and "its weights take" in errors and "Fetching" not in errors
+    monkeypatch.setattr(loading, "fetch", lambda _: pytest.fail("it was fetched"))
+    for hardware, message in [("rtx3090", "needs a CUDA GPU"), ("cpu", "has 8.00 GiB; use a smaller model")]:
+        assert main(["run", "Hello", "model=qwen3.6-27b", f"hardware={hardware}"]) == 1
+        assert message in capsys.readouterr().err

@@ -12,7 +12,8 @@ SETTINGS = ["hardware=cpu", "hardware.units=1", "batch.rows=128", "batch.outputs
 
 @cache
 def tiny_weights(folder):
-    return tiny_model(folder, "qwen35", types="Q8_0")
+    """With a context so long that no test sees an endless stream reach it."""
+    return tiny_model(folder, "qwen35", types="Q8_0", context=2**17)
 
 
 @cache
