@@ -14,7 +14,7 @@ def speed_report(result: SpeedResult) -> str:
 
 def _heading(result: SpeedResult) -> list[str]:
     prefill, bandwidth = result.prefill, result.bandwidth
-    settings = f"profile {result.profile}" if result.profile else "default settings"
+    settings = f"profile {result.profile}" if result.profile else "no profile"
     lines = [f"{result.model} on {result.host}, {result.kv_type} KV, {settings}"]
     if result.random_weights:
         lines.append("The weights are RANDOM, in the model's shapes and types: these are times, not answers.")
