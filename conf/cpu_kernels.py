@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 @dataclass
 class CpuKernels:
-    # Vectors of outputs in a tile of weights. Unset, as many as the vector path has registers for.
-    tile_vectors: int | None = None
+    # Vectors of outputs in a tile of weights.
+    tile_vectors: int = 2
     # Rows that share one unpacking of the weights.
     panel_rows: int = 64
     # Rows whose sums are in registers together.

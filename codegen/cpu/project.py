@@ -11,7 +11,7 @@ from luce.errors import LuceError
 from luce.models.ops import Network
 
 # Left to itself, the compiler would fuse a multiply and an add in one copy of a loop and not in another.
-_FLAGS = ("-O3", "-ffp-contract=off", "-fno-math-errno", "-fno-strict-aliasing")
+_FLAGS = ("-O2", "-ftree-vectorize", "-ffp-contract=off", "-fno-math-errno", "-fno-strict-aliasing")
 
 _RANGES = {
     "tile_vectors": (1, 4),
@@ -26,8 +26,7 @@ _RANGES = {
 def cpu_project(network: Network, config: Config) -> Project:
     path, settings = vector_path(config.hardware.arch), config.kernels.cpu
     _check(settings)
-    # A run of weights takes eight registers for each vector of the tile, and may have half of them.
-    tile = path.lanes * (settings.tile_vectors or path.registers // 16)
+    tile = path.lanes * settings.tile_vectors
     plan, logits = lower(network, config.batch, tile)
     common = common_project(network, config, plan, logits)
     files = {
@@ -42,5 +41,5 @@ def cpu_project(network: Network, config: Config) -> Project:
 def _check(settings: CpuKernels) -> None:
     for name, value in asdict(settings).items():
         least, most = _RANGES[name]
-        if value is not None and not least <= value <= most:
+        if not least <= value <= most:
             raise LuceError(f"kernels.cpu.{name} is {value}; set it between {least} and {most}")

@@ -1,6 +1,7 @@
 // A task is one output. Each filter only raises a floor on the score, and nothing is sorted.
 #include "cpu/sampler.h"
 
+#include <cmath>
 #include <functional>
 
 #include "common/sampling.h"
@@ -78,7 +79,7 @@ float top_p_floor(const float* scores, float floor, float best, const luce_sampl
     };
     float *first = room, *last = room;
     each_above(scores, floor, [&](int token) { *last++ = scores[token]; });
-    double wanted = double(sampler.top_p) * mass_of(first, last);
+    uint64_t wanted = nucleus(mass_of(first, last), sampler.top_p);
     for (uint64_t above = 0; last - first > 1;) {
         float* middle = first + (last - first) / 2;
         std::nth_element(first, middle, last, std::greater<float>());
@@ -92,15 +93,15 @@ float top_p_floor(const float* scores, float floor, float best, const luce_sampl
 int draw(const float* scores, const luce_sampler& sampler, int position, float* room) {
     int drawn = best_token(scores);
     float best = scores[drawn], temperature = sampler.temperature;
-    if (!(temperature > 0) || !std::isfinite(best / temperature)) return drawn;
+    if (!(temperature > 0) || !std::isfinite(best)) return drawn;
     // gumbel() spans less than 26, and mass() is zero well before that.
     float floor = best - 26 * temperature;
     if (sampler.top_k > 0 && sampler.top_k < VOCAB) floor = std::max(floor, top_k_floor(scores, sampler.top_k, room));
     if (sampler.top_p < 1) floor = top_p_floor(scores, floor, best, sampler, room);
-    float least = sampler.min_p > 0 ? logf(sampler.min_p) : -INFINITY, highest = -INFINITY;
+    if (sampler.min_p > 0) floor = std::max(floor, best + temperature * logf(sampler.min_p));
+    float highest = -INFINITY;
     each_above(scores, floor, [&](int token) {
-        if ((scores[token] - best) / temperature < least) return;
-        float noisy = scores[token] / temperature + gumbel(sampler.seed, position, token);
+        float noisy = perturbed(scores[token], best, sampler, position, token);
         if (noisy > highest) drawn = token, highest = noisy;
     });
     return drawn;

@@ -33,14 +33,18 @@ LUCE_INLINE void each_plane(int quad, Visit visit) {
     }
 }
 
+struct F32;
 struct F16;
+struct BF16;
 
-// LANES numbers of a floating format.
+// LANES numbers of a floating format. The usual ones have short cuts.
 template <class F>
 LUCE_INLINE Floats load_floats(const uint8_t* at) {
+    if constexpr (std::is_same_v<F, F32>) return load<Floats>(at);
     if constexpr (std::is_same_v<F, F16>) return from_halves(load<Halves>(at));
+    if constexpr (std::is_same_v<F, BF16>) return Floats(widen(load<Halves>(at)) << 16);
     float values[LANES];
-    for (int lane = 0; lane < LANES; lane++) values[lane] = F::value(at + lane * F::BYTES);
+    KEEP_LOOP for (int lane = 0; lane < LANES; lane++) values[lane] = F::value(at + lane * F::BYTES);
     return load<Floats>(values);
 }
 
@@ -84,7 +88,7 @@ public:
         uint8_t* to = block + F::HEADER_BYTES * TILE + 4 * output;
         UNROLL for (int run = 0; run < F::BLOCK / RUN; run++) {
             uint8_t bytes[RUN];
-            UNROLL for (int k = 0; k < RUN; k++) bytes[k] = F::code(source, run * RUN + k) + (F::BITS == 8 ? ZERO - F::ZERO : 0);
+            for (int k = 0; k < RUN; k++) bytes[k] = F::code(source, run * RUN + k) + (F::BITS == 8 ? ZERO - F::ZERO : 0);
             uint32_t words[F::BITS] = {};
             UNROLL for (int quad = 0; quad < RUN_QUADS; quad++)
                 each_plane<F::BITS>(quad, [&](int word, int shift, int low, uint32_t mask) {
@@ -97,10 +101,16 @@ public:
 private:
     // The format reads one header at a time; the compiler turns the loop over lanes into vector code.
     LUCE_INLINE void read_groups(const uint8_t* header) {
-        for (int lane = 0; lane < LANES; lane++) {
-            uint32_t words[ceil_div(F::HEADER_BYTES, 4)] = {};
-            UNROLL for (int at = 0; at < F::HEADER_BYTES; at += 2)
-                words[at / 4] |= uint32_t(load<uint16_t>(header + at * TILE + 2 * lane)) << at % 4 * 8;
+        constexpr int WORDS = ceil_div(F::HEADER_BYTES, 4);
+        uint32_t headers[WORDS][LANES];
+        UNROLL for (int at = 0; at < F::HEADER_BYTES; at += 4) {
+            Words word = widen(load<Halves>(header + at * TILE));
+            if (at + 2 < F::HEADER_BYTES) word |= widen(load<Halves>(header + (at + 2) * TILE)) << 16;
+            store(headers[at / 4], word);
+        }
+        KEEP_LOOP for (int lane = 0; lane < LANES; lane++) {
+            uint32_t words[WORDS];
+            UNROLL for (int word = 0; word < WORDS; word++) words[word] = headers[word][lane];
             UNROLL for (int quad = 0; quad < GROUPS / 4; quad++) {
                 scales[quad][lane] = F::scales(words, quad);
                 if constexpr (F::MIN_SIGN != 0) mins[quad][lane] = F::mins(words, quad);

@@ -2,6 +2,7 @@
 //
 //   mul_add                 a * b + c. Nothing else is fused, so a sum's rounding never depends on the optimiser.
 //   from_halves, to_halves  the latter to nearest even, for numbers within a half's range
+//   widen, narrow           16-bit lanes to 32 bits; 32-bit lanes, within an int8's range, to 8 bits
 //   look_up                 replaces each byte, from 0 to 15, by that byte of a table
 //   Dot<BITS, QUADS>        adds up, exactly, QUADS quads of weights times four int8 inputs that all lanes share.
 //                           Weights of 8 BITS are signed, unless the path has UNSIGNED_WEIGHTS; narrower ones never are.
@@ -14,6 +15,13 @@
 LUCE_INLINE Floats max(Floats a, Floats b) { return a > b ? a : b; }
 LUCE_INLINE Floats min(Floats a, Floats b) { return a < b ? a : b; }
 LUCE_INLINE Floats magnitude(Floats x) { return Floats(Words(x) & 0x7fffffff); }
+
+enum class Cache { SECOND = 2, FIRST = 3 };
+
+template <int BYTES, Cache LEVEL = Cache::FIRST>
+LUCE_INLINE void prefetch(const void* at) {
+    UNROLL for (int line = 0; line < BYTES; line += 64) __builtin_prefetch(static_cast<const char*>(at) + line, 0, int(LEVEL));
+}
 
 // Folds the upper half of the lanes onto the lower, until one is left.
 template <class Lane, int COUNT = LANES, class Fold>

@@ -15,6 +15,7 @@ struct DeltaNet {
     static constexpr int PARTS = 2 * KEY_HEADS + VALUE_HEADS, CHANNELS = PARTS * DIM;
     static constexpr int BETA_AT = CHANNELS + VALUE_HEADS * DIM, ALPHA_AT = BETA_AT + VALUE_HEADS, WIDTH = ALPHA_AT + VALUE_HEADS;
     static constexpr int STRIP_VECTORS = 32 / LANES < 4 ? 32 / LANES : 4, STRIP = STRIP_VECTORS * LANES, CHAINS = 8 / STRIP_VECTORS;
+    static constexpr int ROWS_AHEAD = 4;  // rows of x are too far apart for the processor to fetch them unasked
     using Conv = typename Shape::Conv;
     using Strip = Floats[DIM][STRIP_VECTORS];
 
@@ -55,6 +56,7 @@ struct DeltaNet {
             return node >= 0 ? input(sequence, node) + first : sequence.cached ? window + (TAPS - 1 + node) * CHANNELS : ZEROS;
         };
         for (int node = 0; node < sequence.rows; node++) {
+            if (node + ROWS_AHEAD < sequence.rows) prefetch<DIM * sizeof(float)>(raw(node + ROWS_AHEAD));
             const float* taps[TAPS];
             for (int tap = TAPS - 1, from = node; tap >= 0; tap--, from = parent(sequence, from)) taps[tap] = raw(from);
             float* to = mixed_of(sequence, node, part);
@@ -75,6 +77,7 @@ struct DeltaNet {
         for (int tap = 0; tap < TAPS - 1; tap++) memcpy(window + tap * CHANNELS, raw(sequence.rows - (TAPS - 1) + tap), DIM * sizeof(float));
     }
 
+    const float* z_of(const luce_sequence& sequence, int node, int head) const { return input(sequence, node) + CHANNELS + head * DIM; }
     float* logged(const luce_sequence& sequence, int node) const { return log + size_t(sequence.log_row + node) * WIDTH; }
     float* mixed_of(const luce_sequence& sequence, int node, int part) const { return mixed + (size_t(part) * pass.rows + sequence.first_row + node) * DIM; }
     float* out_of(const luce_sequence& sequence, int node, int head) const { return out + (size_t(sequence.first_row + node) * VALUE_HEADS + head) * DIM; }
@@ -96,11 +99,12 @@ struct DeltaNet {
                     float unwanted[STRIP];
                     step(after(parent(sequence, node)), after(node), gates[node - first], mixed_of(sequence, node, head % KEY_HEADS),
                          mixed_of(sequence, node, KEY_HEADS + head % KEY_HEADS), mixed_of(sequence, node, 2 * KEY_HEADS + head) + strip * STRIP,
-                         out ? out_of(sequence, node, head) + strip * STRIP : unwanted);
+                         out ? out_of(sequence, node, head) + strip * STRIP : unwanted, node == 0 ? state + strip + 1 : nullptr);
                 }
             for (int node = first; out && node < first + count; node++) {
+                if (node + ROWS_AHEAD < sequence.rows) prefetch<DIM * sizeof(float)>(z_of(sequence, node + ROWS_AHEAD, head));
                 float* result = out_of(sequence, node, head);
-                const float* z = input(sequence, node) + CHANNELS + head * DIM;
+                const float* z = z_of(sequence, node, head);
                 rms_norm<DIM>(result, norm, Shape::EPS, result);
                 for (int d = 0; d < DIM; d += LANES) store(result + d, load<Floats>(result + d) * silu(load<Floats>(z + d)));
             }
@@ -132,8 +136,8 @@ struct DeltaNet {
         return {exp(splat(decay[head] * softplus))[0], 1 / (1 + expf(-beta))};
     }
 
-    // One token through one strip. `to` may be `from`.
-    static void step(const Strip& from, Strip& to, Gates gates, const float* q, const float* k, const float* v, float* result) {
+    // One token through one strip. `to` may be `from`. `ahead`, if any, is fetched meanwhile.
+    static void step(const Strip& from, Strip& to, Gates gates, const float* q, const float* k, const float* v, float* result, const Strip* ahead) {
         Floats recalled[CHAINS][STRIP_VECTORS] = {}, read[CHAINS][STRIP_VECTORS] = {}, update[STRIP_VECTORS];
         for (int d = 0; d < DIM; d += CHAINS)
             UNROLL for (int c = 0; c < CHAINS; c++)
@@ -141,6 +145,7 @@ struct DeltaNet {
         UNROLL for (int i = 0; i < STRIP_VECTORS; i++) update[i] = (load<Floats>(v + i * LANES) - joined(recalled, i) * gates.keep) * gates.beta;
         for (int d = 0; d < DIM; d += CHAINS)
             UNROLL for (int c = 0; c < CHAINS; c++) {
+                if (c == 0 && ahead) prefetch<CHAINS * STRIP * sizeof(float), Cache::SECOND>((*ahead)[d]);
                 Floats key = splat(k[d + c]), query = splat(q[d + c]);
                 UNROLL for (int i = 0; i < STRIP_VECTORS; i++) {
                     Floats next = mul_add(key, update[i], from[d + c][i] * gates.keep);

@@ -17,11 +17,11 @@ struct Inputs {
         for (int i = 0; i < WIDTH; i += LANES) largest = max(largest, magnitude(load<Floats>(x + i)));
         scale = max_of(largest) / 127;
         float divisor = scale > 0 ? scale : 1;
-        for (int group = 0; group < GROUPS; group++) {
+        KEEP_LOOP for (int group = 0; group < GROUPS; group++) {
             Ints sum = {};
             UNROLL for (int i = 0; i < F::GROUP; i += LANES) {
                 Ints rounded = nearest(load<Floats>(x + group * F::GROUP + i) / divisor);
-                store(codes + group * F::GROUP + i, convert<Vector<int8_t>>(rounded));
+                store(codes + group * F::GROUP + i, narrow(rounded));
                 sum += rounded;
             }
             if constexpr (ZERO != 0) start[group] = -ZERO * sum_of(sum);

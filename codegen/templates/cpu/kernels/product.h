@@ -14,11 +14,6 @@ LUCE_INLINE void clear(TileSums& sums) {
     UNROLL for (Floats& vector : sums) vector = Floats{};
 }
 
-template <int BYTES>
-LUCE_INLINE void prefetch_beyond(const uint8_t* at) {
-    UNROLL for (int line = 0; line < BYTES; line += 64) __builtin_prefetch(at + PREFETCH_BYTES + line);
-}
-
 // Takes the rows past some weights, ROWS_AT_ONCE together so that their chains of sums overlap.
 template <class Weights, class Rows>
 LUCE_INLINE void sweep(const Weights& weights, const Rows* x, int rows, TileSums* sums) {
@@ -101,7 +96,7 @@ struct UnpackedFloats {
 template <class F>
 LUCE_INLINE void add_block(const uint8_t* at, const Inputs<F>* x, int rows, TileSums* sums) {
     if constexpr (F::FLOAT) {
-        prefetch_beyond<tile_bytes<F>(Inputs<F>::WIDTH)>(at);
+        prefetch<tile_bytes<F>(Inputs<F>::WIDTH)>(at + PREFETCH_BYTES);
         sweep(UnpackedFloats<F>(at), x, rows, sums);
     } else {
         constexpr int RUNS = F::BLOCK / RUN, RUN_BYTES = F::BYTES * TILE / RUNS;
@@ -111,7 +106,7 @@ LUCE_INLINE void add_block(const uint8_t* at, const Inputs<F>* x, int rows, Tile
         if constexpr (RUNS > 1)
             for (int row = 0; row < rows; row++) clear(unscaled[row]);
         for (int run = 0; run < RUNS; run++) {
-            prefetch_beyond<RUN_BYTES>(at + run * RUN_BYTES);
+            prefetch<RUN_BYTES>(at + run * RUN_BYTES + PREFETCH_BYTES);
             sweep(UnpackedRun<F>(blocks, run), x, rows, RUNS > 1 ? unscaled : sums);
         }
         if constexpr (RUNS > 1)
@@ -120,32 +115,36 @@ LUCE_INLINE void add_block(const uint8_t* at, const Inputs<F>* x, int rows, Tile
     }
 }
 
-// What a product does for each of its formats.
-template <class F, int INPUTS>
-struct Panels {
-    static constexpr int WIDTH = Inputs<F>::WIDTH, BLOCKS = INPUTS / WIDTH;
+// Rounds row `row` of x into its panel.
+template <class F>
+__attribute__((noinline)) void set_inputs(const float* x, int inputs, int row, int rows, Inputs<F>* panels) {
+    int blocks = inputs / Inputs<F>::WIDTH, first = row / PANEL_ROWS * PANEL_ROWS, height = std::min(PANEL_ROWS, rows - first);
+    Inputs<F>* to = panels + size_t(first) * blocks + row - first;
+    for (int b = 0; b < blocks; b++) to[b * height].set(x + size_t(row) * inputs + b * Inputs<F>::WIDTH);
+}
 
-    static void set_row(const float* x, int row, int rows, Inputs<F>* panels) {
-        int first = row / PANEL_ROWS * PANEL_ROWS, height = std::min(PANEL_ROWS, rows - first);
-        Inputs<F>* blocks = panels + size_t(first) * BLOCKS + row - first;
-        for (int b = 0; b < BLOCKS; b++) blocks[b * height].set(x + size_t(row) * INPUTS + b * WIDTH);
-    }
-
-    // Tile `tile` of a matrix of `outputs` rows, whose results begin at `out`, `stride` apart.
-    __attribute__((noinline)) static void multiply(const uint8_t* matrix, int outputs, int tile, const Inputs<F>* x, int rows,
-                                                   float* out, size_t stride) {
-        const uint8_t* weights = matrix + tile * tile_bytes<F>(INPUTS);
-        int columns = std::min(TILE, outputs - tile * TILE);
-        for (int first = 0; first < rows; first += PANEL_ROWS) {
-            int height = std::min(PANEL_ROWS, rows - first);
-            TileSums sums[PANEL_ROWS];
-            for (int row = 0; row < height; row++) clear(sums[row]);
-            for (int b = 0; b < BLOCKS; b++, x += height) add_block<F>(weights + b * tile_bytes<F>(WIDTH), x, height, sums);
-            for (int row = 0; row < height; row++) {
-                float* to = out + (first + row) * stride + tile * TILE;
-                if (columns == TILE) memcpy(to, sums[row], sizeof(TileSums));
-                else memcpy(to, sums[row], columns * sizeof(float));
-            }
+// Tile `tile` of a matrix of `outputs` by `inputs`, whose results begin at `out`, `stride` apart. The shapes only bound
+// the outer loops, so a format's matrices share one copy of this, which halves the time that a build takes.
+template <class F>
+__attribute__((noinline)) void multiply(const uint8_t* matrix, int outputs, int inputs, int tile, const Inputs<F>* x, int rows,
+                                        float* out, size_t stride) {
+    const uint8_t *weights = matrix + tile * tile_bytes<F>(inputs), *end = weights + tile_bytes<F>(inputs);
+    int columns = std::min(TILE, outputs - tile * TILE);
+    for (int first = 0; first < rows; first += PANEL_ROWS) {
+        int height = std::min(PANEL_ROWS, rows - first);
+        TileSums sums[PANEL_ROWS];
+        for (int row = 0; row < height; row++) clear(sums[row]);
+        int fetched = 0;
+        for (const uint8_t* at = weights; at < end; at += tile_bytes<F>(Inputs<F>::WIDTH), x += height) {
+            // The results' cache lines are far apart, so they too are asked for early, a few at a time.
+            for (int stop = std::min(height, fetched + ceil_div(Inputs<F>::WIDTH, 16)); fetched < stop; fetched++)
+                prefetch<sizeof(TileSums), Cache::SECOND>(out + (first + fetched) * stride + tile * TILE);
+            add_block<F>(at, x, height, sums);
+        }
+        for (int row = 0; row < height; row++) {
+            float* to = out + (first + row) * stride + tile * TILE;
+            if (columns == TILE) memcpy(to, sums[row], sizeof(TileSums));
+            else memcpy(to, sums[row], columns * sizeof(float));
         }
     }
-};
+}

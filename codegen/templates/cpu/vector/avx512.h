@@ -8,6 +8,8 @@ constexpr bool UNSIGNED_WEIGHTS = true;
 
 LUCE_INLINE Floats mul_add(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
 LUCE_INLINE Floats from_halves(Halves halves) { return _mm512_maskz_cvtph_ps(0xffff, __m256i(halves)); }
+LUCE_INLINE Words widen(Halves halves) { return Words(_mm512_maskz_cvtepu16_epi32(0xffff, __m256i(halves))); }
+LUCE_INLINE Quarters narrow(Ints x) { return Quarters(_mm512_maskz_cvtepi32_epi8(0xffff, __m512i(x))); }
 LUCE_INLINE Halves to_halves(Floats x) { return Halves(_mm512_maskz_cvtps_ph(0xffff, x, _MM_FROUND_TO_NEAREST_INT)); }
 
 LUCE_INLINE Words look_up(Vector<uint32_t, 4> table, Words codes) {

@@ -2,6 +2,15 @@
 // The path defines Shorts, pair_products() and pair_sums() before it includes this.
 #pragma once
 
+// Fixes a partial sum in a register. GCC would otherwise make all the products first, and spill them.
+template <class Sum>
+LUCE_INLINE Sum pinned(Sum sum) {
+#ifdef __x86_64__
+    asm("" : "+x"(sum));
+#endif
+    return sum;
+}
+
 template <int BITS, int QUADS>
 struct Dot {
     // The narrower the weights, the more quads add up in 16 bits before they could overflow.
@@ -10,9 +19,9 @@ struct Dot {
     Shorts pairs = {};
 
     LUCE_INLINE void add(Words weights, const int8_t* inputs, int quad) {
-        pairs += pair_products<BITS>(weights, splat(load<uint32_t>(inputs + 4 * quad)));
+        pairs = pinned(pairs + pair_products<BITS>(weights, splat(load<uint32_t>(inputs + 4 * quad))));
         if ((quad + 1) % HELD) return;
-        sum += pair_sums(pairs);
+        sum = pinned(sum + pair_sums(pairs));
         pairs = Shorts{};
     }
 };

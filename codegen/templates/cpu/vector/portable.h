@@ -5,6 +5,8 @@
 constexpr bool UNSIGNED_WEIGHTS = false;
 
 LUCE_INLINE Floats mul_add(Floats a, Floats b, Floats c) { return a * b + c; }
+LUCE_INLINE Words widen(Halves halves) { return convert<Words>(halves); }
+LUCE_INLINE Quarters narrow(Ints x) { return convert<Quarters>(x); }
 
 LUCE_INLINE Floats from_halves(Halves halves) {
     Ints bits = convert<Ints>(halves), rest = bits & 0x7fff;

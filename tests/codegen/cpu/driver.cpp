@@ -1,0 +1,36 @@
+// Runs a build that Python cannot load. Standard input holds each tensor's bytes and then a chain's tokens; every
+// row's logits go to standard output.
+#include <cstdio>
+#include <cstdlib>
+#include <numeric>
+
+#include "common/program.h"
+
+static void check(bool holds) {
+    if (holds) return;
+    std::fprintf(stderr, "failed: %s\n", luce_error());
+    std::exit(1);
+}
+
+int main() {
+    luce_options options = {ceil_div(MAX_ROWS, PAGE_TOKENS), 1, 2, 0};
+    luce_model* model;
+    check(luce_open(&options, &model) == 0);
+    for (size_t index = 0; index < TENSORS.size(); index++) {
+        std::vector<uint8_t> data(TENSORS[index].file_bytes);
+        check(std::fread(data.data(), data.size(), 1, stdin) == 1);
+        check(luce_load_tensor(model, index, data.data(), data.size()) == 0);
+    }
+    std::vector<int32_t> tokens(MAX_ROWS), indices(MAX_ROWS);
+    int count = std::fread(tokens.data(), sizeof(int32_t), MAX_ROWS, stdin);
+    std::iota(indices.begin(), indices.end(), 0);
+    std::vector<luce_row> rows;
+    for (int i = 0; i < count; i++) rows.push_back({tokens[i], i, 0, i, i - 1, {}});
+    luce_sequence sequence = {0, count, 0, 0, 0, -1, {}};
+    luce_batch batch = {rows.data(), &sequence, indices.data(), indices.data(), nullptr, count, 1, count, options.pages, 0};
+    std::vector<float> logits(size_t(count) * VOCAB);
+    check(luce_forward(model, &batch, tokens.data()) == 0);
+    check(luce_read_logits(model, count, logits.data()) == 0);
+    std::fwrite(logits.data(), sizeof(float), logits.size(), stdout);
+    luce_close(model);
+}

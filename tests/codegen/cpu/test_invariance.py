@@ -1,0 +1,77 @@
+"""Neither the threads nor the kernels' parameters change a bit of any result."""
+
+import time
+
+import numpy as np
+import psutil
+import pytest
+
+from luce.codegen.generate import generate
+from luce.engine.runner import Feed, Outputs, Runner
+from luce.errors import LuceError
+from luce.models.families import network_of
+from support.targets import Target, logits_of
+from support.tiny import tiny_model
+
+CPU = Target("cpu")
+TOKENS = np.random.default_rng(0).integers(600, size=150).tolist()
+
+
+@pytest.fixture(scope="module")
+def file(tmp_path_factory):
+    return tiny_model(tmp_path_factory.mktemp("model"), "qwen35", types=["Q4_K", "Q8_0", "F16"])
+
+
+def open_runner(file, *settings, threads):
+    return Runner(CPU.build(network_of(file.header), *settings), file, pages=4, slots=1, threads=threads)
+
+
+def story(runner):
+    """The logits of a prompt, a decoded token, a tree, and a token after its commit."""
+    sequence = runner.new_sequence()
+    logits = [logits_of(runner, sequence, TOKENS[:140], [90, 49, 1])]
+    runner.forward([Feed(sequence, TOKENS[140:146], parents=[-1, 0, 0, 1, 2, 2], outputs=Outputs.ALL)])
+    logits.append(runner.logits())
+    runner.commit([(sequence, [0, 2, 5])])
+    logits.append(logits_of(runner, sequence, TOKENS[-1:], [1]))
+    runner.release(sequence)
+    return np.vstack(logits)
+
+
+@pytest.fixture(scope="module")
+def expected(file):
+    with open_runner(file, threads=1) as runner:
+        logits = story(runner)
+    assert logits.std() > 0.5
+    return logits
+
+
+@pytest.mark.parametrize("threads", [2, 3, 17])
+def test_any_number_of_threads(file, expected, threads):
+    with open_runner(file, threads=threads) as runner:
+        for _ in range(3):
+            np.testing.assert_array_equal(story(runner), expected)
+
+
+def test_other_kernel_parameters(file, expected):
+    settings = {"tile_vectors": 3, "panel_rows": 7, "rows_at_once": 3, "attention_queries": 3, "spin_microseconds": 0}
+    with open_runner(file, *(f"kernels.cpu.{key}={value}" for key, value in settings.items()), threads=3) as runner:
+        np.testing.assert_array_equal(story(runner), expected)
+
+
+def test_idle_threads_sleep_and_wake_again(file, expected):
+    before = {thread.id for thread in psutil.Process().threads()}
+    with open_runner(file, threads=3) as runner:
+        workers = [psutil.Process(thread.id) for thread in psutil.Process().threads() if thread.id not in before]
+        assert len(workers) >= 2
+        story(runner)
+        deadline = time.monotonic() + 30
+        while any(worker.status() != psutil.STATUS_SLEEPING for worker in workers):
+            assert time.monotonic() < deadline
+            time.sleep(0.01)
+        np.testing.assert_array_equal(story(runner), expected)
+
+
+def test_a_parameter_out_of_range_is_named(file):
+    with pytest.raises(LuceError, match=r"kernels\.cpu\.panel_rows is 0; set it between 1 and 256"):
+        generate(network_of(file.header), CPU.config("kernels.cpu.panel_rows=0"))

@@ -1,0 +1,94 @@
+"""Each vector path against the NumPy reference. The conformance tests try only this machine's best."""
+
+import platform
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from luce.codegen.formats import Encoding, encoding_for
+from luce.codegen.generate import generate
+from luce.conf.detect.cpu import runnable_archs
+from luce.models.families import network_of
+from luce.models.ops import Embed, Network, Norm, Product, Value
+from luce.models.reference import Reference
+from support.networks import MemoryWeights
+from support.targets import Target, logits_of, row_errors
+from support.tiny import ALL_TYPES, tiny_model
+
+CPU = Target("cpu")
+# More than a panel and a page, and odd.
+ROWS = 71
+PATHS = runnable_archs()
+if platform.machine() == "x86_64":
+    PATHS.append(pytest.param("neon", marks=pytest.mark.toolchain))
+
+
+def logits_on(arch, network, weights, tokens, folder):
+    setting = f"hardware.arch={arch}"
+    if arch not in runnable_archs():
+        return logits_under_qemu(generate(network, CPU.config(setting)), weights, tokens, folder)
+    with CPU.runner(network, weights, setting) as runner:
+        return logits_of(runner, runner.new_sequence(), tokens, [len(tokens)])
+
+
+def logits_under_qemu(project, weights, tokens, folder):
+    files = {**project.files, "driver.cpp": Path(__file__).with_name("driver.cpp").read_text()}
+    for name, text in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(text)
+
+    def compile_with(*arguments):
+        subprocess.run(["aarch64-linux-gnu-g++", "-std=c++17", *project.flags, *arguments], cwd=folder, check=True)
+
+    units = [name for name in files if name.endswith(".cpp")]
+    with ThreadPoolExecutor(2) as pool:
+        list(pool.map(lambda unit: compile_with("-I.", "-c", unit, "-o", f"{unit}.o"), units))
+    compile_with("-static", "-pthread", *(f"{unit}.o" for unit in units), "-o", "driver")
+    data = b"".join([*(weights.data(tensor.name) for tensor in project.manifest.tensors), np.int32(tokens)])
+    # The first core with the dot product, so that nothing newer can slip in.
+    command = ["qemu-aarch64", "-cpu", "cortex-a76", folder / "driver"]
+    output = subprocess.run(command, input=data, stdout=subprocess.PIPE, check=True).stdout
+    return np.frombuffer(output, np.float32).reshape(len(tokens), -1)
+
+
+def inputs_far_from_ties(rng, rows, width):
+    """Rounding changes these, and differently for each 32 and each 256, but no last-bit error can tip it."""
+    runs = rng.integers(-127, 128, (rows, width // 32, 32)).astype(np.float32)
+    runs[0], runs[1] = 127, -127  # the largest sums
+    runs[2:, :, 0] = 127
+    runs[2:, 1::2] /= 3
+    runs[2, :8] = 0  # a block with no scale
+    return runs.reshape(rows, width)
+
+
+@pytest.mark.parametrize("arch", PATHS)
+def test_products_of_every_type_are_exact_to_float_precision(arch, tmp_path):
+    weights, width, outputs = MemoryWeights(), 512, 37
+    matrices = tuple(weights.random(outputs, width, kind) for kind in ALL_TYPES)
+    for matrix in matrices:
+        if encoding_for(matrix.type) is Encoding.Q32:  # a first row of the highest codes, which 16 bits barely hold
+            weights.data(matrix.name).reshape(outputs, width // 32, -1)[0, :, 4:] = 0xFF
+    hidden, normed, logits = Value("hidden", width), Value("normed", width), Value("logits", outputs * len(matrices))
+    embed = Embed(weights.floats(inputs_far_from_ties(weights.rng, logits.width, width)), hidden)
+    norm = Norm(hidden, None, weights.floats(np.ones(width)), 1e-6, normed)
+    network, tokens = Network((embed,), (norm, Product(normed, matrices, logits)), 4096), list(range(ROWS))
+    plain, rounded = (Reference(network, weights, gpu_rounding=rounding).logits(tokens) for rounding in (False, True))
+
+    found = logits_on(arch, network, weights, tokens, tmp_path)
+
+    for index, matrix in enumerate(matrices):
+        expected = plain if encoding_for(matrix.type) is Encoding.FLOAT else rounded
+        columns = np.s_[:, index * outputs : (index + 1) * outputs]
+        assert row_errors(found[columns], expected[columns]).max() < 2e-5, matrix.type.name
+
+
+@pytest.mark.parametrize("arch", PATHS)
+def test_a_hybrid_model(arch, tmp_path):
+    # Float products leave the halves of the KV cache as the only rounding. Heads of 96 fill no wide tile.
+    file = tiny_model(tmp_path, "qwen35", types=["IQ4_NL", *["F32"] * 99], head_dim=96, state_dim=96, heads=6)
+    network, tokens = network_of(file.header), np.random.default_rng(0).integers(600, size=ROWS).tolist()
+    found = logits_on(arch, network, file, tokens, tmp_path)
+    assert row_errors(found, Reference(network, file).logits(tokens)).max() < 1e-3
