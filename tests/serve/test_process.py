@@ -113,3 +113,14 @@ def test_a_busy_port_is_found_before_the_model_is_looked_for(capsys, tmp_path):
 def test_a_malformed_host_is_one_line(capsys, settings):
     assert main(["serve", *settings, "serve.host=a..b"]) == 1
     assert "serve.host='a..b' is not an address" in capsys.readouterr().err
+
+
+def test_an_engine_that_cannot_restart_says_why_and_tries_again(server, weights):
+    away = weights.path.rename(weights.path.with_suffix(".away"))
+    try:
+        server.engine().kill()
+        eventually(lambda: "there is no file" in server.http.get("/health").json().get("reason", ""))
+    finally:
+        away.rename(weights.path)
+    eventually(lambda: server.http.get("/health").status_code == 200)
+    assert complete(server, SHORT)

@@ -2,14 +2,17 @@
 
 import io
 import re
+import signal
 import sys
 from dataclasses import replace
+from itertools import count
 
 import pytest
 
 from luce.cli.main import main
 from luce.conf import detect
 from luce.engine import loading
+from luce.engine.scheduler import Scheduler
 from luce.serve.model import Model
 from support.engine import SETTINGS
 
@@ -83,3 +86,13 @@ def test_what_cannot_run_here_is_refused_before_it_is_fetched(capsys, monkeypatc
     for hardware, message in [("rtx3090", "needs a CUDA GPU"), ("cpu", "has 8.00 GiB; use a smaller model")]:
         assert main(["run", "Hello", "model=qwen3.6-27b", f"hardware={hardware}"]) == 1
         assert message in capsys.readouterr().err
+
+
+def test_ctrl_c_drops_an_answer_and_the_chat_goes_on(run, conversations, monkeypatch):
+    typed, steps, step = io.StringIO("one\ntwo\n"), count(), Scheduler.step
+    typed.isatty = lambda: True
+    monkeypatch.setattr(sys, "stdin", typed)
+    monkeypatch.setattr(
+        Scheduler, "step", lambda self: signal.raise_signal(signal.SIGINT) if next(steps) == 3 else step(self)
+    )
+    assert (run(), conversations) == (0, [["one"], ["two"]])
