@@ -17,7 +17,8 @@ class Mapping {
 public:
     explicit Mapping(uint64_t bytes) : length(bytes + HUGE_PAGE) {
         start = mmap(nullptr, length, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
-        if (start == MAP_FAILED) throw std::runtime_error("out of memory: could not map " + std::to_string(bytes >> 20) + " MiB");
+        if (start == MAP_FAILED)
+            throw std::runtime_error("out of memory: could not map " + std::to_string(bytes >> 20) + " MiB");
 #ifdef MADV_HUGEPAGE
         madvise(start, length, MADV_HUGEPAGE);
 #endif
@@ -49,10 +50,12 @@ public:
             if (tensor.packed) {
                 size_t bytes = tile_bytes<F>(tensor.inputs);
                 pool.run(ceil_div(tensor.outputs, TILE), [&](int tile, int) {
-                    pack_tile<F>(data + tile * bytes, std::min(TILE, tensor.outputs - tile * TILE), tensor.inputs, to + tile * bytes);
+                    pack_tile<F>(data + tile * bytes, std::min(TILE, tensor.outputs - tile * TILE), tensor.inputs,
+                                 to + tile * bytes);
                 });
             } else if constexpr (F::FLOAT) {
-                for (size_t i = 0; i < tensor.file_bytes / F::BYTES; i++) reinterpret_cast<float*>(to)[i] = F::value(data + i * F::BYTES);
+                for (size_t i = 0; i < tensor.file_bytes / F::BYTES; i++)
+                    reinterpret_cast<float*>(to)[i] = F::value(data + i * F::BYTES);
             }
         });
     }

@@ -35,7 +35,9 @@ struct Operand {
     void* at;
 
     template <class Item>
-    operator Item*() const { return static_cast<Item*>(at); }
+    operator Item*() const {
+        return static_cast<Item*>(at);
+    }
 };
 
 struct Pass {

@@ -1,8 +1,8 @@
 // Threads that share out numbered tasks.
 //
 // Each thread starts on a range of its own, so that it streams through adjacent weights, and then takes from the
-// others'. The caller works too, and waits only for tasks that have begun: a thread that is asleep, or has lost its core
-// to another program, holds nobody up.
+// others'. The caller works too, and waits only for tasks that have begun: a thread that is asleep, or has lost its
+// core to another program, holds nobody up.
 #pragma once
 #include <stdint.h>
 
@@ -22,7 +22,8 @@ public:
     // Calls work(task, thread) for each task below `tasks`. It must not throw.
     template <class Work>
     void run(int tasks, const Work& work) {
-        share(tasks, &work, [](const void* work, int task, int thread) { (*static_cast<const Work*>(work))(task, thread); });
+        share(tasks, &work,
+              [](const void* work, int task, int thread) { (*static_cast<const Work*>(work))(task, thread); });
     }
 
 private:

@@ -15,7 +15,8 @@ const float* adjust(const luce_batch& batch, int row, const float* logits, float
     const luce_sampler& sampler = sequence.sampler;
     int path[LUCE_MAX_TREE_ROWS], depth = 0;
     if (sequence.log_row >= 0)
-        for (const luce_row* node = batch.rows + row; node->parent >= 0; node = batch.rows + sequence.first_row + node->parent)
+        for (const luce_row* node = batch.rows + row; node->parent >= 0;
+             node = batch.rows + sequence.first_row + node->parent)
             path[depth++] = node->token;
     if (depth == 0 && sampler.adjustments == 0) return logits;
     memcpy(room, logits, VOCAB * sizeof(float));

@@ -6,8 +6,8 @@
 //   floats      the number
 //   quantized   each 16 bits of the header; then for each run of 32 weights, BITS words of codes
 //
-// A run's codes are cut into planes of 8, 4, 2 and 1 bits, whichever add up to BITS. A plane of b bits takes b words, and
-// byte i of each holds that part of weight i of 8 / b quads: a shift and a mask give a quad.
+// A run's codes are cut into planes of 8, 4, 2 and 1 bits, whichever add up to BITS. A plane of b bits takes b words,
+// and byte i of each holds that part of weight i of 8 / b quads: a shift and a mask give a quad.
 #pragma once
 #include <type_traits>
 
@@ -62,11 +62,14 @@ public:
         const uint8_t* header = block + 2 * LANES * vector;
         codes = block + F::HEADER_BYTES * TILE + 4 * LANES * vector;
         block_scale = from_halves(load<Halves>(header + F::SCALE_AT * TILE));
-        if constexpr (F::MIN_SIGN != 0) block_min = from_halves(load<Halves>(header + F::MIN_AT * TILE)) * float(F::MIN_SIGN);
+        if constexpr (F::MIN_SIGN != 0)
+            block_min = from_halves(load<Halves>(header + F::MIN_AT * TILE)) * float(F::MIN_SIGN);
         if constexpr (GROUPS > 1) read_groups(header);
     }
 
-    LUCE_INLINE Floats scale(int group) const { return GROUPS > 1 ? block_scale * byte_of(scales, group) : block_scale; }
+    LUCE_INLINE Floats scale(int group) const {
+        return GROUPS > 1 ? block_scale * byte_of(scales, group) : block_scale;
+    }
     LUCE_INLINE Floats min(int group) const { return GROUPS > 1 ? block_min * byte_of(mins, group) : block_min; }
 
     LUCE_INLINE Words quad(int run, int quad) const {
@@ -84,11 +87,13 @@ public:
 
     // Writes one output's block from the file into its lane of a packed block.
     static void pack(const uint8_t* source, uint8_t* block, int output) {
-        for (int at = 0; at < F::HEADER_BYTES; at += 2) memcpy(block + at * TILE + 2 * output, source + F::HEADER_AT + at, 2);
+        for (int at = 0; at < F::HEADER_BYTES; at += 2)
+            memcpy(block + at * TILE + 2 * output, source + F::HEADER_AT + at, 2);
         uint8_t* to = block + F::HEADER_BYTES * TILE + 4 * output;
         UNROLL for (int run = 0; run < F::BLOCK / RUN; run++) {
             uint8_t bytes[RUN];
-            for (int k = 0; k < RUN; k++) bytes[k] = F::code(source, run * RUN + k) + (F::BITS == 8 ? ZERO - F::ZERO : 0);
+            for (int k = 0; k < RUN; k++)
+                bytes[k] = F::code(source, run * RUN + k) + (F::BITS == 8 ? ZERO - F::ZERO : 0);
             uint32_t words[F::BITS] = {};
             UNROLL for (int quad = 0; quad < RUN_QUADS; quad++)
                 each_plane<F::BITS>(quad, [&](int word, int shift, int low, uint32_t mask) {

@@ -5,7 +5,7 @@
 //   widen, narrow           16-bit lanes to 32 bits; 32-bit lanes, within an int8's range, to 8 bits
 //   look_up                 replaces each byte, from 0 to 15, by that byte of a table
 //   Dot<BITS, QUADS>        adds up, exactly, QUADS quads of weights times four int8 inputs that all lanes share.
-//                           Weights of 8 BITS are signed, unless the path has UNSIGNED_WEIGHTS; narrower ones never are.
+//                           Weights are signed only if they have 8 BITS and UNSIGNED_WEIGHTS is false.
 //
 // This file builds the rest from those.
 #pragma once
@@ -20,7 +20,8 @@ enum class Cache { SECOND = 2, FIRST = 3 };
 
 template <int BYTES, Cache LEVEL = Cache::FIRST>
 LUCE_INLINE void prefetch(const void* at) {
-    UNROLL for (int line = 0; line < BYTES; line += 64) __builtin_prefetch(static_cast<const char*>(at) + line, 0, int(LEVEL));
+    UNROLL for (int line = 0; line < BYTES; line += 64)
+        __builtin_prefetch(static_cast<const char*>(at) + line, 0, int(LEVEL));
 }
 
 // Folds the upper half of the lanes onto the lower, until one is left.
@@ -36,9 +37,15 @@ LUCE_INLINE Lane reduce(Vector<Lane, COUNT> lanes, Fold fold) {
     }
 }
 
-LUCE_INLINE float sum_of(Floats x) { return reduce<float>(x, [](auto a, auto b) { return a + b; }); }
-LUCE_INLINE int sum_of(Ints x) { return reduce<int32_t>(x, [](auto a, auto b) { return a + b; }); }
-LUCE_INLINE float max_of(Floats x) { return reduce<float>(x, [](auto a, auto b) { return a > b ? a : b; }); }
+LUCE_INLINE float sum_of(Floats x) {
+    return reduce<float>(x, [](auto a, auto b) { return a + b; });
+}
+LUCE_INLINE int sum_of(Ints x) {
+    return reduce<int32_t>(x, [](auto a, auto b) { return a + b; });
+}
+LUCE_INLINE float max_of(Floats x) {
+    return reduce<float>(x, [](auto a, auto b) { return a > b ? a : b; });
+}
 
 // Adding this to a small number leaves the nearest integer, ties to even, in the sum's low bits.
 constexpr float ROUNDER = 0x1.8p23f;

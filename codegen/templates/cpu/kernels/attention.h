@@ -1,8 +1,8 @@
 // Attention over paged halves.
 //
-// A page holds, for each KV head, keys as [dim][token] and then values as [token][dim]. So lanes are tokens for the scores
-// and dims for the result, and each sum runs in one lane, in order. A row gives a weight of exactly zero to what it may
-// not see, which leaves its ancestors in the order that a chain would have them.
+// A page holds, for each KV head, keys as [dim][token] and then values as [token][dim]. So lanes are tokens for the
+// scores and dims for the result, and each sum runs in one lane, in order. A row gives a weight of exactly zero to what
+// it may not see, which leaves its ancestors in the order that a chain would have them.
 //
 // First the batch's keys and values are stored. Then a task is a few queries, of one sequence, that share a KV head.
 #pragma once
@@ -12,21 +12,25 @@
 // sums[q] += factors[q][i] * halves[i] for each i below `count`: the inner loop of both the scores and the result.
 // `ahead` is what the next call will read.
 template <int QUERIES, int VECTORS>
-LUCE_INLINE void add_weighted(Floats (&sums)[QUERIES][VECTORS], const float* factors, size_t factor_stride, const uint16_t* halves,
-                              int stride, int count, const uint16_t* ahead) {
+LUCE_INLINE void add_weighted(Floats (&sums)[QUERIES][VECTORS], const float* factors, size_t factor_stride,
+                              const uint16_t* halves, int stride, int count, const uint16_t* ahead) {
     for (int i = 0; i < count; i++) {
         Floats vectors[VECTORS];
-        UNROLL for (int v = 0; v < VECTORS; v++) vectors[v] = from_halves(load<Halves>(halves + i * stride + v * LANES));
+        UNROLL for (int v = 0; v < VECTORS; v++)
+            vectors[v] = from_halves(load<Halves>(halves + i * stride + v * LANES));
         prefetch<VECTORS * sizeof(Halves), Cache::SECOND>(ahead + i * stride);
         UNROLL for (int q = 0; q < QUERIES; q++)
-            UNROLL for (int v = 0; v < VECTORS; v++) sums[q][v] = mul_add(vectors[v], splat(factors[q * factor_stride + i]), sums[q][v]);
+            UNROLL for (int v = 0; v < VECTORS; v++)
+                sums[q][v] = mul_add(vectors[v], splat(factors[q * factor_stride + i]), sums[q][v]);
     }
 }
 
 // Turns a row's `length` scores into weights, and returns their sum.
 inline float softmax(float* scores, int length, const luce_row& row, const luce_sequence& sequence) {
     int end = sequence.cached + row.node + 1, unbroken = sequence.log_row < 0 ? end : sequence.cached;
-    auto sees = [&](int token) { return token < unbroken || row.lineage[(token - unbroken) / 32] >> (token - unbroken) % 32 & 1; };
+    auto sees = [&](int token) {
+        return token < unbroken || row.lineage[(token - unbroken) / 32] >> (token - unbroken) % 32 & 1;
+    };
     for (int token = unbroken; token < length; token++)
         if (token >= end || !sees(token)) scores[token] = -INFINITY;
     Floats best = splat(-INFINITY), sum = {};
@@ -81,8 +85,10 @@ template <class Shape>
 struct Attention {
     static constexpr int HEADS = Shape::HEADS, KV_HEADS = Shape::KV_HEADS, DIM = Shape::DIM, GROUP = HEADS / KV_HEADS;
     static constexpr int QUERY_STRIDE = Shape::GATED ? 2 * DIM : DIM, KEYS_AT = HEADS * QUERY_STRIDE;
-    static constexpr int VALUES_AT = KEYS_AT + KV_HEADS * DIM, WIDTH = VALUES_AT + KV_HEADS * DIM, TURNS = Shape::ROPE_DIMS / 2;
-    static constexpr int KEY_VECTORS = VECTOR_REGISTERS / 8, VALUE_VECTORS = DIM % (KEY_VECTORS * LANES) ? 2 : KEY_VECTORS;
+    static constexpr int VALUES_AT = KEYS_AT + KV_HEADS * DIM, WIDTH = VALUES_AT + KV_HEADS * DIM,
+                         TURNS = Shape::ROPE_DIMS / 2;
+    static constexpr int KEY_VECTORS = VECTOR_REGISTERS / 8,
+                         VALUE_VECTORS = DIM % (KEY_VECTORS * LANES) ? 2 : KEY_VECTORS;
     using Head = PagedHead<KV_HEADS, DIM>;
 
     const Pass& pass;
@@ -99,7 +105,8 @@ struct Attention {
         tabulate_rotations();
         int panels = ceil_div(pass.rows, PAGE_TOKENS);
         auto store_panel = [&](int task, int) {
-            for (int row = task % panels * PAGE_TOKENS; row < std::min(pass.rows, (task % panels + 1) * PAGE_TOKENS); row++)
+            for (int row = task % panels * PAGE_TOKENS; row < std::min(pass.rows, (task % panels + 1) * PAGE_TOKENS);
+                 row++)
                 store_row(row, task / panels);
         };
         pass.pool.run(KV_HEADS * panels, store_panel);
@@ -109,7 +116,8 @@ struct Attention {
         size_t longest = 0;
         for (int s = 0; s < pass.batch.sequence_count; s++) {
             const luce_sequence& sequence = pass.batch.sequences[s];
-            for (int first = 0, all = sequence.rows * GROUP; first < all; first += share) tasks.push_back({s, first, std::min(share, all - first)});
+            for (int first = 0, all = sequence.rows * GROUP; first < all; first += share)
+                tasks.push_back({s, first, std::min(share, all - first)});
             longest = std::max<size_t>(longest, sequence.cached + sequence.rows);
         }
         size_t room = ATTENTION_QUERIES * score_stride(longest);
@@ -153,7 +161,8 @@ struct Attention {
 
     // Saturates, since an infinite value would turn a weight of zero into NaN.
     static void store_halves(const float* from, uint16_t* to) {
-        for (int d = 0; d < DIM; d += LANES) store(to + d, to_halves(max(min(load<Floats>(from + d), splat(65504.f)), splat(-65504.f))));
+        for (int d = 0; d < DIM; d += LANES)
+            store(to + d, to_halves(max(min(load<Floats>(from + d), splat(65504.f)), splat(-65504.f))));
     }
 
     void store_row(size_t row, int kv_head) const {
@@ -187,7 +196,8 @@ struct Attention {
             const uint16_t* ahead = token + PAGE_TOKENS < length ? head.key(token + PAGE_TOKENS) : head.value(0);
             add_weighted(sums, queries, DIM, head.key(token), PAGE_TOKENS, DIM, ahead);
             UNROLL for (int q = 0; q < QUERIES; q++)
-                UNROLL for (int v = 0; v < KEY_VECTORS; v++) store(scores + q * stride + token + v * LANES, sums[q][v] * (1 / sqrtf(DIM)));
+                UNROLL for (int v = 0; v < KEY_VECTORS; v++)
+                    store(scores + q * stride + token + v * LANES, sums[q][v] * (1 / sqrtf(DIM)));
         }
         for (int q = 0; q < QUERIES; q++)
             totals[q] = softmax(scores + q * stride, round_up(length, LANES), pass.batch.rows[row_of(q)], sequence);
@@ -199,12 +209,13 @@ struct Attention {
                 UNROLL for (int q = 0; q < QUERIES; q++)
                     UNROLL for (int v = 0; v < VALUE_VECTORS; v++) sums[q][v] = results[q][first + v];
                 const uint16_t* ahead = head.value(token + PAGE_TOKENS < length ? token + PAGE_TOKENS : token);
-                add_weighted(sums, scores + token, stride, head.value(token) + first * LANES, DIM, std::min(PAGE_TOKENS, length - token),
-                             ahead + first * LANES);
+                add_weighted(sums, scores + token, stride, head.value(token) + first * LANES, DIM,
+                             std::min(PAGE_TOKENS, length - token), ahead + first * LANES);
                 UNROLL for (int q = 0; q < QUERIES; q++)
                     UNROLL for (int v = 0; v < VALUE_VECTORS; v++) results[q][first + v] = sums[q][v];
             }
-        for (int q = 0; q < QUERIES; q++) finish(results[q], totals[q], query_of(q) + DIM, out + (row_of(q) * HEADS + head_of(q)) * DIM);
+        for (int q = 0; q < QUERIES; q++)
+            finish(results[q], totals[q], query_of(q) + DIM, out + (row_of(q) * HEADS + head_of(q)) * DIM);
     }
 
     __attribute__((noinline)) static void finish(const Floats* result, float total, const float* gate, float* to) {

@@ -11,10 +11,14 @@
 
 template <class Shape>
 struct DeltaNet {
-    static constexpr int KEY_HEADS = Shape::KEY_HEADS, VALUE_HEADS = Shape::VALUE_HEADS, DIM = Shape::DIM, TAPS = Shape::TAPS;
+    static constexpr int KEY_HEADS = Shape::KEY_HEADS, VALUE_HEADS = Shape::VALUE_HEADS;
+    static constexpr int DIM = Shape::DIM, TAPS = Shape::TAPS;
+    // A part is a head's worth of channels: one head of q, k or v.
     static constexpr int PARTS = 2 * KEY_HEADS + VALUE_HEADS, CHANNELS = PARTS * DIM;
-    static constexpr int BETA_AT = CHANNELS + VALUE_HEADS * DIM, ALPHA_AT = BETA_AT + VALUE_HEADS, WIDTH = ALPHA_AT + VALUE_HEADS;
-    static constexpr int STRIP_VECTORS = 32 / LANES < 4 ? 32 / LANES : 4, STRIP = STRIP_VECTORS * LANES, CHAINS = 8 / STRIP_VECTORS;
+    static constexpr int BETA_AT = CHANNELS + VALUE_HEADS * DIM, ALPHA_AT = BETA_AT + VALUE_HEADS;
+    static constexpr int WIDTH = ALPHA_AT + VALUE_HEADS;
+    static constexpr int STRIP_VECTORS = std::min(32 / LANES, 4), STRIP = STRIP_VECTORS * LANES;
+    static constexpr int CHAINS = 8 / STRIP_VECTORS;  // partial sums for each column, so that their additions overlap
     static constexpr int ROWS_AHEAD = 4;  // rows of x are too far apart for the processor to fetch them unasked
     using Conv = typename Shape::Conv;
     using Strip = Floats[DIM][STRIP_VECTORS];
@@ -26,9 +30,10 @@ struct DeltaNet {
     float *windows, *states, *log, *mixed, *out;
 
     void run() const {
-        // A task is a head's worth of channels through a sequence's rows, so it alone touches its part of the window.
+        // A task takes one part through all of a sequence's rows, so it alone touches that part of the window.
         int sequences = pass.batch.sequence_count;
-        pass.pool.run(sequences * PARTS, [&](int task, int) { convolve(pass.batch.sequences[task / PARTS], task % PARTS); });
+        pass.pool.run(sequences * PARTS,
+                      [&](int task, int) { convolve(pass.batch.sequences[task / PARTS], task % PARTS); });
         Strip* spares = pass.workspace.reserve<Strip>(size_t(TREE_ROWS) * pass.pool.threads());
         pass.pool.run(sequences * VALUE_HEADS, [&](int task, int thread) {
             recur(pass.batch.sequences[task / VALUE_HEADS], task % VALUE_HEADS, spares + thread * TREE_ROWS);
@@ -53,7 +58,9 @@ struct DeltaNet {
         float* window = windows + size_t(sequence.slot) * (TAPS - 1) * CHANNELS + first;
         static constexpr float ZEROS[DIM] = {};
         auto raw = [&](int node) {
-            return node >= 0 ? input(sequence, node) + first : sequence.cached ? window + (TAPS - 1 + node) * CHANNELS : ZEROS;
+            return node >= 0         ? input(sequence, node) + first
+                   : sequence.cached ? window + (TAPS - 1 + node) * CHANNELS
+                                     : ZEROS;
         };
         for (int node = 0; node < sequence.rows; node++) {
             if (node + ROWS_AHEAD < sequence.rows) prefetch<DIM * sizeof(float)>(raw(node + ROWS_AHEAD));
@@ -61,10 +68,12 @@ struct DeltaNet {
             for (int tap = TAPS - 1, from = node; tap >= 0; tap--, from = parent(sequence, from)) taps[tap] = raw(from);
             float* to = mixed_of(sequence, node, part);
             for (int d = 0; d < DIM; d += LANES) {
-                const uint8_t* weights = conv + (first + d) / TILE * tile_bytes<Conv>(TAPS) + (first + d) % TILE * Conv::BYTES;
+                const uint8_t* weights =
+                    conv + (first + d) / TILE * tile_bytes<Conv>(TAPS) + (first + d) % TILE * Conv::BYTES;
                 Floats sum = {};
                 UNROLL for (int tap = 0; tap < TAPS; tap++)
-                    sum = mul_add(load_floats<Conv>(weights + tap * TILE * Conv::BYTES), load<Floats>(taps[tap] + d), sum);
+                    sum = mul_add(load_floats<Conv>(weights + tap * TILE * Conv::BYTES), load<Floats>(taps[tap] + d),
+                                  sum);
                 store(to + d, silu(sum));
             }
             if (part < 2 * KEY_HEADS) {
@@ -74,13 +83,25 @@ struct DeltaNet {
             if (pending(sequence)) memcpy(logged(sequence, node) + first, raw(node), DIM * sizeof(float));
         }
         if (pending(sequence)) return;
-        for (int tap = 0; tap < TAPS - 1; tap++) memcpy(window + tap * CHANNELS, raw(sequence.rows - (TAPS - 1) + tap), DIM * sizeof(float));
+        for (int tap = 0; tap < TAPS - 1; tap++)
+            memcpy(window + tap * CHANNELS, raw(sequence.rows - (TAPS - 1) + tap), DIM * sizeof(float));
     }
 
-    const float* z_of(const luce_sequence& sequence, int node, int head) const { return input(sequence, node) + CHANNELS + head * DIM; }
-    float* logged(const luce_sequence& sequence, int node) const { return log + size_t(sequence.log_row + node) * WIDTH; }
-    float* mixed_of(const luce_sequence& sequence, int node, int part) const { return mixed + (size_t(part) * pass.rows + sequence.first_row + node) * DIM; }
-    float* out_of(const luce_sequence& sequence, int node, int head) const { return out + (size_t(sequence.first_row + node) * VALUE_HEADS + head) * DIM; }
+    const float* z_of(const luce_sequence& sequence, int node, int head) const {
+        return input(sequence, node) + CHANNELS + head * DIM;
+    }
+
+    float* logged(const luce_sequence& sequence, int node) const {
+        return log + size_t(sequence.log_row + node) * WIDTH;
+    }
+
+    float* mixed_of(const luce_sequence& sequence, int node, int part) const {
+        return mixed + (size_t(part) * pass.rows + sequence.first_row + node) * DIM;
+    }
+
+    float* out_of(const luce_sequence& sequence, int node, int head) const {
+        return out + (size_t(sequence.first_row + node) * VALUE_HEADS + head) * DIM;
+    }
 
     void recur(const luce_sequence& sequence, int head, Strip* spares) const {
         Strip* state = reinterpret_cast<Strip*>(states + (size_t(sequence.slot) * VALUE_HEADS + head) * DIM * DIM);
@@ -88,25 +109,32 @@ struct DeltaNet {
         if (sequence.cached == 0) memset(state, 0, DIM * DIM * sizeof(float));
         int spare_of[TREE_ROWS];
         if (pending(sequence)) assign_spares(sequence, spare_of);
-        // The gates are worked out for a page of rows at a time; a tree fits in one.
+        // The gates are worked out for a stretch of rows at a time; a tree fits in one.
         for (int first = 0; first < sequence.rows; first += LUCE_MAX_TREE_ROWS) {
             int count = std::min<int>(LUCE_MAX_TREE_ROWS, sequence.rows - first);
             Gates gates[LUCE_MAX_TREE_ROWS];
             for (int i = 0; i < count; i++) gates[i] = gates_of(sequence, first + i, head);
             for (int strip = 0; strip < DIM / STRIP; strip++)
                 for (int node = first; node < first + count; node++) {
-                    auto after = [&](int n) -> Strip& { return n >= 0 && pending(sequence) ? spares[spare_of[n]] : state[strip]; };
+                    auto after = [&](int n) -> Strip& {
+                        return n >= 0 && pending(sequence) ? spares[spare_of[n]] : state[strip];
+                    };
                     float unwanted[STRIP];
-                    step(after(parent(sequence, node)), after(node), gates[node - first], mixed_of(sequence, node, head % KEY_HEADS),
-                         mixed_of(sequence, node, KEY_HEADS + head % KEY_HEADS), mixed_of(sequence, node, 2 * KEY_HEADS + head) + strip * STRIP,
-                         out ? out_of(sequence, node, head) + strip * STRIP : unwanted, node == 0 ? state + strip + 1 : nullptr);
+                    step(after(parent(sequence, node)), after(node), gates[node - first],
+                         mixed_of(sequence, node, head % KEY_HEADS),
+                         mixed_of(sequence, node, KEY_HEADS + head % KEY_HEADS),
+                         mixed_of(sequence, node, 2 * KEY_HEADS + head) + strip * STRIP,
+                         out ? out_of(sequence, node, head) + strip * STRIP : unwanted,
+                         node == 0 ? state + strip + 1 : nullptr);
                 }
             for (int node = first; out && node < first + count; node++) {
-                if (node + ROWS_AHEAD < sequence.rows) prefetch<DIM * sizeof(float)>(z_of(sequence, node + ROWS_AHEAD, head));
+                if (node + ROWS_AHEAD < sequence.rows)
+                    prefetch<DIM * sizeof(float)>(z_of(sequence, node + ROWS_AHEAD, head));
                 float* result = out_of(sequence, node, head);
                 const float* z = z_of(sequence, node, head);
                 rms_norm<DIM>(result, norm, Shape::EPS, result);
-                for (int d = 0; d < DIM; d += LANES) store(result + d, load<Floats>(result + d) * silu(load<Floats>(z + d)));
+                for (int d = 0; d < DIM; d += LANES)
+                    store(result + d, load<Floats>(result + d) * silu(load<Floats>(z + d)));
             }
         }
     }
@@ -137,12 +165,15 @@ struct DeltaNet {
     }
 
     // One token through one strip. `to` may be `from`. `ahead`, if any, is fetched meanwhile.
-    static void step(const Strip& from, Strip& to, Gates gates, const float* q, const float* k, const float* v, float* result, const Strip* ahead) {
+    static void step(const Strip& from, Strip& to, Gates gates, const float* q, const float* k, const float* v,
+                     float* result, const Strip* ahead) {
         Floats recalled[CHAINS][STRIP_VECTORS] = {}, read[CHAINS][STRIP_VECTORS] = {}, update[STRIP_VECTORS];
         for (int d = 0; d < DIM; d += CHAINS)
             UNROLL for (int c = 0; c < CHAINS; c++)
-                UNROLL for (int i = 0; i < STRIP_VECTORS; i++) recalled[c][i] = mul_add(from[d + c][i], splat(k[d + c]), recalled[c][i]);
-        UNROLL for (int i = 0; i < STRIP_VECTORS; i++) update[i] = (load<Floats>(v + i * LANES) - joined(recalled, i) * gates.keep) * gates.beta;
+                UNROLL for (int i = 0; i < STRIP_VECTORS; i++)
+                    recalled[c][i] = mul_add(from[d + c][i], splat(k[d + c]), recalled[c][i]);
+        UNROLL for (int i = 0; i < STRIP_VECTORS; i++)
+            update[i] = (load<Floats>(v + i * LANES) - joined(recalled, i) * gates.keep) * gates.beta;
         for (int d = 0; d < DIM; d += CHAINS)
             UNROLL for (int c = 0; c < CHAINS; c++) {
                 if (c == 0 && ahead) prefetch<CHAINS * STRIP * sizeof(float), Cache::SECOND>((*ahead)[d]);

@@ -1,9 +1,9 @@
 // out = [W x for each matrix], for any number of rows.
 //
-// Weights lie in tiles (tiles.h). Inputs are rounded once for each format, into panels of up to PANEL_ROWS rows laid out
-// [block][row]. A task is one tile. For each panel it unpacks a run of weights into registers, takes every row of the
-// panel past them, and moves on; the rows' sums stay in the first-level cache. A row meets the same operations in the same
-// order whatever its neighbours, so one kernel serves decoding, verification and prefill with equal results.
+// Weights lie in tiles (tiles.h). Inputs are rounded once for each format, into panels of up to PANEL_ROWS rows laid
+// out [block][row]. A task is one tile times one panel. It unpacks a run of weights into registers, takes every row of
+// the panel past them, and moves on; the rows' sums stay in the first-level cache. A row meets the same operations in
+// the same order whatever its neighbours, so one kernel serves decoding, verification and prefill with equal results.
 #pragma once
 #include "cpu/kernels/inputs.h"
 #include "cpu/pass.h"
@@ -51,7 +51,8 @@ struct UnpackedRun {
             int group = run * GROUPS + g;
             Dot<Block::LEVEL_BITS, QUADS> dots[ROWS][TILE_VECTORS];
             UNROLL for (int r = 0; r < ROWS; r++)
-                UNROLL for (int v = 0; v < TILE_VECTORS; v++) dots[r][v].sum = Block::ZERO ? splat(x[r].start[group]) : Ints{};
+                UNROLL for (int v = 0; v < TILE_VECTORS; v++)
+                    dots[r][v].sum = Block::ZERO ? splat(x[r].start[group]) : Ints{};
             UNROLL for (int quad = 0; quad < QUADS; quad++)
                 UNROLL for (int r = 0; r < ROWS; r++)
                     UNROLL for (int v = 0; v < TILE_VECTORS; v++)
@@ -78,7 +79,8 @@ struct UnpackedFloats {
 
     LUCE_INLINE explicit UnpackedFloats(const uint8_t* at) {
         UNROLL for (int k = 0; k < WIDTH; k++)
-            UNROLL for (int v = 0; v < TILE_VECTORS; v++) weights[k][v] = load_floats<F>(at + (k * TILE + v * LANES) * F::BYTES);
+            UNROLL for (int v = 0; v < TILE_VECTORS; v++)
+                weights[k][v] = load_floats<F>(at + (k * TILE + v * LANES) * F::BYTES);
     }
 
     template <int ROWS>
@@ -86,7 +88,8 @@ struct UnpackedFloats {
         Floats totals[ROWS][TILE_VECTORS] = {};
         UNROLL for (int k = 0; k < WIDTH; k++)
             UNROLL for (int r = 0; r < ROWS; r++)
-                UNROLL for (int v = 0; v < TILE_VECTORS; v++) totals[r][v] = mul_add(weights[k][v], splat(x[r].values[k]), totals[r][v]);
+                UNROLL for (int v = 0; v < TILE_VECTORS; v++)
+                    totals[r][v] = mul_add(weights[k][v], splat(x[r].values[k]), totals[r][v]);
         UNROLL for (int r = 0; r < ROWS; r++)
             UNROLL for (int v = 0; v < TILE_VECTORS; v++) sums[r][v] += totals[r][v];
     }
@@ -111,40 +114,60 @@ LUCE_INLINE void add_block(const uint8_t* at, const Inputs<F>* x, int rows, Tile
         }
         if constexpr (RUNS > 1)
             for (int row = 0; row < rows; row++)
-                UNROLL for (int v = 0; v < TILE_VECTORS; v++) sums[row][v] = mul_add(unscaled[row][v], splat(x[row].scale), sums[row][v]);
+                UNROLL for (int v = 0; v < TILE_VECTORS; v++)
+                    sums[row][v] = mul_add(unscaled[row][v], splat(x[row].scale), sums[row][v]);
     }
 }
 
-// Rounds row `row` of x into its panel.
-template <class F>
-__attribute__((noinline)) void set_inputs(const float* x, int inputs, int row, int rows, Inputs<F>* panels) {
-    int blocks = inputs / Inputs<F>::WIDTH, first = row / PANEL_ROWS * PANEL_ROWS, height = std::min(PANEL_ROWS, rows - first);
-    Inputs<F>* to = panels + size_t(first) * blocks + row - first;
-    for (int b = 0; b < blocks; b++) to[b * height].set(x + size_t(row) * inputs + b * Inputs<F>::WIDTH);
-}
+struct Matrix {
+    const uint8_t* tiles;
+    int outputs, first_output;
+};
 
-// Tile `tile` of a matrix of `outputs` by `inputs`, whose results begin at `out`, `stride` apart. The shapes only bound
-// the outer loops, so a format's matrices share one copy of this, which halves the time that a build takes.
-template <class F>
-__attribute__((noinline)) void multiply(const uint8_t* matrix, int outputs, int inputs, int tile, const Inputs<F>* x, int rows,
-                                        float* out, size_t stride) {
-    const uint8_t *weights = matrix + tile * tile_bytes<F>(inputs), *end = weights + tile_bytes<F>(inputs);
-    int columns = std::min(TILE, outputs - tile * TILE);
-    for (int first = 0; first < rows; first += PANEL_ROWS) {
-        int height = std::min(PANEL_ROWS, rows - first);
+// A product's shapes only bound its outer loops, so all products share one copy of each format's inner ones.
+struct Product {
+    const Pass& pass;
+    int inputs, outputs;
+    const float* x;
+    float* out;
+
+    int height_of(int panel) const { return std::min(PANEL_ROWS, pass.rows - panel * PANEL_ROWS); }
+
+    // A tile's panels follow one another, so a thread mostly finds the weights in its cache.
+    template <class Work>
+    void each_task(int tiles, const Work& work) const {
+        int panels = ceil_div(pass.rows, PANEL_ROWS);
+        pass.pool.run(tiles * panels, [&](int task, int) { work(task / panels, task % panels); });
+    }
+
+    template <class F>
+    __attribute__((noinline)) void set_inputs(int row, Inputs<F>* panels) const {
+        constexpr int WIDTH = Inputs<F>::WIDTH;
+        int blocks = inputs / WIDTH, panel = row / PANEL_ROWS, height = height_of(panel);
+        Inputs<F>* to = panels + size_t(panel) * PANEL_ROWS * blocks + row % PANEL_ROWS;
+        for (int b = 0; b < blocks; b++) to[b * height].set(x + size_t(row) * inputs + b * WIDTH);
+    }
+
+    template <class F>
+    __attribute__((noinline)) void multiply(Matrix matrix, int tile, const Inputs<F>* panels, int panel) const {
+        constexpr int WIDTH = Inputs<F>::WIDTH;
+        size_t first_row = panel * PANEL_ROWS, blocks = inputs / WIDTH, stride = outputs;
+        int height = height_of(panel), columns = std::min(TILE, matrix.outputs - tile * TILE), fetched = 0;
+        const uint8_t* weights = matrix.tiles + tile * tile_bytes<F>(inputs);
+        const Inputs<F>* rows = panels + first_row * blocks;
+        float* results = out + first_row * stride + matrix.first_output + tile * TILE;
+
         TileSums sums[PANEL_ROWS];
         for (int row = 0; row < height; row++) clear(sums[row]);
-        int fetched = 0;
-        for (const uint8_t* at = weights; at < end; at += tile_bytes<F>(Inputs<F>::WIDTH), x += height) {
+        for (size_t b = 0; b < blocks; b++) {
             // The results' cache lines are far apart, so they too are asked for early, a few at a time.
-            for (int stop = std::min(height, fetched + ceil_div(Inputs<F>::WIDTH, 16)); fetched < stop; fetched++)
-                prefetch<sizeof(TileSums), Cache::SECOND>(out + (first + fetched) * stride + tile * TILE);
-            add_block<F>(at, x, height, sums);
+            for (int stop = std::min(height, fetched + ceil_div(WIDTH, 16)); fetched < stop; fetched++)
+                prefetch<sizeof(TileSums), Cache::SECOND>(results + fetched * stride);
+            add_block<F>(weights + b * tile_bytes<F>(WIDTH), rows + b * height, height, sums);
         }
         for (int row = 0; row < height; row++) {
-            float* to = out + (first + row) * stride + tile * TILE;
-            if (columns == TILE) memcpy(to, sums[row], sizeof(TileSums));
-            else memcpy(to, sums[row], columns * sizeof(float));
+            if (columns == TILE) memcpy(results + row * stride, sums[row], sizeof(TileSums));
+            else memcpy(results + row * stride, sums[row], columns * sizeof(float));
         }
     }
-}
+};

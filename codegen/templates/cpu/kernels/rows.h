@@ -5,7 +5,8 @@
 
 template <class F, int WIDTH>
 void embed(const Pass& pass, const uint8_t* table, float* out) {
-    pass.each_row(WIDTH, [&](size_t row) { unpack_row<F>(table, pass.batch.rows[row].token, WIDTH, out + row * WIDTH); });
+    pass.each_row(WIDTH,
+                  [&](size_t row) { unpack_row<F>(table, pass.batch.rows[row].token, WIDTH, out + row * WIDTH); });
 }
 
 // With GATHER it reads the batch's output rows, and leaves x as it was: a row may be asked for twice.
@@ -15,7 +16,8 @@ void norm(const Pass& pass, float eps, float* x, const float* branch, const floa
         size_t from = (GATHER ? pass.batch.outputs[row] : row) * WIDTH;
         float* sum = GATHER && branch ? out + row * WIDTH : x + from;
         if (branch)
-            for (int i = 0; i < WIDTH; i += LANES) store(sum + i, load<Floats>(x + from + i) + load<Floats>(branch + from + i));
+            for (int i = 0; i < WIDTH; i += LANES)
+                store(sum + i, load<Floats>(x + from + i) + load<Floats>(branch + from + i));
         rms_norm<WIDTH>(sum, weight, eps, out + row * WIDTH);
     });
 }
@@ -24,6 +26,7 @@ template <int WIDTH>
 void swiglu(const Pass& pass, const float* x, float* out) {
     pass.each_row(2 * WIDTH, [&](size_t row) {
         const float *gate = x + row * 2 * WIDTH, *up = gate + WIDTH;
-        for (int i = 0; i < WIDTH; i += LANES) store(out + row * WIDTH + i, silu(load<Floats>(gate + i)) * load<Floats>(up + i));
+        for (int i = 0; i < WIDTH; i += LANES)
+            store(out + row * WIDTH + i, silu(load<Floats>(gate + i)) * load<Floats>(up + i));
     });
 }

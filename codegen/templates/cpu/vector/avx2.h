@@ -26,7 +26,8 @@ template <int BITS>
 LUCE_INLINE Shorts pair_products(Words weights, Words inputs) {
     __m256i w = __m256i(weights), x = __m256i(inputs);
     // The instruction wants one side unsigned, so a signed weight hands its sign to the input.
-    return Shorts(BITS < 8 ? _mm256_maddubs_epi16(w, x) : _mm256_maddubs_epi16(_mm256_abs_epi8(w), _mm256_sign_epi8(x, w)));
+    return Shorts(BITS < 8 ? _mm256_maddubs_epi16(w, x)
+                           : _mm256_maddubs_epi16(_mm256_abs_epi8(w), _mm256_sign_epi8(x, w)));
 }
 
 LUCE_INLINE Ints pair_sums(Shorts pairs) { return Ints(_mm256_madd_epi16(__m256i(pairs), _mm256_set1_epi16(1))); }

@@ -21,6 +21,7 @@ struct Dot {
     Ints sum;
 
     LUCE_INLINE void add(Words weights, const int8_t* inputs, int quad) {
-        sum = Ints(_mm512_dpbusd_epi32(__m512i(sum), __m512i(weights), __m512i(splat(load<int32_t>(inputs + 4 * quad)))));
+        sum =
+            Ints(_mm512_dpbusd_epi32(__m512i(sum), __m512i(weights), __m512i(splat(load<int32_t>(inputs + 4 * quad)))));
     }
 };

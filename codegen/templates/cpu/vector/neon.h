@@ -6,12 +6,16 @@
 
 constexpr bool UNSIGNED_WEIGHTS = false;
 
-LUCE_INLINE Floats mul_add(Floats a, Floats b, Floats c) { return Floats(vfmaq_f32(float32x4_t(c), float32x4_t(a), float32x4_t(b))); }
+LUCE_INLINE Floats mul_add(Floats a, Floats b, Floats c) {
+    return Floats(vfmaq_f32(float32x4_t(c), float32x4_t(a), float32x4_t(b)));
+}
 LUCE_INLINE Floats from_halves(Halves halves) { return Floats(vcvt_f32_f16(float16x4_t(halves))); }
 LUCE_INLINE Halves to_halves(Floats x) { return Halves(vcvt_f16_f32(float32x4_t(x))); }
 LUCE_INLINE Words widen(Halves halves) { return convert<Words>(halves); }
 LUCE_INLINE Quarters narrow(Ints x) { return convert<Quarters>(x); }
-LUCE_INLINE Words look_up(Vector<uint32_t, 4> table, Words codes) { return Words(vqtbl1q_u8(uint8x16_t(table), uint8x16_t(codes))); }
+LUCE_INLINE Words look_up(Vector<uint32_t, 4> table, Words codes) {
+    return Words(vqtbl1q_u8(uint8x16_t(table), uint8x16_t(codes)));
+}
 
 template <int BITS, int QUADS>
 struct Dot {
