@@ -25,8 +25,6 @@ class FewRows:
     max_warps: Warps = 18
     # The ring of stages. What is left of the hardware's shared memory lets other kernels overlap.
     shared_kib: PositiveInt = 144
-    # Marks weights as read once, so that the cache keeps everything else.
-    evict_weights: bool = True
     # Larger products keep the slices up to this many rows, to fill the chip and round the same.
     sliced_rows: Annotated[int, Field(ge=32)] = 256
 

@@ -31,7 +31,7 @@ class TuneConfig:
     # A YAML file that maps config keys to their choices, in place of the one in conf/tune/space/.
     space: str | None = None
     # What a trial times: a prompt of `context` tokens, then `repeats` steps of one row and of `few_rows`.
-    context: PositiveInt = 256
+    context: PositiveInt = 512
     few_rows: PositiveInt = 16
     repeats: PositiveInt = 10
     weights: ObjectiveWeights = field(default_factory=ObjectiveWeights)

@@ -94,7 +94,6 @@ def _function(name: str, most_rows: int, spec: specs.Product, block: Block, conf
             "matrices": len(spec.matrices),
             "blocks": blocks,
             "few": block.few,
-            "evict_weights": block.few and config.kernels.gpu.few.evict_weights,
             "warp_tiles": block.warp_tiles,
             "row_warps": block.row_warps,
             "warp_groups": block.warp_rows // row_group(config.hardware.matrix),

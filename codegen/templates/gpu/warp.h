@@ -43,10 +43,20 @@ DEVICE float within_half(float value) { return fminf(fmaxf(value, -65504.f), 655
 DEVICE float sigmoid(float x) { return __fdividef(1.f, 1.f + __expf(fminf(-x, 80.f))); }
 DEVICE float silu(float x) { return x * sigmoid(x); }
 
-// The block copies `bytes`, a multiple of 16 and at most MOST, to shared memory.
-template <int THREADS, int MOST, bool ONCE = false>
-DEVICE void copy_to_shared(uint8_t* shared, const uint8_t* global, int bytes) {
-    int mine = threadIdx.x * 16;
-    UNROLL for (int at = 0; at < MOST; at += THREADS * 16)
-        if (mine + at < bytes) copy_16<ONCE>(shared + mine + at, global + mine + at);
-}
+// A block's copies to shared memory of equal runs that lie `stride` apart. A run is a multiple of 16 bytes, at most MOST.
+template <int THREADS, int MOST>
+class RunCopier {
+public:
+    DEVICE RunCopier(const uint8_t* first, int bytes, int stride)
+        : from_(first + threadIdx.x * 16), left_(bytes - threadIdx.x * 16), stride_(stride) {}
+
+    DEVICE void copy_next(uint8_t* shared) {
+        UNROLL for (int at = 0; at < MOST; at += THREADS * 16)
+            if (at < left_) copy_16(shared + threadIdx.x * 16 + at, from_ + at);
+        from_ += stride_;
+    }
+
+private:
+    const uint8_t* from_;
+    int left_, stride_;
+};

@@ -109,7 +109,7 @@ struct Attention {
                     const uint16_t* from = operands.cache.at(pass, sequence, side * Heads::KV_HEADS + kv_head, first_key(turn));
                     UNROLL for (int first = 0; first < CHUNKS; first += THREADS) {
                         int chunk = first + threadIdx.x;
-                        if (chunk < CHUNKS) copy_16<false>(stage(turn) + side * TILE_BYTES + chunk / PER_KEY * STRIDE + chunk % PER_KEY * 16, from + 8 * chunk);
+                        if (chunk < CHUNKS) copy_16(stage(turn) + side * TILE_BYTES + chunk / PER_KEY * STRIDE + chunk % PER_KEY * 16, from + 8 * chunk);
                     }
                 }
             }

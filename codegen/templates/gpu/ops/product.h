@@ -54,36 +54,39 @@ struct Product {
         int rows = min(BLOCK_ROWS, rows_of(pass.counts()) - item.first_row);
         constexpr int STEPS = Shape::SPANS * SPAN / Weights::INPUTS;
         int first_step = item.slice * STEPS / item.slices, steps = (item.slice + 1) * STEPS / item.slices - first_step;
-        const uint8_t* inputs = std::is_same_v<Encoding, Q256> ? operands.in.q256 : std::is_same_v<Encoding, Q32> ? operands.in.q32 : operands.in.halves;
 
-        auto stage = [&](int step) { return shared_memory() + unsigned(step) % STAGES * STAGE_BYTES; };
-        auto fetch_weights = [&](int step) {
-            const uint8_t* from = matrix.tiles + (size_t(first_step + step) * matrix_tiles + first_tile) * Weights::BYTES;
-            if (step < steps) copy_to_shared<THREADS, WEIGHT_BYTES, Shape::EVICT_WEIGHTS>(stage(step), from, tiles * Weights::BYTES);
-        };
-        auto fetch_inputs = [&](int step) {
-            const uint8_t* from = inputs + input_offset<Encoding>(first_step + step, item.first_row);
-            if (step < steps) copy_to_shared<THREADS, INPUT_BYTES>(stage(step) + WEIGHT_BYTES, from, rows * Encoding::STRIDE);
-            close_copies();
-        };
+        RunCopier<THREADS, WEIGHT_BYTES> weights(
+            matrix.tiles + (size_t(first_step) * matrix_tiles + first_tile) * Weights::BYTES, tiles * Weights::BYTES, matrix_tiles * Weights::BYTES);
+        RunCopier<THREADS, INPUT_BYTES> inputs(
+            operands.in.template of<Encoding>() + input_offset<Encoding>(first_step, item.first_row), rows * Encoding::STRIDE, input_offset<Encoding>(1, 0));
 
-        for (int step = 0; step < AHEAD; step++) fetch_weights(step);
+        uint8_t* const ring = shared_memory();
+        for (int step = 0; step < min(AHEAD, steps); step++) weights.copy_next(ring + step * STAGE_BYTES);
         wait();
-        for (int step = 0; step < AHEAD; step++) fetch_inputs(step);
+        for (int step = 0; step < AHEAD; step++) {
+            if (step < steps) inputs.copy_next(ring + step * STAGE_BYTES + WEIGHT_BYTES);
+            close_copies();
+        }
 
         int warp_tile = warp_index() / Shape::ROW_WARPS * Shape::WARP_TILES, warp_row = warp_index() % Shape::ROW_WARPS * WARP_ROWS;
         bool has_work = warp_tile < tiles && warp_row < rows;
         WarpProduct<Format, Shape::WARP_TILES, Shape::WARP_GROUPS> product;
-        for (int step = 0; step < steps; step++) {
+        uint8_t *stage = ring, *vacant = ring + AHEAD * STAGE_BYTES;
+        _Pragma("unroll 1") for (int step = 0; step < steps; step++) {
             if constexpr (AHEAD > 0) await_copies<AHEAD - 1>();
-            __syncthreads();  // this step has arrived, and the stage of the one before it is free
-            fetch_weights(step + AHEAD);
-            fetch_inputs(step + AHEAD);
+            __syncthreads();  // this step has arrived, and every warp is done with the one before it
+            if (step + AHEAD < steps) {
+                weights.copy_next(vacant);
+                inputs.copy_next(vacant + WEIGHT_BYTES);
+            }
+            close_copies();
             if constexpr (AHEAD == 0) {
                 await_copies<0>();
                 __syncthreads();
             }
-            if (has_work) product.add(stage(step) + warp_tile * Weights::BYTES, stage(step) + WEIGHT_BYTES + warp_row * Encoding::STRIDE);
+            if (has_work) product.add(stage + warp_tile * Weights::BYTES, stage + WEIGHT_BYTES + warp_row * Encoding::STRIDE);
+            vacant = stage;
+            stage = stage == ring + AHEAD * STAGE_BYTES ? ring : stage + STAGE_BYTES;
         }
         if (!has_work) return;
 

@@ -120,7 +120,7 @@ struct Recur {
                     int at = start + 4 * lane_index();
                     const float* source = at < DIM ? from.q + at : at < 2 * DIM ? from.k + (at - DIM)
                                           : at < 2 * DIM + BLOCK_COLUMNS ? from.v + (at - 2 * DIM) : from.gates;
-                    if (at < TOKEN_FLOATS) copy_16<false>(place(i) + at, source);
+                    if (at < TOKEN_FLOATS) copy_16(place(i) + at, source);
                 }
             }
             close_copies();

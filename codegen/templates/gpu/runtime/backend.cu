@@ -9,6 +9,11 @@
 
 namespace {
 
+__global__ void note_end(uint64_t* moment) {
+    await_previous_kernel();
+    if (threadIdx.x == 0) *moment = nanoseconds();
+}
+
 class GpuBackend final : public Backend {
 public:
     explicit GpuBackend(const luce_options& options)
@@ -32,7 +37,7 @@ public:
 
     void forward(const luce_batch& batch, int32_t* tokens) override {
         Pass pass = begin(batch);
-        run(FORWARD, pass, [&] { enqueue_pass(pass, [](const Call&) { return true; }); });
+        run(FORWARD, pass, [&] { enqueue_pass(pass); });
         std::copy_n(pass.tokens, batch.output_count, tokens);
     }
 
@@ -51,18 +56,26 @@ public:
         finish();
     }
 
+    // A call lasts from the end of its wait to the end of the next call's, so overlapping kernels add up to the pass.
     float time_kernel(const luce_batch& batch, int kernel) override {
         Pass pass = begin(batch);
-        Graph graph = capture(stream_, [&] { enqueue_pass(pass, [&](const Call& call) { return call.kernel == kernel; }); });
-        // The first launch of a graph also uploads it, and keeps the GPU busy while the second is queued.
+        std::vector<Call> calls = BODY;
+        if (pass.bound.outputs > 0) calls.insert(calls.end(), HEAD.begin(), HEAD.end());
+        std::vector<uint64_t> moments(calls.size() + 1);
+        DeviceMemory memory = device_memory(moments.size() * sizeof(uint64_t));
+        uint64_t* noted = reinterpret_cast<uint64_t*>(memory.get());
+        Graph graph = capture(stream_, [&] {
+            enqueue_pass(pass, noted);
+            check(launch(note_end, 1, 32, 0, stream_.get(), true, noted + calls.size()), "timing");
+        });
+        replay(graph);  // the first launch of a graph also uploads it
         replay(graph);
-        Event start = record_event(stream_);
-        replay(graph);
-        Event end = record_event(stream_);
+        check(GPU(MemcpyAsync)(moments.data(), noted, moments.size() * sizeof(uint64_t), GPU(MemcpyDeviceToHost), stream_.get()), "timing");
         finish();
-        float milliseconds;
-        check(GPU(EventElapsedTime)(&milliseconds, start.get(), end.get()), "timing");
-        return milliseconds;
+        int64_t nanoseconds = 0;
+        for (size_t i = 0; i < calls.size(); i++)
+            if (calls[i].kernel == kernel) nanoseconds += moments[i + 1] - moments[i];
+        return nanoseconds / 1e6f;
     }
 
 private:
@@ -96,18 +109,16 @@ private:
         finish();
     }
 
-    template <class Wanted>
-    void enqueue_pass(const Pass& pass, Wanted wanted) {
-        for (const Call& call : BODY)
-            if (wanted(call)) enqueue(call, pass, pass.bound.rows);
-        for (const Call& call : HEAD)
-            if (wanted(call) && pass.bound.outputs > 0) enqueue(call, pass, pass.bound.outputs);
+    void enqueue_pass(const Pass& pass, uint64_t* moments = nullptr) {
+        for (const Call& call : BODY) enqueue(call, pass, pass.bound.rows, moments ? moments++ : nullptr);
+        if (pass.bound.outputs == 0) return;
+        for (const Call& call : HEAD) enqueue(call, pass, pass.bound.outputs, moments ? moments++ : nullptr);
     }
 
-    void enqueue(const Call& call, const Pass& pass, int rows) {
+    void enqueue(const Call& call, const Pass& pass, int rows, uint64_t* started = nullptr) {
         const Function* function = functions_of(call.kernel).data();
         while (function->most_rows < rows) function++;
-        Launch arguments = {pass, {}};
+        Launch arguments = {pass, {}, started};
         for (int i = 0; i < MAX_OPERANDS; i++) arguments.operands.at[i] = regions_.resolve(call.operands[i]);
         check(launch(function->entry, function->items(pass.bound), function->threads, function->shared_bytes, stream_.get(), true, arguments),
               "launching a kernel");

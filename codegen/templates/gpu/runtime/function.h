@@ -7,6 +7,7 @@
 struct Launch {
     Pass pass;
     Pointers operands;
+    uint64_t* started;  // when a pass is being timed, where to note the moment at which the wait ended
 };
 
 struct Function {
@@ -21,7 +22,10 @@ const std::vector<Function>& functions_of(int kernel);
 template <class Op>
 DEVICE void run_alone(const Launch& launch) {
     admit_next_kernel();
-    Op::run(launch.pass, launch.operands.as<typename Op::Operands>(), blockIdx.x, [] { await_previous_kernel(); });
+    Op::run(launch.pass, launch.operands.as<typename Op::Operands>(), blockIdx.x, [&] {
+        await_previous_kernel();
+        if (launch.started && blockIdx.x + threadIdx.x == 0) *launch.started = nanoseconds();
+    });
 }
 
 template <class Op>

@@ -28,7 +28,6 @@ using DeviceMemory = Owned<uint8_t*, GPU(Free)>;
 using PinnedMemory = Owned<uint8_t*, free_pinned>;
 using Stream = Owned<GPU(Stream_t), GPU(StreamDestroy)>;
 using Graph = Owned<GPU(GraphExec_t), GPU(GraphExecDestroy)>;
-using Event = Owned<GPU(Event_t), GPU(EventDestroy)>;
 
 inline DeviceMemory device_memory(size_t bytes) {
     void* memory = nullptr;
@@ -47,14 +46,6 @@ inline Stream stream_on(int device) {
     check(GPU(SetDevice)(device), "starting");
     check(GPU(StreamCreateWithFlags)(&stream, GPU(StreamNonBlocking)), "starting");
     return Stream(stream);
-}
-
-inline Event record_event(const Stream& stream) {
-    GPU(Event_t) event;
-    check(GPU(EventCreate)(&event), "timing");
-    Event owned(event);
-    check(GPU(EventRecord)(event, stream.get()), "timing");
-    return owned;
 }
 
 // The launches that `enqueue` makes on the stream, as a graph.

@@ -4,6 +4,8 @@
 // a row is 256 bytes of values. In the int8 encodings the sum of each 16 follows as a half, for the weights' mins, and
 // then the float scales. Each STRIDE is an odd multiple of 16, which spreads eight rows over all banks.
 #pragma once
+#include <type_traits>
+
 #include "gpu/op.h"
 
 // Ops hand values on in spans of 256: one warp, eight to a lane.
@@ -31,6 +33,11 @@ LUCE_INLINE constexpr int input_offset(int step, int row) {
 // One value in each encoding that the matrices which read it need; the others are null.
 struct Encoded {
     uint8_t *q256, *q32, *halves;
+
+    template <class Encoding>
+    DEVICE const uint8_t* of() const {
+        return std::is_same_v<Encoding, Q256> ? q256 : std::is_same_v<Encoding, Q32> ? q32 : halves;
+    }
 
     DEVICE void store(int row, int span, const Eight& values) const {
         if (q256) store_bytes<Q256>(q256 + input_offset<Q256>(span, row), values);

@@ -5,8 +5,6 @@
 // parts. A shift and a mask thus turn a lane's 16 bytes into its four words of a part. The 16 outputs' headers follow,
 // as the file has them. A float tile is 128 inputs deep: [8 parts][32 lanes] x 16 bytes of halves.
 #pragma once
-#include <type_traits>
-
 #include "gpu/tiles/inputs.h"
 
 constexpr int PARTS = 8, PLANE_BYTES = 32 * 16;
