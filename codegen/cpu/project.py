@@ -18,6 +18,7 @@ _RANGES = {
     "panel_rows": (1, 256),
     "rows_at_once": (1, 8),
     "prefetch_bytes": (0, 1 << 20),
+    "prefetch_rows": (1, 256),
     "attention_queries": (1, 8),
     "spin_microseconds": (0, 1_000_000),
 }

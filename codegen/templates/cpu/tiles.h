@@ -40,9 +40,9 @@ struct BF16;
 // LANES numbers of a floating format. The usual ones have short cuts.
 template <class F>
 LUCE_INLINE Floats load_floats(const uint8_t* at) {
-    if constexpr (std::is_same_v<F, F32>) return load<Floats>(at);
-    if constexpr (std::is_same_v<F, F16>) return from_halves(load<Halves>(at));
-    if constexpr (std::is_same_v<F, BF16>) return Floats(widen(load<Halves>(at)) << 16);
+    if constexpr (std::is_same_v<F, F32>) return load_in_order<Floats>(at);
+    if constexpr (std::is_same_v<F, F16>) return from_halves(load_in_order<Halves>(at));
+    if constexpr (std::is_same_v<F, BF16>) return Floats(widen(load_in_order<Halves>(at)) << 16);
     float values[LANES];
     KEEP_LOOP for (int lane = 0; lane < LANES; lane++) values[lane] = F::value(at + lane * F::BYTES);
     return load<Floats>(values);
@@ -61,10 +61,11 @@ public:
     LUCE_INLINE void open(const uint8_t* block, int vector) {
         const uint8_t* header = block + 2 * LANES * vector;
         codes = block + F::HEADER_BYTES * TILE + 4 * LANES * vector;
-        block_scale = from_halves(load<Halves>(header + F::SCALE_AT * TILE));
-        if constexpr (F::MIN_SIGN != 0)
-            block_min = from_halves(load<Halves>(header + F::MIN_AT * TILE)) * float(F::MIN_SIGN);
-        if constexpr (GROUPS > 1) read_groups(header);
+        Halves halves[F::HEADER_BYTES / 2];
+        UNROLL for (int i = 0; i < F::HEADER_BYTES / 2; i++) halves[i] = load_in_order<Halves>(header + 2 * i * TILE);
+        block_scale = from_halves(halves[F::SCALE_AT / 2]);
+        if constexpr (F::MIN_SIGN != 0) block_min = from_halves(halves[F::MIN_AT / 2]) * float(F::MIN_SIGN);
+        if constexpr (GROUPS > 1) read_groups(halves);
     }
 
     LUCE_INLINE Floats scale(int group) const {
@@ -72,10 +73,15 @@ public:
     }
     LUCE_INLINE Floats min(int group) const { return GROUPS > 1 ? block_min * byte_of(mins, group) : block_min; }
 
-    LUCE_INLINE Words quad(int run, int quad) const {
+    LUCE_INLINE Words word(int run, int word) const {
+        return load_in_order<Words>(codes + (run * F::BITS + word) * 4 * TILE);
+    }
+
+    // From a run's BITS words.
+    static LUCE_INLINE Words quad(const Words* words, int quad) {
         Words bytes = {};
         each_plane<F::BITS>(quad, [&](int word, int shift, int low, uint32_t mask) {
-            Words plane = load<Words>(codes + (run * F::BITS + word) * 4 * TILE);
+            Words plane = words[word];
             bytes |= (shift > low ? plane >> (shift - low) : plane << (low - shift)) & mask << low;
         });
         if constexpr (F::TABLE) {
@@ -105,12 +111,12 @@ public:
 
 private:
     // The format reads one header at a time; the compiler turns the loop over lanes into vector code.
-    LUCE_INLINE void read_groups(const uint8_t* header) {
+    LUCE_INLINE void read_groups(const Halves* halves) {
         constexpr int WORDS = ceil_div(F::HEADER_BYTES, 4);
         uint32_t headers[WORDS][LANES];
         UNROLL for (int at = 0; at < F::HEADER_BYTES; at += 4) {
-            Words word = widen(load<Halves>(header + at * TILE));
-            if (at + 2 < F::HEADER_BYTES) word |= widen(load<Halves>(header + (at + 2) * TILE)) << 16;
+            Words word = widen(halves[at / 2]);
+            if (at + 2 < F::HEADER_BYTES) word |= widen(halves[at / 2 + 1]) << 16;
             store(headers[at / 4], word);
         }
         KEEP_LOOP for (int lane = 0; lane < LANES; lane++) {
@@ -155,9 +161,12 @@ void unpack_row(const uint8_t* matrix, int output, int inputs, float* out) {
         } else {
             using Block = PackedBlock<F>;
             Block block;
+            Words words[F::BITS];
             block.open(at, output % TILE / LANES);
             for (int k = 0, lane = output % LANES; k < F::BLOCK; k += 4) {
-                uint32_t quad = block.quad(k / RUN, k % RUN / 4)[lane];
+                if (k % RUN == 0)
+                    for (int word = 0; word < F::BITS; word++) words[word] = block.word(k / RUN, word);
+                uint32_t quad = Block::quad(words, k % RUN / 4)[lane];
                 float scale = block.scale(k / F::GROUP)[lane], min = F::MIN_SIGN ? block.min(k / F::GROUP)[lane] : 0;
                 for (int i = 0; i < 4; i++) out[first + k + i] = scale * int8_t((quad >> 8 * i) - Block::ZERO) + min;
             }

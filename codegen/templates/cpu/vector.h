@@ -16,12 +16,11 @@ LUCE_INLINE Floats max(Floats a, Floats b) { return a > b ? a : b; }
 LUCE_INLINE Floats min(Floats a, Floats b) { return a < b ? a : b; }
 LUCE_INLINE Floats magnitude(Floats x) { return Floats(Words(x) & 0x7fffffff); }
 
-enum class Cache { SECOND = 2, FIRST = 3 };
-
-template <int BYTES, Cache LEVEL = Cache::FIRST>
+// Into the second-level cache: the first has room for too few misses at a time to keep memory busy.
+template <int BYTES>
 LUCE_INLINE void prefetch(const void* at) {
     UNROLL for (int line = 0; line < BYTES; line += 64)
-        __builtin_prefetch(static_cast<const char*>(at) + line, 0, int(LEVEL));
+        __builtin_prefetch(static_cast<const char*>(at) + line, 0, 2);
 }
 
 // Folds the upper half of the lanes onto the lower, until one is left.

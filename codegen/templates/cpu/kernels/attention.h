@@ -17,8 +17,8 @@ LUCE_INLINE void add_weighted(Floats (&sums)[QUERIES][VECTORS], const float* fac
     for (int i = 0; i < count; i++) {
         Floats vectors[VECTORS];
         UNROLL for (int v = 0; v < VECTORS; v++)
-            vectors[v] = from_halves(load<Halves>(halves + i * stride + v * LANES));
-        prefetch<VECTORS * sizeof(Halves), Cache::SECOND>(ahead + i * stride);
+            vectors[v] = from_halves(load_in_order<Halves>(halves + i * stride + v * LANES));
+        prefetch<VECTORS * sizeof(Halves)>(ahead + i * stride);
         UNROLL for (int q = 0; q < QUERIES; q++)
             UNROLL for (int v = 0; v < VECTORS; v++)
                 sums[q][v] = mul_add(vectors[v], splat(factors[q * factor_stride + i]), sums[q][v]);

@@ -125,7 +125,7 @@ struct DeltaNet {
                          mixed_of(sequence, node, KEY_HEADS + head % KEY_HEADS),
                          mixed_of(sequence, node, 2 * KEY_HEADS + head) + strip * STRIP,
                          out ? out_of(sequence, node, head) + strip * STRIP : unwanted,
-                         node == 0 ? state + strip + 1 : nullptr);
+                         node == 0 && sequence.rows >= PREFETCH_ROWS ? state + strip + 1 : nullptr);
                 }
             for (int node = first; out && node < first + count; node++) {
                 if (node + ROWS_AHEAD < sequence.rows)
@@ -171,12 +171,12 @@ struct DeltaNet {
         for (int d = 0; d < DIM; d += CHAINS)
             UNROLL for (int c = 0; c < CHAINS; c++)
                 UNROLL for (int i = 0; i < STRIP_VECTORS; i++)
-                    recalled[c][i] = mul_add(from[d + c][i], splat(k[d + c]), recalled[c][i]);
+                    recalled[c][i] = mul_add(load_in_order<Floats>(&from[d + c][i]), splat(k[d + c]), recalled[c][i]);
         UNROLL for (int i = 0; i < STRIP_VECTORS; i++)
             update[i] = (load<Floats>(v + i * LANES) - joined(recalled, i) * gates.keep) * gates.beta;
         for (int d = 0; d < DIM; d += CHAINS)
             UNROLL for (int c = 0; c < CHAINS; c++) {
-                if (c == 0 && ahead) prefetch<CHAINS * STRIP * sizeof(float), Cache::SECOND>((*ahead)[d]);
+                if (c == 0 && ahead) prefetch<CHAINS * STRIP * sizeof(float)>((*ahead)[d]);
                 Floats key = splat(k[d + c]), query = splat(q[d + c]);
                 UNROLL for (int i = 0; i < STRIP_VECTORS; i++) {
                     Floats next = mul_add(key, update[i], from[d + c][i] * gates.keep);

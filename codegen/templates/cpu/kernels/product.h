@@ -33,8 +33,11 @@ struct UnpackedRun {
     Floats scales[GROUPS][TILE_VECTORS], mins[GROUPS][TILE_VECTORS];
 
     LUCE_INLINE UnpackedRun(const Block* blocks, int run) : run(run) {
+        Words words[TILE_VECTORS][F::BITS];
+        UNROLL for (int word = 0; word < F::BITS; word++)
+            UNROLL for (int v = 0; v < TILE_VECTORS; v++) words[v][word] = blocks[v].word(run, word);
         UNROLL for (int v = 0; v < TILE_VECTORS; v++) {
-            UNROLL for (int quad = 0; quad < RUN_QUADS; quad++) quads[quad][v] = blocks[v].quad(run, quad);
+            UNROLL for (int quad = 0; quad < RUN_QUADS; quad++) quads[quad][v] = Block::quad(words[v], quad);
             UNROLL for (int g = 0; g < GROUPS; g++) {
                 scales[g][v] = blocks[v].scale(run * GROUPS + g);
                 if constexpr (F::MIN_SIGN != 0) mins[g][v] = blocks[v].min(run * GROUPS + g);
@@ -99,7 +102,7 @@ struct UnpackedFloats {
 template <class F>
 LUCE_INLINE void add_block(const uint8_t* at, const Inputs<F>* x, int rows, TileSums* sums) {
     if constexpr (F::FLOAT) {
-        prefetch<tile_bytes<F>(Inputs<F>::WIDTH)>(at + PREFETCH_BYTES);
+        if (rows >= PREFETCH_ROWS) prefetch<tile_bytes<F>(Inputs<F>::WIDTH)>(at + PREFETCH_BYTES);
         sweep(UnpackedFloats<F>(at), x, rows, sums);
     } else {
         constexpr int RUNS = F::BLOCK / RUN, RUN_BYTES = F::BYTES * TILE / RUNS;
@@ -109,7 +112,7 @@ LUCE_INLINE void add_block(const uint8_t* at, const Inputs<F>* x, int rows, Tile
         if constexpr (RUNS > 1)
             for (int row = 0; row < rows; row++) clear(unscaled[row]);
         for (int run = 0; run < RUNS; run++) {
-            prefetch<RUN_BYTES>(at + run * RUN_BYTES + PREFETCH_BYTES);
+            if (rows >= PREFETCH_ROWS) prefetch<RUN_BYTES>(at + run * RUN_BYTES + PREFETCH_BYTES);
             sweep(UnpackedRun<F>(blocks, run), x, rows, RUNS > 1 ? unscaled : sums);
         }
         if constexpr (RUNS > 1)
@@ -162,7 +165,7 @@ struct Product {
         for (size_t b = 0; b < blocks; b++) {
             // The results' cache lines are far apart, so they too are asked for early, a few at a time.
             for (int stop = std::min(height, fetched + ceil_div(WIDTH, 16)); fetched < stop; fetched++)
-                prefetch<sizeof(TileSums), Cache::SECOND>(results + fetched * stride);
+                prefetch<sizeof(TileSums)>(results + fetched * stride);
             add_block<F>(weights + b * tile_bytes<F>(WIDTH), rows + b * height, height, sums);
         }
         for (int row = 0; row < height; row++) {

@@ -27,6 +27,14 @@ LUCE_INLINE Value load(const void* at) {
     return value;
 }
 
+// For a stream from memory. The compiler may not reorder these loads, as it does others, so they reach the hardware's
+// prefetcher as a rising sequence that it can follow.
+template <class Value>
+LUCE_INLINE Value load_in_order(const void* at) {
+    typedef Value Unaligned __attribute__((aligned(1)));
+    return *static_cast<const volatile Unaligned*>(at);
+}
+
 template <class Value>
 LUCE_INLINE void store(void* at, Value value) {
     memcpy(at, &value, sizeof value);
