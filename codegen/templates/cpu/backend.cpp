@@ -71,15 +71,13 @@ public:
 
     void read_logits(int outputs, float* to) override { memcpy(to, logits(), size_t(outputs) * VOCAB * sizeof(float)); }
 
-    float time_kernel(const luce_batch& batch, int kernel) override {
-        auto start = std::chrono::steady_clock::now();
-        run(BODY, begin(batch, batch.row_count), kernel);
-        run(HEAD, begin(batch, batch.output_count), kernel);
-        return std::chrono::duration<float, std::milli>(std::chrono::steady_clock::now() - start).count();
+    void time_kernels(const luce_batch& batch, float* milliseconds) override {
+        run(BODY, begin(batch, batch.row_count), milliseconds);
+        run(HEAD, begin(batch, batch.output_count), milliseconds);
     }
 
 private:
-    static constexpr int EVERY_KERNEL = -1;
+    using Clock = std::chrono::steady_clock;
 
     const float* logits() const { return static_cast<const float*>(regions.resolve(LOGITS)); }
 
@@ -88,13 +86,15 @@ private:
         return {batch, rows, pool, workspace, rotations};
     }
 
-    void run(const std::vector<Call>& calls, const Pass& pass, int only = EVERY_KERNEL) {
+    void run(const std::vector<Call>& calls, const Pass& pass, float* milliseconds = nullptr) {
         if (pass.rows == 0) return;
         for (const Call& call : calls) {
-            if (only != EVERY_KERNEL && call.kernel != only) continue;
             Operand operands[MAX_OPERANDS];
             for (int i = 0; i < MAX_OPERANDS; i++) operands[i].at = regions.resolve(call.operands[i]);
+            Clock::time_point start = milliseconds ? Clock::now() : Clock::time_point();
             run_kernel(call.kernel, pass, operands);
+            if (milliseconds)
+                milliseconds[call.kernel] += std::chrono::duration<float, std::milli>(Clock::now() - start).count();
         }
     }
 

@@ -11,7 +11,7 @@ from luce.engine.runner import Feed, Outputs, Runner
 from luce.errors import LuceError
 from luce.models.families import network_of
 from support.targets import Target, logits_of
-from support.tiny import tiny_model
+from support.tiny import tiny_header, tiny_model
 
 CPU = Target("cpu")
 TOKENS = np.random.default_rng(0).integers(600, size=150).tolist()
@@ -75,3 +75,9 @@ def test_idle_threads_sleep_and_wake_again(file, expected):
 def test_a_parameter_out_of_range_is_named(file):
     with pytest.raises(LuceError, match=r"kernels\.cpu\.panel_rows is 0; set it between 1 and 256"):
         generate(network_of(file.header), CPU.config("kernels.cpu.panel_rows=0"))
+
+
+@pytest.mark.parametrize("shape", ["width", "ffn", "head_dim", "state_dim"])
+def test_a_size_that_fills_no_whole_run_is_refused(shape):
+    with pytest.raises(LuceError, match="multiple of 32"):
+        generate(network_of(tiny_header("qwen35", **{shape: 80})), CPU.config())
