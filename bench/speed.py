@@ -141,11 +141,11 @@ def _breakdown(
     kernels = [
         KernelTime(
             **kernel.model_dump(),
-            ms=stopwatch.kernel(index, rows, KERNEL_REPEATS),
+            ms=ms,
             floor_ms=bandwidth.floor_ms(kernel.weight_bytes) if bandwidth else None,
         )
-        for index, kernel in enumerate(manifest.kernels)
-        if kernel.calls
+        for kernel, ms in zip(manifest.kernels, stopwatch.kernels(rows, KERNEL_REPEATS), strict=True)
+        if ms
     ]
     traffic = traffic_of(manifest, workload.context, workload.users)
     return Breakdown(

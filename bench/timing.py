@@ -69,12 +69,12 @@ class Stopwatch:
     def step(self, rows: int) -> float:
         return self._time([self._feed(sequence, rows, Outputs.ALL) for sequence in self._sequences])
 
-    def kernel(self, index: int, rows: int, repeats: int) -> float:
-        """One kernel's part of a step, or of a prompt's chunk when the rows are too many for all to have logits."""
+    def kernels(self, rows: int, repeats: int) -> list[float]:
+        """Each kernel's part of a step, or of a prompt's chunk when the rows are too many for all to have logits."""
         fits = rows * self._users <= self._runner.manifest.limits.outputs
         feeds = [self._feed(sequence, rows, Outputs.ALL if fits else Outputs.LAST) for sequence in self._sequences]
-        self._runner.time_kernel(feeds, index)
-        return median(self._runner.time_kernel(feeds, index) for _ in range(repeats))
+        _warm_up, *passes = (self._runner.time_kernels(feeds) for _ in range(1 + repeats))
+        return [median(times) for times in zip(*passes, strict=True)]
 
     def _feed(self, sequence: Sequence, rows: int, outputs: Outputs) -> Feed:
         return Feed(sequence, self._random.choices(range(self._runner.manifest.vocab), k=rows), outputs=outputs)

@@ -57,7 +57,7 @@ class Manifest(BaseModel, frozen=True):
     trained_context: int
     limits: Limits
     sizes: Sizes
-    # In the order of `luce_load_tensor`'s and `luce_time_kernel`'s indices.
+    # In the order of `luce_load_tensor`'s and `luce_time_kernels`'s indices.
     tensors: tuple[TensorEntry, ...]
     kernels: tuple[KernelEntry, ...]
     # By GPU function. The plan gives the shared memory; the build adds what the compiler reports.

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cache
+from pathlib import Path
 
 import jinja2
 
@@ -25,9 +26,9 @@ class Project:
 
 
 @cache
-def _environment() -> jinja2.Environment:
+def _environment(folder: Path) -> jinja2.Environment:
     return jinja2.Environment(
-        loader=jinja2.FileSystemLoader(TEMPLATES),
+        loader=jinja2.FileSystemLoader(folder),
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,
@@ -35,14 +36,14 @@ def _environment() -> jinja2.Environment:
     )
 
 
-def render(template: str, **values: object) -> str:
-    return _environment().get_template(template).render(values)
+def render(template: str, folder: Path = TEMPLATES, /, **values: object) -> str:
+    return _environment(folder).get_template(template).render(values)
 
 
-def verbatim(*patterns: str) -> dict[str, str]:
+def verbatim(*patterns: str, folder: Path = TEMPLATES) -> dict[str, str]:
     """The files of the template folder that match, for those that are plain C++."""
-    paths = sorted(path for pattern in patterns for path in TEMPLATES.glob(pattern))
-    return {path.relative_to(TEMPLATES).as_posix(): path.read_text(encoding="utf-8") for path in paths}
+    paths = sorted(path for pattern in patterns for path in folder.glob(pattern))
+    return {path.relative_to(folder).as_posix(): path.read_text(encoding="utf-8") for path in paths}
 
 
 def common_project(network: Network, config: Config, plan: Plan, logits: Buffer) -> Project:

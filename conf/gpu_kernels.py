@@ -18,15 +18,19 @@ PowerOfTwo = Annotated[int, Field(ge=1), AfterValidator(_power_of_two)]
 
 @dataclass
 class FewRows:
-    """Products of up to 32 rows, where a warp takes 16 outputs and the plan spreads them over the whole chip."""
+    """Products of up to 64 rows, whose tiles of 16 outputs the plan spreads over the whole chip."""
 
-    # A block with fewer warps is taken to be no faster, so the plan cuts the inputs into slices instead.
-    min_warps: Warps = 8
+    # A block with fewer tiles is taken to be no faster, so the plan cuts the inputs into slices instead.
+    min_tiles: Warps = 8
+    max_tiles: Warps = 18
+    # With more tiles than this, a warp takes several.
     max_warps: Warps = 18
+    # The rows at which a tile's arithmetic takes as long as reading it.
+    balanced_rows: PositiveInt = 32
     # The ring of stages. What is left of the hardware's shared memory lets other kernels overlap.
     shared_kib: PositiveInt = 144
     # Larger products keep the slices up to this many rows, to fill the chip and round the same.
-    sliced_rows: Annotated[int, Field(ge=32)] = 256
+    sliced_rows: Annotated[int, Field(ge=64)] = 256
 
 
 @dataclass
@@ -54,8 +58,9 @@ class AttentionBlock:
 class AttentionKernels:
     # How many blocks share the keys of one head, with up to 64 rows.
     splits: Annotated[int, Field(ge=1, le=128)] = 16
-    few: AttentionBlock = field(default_factory=AttentionBlock)
-    many: AttentionBlock = field(default_factory=AttentionBlock)
+    # For up to 8 rows, and for more.
+    few: AttentionBlock = field(default_factory=lambda: AttentionBlock(query_warps=3, dim_warps=2))
+    many: AttentionBlock = field(default_factory=lambda: AttentionBlock(query_warps=6, dim_warps=1))
 
 
 @dataclass
@@ -68,11 +73,24 @@ class Recurrence:
 
 
 @dataclass
+class Chunks:
+    """The chunked form of the delta rule. A warp takes 16 columns of a state."""
+
+    # A chain of more rows than this takes it. Shorter ones round exactly as single steps do.
+    long_chain: Annotated[int, Field(ge=32)] = 64
+    warps: PowerOfTwo = 4
+    stages: Annotated[int, Field(ge=2)] = 4
+
+
+@dataclass
 class GpuKernels:
     few: FewRows = field(default_factory=FewRows)
     many: ManyRows = field(default_factory=ManyRows)
     attention: AttentionKernels = field(default_factory=AttentionKernels)
     recurrence: Recurrence = field(default_factory=Recurrence)
+    chunks: Chunks = field(default_factory=Chunks)
+    late: str = "convolve+rope"
+    float_scales: bool = True
     # Warps in a block of the norm, of the draw of a token, and of the other small ops.
     norm_warps: Warps = 10
     draw_warps: Warps = 16

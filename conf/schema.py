@@ -20,6 +20,21 @@ class KernelsConfig:
 
 
 @dataclass
+class MegakernelConfig:
+    """A whole step as one persistent GPU kernel. The CPU has no use for it."""
+
+    enabled: bool = False
+    # Steps of up to this many rows run in it; larger ones go to the graph executor.
+    rows: Annotated[int, Field(ge=1, le=32)] = 8
+    # Of each block. Every op gets the same, so more warps leave fewer registers.
+    warps: Annotated[int, Field(ge=4, le=16)] = 8
+    # The products' ring of stages, where the hardware has that much.
+    shared_kib: PositiveInt = 200
+    # A block that waits this long for the others ends the step with an error.
+    patience_ms: Annotated[int, Field(ge=0, le=3_600_000)] = 2000
+
+
+@dataclass
 class BatchConfig:
     """The limits of one forward pass. They size a build's scratch memory, so they are compiled in."""
 
@@ -77,6 +92,7 @@ class Config:
     model: ModelConfig = field(default_factory=ModelConfig)
     hardware: HardwareConfig = field(default_factory=HardwareConfig)
     kernels: KernelsConfig = field(default_factory=KernelsConfig)
+    megakernel: MegakernelConfig = field(default_factory=MegakernelConfig)
     batch: BatchConfig = field(default_factory=BatchConfig)
     kv: KvConfig = field(default_factory=KvConfig)
     toolchain: ToolchainConfig = field(default_factory=ToolchainConfig)

@@ -29,7 +29,7 @@ _ARGUMENTS: dict[str, list[type]] = {
     "luce_forward": [c_void_p, c_void_p, c_void_p],
     "luce_commit": [c_void_p, c_void_p],
     "luce_read_logits": [c_void_p, c_int32, c_void_p],
-    "luce_time_kernel": [c_void_p, c_void_p, c_int32, POINTER(c_float)],
+    "luce_time_kernels": [c_void_p, c_void_p, POINTER(c_float)],
 }
 
 
@@ -66,10 +66,10 @@ class NativeModel:
         self._check(self._api.luce_read_logits(self._open(), outputs, logits.ctypes.data))
         return logits
 
-    def time_kernel(self, batch: int, index: int) -> float:
-        milliseconds = c_float()
-        self._check(self._api.luce_time_kernel(self._open(), batch, index, byref(milliseconds)))
-        return milliseconds.value
+    def time_kernels(self, batch: int, kernels: int) -> list[float]:
+        milliseconds = (c_float * kernels)()
+        self._check(self._api.luce_time_kernels(self._open(), batch, milliseconds))
+        return list(milliseconds)
 
     def _open(self) -> c_void_p:
         if self._handle is None:

@@ -131,11 +131,11 @@ class Runner:
         for sequence, _ in paths:
             sequence.pending = None
 
-    def time_kernel(self, feeds: abc.Sequence[Feed], index: int) -> float:
-        """Milliseconds for a pass's calls to one kernel. The sequences keep their length, but not their meaning."""
+    def time_kernels(self, feeds: abc.Sequence[Feed]) -> list[float]:
+        """A pass's milliseconds in each kernel of the manifest. The sequences keep their length, but not their meaning."""
         try:
             self._write(feeds)
-            return self._model.time_kernel(self._batch.address, index)
+            return self._model.time_kernels(self._batch.address, len(self.manifest.kernels))
         finally:
             _drop_trees(feeds)
 

@@ -13,7 +13,7 @@ Value = bool | int | float | str | None
 Values = dict[str, Value]
 
 # These reach only the generated source, so candidates that differ in them but give the same text are one.
-COMPILED = ("kernels.", "batch.")
+COMPILED = ("kernels.", "megakernel.", "batch.")
 # Profiles get passed around, so they cannot name a compiler to run or an address to listen on.
 TUNABLE = (*COMPILED, "kv.", "hardware.units")
 

@@ -4,13 +4,14 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from luce.codegen.gpu import specs
-from luce.codegen.gpu.layout import ATTENTION_KEYS, SPAN, SPLIT_ROWS, row_group
+from luce.codegen.gpu.layout import ATTENTION_KEYS, CHUNK_TOKENS, SPAN, chunk_bytes, row_group
 from luce.codegen.plan import Kernel, ceil_div
 from luce.conf.gpu_kernels import AttentionBlock
 from luce.conf.schema import Config
 from luce.errors import LuceError
 
 ANY_ROWS = 2**31 - 1
+FEW_QUERY_ROWS = 8
 MOST_WARPS = 32
 # Of a multiprocessor, which deals its warps out to four quarters; a thread can name at most 255.
 REGISTERS = 65536
@@ -29,6 +30,10 @@ class Function:
     # What each thread must hold in registers throughout, and the settings that decide the function's size.
     held_registers: int = 0
     settings: str = "kernels.gpu"
+    # With fewer rows it has no work.
+    least_rows: int = 1
+    # Whether the next kernel must find the chip empty, because its blocks are long and should spread evenly.
+    admits_late: bool = False
 
     def require_fit(self, config: Config) -> None:
         registers = min(255, REGISTERS // 4 // 32 // ceil_div(self.warps, 4))
@@ -48,11 +53,13 @@ def functions_of(kernel: Kernel, config: Config) -> list[Function]:
     tuning = config.kernels.gpu
     match kernel.spec:
         case specs.Attention(heads=heads):
-            few = _attention(f"{kernel.name}_few", SPLIT_ROWS, heads, tuning.attention.few, config)
+            few = _attention(f"{kernel.name}_few", FEW_QUERY_ROWS, heads, tuning.attention.few, config)
             many = _attention(f"{kernel.name}_many", ANY_ROWS, heads, tuning.attention.many, config)
             return [many] if few.constants == many.constants else [few, many]
         case specs.Recur(shape=shape):
             return [_recurrence(kernel.name, shape, config)]
+        case specs.OnDelta(shape=shape) if kernel.template in ("solve", "scan"):
+            return [_chunked(kernel, shape, config)]
         case specs.Norm(width=width):
             spans = ceil_div(width, SPAN)
             return [Function(kernel.name, ANY_ROWS, min(tuning.norm_warps, spans), 4 * spans)]
@@ -60,7 +67,7 @@ def functions_of(kernel: Kernel, config: Config) -> list[Function]:
             return [Function(kernel.name, ANY_ROWS, tuning.small_warps, 8 * SPAN * tuning.small_warps)]
         case specs.Sampling(tokens=tokens):
             return [Function(kernel.name, ANY_ROWS, tuning.draw_warps, 2320 + 8 * ceil_div(tokens, SPAN))]
-    return [Function(kernel.name, ANY_ROWS, tuning.small_warps)]
+    return [Function(kernel.name, ANY_ROWS, tuning.small_warps, admits_late=kernel.template in tuning.late.split("+"))]
 
 
 def _attention(name: str, most_rows: int, heads: specs.Heads, block: AttentionBlock, config: Config) -> Function:
@@ -89,7 +96,27 @@ def _recurrence(name: str, shape: specs.DeltaShape, config: Config) -> Function:
         ANY_ROWS,
         warps,
         2 * tuning.chunk * 4 * token_floats,
-        {"columns": tuning.columns, "chunk": tuning.chunk},
+        {"workers": warps, "columns": tuning.columns, "chunk": tuning.chunk},
         held_registers=(2 * tuning.columns + 1) * shape.head_dim // 8,
         settings="kernels.gpu.recurrence",
+    )
+
+
+def _chunked(kernel: Kernel, shape: specs.DeltaShape, config: Config) -> Function:
+    tuning, chunk = config.kernels.gpu.chunks, chunk_bytes(shape.head_dim)
+    if kernel.template == "solve":
+        shared_bytes = chunk + 4 * CHUNK_TOKENS * (CHUNK_TOKENS + 2)
+        return Function(kernel.name, ANY_ROWS, 1, shared_bytes, least_rows=shape.long_chain + 1)
+    warps = min(tuning.warps, shape.head_dim // 16)
+    stage = chunk + 4 * CHUNK_TOKENS * (16 * warps + 4)
+    stages = max(2, min(tuning.stages, 1024 * config.hardware.shared_kib // stage))
+    return Function(
+        kernel.name,
+        ANY_ROWS,
+        warps,
+        stages * stage,
+        {"stages": stages},
+        held_registers=shape.head_dim // 2,
+        settings="kernels.gpu.chunks",
+        least_rows=shape.long_chain + 1,
     )

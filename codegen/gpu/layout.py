@@ -14,6 +14,7 @@ INPUT_STRIDE = {Encoding.Q256: 304, Encoding.Q32: 336, Encoding.FLOAT: 272}
 ATTENTION_KEYS = 32
 # With up to this many rows, attention splits its keys the same way.
 SPLIT_ROWS = 64
+CHUNK_TOKENS = 16
 
 
 def row_group(matrix: Matrix) -> int:
@@ -42,3 +43,8 @@ def packed_bytes(matrix: Tensor) -> int:
 
 def encoded_bytes(encoding: Encoding, width: int, rows: int) -> int:
     return ceil_div(width, SPAN) * steps_per_span(encoding) * rows * INPUT_STRIDE[encoding]
+
+
+def chunk_bytes(head_dim: int) -> int:
+    """One prepared chunk of one DeltaNet head: keys and queries, two squares, and two decays for each token."""
+    return 2 * CHUNK_TOKENS * ((2 * head_dim + 16) + (2 * CHUNK_TOKENS + 16) + 4)

@@ -9,8 +9,8 @@ from math import e, log2, sqrt
 
 from luce.codegen.formats import Encoding, encoding_for, require_supported
 from luce.codegen.gpu import specs
-from luce.codegen.gpu.layout import SPAN, SPLIT_ROWS, encoded_bytes, packed_bytes
-from luce.codegen.gpu.partition import MOST_SLICES, partition
+from luce.codegen.gpu.layout import CHUNK_TOKENS, SPAN, SPLIT_ROWS, chunk_bytes, encoded_bytes, packed_bytes
+from luce.codegen.gpu.partition import choose_slices
 from luce.codegen.plan import PAGE_TOKENS, Buffer, Call, Plan, Region, ceil_div, round_up
 from luce.conf.schema import Config
 from luce.errors import LuceError
@@ -67,7 +67,7 @@ class Lowering:
         matrices = tuple(specs.Matrix(tensor.type, tensor.shape[0]) for tensor in op.weights)
         key = (matrices, op.x.width)
         if key not in self._slices:
-            self._slices[key] = partition(*key, range(1, MOST_SLICES + 1), self._config).slices
+            self._slices[key] = choose_slices(*key, self._config)
         rows = self._config.batch.outputs if on_outputs else self._rows
         # Sampling reads the logits many times, so they are never left in slices.
         slices = 1 if on_outputs else self._slices[key]
@@ -98,7 +98,8 @@ class Lowering:
     def _delta_net(self, op: ops.DeltaNet, out: list[Buffer | None]) -> list[Call]:
         _require_head_size("DeltaNet", op.head_dim, (32, 64, 128, 256))
         plan, (source, x) = self.plan, self._results[op.x.name]
-        shape = specs.DeltaShape(op.key_heads, op.value_heads, op.head_dim, op.taps)
+        long_chain = self._config.kernels.gpu.chunks.long_chain
+        shape = specs.DeltaShape(op.key_heads, op.value_heads, op.head_dim, op.taps, long_chain)
         stage = specs.DeltaStage(shape, source, op.eps)
         record_bytes = 4 * (2 * op.channels + 4 * op.value_heads)
         records = (
@@ -107,11 +108,15 @@ class Lowering:
         )
         state = plan.allocate(Region.STATE, "state", 4 * op.value_heads * op.head_dim**2)
         history = plan.allocate(Region.STATE, "history", 4 * (op.taps - 1) * op.channels)
+        most_chunks = self._rows // CHUNK_TOKENS + self._rows // long_chain
+        chunks = plan.scratch("chunks", op.value_heads * most_chunks * chunk_bytes(op.head_dim))
         heads = self._floats(op.out)
         plan.commit.append(plan.call("recur", specs.Recur(shape, commit=True), None, state, history, *records))
         return [
             plan.call("convolve", stage, *records, x, history, *map(plan.floats, (op.conv, op.decay, op.step_bias))),
             plan.call("recur", specs.Recur(shape, commit=False), heads, state, history, *records),
+            plan.call("solve", specs.OnDelta(shape), chunks, *records),
+            plan.call("scan", specs.OnDelta(shape), heads, state, chunks, *records),
             plan.call("gate", stage, *out, heads, x, plan.floats(op.norm)),
         ]
 

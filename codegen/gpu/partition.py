@@ -1,7 +1,7 @@
 """Spreads a few-row product over the chip.
 
-Such a product takes as long as its busiest multiprocessor needs to read its share of the weights. So the plan looks
-for the number of slices, and of tiles in a block, that makes that share smallest. Costs are counted in bytes.
+Such a product takes as long as its busiest multiprocessor needs for its share of the weights. So the plan looks for
+the number of slices, and of tiles in a block, that makes that share smallest. Costs are counted in bytes read.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
@@ -9,20 +9,23 @@ from dataclasses import dataclass
 
 from gguf import GGMLQuantizationType
 
-from luce.codegen.formats import encoding_for
+from luce.codegen.formats import Encoding, encoding_for
 from luce.codegen.gpu.layout import INPUT_STRIDE, SPAN, TILE_OUTPUTS, span_bytes, tile_bytes
 from luce.codegen.gpu.specs import Matrix
-from luce.codegen.plan import ceil_div
+from luce.codegen.plan import ceil_div, round_up
 from luce.conf.schema import Config
 
-FEW_ROWS = 32
 MOST_SLICES = 8
-# A warp's step costs about as much as reading a Q4_K tile, however few bytes the block has.
-WARP_STEP_BYTES = 2304
+# Slices must not depend on the rows, so they are chosen for this many.
+TYPICAL_ROWS = 24
+# A tile's step takes about as long as reading one of Q4_K, however few bytes the block has.
+TILE_STEP_BYTES = 2304
 # Filling and draining a block's ring of stages, in spans.
 RAMP_SPANS = 2
-# A slice's sums for one output are written and read again, for a typical 16 rows.
-PARTIAL_BYTES = 2 * 4 * 16
+# Unpacking a tile costs about as much as multiplying it with this many rows.
+UNPACKING_ROWS = 8
+# A multiprocessor deals its warps out to this many schedulers, and waits for the busiest.
+SCHEDULERS = 4
 
 BlockTiles = Mapping[GGMLQuantizationType, int]
 
@@ -45,25 +48,41 @@ def blocks_of(matrix: Matrix, block_tiles: BlockTiles) -> int:
     return ceil_div(matrix.outputs, TILE_OUTPUTS * block_tiles[matrix.format])
 
 
-def partition(matrices: Sequence[Matrix], inputs: int, slice_counts: Sequence[int], config: Config) -> Partition:
-    spans, units = ceil_div(inputs, SPAN), config.hardware.units
-    least_step = config.kernels.gpu.few.min_warps * WARP_STEP_BYTES
+def warp_tiles_for(tiles: int, config: Config) -> int:
+    return ceil_div(tiles, config.kernels.gpu.few.max_warps)
+
+
+def choose_slices(matrices: Sequence[Matrix], inputs: int, config: Config) -> int:
+    counts = range(1, min(MOST_SLICES, ceil_div(inputs, SPAN)) + 1)
+    return partition(matrices, inputs, counts, TYPICAL_ROWS, config).slices
+
+
+def partition(matrices: Sequence[Matrix], inputs: int, slices: Sequence[int], rows: int, config: Config) -> Partition:
+    spans, units, few = ceil_div(inputs, SPAN), config.hardware.units, config.kernels.gpu.few
+    least_step = few.min_tiles * TILE_STEP_BYTES
+    arithmetic = (rows + UNPACKING_ROWS) / (few.balanced_rows + UNPACKING_ROWS)
+
+    def step_cost(kind: GGMLQuantizationType, tiles: int) -> float:
+        padded = 0 if encoding_for(kind) is Encoding.FLOAT else round_up(tiles, SCHEDULERS * warp_tiles_for(tiles, config))
+        return max(least_step, tiles * span_bytes(kind), padded * span_bytes(kind) * arithmetic)
 
     def cost(choice: Partition) -> float:
         waves = ceil_div(choice.slices * sum(blocks_of(m, choice.block_tiles) for m in matrices), units)
-        step = max(least_step, *(tiles * span_bytes(kind) for kind, tiles in choice.block_tiles.items()))
-        partials = choice.slices * sum(m.outputs for m in matrices) * PARTIAL_BYTES / units
-        return waves * (ceil_div(spans, choice.slices) * step + RAMP_SPANS * least_step) + partials
+        step = max(step_cost(kind, tiles) for kind, tiles in choice.block_tiles.items())
+        partial_sums = 4 * rows * choice.slices * sum(m.outputs for m in matrices) / units
+        return waves * (ceil_div(spans, choice.slices) * step + RAMP_SPANS * least_step) + partial_sums
 
-    shares = list(_even_shares({m.format for m in matrices}, config))
-    return min((Partition(slices, tiles) for slices in slice_counts if slices <= spans for tiles in shares), key=cost)
+    shares = list(_even_shares(sorted({m.format for m in matrices}), rows, config))
+    return min((Partition(count, tiles) for count in slices for tiles in shares), key=cost)
 
 
-def _even_shares(kinds: set[GGMLQuantizationType], config: Config) -> Iterator[BlockTiles]:
+def _even_shares(kinds: Sequence[GGMLQuantizationType], rows: int, config: Config) -> Iterator[BlockTiles]:
     """Tiles for a block of each type, such that all blocks read about as many bytes; the smallest first."""
+    few = config.kernels.gpu.few
     # Copies overlap the arithmetic only with stages to spare; without them, other blocks have to.
-    room = ring_bytes(config) // (3 if config.hardware.async_copy else 1)
-    max_warps = config.kernels.gpu.few.max_warps
-    most = {k: max(1, min(max_warps, (room - stage_bytes(k, 0, FEW_ROWS)) // tile_bytes(k))) for k in sorted(kinds)}
+    room = ring_bytes(config) // (1 if not config.hardware.async_copy else 3 if rows <= TYPICAL_ROWS else 2)
+    # More warps would leave a thread too few registers for its sums.
+    limit = min(few.max_tiles, 32 if rows <= TYPICAL_ROWS else 16 if rows <= 32 else min(12, few.max_warps))
+    most = {kind: max(1, min(limit, (room - stage_bytes(kind, 0, rows)) // tile_bytes(kind))) for kind in kinds}
     for share in sorted({tiles * span_bytes(kind) for kind in kinds for tiles in range(1, most[kind] + 1)}):
-        yield {kind: max(1, min(limit, share // span_bytes(kind))) for kind, limit in most.items()}
+        yield {kind: max(1, min(most[kind], share // span_bytes(kind))) for kind in kinds}

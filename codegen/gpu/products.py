@@ -8,12 +8,12 @@ from gguf import GGMLQuantizationType
 from luce.codegen.formats import encoding_for
 from luce.codegen.gpu import specs
 from luce.codegen.gpu.functions import ANY_ROWS, Function
-from luce.codegen.gpu.layout import SPAN, row_group, steps_per_span
-from luce.codegen.gpu.partition import FEW_ROWS, BlockTiles, blocks_of, partition, ring_bytes, stage_bytes
+from luce.codegen.gpu.layout import SPAN, row_group, steps_per_span, tile_bytes
+from luce.codegen.gpu.partition import BlockTiles, blocks_of, partition, ring_bytes, stage_bytes, warp_tiles_for
 from luce.codegen.plan import ceil_div
 from luce.conf.schema import Config
 
-MIDDLE_ROWS = 64
+FEW_ROWS = (8, 16, 24, 32, 48, 64)
 
 
 @dataclass(frozen=True)
@@ -33,6 +33,7 @@ class Part:
 
     format: GGMLQuantizationType
     block_tiles: int
+    warp_tiles: int
     stages: int
     matrices: tuple[Placed, ...]
 
@@ -44,8 +45,10 @@ class ProductFunction(Function):
 
 @dataclass(frozen=True)
 class Block:
+    """The shape of a function's blocks. By type: its tiles, and how many of them one warp takes."""
+
     tiles: BlockTiles
-    warp_tiles: int
+    warp_tiles: BlockTiles
     row_warps: int
     warp_rows: int
     most_stages: int
@@ -54,27 +57,33 @@ class Block:
 
 
 def product_functions(name: str, spec: specs.Product, config: Config) -> list[ProductFunction]:
-    group, many = row_group(config.hardware.matrix), config.kernels.gpu.many
-    few_tiles = partition(spec.matrices, spec.inputs, [spec.result.slices], config).block_tiles
-    blocks = {
-        rows: Block(few_tiles, 1, 1, rows, ANY_ROWS, ring_bytes(config), few=True)
-        for rows in range(group, FEW_ROWS + 1, group)
-    }
-    many_tiles = dict.fromkeys(few_tiles, many.tile_warps * many.warp_tiles)
-    room = 1024 * config.hardware.shared_kib
-    if many.row_warps * many.warp_rows > MIDDLE_ROWS:
-        blocks[MIDDLE_ROWS] = Block(many_tiles, many.warp_tiles, 2, MIDDLE_ROWS // 2, many.stages, room, few=False)
-    blocks[ANY_ROWS] = Block(many_tiles, many.warp_tiles, many.row_warps, many.warp_rows, many.stages, room, few=False)
-
     limit = config.batch.outputs if spec.on_outputs else config.batch.rows
-    last = min(rows for rows in blocks if rows >= limit)
-    return [_function(name, rows, spec, block, config) for rows, block in blocks.items() if rows <= last]
+    functions = []
+    for rows in FEW_ROWS:
+        if rows % row_group(config.hardware.matrix) == 0:
+            functions.append(_function(f"{name}_rows{rows}", rows, spec, _few_block(spec, rows, config), config))
+            if rows >= limit:
+                return functions
+    return [*functions, _function(f"{name}_many", ANY_ROWS, spec, _many_block(spec, config), config)]
+
+
+def _few_block(spec: specs.Product, rows: int, config: Config) -> Block:
+    tiles = partition(spec.matrices, spec.inputs, [spec.result.slices], rows, config).block_tiles
+    warp_tiles = {kind: warp_tiles_for(count, config) for kind, count in tiles.items()}
+    return Block(tiles, warp_tiles, 1, rows, ANY_ROWS, ring_bytes(config), few=True)
+
+
+def _many_block(spec: specs.Product, config: Config) -> Block:
+    many, room = config.kernels.gpu.many, 1024 * config.hardware.shared_kib
+    warp_tiles = dict.fromkeys(sorted(matrix.format for matrix in spec.matrices), many.warp_tiles)
+    tiles = dict.fromkeys(warp_tiles, many.tile_warps * many.warp_tiles)
+    return Block(tiles, warp_tiles, many.row_warps, many.warp_rows, many.stages, room, few=False)
 
 
 def _function(name: str, most_rows: int, spec: specs.Product, block: Block, config: Config) -> ProductFunction:
-    spans, rows = ceil_div(spec.inputs, SPAN), block.row_warps * block.warp_rows
+    spans, rows, hardware = ceil_div(spec.inputs, SPAN), block.row_warps * block.warp_rows, config.hardware
     columns = [0, *accumulate(matrix.outputs for matrix in spec.matrices)]
-    parts, blocks = [], 0
+    parts, blocks, shared_bytes = [], 0, 0
     for kind, tiles in block.tiles.items():
         placed = []
         for operand, matrix in enumerate(spec.matrices):
@@ -82,23 +91,27 @@ def _function(name: str, most_rows: int, spec: specs.Product, block: Block, conf
                 first, blocks = blocks, blocks + blocks_of(matrix, block.tiles)
                 placed.append(Placed(operand, matrix.outputs, columns[operand], first, blocks))
         steps = ceil_div(spans * steps_per_span(encoding_for(kind)), spec.result.slices if block.few else 1)
-        stages = min(block.most_stages, steps + 1, block.ring_bytes // stage_bytes(kind, tiles, rows))
-        parts.append(Part(kind, tiles, max(stages, 1) if config.hardware.async_copy else 1, tuple(placed)))
+        stage, overhang = stage_bytes(kind, tiles, rows), -tiles % block.warp_tiles[kind] * tile_bytes(kind)
+        stages = min(block.most_stages, steps + 1, (block.ring_bytes - overhang) // stage) if hardware.async_copy else 1
+        parts.append(Part(kind, tiles, block.warp_tiles[kind], max(stages, 1), tuple(placed)))
+        shared_bytes = max(shared_bytes, max(stages, 1) * stage + overhang)
+    if block.few and hardware.dependent_launch and blocks * spec.result.slices <= hardware.units:
+        # Blocks that start early would pair up on the first free multiprocessors, unless no two fit on one.
+        shared_bytes = max(shared_bytes, 1024 * (hardware.shared_kib // 2 + 1))
     return ProductFunction(
-        name=f"{name}_{'many' if most_rows == ANY_ROWS else f'rows{most_rows}'}",
+        name=name,
         most_rows=most_rows,
-        warps=max(block.tiles.values()) // block.warp_tiles * block.row_warps,
-        shared_bytes=max(part.stages * stage_bytes(part.format, part.block_tiles, rows) for part in parts),
+        warps=max(ceil_div(part.block_tiles, part.warp_tiles) for part in parts) * block.row_warps,
+        shared_bytes=shared_bytes,
         constants={
             "spans": spans,
             "matrices": len(spec.matrices),
             "blocks": blocks,
             "few": block.few,
-            "warp_tiles": block.warp_tiles,
             "row_warps": block.row_warps,
-            "warp_groups": block.warp_rows // row_group(config.hardware.matrix),
+            "warp_groups": block.warp_rows // row_group(hardware.matrix),
         },
-        held_registers=block.warp_tiles * block.warp_rows,
+        held_registers=max(block.warp_tiles.values()) * block.warp_rows,
         settings="kernels.gpu.few" if block.few else "kernels.gpu.many",
         parts=tuple(parts),
     )

@@ -37,6 +37,7 @@ class DeltaShape:
     value_heads: int
     head_dim: int
     taps: int
+    long_chain: int
 
     def __str__(self) -> str:
         return f"{self.value_heads}/{self.key_heads} heads of {self.head_dim}"

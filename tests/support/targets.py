@@ -11,13 +11,14 @@ from luce.conf.compose import load_config
 from luce.engine.runner import Feed, Outputs, Runner
 from support.emulator import emulate
 
-LIMITS = ("batch.rows=96", "batch.outputs=96", "batch.tree_rows=48")
+LIMITS = ("batch.rows=144", "batch.outputs=96", "batch.tree_rows=48")
 
 
 @dataclass(frozen=True)
 class Target:
     hardware: str
     emulated: bool = False
+    settings: tuple[str, ...] = ()
 
     @property
     def is_cpu(self):
@@ -26,7 +27,7 @@ class Target:
     def config(self, *overrides):
         # A chip of few units gives a tiny model what a large one has: several warps to a block, and slices.
         return load_config([f"hardware={self.hardware}", "hardware.units=2" if self.is_cpu else "hardware.units=6",
-                            "kernels.gpu.few.min_warps=2", "kernels.gpu.attention.splits=3", *LIMITS, *overrides])
+                            "kernels.gpu.few.min_tiles=2", "kernels.gpu.attention.splits=3", *LIMITS, *self.settings, *overrides])
 
     def build(self, network, *overrides):
         config = self.config(*overrides)
@@ -37,12 +38,12 @@ class Target:
         return Runner(self.build(network, *overrides), weights, pages=24, slots=4, threads=2)
 
 
-def _emulated(arch):
-    return pytest.param(Target(arch, emulated=True), id=f"emulated-{arch}")
+def _emulated(arch, settings=(), suffix=""):
+    return pytest.param(Target(arch, True, settings), id=f"emulated-{arch}{suffix}")
 
 
-def _on_gpu(hardware):
-    return pytest.param(Target(hardware), id=f"gpu-{hardware}", marks=pytest.mark.gpu)
+def _on_gpu(hardware, settings=(), suffix=""):
+    return pytest.param(Target(hardware, False, settings), id=f"gpu-{hardware}{suffix}", marks=pytest.mark.gpu)
 
 
 CPU = pytest.param(Target("cpu"), id="cpu")
@@ -50,6 +51,13 @@ CPU = pytest.param(Target("cpu"), id="cpu")
 EMULATED = [_emulated(arch) for arch in ("sm_90", "sm_75", "sm_61", "gfx1100", "gfx1201")]
 # A newer NVIDIA card runs the older targets through their PTX.
 GPUS = [_on_gpu(hardware) for hardware in ("auto", "sm_75", "sm_86", "sm_89")]
+
+# The emulator is slow enough to try any patience.
+_MEGAKERNEL = ("megakernel.enabled=true", "megakernel.rows=32", "megakernel.patience_ms=600000")
+MEGAKERNELS = [
+    *(_emulated(arch, _MEGAKERNEL, "-megakernel") for arch in ("sm_86", "gfx1100")),
+    *(_on_gpu(hardware, _MEGAKERNEL[:2], "-megakernel") for hardware in ("auto", "sm_75")),
+]
 
 EVERY_TARGET = [CPU, *EMULATED, *GPUS]
 EACH_KIND = [CPU, EMULATED[0], GPUS[0]]

@@ -1,4 +1,5 @@
 // The C interface: checks each argument, so that no kernel indexes out of bounds, and turns exceptions into codes.
+#include <algorithm>
 #include <stdexcept>
 #include <string>
 
@@ -129,10 +130,10 @@ int luce_read_logits(luce_model* model, int32_t outputs, float* logits) {
     });
 }
 
-int luce_time_kernel(luce_model* model, const luce_batch* batch, int32_t index, float* milliseconds) {
+int luce_time_kernels(luce_model* model, const luce_batch* batch, float* milliseconds) {
     return guarded([&] {
-        require(below(index, KERNEL_COUNT), "no such kernel");
         check_pass(model->options, *batch);
-        *milliseconds = model->backend->time_kernel(*batch, index);
+        std::fill_n(milliseconds, KERNEL_COUNT, 0.f);
+        model->backend->time_kernels(*batch, milliseconds);
     });
 }

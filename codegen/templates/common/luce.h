@@ -84,6 +84,5 @@ LUCE_API int luce_commit(luce_model* model, const luce_batch* paths);
 // The model's own logits, before bias and penalties, for the first `outputs` outputs of the last pass.
 LUCE_API int luce_read_logits(luce_model* model, int32_t outputs, float* logits);
 
-// Times the calls that a pass over the batch makes to kernel `index` of the manifest, with no others between them.
-// The cache and state of the batch's sequences are left meaningless.
-LUCE_API int luce_time_kernel(luce_model* model, const luce_batch* batch, int32_t index, float* milliseconds);
+// Runs the batch as luce_forward does, and writes how much of the time went to each kernel of the manifest.
+LUCE_API int luce_time_kernels(luce_model* model, const luce_batch* batch, float* milliseconds);

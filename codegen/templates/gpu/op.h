@@ -6,7 +6,8 @@
 //   run(pass, operands, item, wait)  one of them
 //
 // run() first fetches what no earlier op of the pass writes (weights, the batch, old state), then calls wait(), once
-// and on every thread, and only then reads its inputs or writes anything.
+// and on every thread, and only then reads its inputs or writes anything. A block may have more warps than an op can
+// use: those still help to copy, and reach every barrier.
 #pragma once
 #include "common/luce.h"
 #include "gpu/target.h"
@@ -35,6 +36,18 @@ struct Pass {
     int32_t* tokens;
 
     DEVICE const Counts& counts() const { return header->counts; }
+
+    // Where each sequence has count(sequence) pieces of work: the one that has piece `index`, which becomes the index
+    // within it. Null beyond the last.
+    template <class Count>
+    DEVICE const luce_sequence* sequence_holding(int& index, Count count) const {
+        for (const luce_sequence* sequence = sequences; sequence < sequences + counts().sequences; sequence++) {
+            if (index < count(*sequence)) return sequence;
+            index -= count(*sequence);
+        }
+        return nullptr;
+    }
+
     DEVICE const luce_adjustment* adjustments() const { return reinterpret_cast<const luce_adjustment*>(pages + header->adjustments_at); }
 };
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from support.targets import EVERY_TARGET, logits_of, row_errors
+from support.targets import EVERY_TARGET, MEGAKERNELS, logits_of, row_errors
 from support.tiny import tiny_model
 
 from luce.engine.runner import Feed, Outputs
@@ -22,7 +22,7 @@ def weights(tmp_path_factory):
     return tiny_model(tmp_path_factory.mktemp("model"), "qwen35", types=types, **shapes)
 
 
-@pytest.fixture(scope="module", params=EVERY_TARGET)
+@pytest.fixture(scope="module", params=[*EVERY_TARGET, *MEGAKERNELS])
 def target(request):
     return request.param
 
@@ -88,6 +88,15 @@ def test_a_sequence_is_the_same_alone_and_in_a_ragged_batch(opened, fresh):
     sampled = opened.forward(feeds)
     np.testing.assert_array_equal(opened.logits()[1:], alone)
     assert sampled[1] == alone.argmax(axis=1).tolist()
+
+
+def test_long_chains_in_one_batch_keep_to_themselves(opened, fresh):
+    def after(*chains):
+        sequences = [fresh(text(3, 15)) for _ in chains]
+        opened.forward([Feed(sequence, chain) for sequence, chain in zip(sequences, chains, strict=True)])
+        return logits_of(opened, sequences[-1], text(2, 16), [2])
+
+    assert row_errors(after(text(67, 17), text(2, 18), text(66, 19)), after(text(66, 19))).max() < ROUNDING
 
 
 @pytest.mark.parametrize("leaf", [0, 6, 34, 35])

@@ -14,12 +14,7 @@ inline uint32_t sub_f16x2(uint32_t a, uint32_t b) {
     return half(0) | half(16);
 }
 
-inline uint64_t createpolicy_evict_first() {
-    require_sm(80, "createpolicy");
-    return 0;
-}
-
-inline void cp_async_16(void* shared, const void* global, uint64_t /* policy */ = 0) {
+inline void cp_async_16(void* shared, const void* global) {
     require_sm(80, "cp.async");
     simt::start_copy(shared, global);
 }
@@ -39,6 +34,14 @@ inline void griddepcontrol_launch_dependents() {
     require_sm(90, "griddepcontrol");
     simt::admit_dependents();
 }
+
+// Only a spinning thread acquires, so this is where it lets others run.
+inline uint32_t ld_acquire_gpu(const uint32_t* address) {
+    simt::sleep();
+    return *address;
+}
+
+inline void red_release_gpu_add(uint32_t* address, uint32_t value) { atomicAdd(address, value); }
 
 inline uint64_t globaltimer() { return simt::nanoseconds(); }
 

@@ -12,7 +12,7 @@ struct Attention {
     using Out = Splits<typename Spec::Splitting>;
     static constexpr int DIM = Heads::HEAD_DIM, GROUPED = Heads::HEADS / Heads::KV_HEADS, KEYS = Out::KEYS;
     static constexpr int QUERIES = 16 * Spec::QUERY_WARPS, WARP_DIM = DIM / Spec::DIM_WARPS;
-    static constexpr int THREADS = 32 * Spec::QUERY_WARPS * Spec::DIM_WARPS;
+    static constexpr int THREADS = 32 * Spec::WARPS;
     // The padding spreads eight keys over all banks.
     static constexpr int STRIDE = 2 * DIM + 16, TILE_BYTES = KEYS * STRIDE, SHARED_BYTES = Spec::STAGES * 2 * TILE_BYTES;
     static constexpr int GROUP = Layout::GROUP, SUMS = Layout::SUMS, OWN = Layout::OWN;
@@ -51,19 +51,8 @@ struct Attention {
                         if (!visible(Layout::own_of_sum(i), g * GROUP + Layout::column_of_sum(i))) scores[g][i] = -INFINITY;
             }
             UNROLL for (int own = 0; own < OWN; own++) weigh(scores, own);
-            UNROLL for (int step = 0; step < KEYS / 16; step++) {
-                Pack<uint32_t, 4> words;
-                UNROLL for (int word = 0; word < 4; word++) {
-                    const float* pair = &scores[(8 * step + 2 * word) / SUMS][2 * word % SUMS];
-                    words[word] = pack_halves(pair[0], pair[1]);
-                }
-                Rows weights = make_rows(words);
-                UNROLL for (int g = 0; g < WARP_DIM / GROUP; g += 2) {
-                    Columns columns[2];
-                    load_transposed(columns, value_tile + 16 * step * STRIDE + 2 * g * GROUP, STRIDE);
-                    UNROLL for (int n = 0; n < 2; n++) multiply_halves(values[g + n], weights, columns[n]);
-                }
-            }
+            UNROLL for (int step = 0; step < KEYS / 16; step++)
+                add_transposed_product(values, sums_as_rows(scores, step), value_tile + 16 * step * STRIDE, STRIDE);
         }
 
         // Turns one query's scores into weights, and rescales what it has summed so far.
@@ -87,31 +76,32 @@ struct Attention {
     template <class Wait>
     static DEVICE void run(const Pass& pass, const Operands& operands, int item, Wait wait) {
         int splits = Out::count(pass.bound), split = item % splits, kv_head = item / splits % Heads::KV_HEADS;
-        int block = item / splits / Heads::KV_HEADS, index = 0, sequences = pass.counts().sequences;
-        auto blocks_of = [&](int s) { return ceil_div(pass.sequences[s].rows * GROUPED, QUERIES); };
-        for (; index < sequences && block >= blocks_of(index); index++) block -= blocks_of(index);
-        if (index == sequences) return wait();
-        const luce_sequence& sequence = pass.sequences[index];
+        int block = item / splits / Heads::KV_HEADS;
+        auto blocks_of = [](const luce_sequence& each) { return ceil_div(each.rows * GROUPED, QUERIES); };
+        const luce_sequence* found = pass.sequence_holding(block, blocks_of);
+        if (!found) return wait();
+        const luce_sequence& sequence = *found;
         const int cached = sequence.cached, queries = sequence.rows * GROUPED, first_row = sequence.first_row;
         const bool is_tree = sequence.log_row >= 0;
         // The last queries have the most keys, so they go first.
-        int first_query = (blocks_of(index) - 1 - block) * QUERIES;
+        int first_query = (blocks_of(sequence) - 1 - block) * QUERIES;
         int keys = cached + (min(first_query + QUERIES, queries) - 1) / GROUPED + 1;
         if (split * KEYS >= keys) return wait();
         int turns = ceil_div(ceil_div(keys, KEYS) - split, splits);
 
         auto first_key = [&](int turn) { return (turn * splits + split) * KEYS; };
         auto stage = [&](int turn) { return shared_memory() + unsigned(turn) % Spec::STAGES * 2 * TILE_BYTES; };
+        // The threads cover PASS_KEYS keys at a time, so that each keeps to one place within a key.
+        constexpr int PER_KEY = DIM / 8, PASS_KEYS = THREADS / PER_KEY;
         auto fetch = [&](int turn) {
-            constexpr int PER_KEY = DIM / 8, CHUNKS = KEYS * PER_KEY;
-            if (turn < turns) {
-                UNROLL for (int side = 0; side < 2; side++) {
-                    const uint16_t* from = operands.cache.at(pass, sequence, side * Heads::KV_HEADS + kv_head, first_key(turn));
-                    UNROLL for (int first = 0; first < CHUNKS; first += THREADS) {
-                        int chunk = first + threadIdx.x;
-                        if (chunk < CHUNKS) copy_16(stage(turn) + side * TILE_BYTES + chunk / PER_KEY * STRIDE + chunk % PER_KEY * 16, from + 8 * chunk);
-                    }
-                }
+            int key = threadIdx.x / PER_KEY;
+            if (turn < turns && key < PASS_KEYS) {
+                const uint16_t* from = operands.cache.at(pass, sequence, kv_head, first_key(turn)) + 8 * threadIdx.x;
+                uint8_t* to = stage(turn) + key * STRIDE + threadIdx.x % PER_KEY * 16;
+                UNROLL for (int side = 0; side < 2; side++)
+                    UNROLL for (int first = 0; first < KEYS; first += PASS_KEYS)
+                        if (first + PASS_KEYS <= KEYS || first + key < KEYS)
+                            copy_16(to + side * TILE_BYTES + first * STRIDE, from + side * KvCache<Heads>::VALUES_AT + first * DIM);
             }
             close_copies();
         };
@@ -121,7 +111,7 @@ struct Attention {
         for (; fetched < Spec::STAGES; fetched++) fetch(fetched);
 
         int warp_query = first_query + warp_index() / Spec::DIM_WARPS * 16, first_dim = warp_index() % Spec::DIM_WARPS * WARP_DIM;
-        bool has_work = warp_query < queries;
+        bool has_work = warp_query < min(first_query + QUERIES, queries);
         int node[OWN], slot[OWN];
         Softmax softmax;
         UNROLL for (int own = 0; own < OWN; own++) {

@@ -70,7 +70,9 @@ struct Convolve {
             float scale = rsqrtf(warp_sum(squares) + Spec::EPS) * (unit.index < Shape::KEY_HEADS ? rsqrtf(float(DIM)) : 1.f);
             UNROLL for (int i = 0; i < EACH; i++) out[i] *= scale;
         } else if (lane_index() == 0) {
-            Pack<float, 4>{expf(decay * softplus(alpha + step_bias)), sigmoid(beta)}.store(record + Record::GATES_AT + 4 * value_head);
+            // Nothing survives so steep a decay, and a steeper one would swamp the chunked form's running sum.
+            float log_decay = fmaxf(decay * softplus(alpha + step_bias), -80.f);
+            reinterpret_cast<Gates*>(record + Record::GATES_AT)[value_head] = {expf(log_decay), sigmoid(beta), log_decay};
         }
         out.store(record + channel);
         if (may_be_history) raw[TAPS - 1].store(record + Record::RAW_AT + channel);

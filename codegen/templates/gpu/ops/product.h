@@ -41,13 +41,14 @@ struct Product {
         }
     };
 
-    template <class Format, int BLOCK_TILES, int STAGES, class Wait>
+    template <class Format, int BLOCK_TILES, int WARP_TILES, int STAGES, class Wait>
     static DEVICE void multiply(const Pass& pass, const Operands& operands, const Item& item, const Matrix& matrix, Wait wait) {
         using Weights = Tile<Format>;
         using Encoding = typename Weights::Encoding;
+        // A warp may multiply tiles beyond the block's, as long as it can read them; it never stores those.
         constexpr int WEIGHT_BYTES = BLOCK_TILES * Weights::BYTES, INPUT_BYTES = BLOCK_ROWS * Encoding::STRIDE;
         constexpr int STAGE_BYTES = WEIGHT_BYTES + INPUT_BYTES, AHEAD = STAGES - 1;
-        static_assert(STAGES * STAGE_BYTES <= Shape::SHARED_BYTES && BLOCK_TILES % Shape::WARP_TILES == 0);
+        static_assert(STAGES * STAGE_BYTES + (round_up(BLOCK_TILES, WARP_TILES) - BLOCK_TILES) * Weights::BYTES <= Shape::SHARED_BYTES);
 
         int matrix_tiles = ceil_div(matrix.outputs, 16), first_tile = (item.block - matrix.first_block) * BLOCK_TILES;
         int tiles = min(BLOCK_TILES, matrix_tiles - first_tile);
@@ -68,9 +69,9 @@ struct Product {
             close_copies();
         }
 
-        int warp_tile = warp_index() / Shape::ROW_WARPS * Shape::WARP_TILES, warp_row = warp_index() % Shape::ROW_WARPS * WARP_ROWS;
+        int warp_tile = warp_index() / Shape::ROW_WARPS * WARP_TILES, warp_row = warp_index() % Shape::ROW_WARPS * WARP_ROWS;
         bool has_work = warp_tile < tiles && warp_row < rows;
-        WarpProduct<Format, Shape::WARP_TILES, Shape::WARP_GROUPS> product;
+        WarpProduct<Format, WARP_TILES, Shape::WARP_GROUPS> product;
         uint8_t *stage = ring, *vacant = ring + AHEAD * STAGE_BYTES;
         _Pragma("unroll 1") for (int step = 0; step < steps; step++) {
             if constexpr (AHEAD > 0) await_copies<AHEAD - 1>();
@@ -91,12 +92,12 @@ struct Product {
         if (!has_work) return;
 
         float* out = operands.out.at(rows_of(pass.bound), item.slice, item.first_row) + matrix.first_column;
-        UNROLL for (int t = 0; t < Shape::WARP_TILES; t++)
+        UNROLL for (int t = 0; t < WARP_TILES; t++)
             UNROLL for (int g = 0; g < Shape::WARP_GROUPS; g++)
                 UNROLL for (int i = 0; i < Layout::SUMS; i++) {
                     int output = (first_tile + warp_tile + t) * 16 + Layout::row(Layout::own_of_sum(i));
                     int row = warp_row + g * Layout::GROUP + Layout::column_of_sum(i);
-                    if (output < matrix.outputs && row < rows) out[row * Shape::Result::STRIDE + output] = product.sums[t][g][i];
+                    if (warp_tile + t < tiles && output < matrix.outputs && row < rows) out[row * Shape::Result::STRIDE + output] = product.sums[t][g][i];
                 }
     }
 };

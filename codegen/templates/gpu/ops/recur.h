@@ -1,12 +1,12 @@
 // The delta rule, token by token, with the state in registers: out is [row][VALUE_HEADS * HEAD_DIM] floats.
 //
-// The columns of a head's state are independent. A warp owns 4 * COLUMNS of them; eight lanes share COLUMNS, each with
-// an eighth of the keys. In memory the state is [slot][head][warp][Pack][lane], just as the lanes hold it. A block's
-// warps belong to one head of one sequence, and its records pass through shared memory a chunk at a time.
+// The columns of a head's state are independent. A warp owns 4 * COLUMNS of them; the eight lanes that lie four apart
+// share COLUMNS, each with an eighth of the keys, so neighbours read the same keys from shared memory. A block's WORKERS
+// warps belong to one head of one sequence, whose records are staged a chunk at a time.
 //
 // A chain leaves its state and history behind. A pending tree leaves nothing: a node that does not follow its parent
 // starts again from the committed state and replays its ancestors. A commit replays a path from the log as a chain.
-// All three take the same step(), so their states agree to the bit.
+// All three take the same step(), so their states agree to the bit. Of a long chain, only the history is kept here.
 #pragma once
 #include "gpu/tiles/delta.h"
 
@@ -15,22 +15,26 @@ struct Recur {
     using Shape = typename Spec::Shape;
     using Record = Records<Shape>;
     static constexpr int DIM = Shape::HEAD_DIM, COLUMNS = Spec::COLUMNS, QUADS = DIM / 32, CHUNK = Spec::CHUNK;
-    static constexpr int HEAD_WARPS = DIM / (4 * COLUMNS), BLOCK_COLUMNS = Spec::WARPS * 4 * COLUMNS;
-    static constexpr int HEAD_BLOCKS = HEAD_WARPS / Spec::WARPS, SEQUENCE_BLOCKS = Shape::VALUE_HEADS * HEAD_BLOCKS;
+    static constexpr int HEAD_WARPS = DIM / (4 * COLUMNS), BLOCK_COLUMNS = Spec::WORKERS * 4 * COLUMNS;
+    static constexpr int HEAD_BLOCKS = HEAD_WARPS / Spec::WORKERS, SEQUENCE_BLOCKS = Shape::VALUE_HEADS * HEAD_BLOCKS;
     // A staged token: q | k | the block's columns of v | gates.
     static constexpr int TOKEN_FLOATS = 2 * DIM + BLOCK_COLUMNS + 4;
     static constexpr int THREADS = 32 * Spec::WARPS, SHARED_BYTES = 2 * CHUNK * TOKEN_FLOATS * 4;
-    static_assert(HEAD_WARPS % Spec::WARPS == 0);
+    static_assert(HEAD_WARPS % Spec::WORKERS == 0);
     using Four = Pack<float, 4>;
     using Own = Pack<float, COLUMNS>;
 
     struct Operands {
-        float *out, *state;
+        float* out;
+        States<Shape> states;
         History<Shape> history;
         Record records;
     };
 
     static LUCE_INLINE int items(const Counts& bound) { return bound.sequences * SEQUENCE_BLOCKS; }
+
+    static DEVICE int own_column() { return (4 * warp_index() + lane_index() % 4) * COLUMNS; }
+    static DEVICE int own_key(int quad) { return 32 * quad + lane_index() / 4 * 4; }
 
     struct Token {
         const float *q, *k, *v, *gates;
@@ -46,20 +50,20 @@ struct Recur {
                 Four sums = {};
                 UNROLL for (int n = 0; n < QUADS; n++)
                     UNROLL for (int i = 0; i < 4; i++) sums[i] = fmaf(at[c][n][i], vector[n][i], sums[i]);
-                dots[c] = warp_sum<8>((sums[0] + sums[1]) + (sums[2] + sums[3]));
+                dots[c] = warp_sum<32, 4>((sums[0] + sums[1]) + (sums[2] + sums[3]));
             }
             return dots;
         }
 
         static DEVICE void load_share(Four (&share)[QUADS], const float* vector) {
-            UNROLL for (int n = 0; n < QUADS; n++) share[n] = Four::load(vector + 32 * n + lane_index() % 8 * 4);
+            UNROLL for (int n = 0; n < QUADS; n++) share[n] = Four::load(vector + own_key(n));
         }
 
         DEVICE void step(const Token& token) {
             Four k[QUADS];
             load_share(k, token.k);
             auto gates = Pack<float, 2>::load(token.gates);
-            Own v = Own::load(token.v + threadIdx.x / 8 * COLUMNS), recalled = times(k);
+            Own v = Own::load(token.v + own_column()), recalled = times(k);
             UNROLL for (int c = 0; c < COLUMNS; c++) {
                 float change = gates[1] * fmaf(-gates[0], recalled[c], v[c]);
                 UNROLL for (int n = 0; n < QUADS; n++)
@@ -97,11 +101,11 @@ struct Recur {
         const int block = item % SEQUENCE_BLOCKS, head = block / HEAD_BLOCKS, key_head = head % Shape::KEY_HEADS;
         const bool is_tree = !Spec::COMMIT && sequence.log_row >= 0;
 
-        Four* stored = reinterpret_cast<Four*>(operands.state) + lane_index() +
-                       ((size_t(sequence.slot) * SEQUENCE_BLOCKS + block) * Spec::WARPS + warp_index()) * COLUMNS * QUADS * 32;
+        const bool is_long = is_long_chain<Shape>(sequence), has_work = warp_index() < Spec::WORKERS;
+        float* stored = operands.states.column(sequence, block * BLOCK_COLUMNS + own_column());
         State committed = {};
-        if (sequence.cached > 0) {
-            UNROLL for (int i = 0; i < COLUMNS * QUADS; i++) committed.at[i / QUADS][i % QUADS] = stored[32 * i];
+        if (sequence.cached > 0 && has_work && !is_long) {
+            UNROLL for (int c = 0; c < COLUMNS; c++) State::load_share(committed.at[c], stored + c * DIM);
         }
         wait();
 
@@ -132,21 +136,19 @@ struct Recur {
             if constexpr (!Spec::COMMIT) {
                 Own out = state.read(staged(i));
                 float* to = operands.out + size_t(sequence.first_row + i) * Shape::VALUE_HEADS * DIM + block * BLOCK_COLUMNS;
-                if (lane_index() % 8 == 0) out.store(to + threadIdx.x / 8 * COLUMNS);
+                if (lane_index() < 4) out.store(to + own_column());
             }
         };
-        fetch(0);
+        if (!is_long) fetch(0);
         if (!is_tree) advance_history(operands, sequence, block, record_of);
+        if (is_long) return;
         for (int first = 0; first < sequence.rows; first += CHUNK) {
             await_copies<0>();
             __syncthreads();  // this chunk has arrived, and the one before it is done with
             fetch(first + CHUNK);
-            int end = min(first + CHUNK, sequence.rows);
-            if (!is_tree) {
-                _Pragma("unroll 2") for (int i = first; i < end; i++) take(i);
-                continue;
-            }
-            for (int i = first; i < end; i++) {
+            int end = has_work ? min(first + CHUNK, sequence.rows) : first;
+            _Pragma("unroll 2") for (int i = first; !is_tree && i < end; i++) take(i);
+            for (int i = first; is_tree && i < end; i++) {
                 if (rows[i].parent != i - 1) {
                     state = committed;
                     for (int word = 0; 32 * word < i; word++)
@@ -158,8 +160,8 @@ struct Recur {
                 take(i);
             }
         }
-        if (!is_tree) {
-            UNROLL for (int i = 0; i < COLUMNS * QUADS; i++) stored[32 * i] = state.at[i / QUADS][i % QUADS];
-        }
+        if (is_tree || !has_work) return;
+        UNROLL for (int c = 0; c < COLUMNS; c++)
+            UNROLL for (int n = 0; n < QUADS; n++) state.at[c][n].store(stored + c * DIM + own_key(n));
     }
 };

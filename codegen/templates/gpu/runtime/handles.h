@@ -48,6 +48,12 @@ inline Stream stream_on(int device) {
     return Stream(stream);
 }
 
+// Returns once the bytes are on the device, so the caller may free them.
+inline void send(void* to, const void* from, size_t bytes, const Stream& stream, const char* doing) {
+    check(GPU(MemcpyAsync)(to, from, bytes, GPU(MemcpyHostToDevice), stream.get()), doing);
+    check(GPU(StreamSynchronize)(stream.get()), doing);
+}
+
 // The launches that `enqueue` makes on the stream, as a graph.
 template <class Enqueue>
 Graph capture(const Stream& stream, Enqueue enqueue) {

@@ -25,16 +25,11 @@ public:
 private:
     static constexpr size_t CHUNK_BYTES = 32 << 20;
 
-    static void send(void* to, const void* from, size_t bytes, const Stream& stream) {
-        check(GPU(MemcpyAsync)(to, from, bytes, GPU(MemcpyHostToDevice), stream.get()), "loading weights");
-        check(GPU(StreamSynchronize)(stream.get()), "loading weights");
-    }
-
     template <class Format>
     void widen(const TensorSlot& tensor, const uint8_t* data, uint8_t* to, const Stream& stream) {
         std::vector<float> floats(tensor.file_bytes / Format::BYTES);
         for (size_t i = 0; i < floats.size(); i++) floats[i] = Format::value(data + i * Format::BYTES);
-        send(to, floats.data(), floats.size() * sizeof(float), stream);
+        send(to, floats.data(), floats.size() * sizeof(float), stream, "loading weights");
     }
 
     template <class Format>
@@ -49,7 +44,7 @@ private:
         int steps = round_up(tensor.inputs, SPAN) / Tile<Format>::INPUTS;
         for (int first = 0; first < tensor.outputs; first += chunk_rows) {
             int rows = std::min(chunk_rows, tensor.outputs - first);
-            send(staging_.get(), data + first * row_bytes, rows * row_bytes, stream);
+            send(staging_.get(), data + first * row_bytes, rows * row_bytes, stream, "loading weights");
             PackJob job = {staging_.get(), to, first, rows, tensor.inputs, ceil_div(tensor.outputs, 16), steps};
             check(launch(pack_tiles<Format>, ceil_div(rows, 16) * steps, 32, 0, stream.get(), false, job), "packing weights");
         }

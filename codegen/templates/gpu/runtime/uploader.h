@@ -7,11 +7,9 @@
 
 class Uploader {
 public:
-    // Passes of up to this many rows run as graphs. Larger ones outlast their launches anyway.
-    static constexpr int GRAPH_ROWS = 64;
-
-    explicit Uploader(const luce_options& options)
-        : slots_(options.slots), host_(pinned_memory(capacity(options))), device_(device_memory(capacity(options))),
+    // Counts of up to `rounded` get a bound that other batches share.
+    Uploader(const luce_options& options, int rounded)
+        : slots_(options.slots), rounded_(rounded), host_(pinned_memory(capacity(options))), device_(device_memory(capacity(options))),
           tokens_(pinned_memory(MAX_OUTPUTS * sizeof(int32_t))) {}
 
     Pass upload(const luce_batch& batch, const Stream& stream) {
@@ -39,8 +37,8 @@ private:
     }
 
     // Rounds up to 1, 2, 4 or a multiple of 8, to keep the graphs few.
-    static int bound(int count, int most) {
-        if (count <= 2 || count > GRAPH_ROWS) return count;
+    int bound(int count, int most) const {
+        if (count <= 2 || count > rounded_) return count;
         return std::min(round_up(count, count <= 4 ? 4 : 8), most);
     }
 
@@ -52,7 +50,7 @@ private:
         return reinterpret_cast<const T*>(device_.get() + at);
     }
 
-    int slots_;
+    int slots_, rounded_;
     PinnedMemory host_;
     DeviceMemory device_;
     PinnedMemory tokens_;

@@ -7,6 +7,8 @@ template <class Heads>
 struct KvCache {
     // A token's heads, counting those of its keys and then those of its values.
     static constexpr int PLANES = 2 * Heads::KV_HEADS;
+    // From a key to its value, in halves.
+    static constexpr int VALUES_AT = Heads::KV_HEADS * PAGE_TOKENS * Heads::HEAD_DIM;
     uint16_t* halves;
 
     DEVICE uint16_t* at(const Pass& pass, const luce_sequence& sequence, int plane, int index) const {

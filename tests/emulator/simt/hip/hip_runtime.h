@@ -21,6 +21,10 @@ inline void __builtin_amdgcn_fence(int, const char*) {}
 inline uint64_t __builtin_amdgcn_s_sendmsg_rtnl(int) { return simt::nanoseconds() / 10; }  // the 100 MHz clock
 inline void __builtin_amdgcn_s_sleep(int) { simt::sleep(); }
 
+constexpr int __HIP_MEMORY_SCOPE_AGENT = 4;
+inline unsigned __hip_atomic_load(const unsigned* address, int, int) { return *address; }
+inline unsigned __hip_atomic_fetch_add(unsigned* address, unsigned value, int, int) { return atomicAdd(address, value); }
+
 // Each lane reads the lane of the other half-wave that its own nibble of the selectors names.
 inline unsigned __builtin_amdgcn_permlanex16(unsigned, unsigned value, unsigned low, unsigned high, bool, bool) {
     int lane = simt::lane();

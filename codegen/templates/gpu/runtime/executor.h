@@ -1,0 +1,44 @@
+// An executor is a way to run the calls of a pass. The graph executor runs any; optimizations may add others.
+#pragma once
+#include <vector>
+
+#include "common/program.h"
+#include "gpu/op.h"
+#include "gpu/runtime/handles.h"
+
+struct Device {
+    int index;
+    Stream stream;
+    Regions regions;
+
+    Pointers operands_of(const Call& call) const {
+        Pointers pointers;
+        for (int i = 0; i < MAX_OPERANDS; i++) pointers.at[i] = regions.resolve(call.operands[i]);
+        return pointers;
+    }
+};
+
+// A call, with the rows that it works on at most.
+struct SizedCall {
+    const Call* call;
+    int rows;
+};
+
+inline std::vector<SizedCall> calls_of_pass(const Counts& bound) {
+    std::vector<SizedCall> calls;
+    for (const Call& call : BODY) calls.push_back({&call, bound.rows});
+    if (bound.outputs > 0)
+        for (const Call& call : HEAD) calls.push_back({&call, bound.outputs});
+    return calls;
+}
+
+struct Executor {
+    virtual ~Executor() = default;
+    virtual bool takes(const Counts& bound) const = 0;
+    // With `moments`, each of calls_of_pass() that has work notes there when its wait ended.
+    virtual void enqueue(const Pass& pass, uint64_t* moments) = 0;
+    // Once the stream is done: throws if the pass failed in a way that the runtime cannot see.
+    virtual void verify() {}
+};
+
+std::vector<std::unique_ptr<Executor>> added_executors(const Device& device);

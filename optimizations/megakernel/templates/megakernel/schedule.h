@@ -1,0 +1,37 @@
+// Deals the items of a pass out to the blocks.
+//
+// Products start at the first block. The small ops before a product go to the last blocks, the nearest one last of
+// all: those have the least of the product to do, often nothing, so the others fetch its weights undisturbed.
+#pragma once
+#include <algorithm>
+
+#include "gpu/runtime/executor.h"
+#include "megakernel/variant.h"
+
+struct Schedule {
+    std::vector<Instruction> instructions;
+    std::vector<uint16_t> lists;
+    int list_length;
+
+    Schedule(const Device& device, const Variant& variant, const Counts& bound, int blocks) {
+        uint32_t arrivals = 0;
+        for (SizedCall sized : calls_of_pass(bound)) {
+            int kernel = sized.call->kernel, items = variant.items(kernel, bound);
+            instructions.push_back({kernel, int(instructions.size()), items, 0, arrivals, device.operands_of(*sized.call)});
+            arrivals += std::min(items, blocks);
+        }
+        int edge = 0;
+        for (auto each = instructions.rbegin(); each != instructions.rend(); ++each)
+            each->first_block = edge = variant.is_product(each->kernel) ? 0 : (edge + blocks - each->items % blocks) % blocks;
+
+        uint16_t end = instructions.size();
+        list_length = end + 2;
+        lists.assign(size_t(blocks) * list_length, end);
+        for (int block = 0; block < blocks; block++) {
+            uint16_t* list = &lists[size_t(block) * list_length];
+            for (const Instruction& instruction : instructions)
+                if ((block + blocks - instruction.first_block) % blocks < instruction.items) *list++ = instruction.call;
+        }
+        instructions.push_back({});
+    }
+};
