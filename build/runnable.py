@@ -44,7 +44,7 @@ def driver_problem(gpu: Device, toolkit: str, *, through_ptx: bool = False) -> s
         return None
     series = f"{_DRIVER_SERIES[needed]} or newer" if needed in _DRIVER_SERIES else f"one for CUDA {needed}"
     return (
-        f"the NVIDIA driver runs CUDA up to {gpu.driver_toolkit}, but the compiler is CUDA {toolkit}; update the driver "
+        f"the driver runs CUDA up to {gpu.driver_toolkit}, but the compiler is CUDA {toolkit}; update the driver "
         f"to {series}, or set toolchain.cuda_compiler to the nvcc of CUDA {gpu.driver_toolkit}"
     )
 

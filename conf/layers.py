@@ -62,9 +62,9 @@ def parse_value(key: str, text: str) -> object:
 @cache
 def settings(section: type = Config, prefix: str = "") -> dict[str, Any]:
     """The type of every setting, by its dotted key."""
-    found = {}
+    found: dict[str, Any] = {}
     for name, kind in typing.get_type_hints(section).items():
-        sections = [option for option in _options(kind) if dataclasses.is_dataclass(option)]
+        sections: list[Any] = [option for option in _options(kind) if dataclasses.is_dataclass(option)]
         found |= settings(sections[0], f"{prefix}{name}.") if sections else {prefix + name: kind}
     return found
 
