@@ -39,4 +39,6 @@ def require_supported(tensor: Tensor, *, packed: bool) -> None:
     allowed = [kind for kind in supported_types() if packed or encoding_for(kind) is Encoding.FLOAT]
     if tensor.type not in allowed:
         names = ", ".join(kind.name for kind in allowed)
-        raise LuceError(f"tensor {tensor.name!r} has quant type {tensor.type.name}; use a file where it is one of {names}")
+        raise LuceError(
+            f"tensor {tensor.name!r} has quant type {tensor.type.name}; use a file where it is one of {names}"
+        )

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import jinja2
 
-from luce.codegen.formats import TEMPLATES, header_of, require_supported
+from luce.codegen.formats import TEMPLATES, header_of
 from luce.codegen.manifest import ABI_VERSION, KernelEntry, Limits, Manifest, Sizes, TensorEntry
 from luce.codegen.plan import PAGE_TOKENS, Buffer, Plan, Region
 from luce.conf.schema import Config
@@ -51,8 +51,6 @@ def common_project(network: Network, config: Config, plan: Plan, logits: Buffer)
 
     `logits` holds a row of floats for each output of the last pass.
     """
-    for placement in plan.placements:
-        require_supported(placement.tensor, packed=placement.packed)
     manifest = _manifest(network, config, plan)
     types = sorted({placement.tensor.type for placement in plan.placements})
     headers = [header_of(kind) for kind in types]

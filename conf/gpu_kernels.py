@@ -25,6 +25,8 @@ class FewRows:
     max_tiles: Warps = 18
     # With more tiles than this, a warp takes several.
     max_warps: Warps = 18
+    # Without asynchronous copies, one block of a multiprocessor computes while the others load.
+    blocks_per_unit: PositiveInt = 1
     # The rows at which a tile's arithmetic takes as long as reading it.
     balanced_rows: PositiveInt = 32
     # The ring of stages. What is left of the hardware's shared memory lets other kernels overlap.
@@ -35,7 +37,7 @@ class FewRows:
 
 @dataclass
 class ManyRows:
-    """Products of more rows. A block is tile_warps x row_warps warps, each with warp_tiles x 16 outputs of warp_rows."""
+    """Larger products. A block is tile_warps x row_warps warps, each with warp_tiles x 16 outputs of warp_rows."""
 
     tile_warps: Warps = 4
     row_warps: Warps = 2
@@ -67,7 +69,7 @@ class AttentionKernels:
 class Recurrence:
     """A lane holds an eighth of `columns` columns of a DeltaNet state. Tokens are staged `chunk` at a time."""
 
-    warps: PowerOfTwo = 4
+    warps: PowerOfTwo = 8
     columns: Annotated[PowerOfTwo, Field(le=4)] = 2
     chunk: PowerOfTwo = 16
 
@@ -89,9 +91,7 @@ class GpuKernels:
     attention: AttentionKernels = field(default_factory=AttentionKernels)
     recurrence: Recurrence = field(default_factory=Recurrence)
     chunks: Chunks = field(default_factory=Chunks)
-    late: str = "convolve+rope"
-    float_scales: bool = True
     # Warps in a block of the norm, of the draw of a token, and of the other small ops.
-    norm_warps: Warps = 10
+    norm_warps: Warps = 20
     draw_warps: Warps = 16
     small_warps: Warps = 4

@@ -7,11 +7,14 @@ from luce.build.builder import Build, build_model
 from luce.build.runnable import require_runnable
 from luce.conf import detect
 from luce.conf.detect.device import GIB
+from luce.conf.hardware_schema import Backend
 from luce.conf.schema import Config
 from luce.engine.library import NativeError
 from luce.engine.memory import MemoryPlan, plan_memory
 from luce.engine.runner import Runner, Weights
+from luce.engine.self_test import require_self_test
 from luce.errors import LuceError
+from luce.models.families import network_of
 from luce.models.gguf_file import ModelFile
 from luce.models.sources import fetch, header_for
 
@@ -33,10 +36,13 @@ def prepare(config: Config) -> tuple[Prepared, ModelFile]:
 
 
 def load_runner(build: Build, config: Config, weights: Weights) -> tuple[Runner, MemoryPlan]:
-    """Checks that the device can run the build and has room for it, then loads."""
-    free = require_runnable(build.manifest, build.toolkit).free_bytes
+    """Checks that the device can run the build, has room for it and computes it rightly, then loads."""
+    device = require_runnable(build.manifest, build.toolkit)
+    free = device.free_bytes
     plan = plan_memory(build.manifest, config, min(free, int(config.hardware.memory_gib * GIB) or free))
     plan.require_fit()
+    if device.backend is not Backend.cpu:
+        require_self_test(build, network_of(weights.header), device)
     try:
         return Runner(build, weights, pages=plan.pages, slots=plan.slots, threads=config.hardware.units), plan
     except NativeError as error:

@@ -132,7 +132,7 @@ class Runner:
             sequence.pending = None
 
     def time_kernels(self, feeds: abc.Sequence[Feed]) -> list[float]:
-        """A pass's milliseconds in each kernel of the manifest. The sequences keep their length, but not their meaning."""
+        """A pass's milliseconds in each kernel of the manifest. Sequences keep their length, but not their meaning."""
         try:
             self._write(feeds)
             return self._model.time_kernels(self._batch.address, len(self.manifest.kernels))

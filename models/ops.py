@@ -133,6 +133,10 @@ class DeltaNet:
 Op = Embed | Norm | Product | SwiGlu | Attention | DeltaNet
 
 
+def tensors_of(op: Op) -> tuple[Tensor, ...]:
+    return op.weights if isinstance(op, Product) else tuple(v for v in vars(op).values() if isinstance(v, Tensor))
+
+
 @dataclass(frozen=True)
 class Network:
     """`body` runs on every row. `head`, a Norm and the Product that gives logits, runs on the rows asked for."""

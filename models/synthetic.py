@@ -63,7 +63,7 @@ def write_synthetic(header: Header, path: Path, seed: int = 0, advance: Advance 
 
     def pieces(tensor: Tensor) -> Iterator[NDArray[Any]]:
         if len(tensor.shape) == 1:
-            yield quantize(_random_vector(rng, tensor), tensor.type)
+            yield random_vector(rng, tensor)
             return
         inputs = tensor.shape[-1]
         runs = tensor.size // RUN if tensor.size > POOL_RUNS * RUN else 0
@@ -106,11 +106,12 @@ def _unit_deviation(kind: Type) -> float:
     return float(dequantize(_random_blocks(np.random.default_rng(0), kind, np.ones(64)), kind).std())
 
 
-def _random_vector(rng: np.random.Generator, tensor: Tensor) -> NDArray[np.float32]:
+def random_vector(rng: np.random.Generator, tensor: Tensor) -> NDArray[np.uint8]:
+    """The bytes of a vector whose values suit its role."""
     if tensor.name.endswith("ssm_a"):  # decay rates: some heads remember hundreds of tokens, others one
         values = -rng.permutation(np.geomspace(0.005, 1.0, tensor.size))
     elif tensor.name.endswith(".bias"):
         values = rng.normal(0.0, 0.5, tensor.size)
     else:
         values = rng.uniform(0.7, 1.3, tensor.size)
-    return values.astype(np.float32)
+    return quantize(values.astype(np.float32), tensor.type).view(np.uint8)

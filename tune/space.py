@@ -9,7 +9,7 @@ from typing import Annotated
 
 from pydantic import Field, TypeAdapter
 
-from luce import conf
+from luce import conf, optimizations
 from luce.conf.groups import literal_path
 from luce.conf.hardware_schema import Backend
 from luce.conf.schema import Config
@@ -17,6 +17,7 @@ from luce.tune.documents import Document
 from luce.tune.values import Value, Values, require_tunable, value_of, with_values
 
 SPACES = Path(conf.__file__).parent / "tune" / "space"
+OPTIMIZATIONS = Path(optimizations.__file__).parent
 _CHOICES = TypeAdapter(dict[str, Annotated[list[Value], Field(min_length=1)]])
 
 
@@ -46,13 +47,15 @@ class Space:
 
 
 def load_space(config: Config) -> Space:
-    """`tune.space`, or else the space of the config's back end, with the config's own values put first."""
-    shipped = SPACES / ("cpu.yaml" if config.hardware.backend is Backend.cpu else "gpu.yaml")
-    document = Document(literal_path(config.tune.space) if config.tune.space else shipped, "correct the file")
+    """`tune.space`, or else the back end's space and each optimization's, with the config's own values put first."""
+    name = "cpu.yaml" if config.hardware.backend is Backend.cpu else "gpu.yaml"
+    shipped = [SPACES / name, *sorted(OPTIMIZATIONS.glob(f"*/space/{name}"))]
     choices = {}
-    for key, listed in document.parse(_CHOICES).items():
-        with document.blaming(key):
-            require_tunable(key)
-            typed = [value_of(with_values(config, {key: choice}), key) for choice in listed]
-        choices[key] = list(dict.fromkeys([value_of(config, key), *typed]))
+    for path in [literal_path(config.tune.space)] if config.tune.space else shipped:
+        document = Document(path, "correct the file")
+        for key, listed in document.parse(_CHOICES).items():
+            with document.blaming(key):
+                require_tunable(key)
+                typed = [value_of(with_values(config, {key: choice}), key) for choice in listed]
+            choices[key] = list(dict.fromkeys([value_of(config, key), *typed]))
     return Space(choices)

@@ -4,16 +4,13 @@ from dataclasses import dataclass
 from typing import assert_never
 
 from luce.codegen.cpu import specs
-from luce.codegen.formats import Encoding, encoding_for, require_supported
+from luce.codegen.formats import Encoding, encoding_for
 from luce.codegen.plan import PAGE_TOKENS, Buffer, Call, Plan, Region, ceil_div, round_up
 from luce.conf.schema import BatchConfig
-from luce.errors import LuceError
 from luce.models.ops import Attention, DeltaNet, Embed, Network, Norm, Op, Product, SwiGlu, Tensor, Value
 
 FLOAT_BYTES = 4
 HALF_BYTES = 2
-# The kernels take rows and heads in runs of this many numbers, with no loop for a remainder.
-RUN = 32
 
 
 def lower(network: Network, batch: BatchConfig, tile: int) -> tuple[Plan, Buffer]:
@@ -25,11 +22,6 @@ def lower(network: Network, batch: BatchConfig, tile: int) -> tuple[Plan, Buffer
     norm, product = network.head
     plan.head += [head.norm(norm, gather=True), head.product(product)]
     return plan, head.value(product.out)
-
-
-def _require_whole_runs(what: str, size: int) -> None:
-    if size % RUN:
-        raise LuceError(f"the model has {what} of {size}; luce needs a multiple of {RUN}, so choose another model")
 
 
 @dataclass(frozen=True)
@@ -73,7 +65,6 @@ class _Lowering:
         return self.plan.call("norm", specs.NormSpec(op.x.width, op.eps, gather), *operands, self.value(op.out))
 
     def product(self, op: Product) -> Call:
-        _require_whole_runs("a width", op.x.width)
         matrices, outputs, tiles = [], 0, 0
         for weight in op.weights:
             matrices.append(specs.Matrix(weight.type.name, weight.shape[0], outputs, tiles))
@@ -91,7 +82,6 @@ class _Lowering:
 
     def attention(self, op: Attention) -> Call:
         plan = self.plan
-        _require_whole_runs("a head size", op.head_dim)
         cache = plan.allocate(Region.KV, "cache", 2 * op.kv_heads * PAGE_TOKENS * op.head_dim * HALF_BYTES)
         plan.commit.append(plan.call("commit_attention", specs.CommitAttentionSpec(op.kv_heads, op.head_dim), cache))
         spec = specs.AttentionSpec(op.heads, op.kv_heads, op.head_dim, op.rope, op.gated, op.eps)
@@ -100,8 +90,6 @@ class _Lowering:
 
     def delta_net(self, op: DeltaNet) -> Call:
         plan = self.plan
-        _require_whole_runs("a head size", op.head_dim)
-        require_supported(op.conv, packed=False)
         spec = specs.DeltaNetSpec(op.key_heads, op.value_heads, op.head_dim, op.taps, op.conv.type.name, op.eps)
         operands = (
             self.matrix(op.conv),  # packing puts each tap's channels side by side

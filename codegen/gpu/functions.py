@@ -32,8 +32,6 @@ class Function:
     settings: str = "kernels.gpu"
     # With fewer rows it has no work.
     least_rows: int = 1
-    # Whether the next kernel must find the chip empty, because its blocks are long and should spread evenly.
-    admits_late: bool = False
 
     def require_fit(self, config: Config) -> None:
         registers = min(255, REGISTERS // 4 // 32 // ceil_div(self.warps, 4))
@@ -67,7 +65,7 @@ def functions_of(kernel: Kernel, config: Config) -> list[Function]:
             return [Function(kernel.name, ANY_ROWS, tuning.small_warps, 8 * SPAN * tuning.small_warps)]
         case specs.Sampling(tokens=tokens):
             return [Function(kernel.name, ANY_ROWS, tuning.draw_warps, 2320 + 8 * ceil_div(tokens, SPAN))]
-    return [Function(kernel.name, ANY_ROWS, tuning.small_warps, admits_late=kernel.template in tuning.late.split("+"))]
+    return [Function(kernel.name, ANY_ROWS, tuning.small_warps)]
 
 
 def _attention(name: str, most_rows: int, heads: specs.Heads, block: AttentionBlock, config: Config) -> Function:
@@ -75,7 +73,9 @@ def _attention(name: str, most_rows: int, heads: specs.Heads, block: AttentionBl
     stages = max(1, min(block.stages, 1024 * config.hardware.shared_kib // stage))
     # A warp's share of a head is whole pairs of groups, and a small head gains nothing from being shared.
     least_share = max(2 * row_group(config.hardware.matrix), 64)
-    dim_warps = max(n for n in (1, 2, 4) if n == 1 or (n <= block.dim_warps and heads.head_dim % (n * least_share) == 0))
+    dim_warps = max(
+        n for n in (1, 2, 4) if n == 1 or (n <= block.dim_warps and heads.head_dim % (n * least_share) == 0)
+    )
     return Function(
         name,
         most_rows,

@@ -1,7 +1,7 @@
 """One kernel of a plan as GPU functions, and as the header that specialises its op for them."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 
 from gguf import GGMLQuantizationType
 
@@ -17,7 +17,17 @@ def functions_for(kernel: Kernel, config: Config) -> Sequence[Function]:
     """In order of their rows."""
     if isinstance(kernel.spec, specs.Product):
         return product_functions(kernel.name, kernel.spec, config)
-    return functions_of(kernel, config)
+    functions = functions_of(kernel, config)
+    for name, value in vars(kernel.spec).items():
+        if isinstance(value, specs.Partials) and value.slices > 1 and value.sliced_rows < config.batch.rows:
+            # A reader of slices is compiled with and without them, so that no branch holds its loads apart.
+            (sliced,) = functions
+            whole = {**sliced.constants, name: asdict(replace(value, slices=1))}
+            return [
+                replace(sliced, most_rows=value.sliced_rows),
+                replace(sliced, name=f"{sliced.name}_many", constants=whole),
+            ]
+    return functions
 
 
 def kernel_header(kernel: Kernel, functions: Sequence[Function]) -> str:

@@ -7,7 +7,7 @@ result in the encodings that the product after it needs. Operands are in the ord
 from collections.abc import Sequence
 from math import e, log2, sqrt
 
-from luce.codegen.formats import Encoding, encoding_for, require_supported
+from luce.codegen.formats import Encoding, encoding_for
 from luce.codegen.gpu import specs
 from luce.codegen.gpu.layout import CHUNK_TOKENS, SPAN, SPLIT_ROWS, chunk_bytes, encoded_bytes, packed_bytes
 from luce.codegen.gpu.partition import choose_slices
@@ -91,7 +91,9 @@ class Lowering:
         plan.commit.append(plan.call("compact", specs.OnHeads(heads), cache))
         return [
             plan.call("rope", rope, queries, cache, x, *norms),
-            plan.call("attention", specs.Attention(heads, splitting, log2(e) / sqrt(op.head_dim)), *splits, queries, cache),
+            plan.call(
+                "attention", specs.Attention(heads, splitting, log2(e) / sqrt(op.head_dim)), *splits, queries, cache
+            ),
             plan.call("merge", specs.Merge(heads, splitting, source), *out, *splits, x),
         ]
 
@@ -121,7 +123,6 @@ class Lowering:
         ]
 
     def _matrix(self, tensor: ops.Tensor) -> Buffer:
-        require_supported(tensor, packed=True)
         return self.plan.matrix(tensor, packed_bytes(tensor))
 
     def _floats(self, value: ops.Value) -> Buffer:
@@ -132,9 +133,7 @@ class Lowering:
         needed: set[Encoding] = set()
         for op in later:
             if isinstance(op, ops.Product) and op.x == value:
-                for tensor in op.weights:
-                    require_supported(tensor, packed=True)
-                    needed.add(encoding_for(tensor.type))
+                needed |= {encoding_for(tensor.type) for tensor in op.weights}
             if op.out.name == value.name:
                 break
         return [

@@ -58,12 +58,15 @@ def choose_slices(matrices: Sequence[Matrix], inputs: int, config: Config) -> in
 
 
 def partition(matrices: Sequence[Matrix], inputs: int, slices: Sequence[int], rows: int, config: Config) -> Partition:
-    spans, units, few = ceil_div(inputs, SPAN), config.hardware.units, config.kernels.gpu.few
+    spans, few = ceil_div(inputs, SPAN), config.kernels.gpu.few
+    units = config.hardware.units * few.blocks_per_unit
     least_step = few.min_tiles * TILE_STEP_BYTES
     arithmetic = (rows + UNPACKING_ROWS) / (few.balanced_rows + UNPACKING_ROWS)
 
     def step_cost(kind: GGMLQuantizationType, tiles: int) -> float:
-        padded = 0 if encoding_for(kind) is Encoding.FLOAT else round_up(tiles, SCHEDULERS * warp_tiles_for(tiles, config))
+        padded = (
+            0 if encoding_for(kind) is Encoding.FLOAT else round_up(tiles, SCHEDULERS * warp_tiles_for(tiles, config))
+        )
         return max(least_step, tiles * span_bytes(kind), padded * span_bytes(kind) * arithmetic)
 
     def cost(choice: Partition) -> float:

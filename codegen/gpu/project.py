@@ -26,7 +26,7 @@ def gpu_project(network: Network, config: Config) -> Project:
     common, extensions = common_project(network, config, plan, lowering.logits), gpu_extensions(plan, config)
 
     files = {**common.files, **verbatim("gpu/**/*.h", "gpu/**/*.cu")}
-    files["gpu/target.h"] = render("gpu/target.h.j2", hardware=config.hardware, float_scales=config.kernels.gpu.float_scales)
+    files["gpu/target.h"] = render("gpu/target.h.j2", hardware=config.hardware)
     files["functions.cu"] = render("gpu/functions.cu.j2", functions=functions, extensions=extensions)
     units: dict[str, dict[Kernel, Sequence[Function]]] = {}
     for kernel, variants in functions.items():

@@ -12,3 +12,18 @@ hardware:
   async_copy: false
   dependent_launch: false
   min_toolkit: "6.0"
+
+kernels:
+  gpu:
+    few: # no asynchronous copy, so four blocks share a work-group processor's 128 KiB and take turns to load
+      blocks_per_unit: 4
+      shared_kib: 32
+      min_tiles: 4
+      max_tiles: 8
+    many: # 64 outputs by 64 rows: WMMA's wide operands leave registers for one tile
+      tile_warps: 4
+      row_warps: 2
+      warp_tiles: 1
+      warp_rows: 32
+    attention: # and for half a head
+      many: {query_warps: 4, dim_warps: 2}

@@ -13,3 +13,10 @@ hardware:
   async_copy: true
   dependent_launch: true
   min_toolkit: "13.0"
+
+kernels:
+  gpu:
+    few: # a slow memory hides the arithmetic of more rows
+      balanced_rows: 48
+    many: # 128 outputs by 128 rows, as on Hopper, whose shared memory it has
+      warp_rows: 64

@@ -13,3 +13,12 @@ hardware:
   async_copy: true
   dependent_launch: true
   min_toolkit: "12.9"
+
+kernels:
+  gpu:
+    few: # the ring leaves room for the small kernels that overlap it
+      shared_kib: 88
+      balanced_rows: 96
+    many: # 128 outputs by 64 rows is the most that fits twice in 99 KiB
+      warp_rows: 32
+      stages: 2

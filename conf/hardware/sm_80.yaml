@@ -12,3 +12,10 @@ hardware:
   async_copy: true
   dependent_launch: false
   min_toolkit: "12.0"
+
+kernels:
+  gpu:
+    few: # the ring leaves the L1 cache some room
+      shared_kib: 144
+    many: # 128 outputs by 128 rows: fast memory, but a small L2 cache, so reread little
+      warp_rows: 64

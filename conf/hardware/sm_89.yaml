@@ -12,3 +12,11 @@ hardware:
   async_copy: true
   dependent_launch: false
   min_toolkit: "12.0"
+
+kernels:
+  gpu:
+    few: # twice Ampere's arithmetic on about the same memory
+      balanced_rows: 128
+    many: # 128 outputs by 64 rows is the most that fits twice in 99 KiB
+      warp_rows: 32
+      stages: 2

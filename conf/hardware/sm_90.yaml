@@ -12,3 +12,8 @@ hardware:
   async_copy: true
   dependent_launch: true
   min_toolkit: "12.0"
+
+kernels:
+  gpu:
+    many: # 128 outputs by 128 rows in three stages; measured on an H100
+      warp_rows: 64

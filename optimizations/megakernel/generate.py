@@ -26,7 +26,9 @@ def extend_gpu(plan: Plan, config: Config) -> Extension | None:
         return None
     calls = plan.body + plan.head
     if len(calls) > MOST_CALLS:
-        raise LuceError(f"a step of this model has {len(calls)} calls, too many for the Megakernel; set megakernel.enabled=false")
+        raise LuceError(
+            f"a step of this model has {len(calls)} calls, too many for the Megakernel; set megakernel.enabled=false"
+        )
     kernels = sorted({call.kernel for call in calls}, key=lambda kernel: kernel.index)
     ops_config, group = _for_one_block_size(config), row_group(config.hardware.matrix)
 
@@ -37,7 +39,9 @@ def extend_gpu(plan: Plan, config: Config) -> Extension | None:
         op_bytes = round_up(max(function.shared_bytes for function in functions.values()), 16)
         held = max(function.held_registers for function in functions.values())
         shared_bytes = op_bytes + 1024 * INTERPRETER_KIB
-        variant = Function(name, rows, settings.warps, shared_bytes, held_registers=held, settings="megakernel")
+        variant = Function(
+            name, min(rows, settings.rows), settings.warps, shared_bytes, held_registers=held, settings="megakernel"
+        )
         variant.require_fit(config)
         variants.append(variant)
         files |= {f"megakernel/{name}/{k.name}.h": kernel_header(k, [function]) for k, function in functions.items()}
@@ -54,6 +58,7 @@ def _for_one_block_size(config: Config) -> Config:
     config.hardware.shared_kib -= INTERPRETER_KIB
     config.hardware.dependent_launch = False
     tuning = config.kernels.gpu
+    tuning.few.blocks_per_unit = 1
     tuning.few.shared_kib = config.megakernel.shared_kib
     tuning.few.max_warps = tuning.norm_warps = tuning.draw_warps = tuning.small_warps = warps
     tuning.recurrence.warps = min(tuning.recurrence.warps, 2 ** (warps.bit_length() - 1))

@@ -26,8 +26,17 @@ class Target:
 
     def config(self, *overrides):
         # A chip of few units gives a tiny model what a large one has: several warps to a block, and slices.
-        return load_config([f"hardware={self.hardware}", "hardware.units=2" if self.is_cpu else "hardware.units=6",
-                            "kernels.gpu.few.min_tiles=2", "kernels.gpu.attention.splits=3", *LIMITS, *self.settings, *overrides])
+        return load_config(
+            [
+                f"hardware={self.hardware}",
+                "hardware.units=2" if self.is_cpu else "hardware.units=6",
+                "kernels.gpu.few.min_tiles=2",
+                "kernels.gpu.attention.splits=3",
+                *LIMITS,
+                *self.settings,
+                *overrides,
+            ]
+        )
 
     def build(self, network, *overrides):
         config = self.config(*overrides)

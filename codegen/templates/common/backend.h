@@ -11,10 +11,7 @@ struct Backend {
     virtual void commit(const luce_batch& paths) = 0;
     virtual void read_logits(int outputs, float* logits) = 0;
     // Adds to each kernel's entry.
-    virtual void time_kernels(const luce_batch& batch, float* milliseconds) {
-        for (int kernel = 0; kernel < KERNEL_COUNT; kernel++) milliseconds[kernel] += time_kernel(batch, kernel);
-    }
-    virtual float time_kernel(const luce_batch&, int) { return 0; }
+    virtual void time_kernels(const luce_batch& batch, float* milliseconds) = 0;
 };
 
 std::unique_ptr<Backend> open_backend(const luce_options& options);

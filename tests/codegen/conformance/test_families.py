@@ -1,13 +1,13 @@
 """Whole models through compiled kernels, against transformers, llama.cpp and the reference."""
 
 import pytest
-from support.oracles_models import oracle_model
-from support.targets import EACH_KIND, logits_of, row_errors
-from support.tiny import tiny_model
 
 from luce.models.families import network_of
 from luce.models.gguf_file import ModelFile
 from luce.models.reference import Reference
+from support.oracles_models import oracle_model
+from support.targets import EACH_KIND, logits_of, row_errors
+from support.tiny import tiny_model
 
 
 @pytest.mark.parametrize("target", EACH_KIND)

@@ -2,12 +2,12 @@
 
 import numpy as np
 import pytest
-from support.targets import EVERY_TARGET, MEGAKERNELS, logits_of, row_errors
-from support.tiny import tiny_model
 
 from luce.engine.runner import Feed, Outputs
 from luce.models.families import network_of
 from luce.models.reference import Reference
+from support.targets import EVERY_TARGET, MEGAKERNELS, logits_of, row_errors
+from support.tiny import tiny_model
 
 # One input in a few thousand rounds to another int8 than the reference's, and later layers spread that.
 ROUNDING = 0.04
@@ -118,4 +118,6 @@ def test_a_tree_that_is_dropped_leaves_no_trace(opened, fresh):
     sequence = fresh(prompt)
     opened.forward([Feed(sequence, text(10, 14), PARENTS[:10])])
     opened.commit([(sequence, [])])
-    np.testing.assert_array_equal(logits_of(opened, sequence, tokens, [3]), logits_of(opened, fresh(prompt), tokens, [3]))
+    np.testing.assert_array_equal(
+        logits_of(opened, sequence, tokens, [3]), logits_of(opened, fresh(prompt), tokens, [3])
+    )

@@ -4,11 +4,11 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from support.networks import MemoryWeights
-from support.targets import CPU, EMULATED, GPUS
 
 from luce.engine.runner import Feed, Outputs, Sampling
 from luce.models.ops import Embed, Network, Norm, Product, Value
+from support.networks import MemoryWeights
+from support.targets import CPU, EMULATED, GPUS
 
 VOCAB, WIDTH = 3001, 32
 # Tokens with the same weights, and so the same logit: a tie among the best for the input token 0.

@@ -2,13 +2,13 @@
 
 import numpy as np
 import pytest
-from support.networks import MemoryWeights
-from support.targets import EVERY_TARGET, logits_of, row_errors
-from support.tiny import ALL_TYPES
 
 from luce.codegen.formats import supported_types
 from luce.models.ops import Embed, Network, Norm, Product, Value
 from luce.models.reference import Reference
+from support.networks import MemoryWeights
+from support.targets import EVERY_TARGET, logits_of, row_errors
+from support.tiny import ALL_TYPES
 
 WIDTH, TOKENS = 768, 40
 # Not a whole number of tiles, so every matrix has a ragged edge and starts at an odd column.
@@ -33,7 +33,9 @@ def test_a_product_of_every_type(target):
     with target.runner(network, weights) as runner:
         found = logits_of(runner, runner.new_sequence(), tokens, [1, 13, 74])
 
-    for kind, got, wanted in zip(ALL_TYPES, np.hsplit(found, len(matrices)), np.hsplit(expected, len(matrices)), strict=True):
+    for kind, got, wanted in zip(
+        ALL_TYPES, np.hsplit(found, len(matrices)), np.hsplit(expected, len(matrices)), strict=True
+    ):
         # Q4_1 and Q5_1 meet their mins in halves, and the CPU does not round a float product's inputs to halves.
         assert row_errors(got, wanted).max() < 3e-3, kind
 

@@ -13,7 +13,7 @@ struct Merge {
     using Unit = WarpPerUnit<Spec::WARPS, ceil_div(WIDTH, SPAN)>;
     static constexpr int THREADS = 32 * Spec::WARPS, SHARED_BYTES = 0;
     // Splits whose loads are in flight together.
-    static constexpr int AT_ONCE = 8;
+    static constexpr int AT_ONCE = 16;
 
     struct Operands {
         Encoded out;

@@ -34,11 +34,11 @@ struct Norm {
 
         float* residual = operands.x + row * Spec::WIDTH;
         UNROLL for (int turn = 0; turn < TURNS; turn++) {
-            if (column(turn) >= Spec::WIDTH) continue;
-            x[turn] = Eight::load(residual + column(turn));
-            if (!operands.branch.values) continue;
-            Eight branch = operands.branch.template load<8>(pass, row, column(turn));
-            UNROLL for (int i = 0; i < 8; i++) x[turn][i] += branch[i];
+            // Lanes beyond the row load too, so that no branch holds the turns' loads apart.
+            int within = min(column(turn), Spec::WIDTH - 8);
+            Eight before = Eight::load(residual + within), branch = {};
+            if constexpr (Spec::Branch::STRIDE > 0) branch = operands.branch.template load<8>(pass, row, within);
+            UNROLL for (int i = 0; i < 8; i++) x[turn][i] = column(turn) < Spec::WIDTH ? before[i] + branch[i] : 0.f;
         }
 
         float* squares = reinterpret_cast<float*>(shared_memory());

@@ -26,14 +26,15 @@ struct Product {
 
     static LUCE_INLINE int rows_of(const Counts& counts) { return Shape::ON_OUTPUTS ? counts.outputs : counts.rows; }
     static LUCE_INLINE int row_blocks(const Counts& bound) { return Shape::FEW ? 1 : ceil_div(rows_of(bound), BLOCK_ROWS); }
-    static LUCE_INLINE int items(const Counts& bound) { return row_blocks(bound) * Result::slices(rows_of(bound)) * Shape::BLOCKS; }
+    static LUCE_INLINE int slices_of(const Counts& bound) { return Shape::FEW || rows_of(bound) <= Shape::Result::SLICED_ROWS ? Shape::Result::SLICES : 1; }
+    static LUCE_INLINE int items(const Counts& bound) { return row_blocks(bound) * slices_of(bound) * Shape::BLOCKS; }
 
     // Blocks with the same weights are neighbours, so that all but the first find them in the cache.
     struct Item {
         int first_row, slice, slices, block;
 
         DEVICE Item(const Counts& bound, int item) {
-            slices = Shape::FEW ? Shape::Result::SLICES : Result::slices(rows_of(bound));
+            slices = slices_of(bound);
             first_row = item % row_blocks(bound) * BLOCK_ROWS;
             item /= row_blocks(bound);
             block = item % Shape::BLOCKS;
@@ -47,7 +48,7 @@ struct Product {
         using Encoding = typename Weights::Encoding;
         // A warp may multiply tiles beyond the block's, as long as it can read them; it never stores those.
         constexpr int WEIGHT_BYTES = BLOCK_TILES * Weights::BYTES, INPUT_BYTES = BLOCK_ROWS * Encoding::STRIDE;
-        constexpr int STAGE_BYTES = WEIGHT_BYTES + INPUT_BYTES, AHEAD = STAGES - 1;
+        constexpr int STAGE_BYTES = WEIGHT_BYTES + INPUT_BYTES, AHEAD = STAGES > 1 ? STAGES - 1 : 1;
         static_assert(STAGES * STAGE_BYTES + (round_up(BLOCK_TILES, WARP_TILES) - BLOCK_TILES) * Weights::BYTES <= Shape::SHARED_BYTES);
 
         int matrix_tiles = ceil_div(matrix.outputs, 16), first_tile = (item.block - matrix.first_block) * BLOCK_TILES;
@@ -61,7 +62,7 @@ struct Product {
         RunCopier<THREADS, INPUT_BYTES> inputs(
             operands.in.template of<Encoding>() + input_offset<Encoding>(first_step, item.first_row), rows * Encoding::STRIDE, input_offset<Encoding>(1, 0));
 
-        uint8_t* const ring = shared_memory();
+        uint8_t *const ring = shared_memory(), *const last = ring + (STAGES - 1) * STAGE_BYTES;
         for (int step = 0; step < min(AHEAD, steps); step++) weights.copy_next(ring + step * STAGE_BYTES);
         wait();
         for (int step = 0; step < AHEAD; step++) {
@@ -72,22 +73,22 @@ struct Product {
         int warp_tile = warp_index() / Shape::ROW_WARPS * WARP_TILES, warp_row = warp_index() % Shape::ROW_WARPS * WARP_ROWS;
         bool has_work = warp_tile < tiles && warp_row < rows;
         WarpProduct<Format, WARP_TILES, Shape::WARP_GROUPS> product;
-        uint8_t *stage = ring, *vacant = ring + AHEAD * STAGE_BYTES;
-        _Pragma("unroll 1") for (int step = 0; step < steps; step++) {
-            if constexpr (AHEAD > 0) await_copies<AHEAD - 1>();
-            __syncthreads();  // this step has arrived, and every warp is done with the one before it
-            if (step + AHEAD < steps) {
-                weights.copy_next(vacant);
-                inputs.copy_next(vacant + WEIGHT_BYTES);
-            }
+        uint8_t *stage = ring, *vacant = last;
+        auto refill = [&](int step, uint8_t* into) {
+            if (step < steps) weights.copy_next(into), inputs.copy_next(into + WEIGHT_BYTES);
             close_copies();
-            if constexpr (AHEAD == 0) {
-                await_copies<0>();
-                __syncthreads();
-            }
+        };
+        _Pragma("unroll 1") for (int step = 0; step < steps; step++) {
+            await_copies<AHEAD - 1>();
+            __syncthreads();  // this step has arrived, and every warp is done with the one before it
+            if constexpr (STAGES > 1) refill(step + AHEAD, vacant);
             if (has_work) product.add(stage + warp_tile * Weights::BYTES, stage + WEIGHT_BYTES + warp_row * Encoding::STRIDE);
+            if constexpr (STAGES == 1) {
+                __syncthreads();
+                refill(step + 1, stage);
+            }
             vacant = stage;
-            stage = stage == ring + AHEAD * STAGE_BYTES ? ring : stage + STAGE_BYTES;
+            stage = stage == last ? ring : stage + STAGE_BYTES;
         }
         if (!has_work) return;
 

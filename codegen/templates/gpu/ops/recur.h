@@ -6,7 +6,7 @@
 //
 // A chain leaves its state and history behind. A pending tree leaves nothing: a node that does not follow its parent
 // starts again from the committed state and replays its ancestors. A commit replays a path from the log as a chain.
-// All three take the same step(), so their states agree to the bit. Of a long chain, only the history is kept here.
+// All three take the same update(), so their states agree to the bit. Of a long chain, only the history is kept here.
 #pragma once
 #include "gpu/tiles/delta.h"
 
@@ -40,11 +40,35 @@ struct Recur {
         const float *q, *k, *v, *gates;
     };
 
+    // This lane's eighth of a vector of keys.
+    struct Share {
+        Four at[QUADS];
+
+        static DEVICE Share load(const float* vector) {
+            Share share;
+            UNROLL for (int n = 0; n < QUADS; n++) share.at[n] = Four::load(vector + own_key(n));
+            return share;
+        }
+
+        DEVICE Four& operator[](int quad) { return at[quad]; }
+        DEVICE const Four& operator[](int quad) const { return at[quad]; }
+    };
+
+    // What a token does to the state.
+    struct Change {
+        Share k;
+        Own v;
+        Pack<float, 2> gates;  // decay and beta
+
+        DEVICE explicit Change(const Token& token)
+            : k(Share::load(token.k)), v(Own::load(token.v + own_column())), gates(Pack<float, 2>::load(token.gates)) {}
+    };
+
     struct State {
-        Four at[COLUMNS][QUADS];
+        Share at[COLUMNS];
 
         // Each column's product with a vector of keys.
-        DEVICE Own times(const Four (&vector)[QUADS]) const {
+        DEVICE Own times(const Share& vector) const {
             Own dots;
             UNROLL for (int c = 0; c < COLUMNS; c++) {
                 Four sums = {};
@@ -55,26 +79,12 @@ struct Recur {
             return dots;
         }
 
-        static DEVICE void load_share(Four (&share)[QUADS], const float* vector) {
-            UNROLL for (int n = 0; n < QUADS; n++) share[n] = Four::load(vector + own_key(n));
-        }
-
-        DEVICE void step(const Token& token) {
-            Four k[QUADS];
-            load_share(k, token.k);
-            auto gates = Pack<float, 2>::load(token.gates);
-            Own v = Own::load(token.v + own_column()), recalled = times(k);
+        DEVICE void update(const Change& change, const Own& recalled) {
             UNROLL for (int c = 0; c < COLUMNS; c++) {
-                float change = gates[1] * fmaf(-gates[0], recalled[c], v[c]);
+                float amount = change.gates[1] * fmaf(-change.gates[0], recalled[c], change.v[c]);
                 UNROLL for (int n = 0; n < QUADS; n++)
-                    UNROLL for (int i = 0; i < 4; i++) at[c][n][i] = fmaf(k[n][i], change, gates[0] * at[c][n][i]);
+                    UNROLL for (int i = 0; i < 4; i++) at[c][n][i] = fmaf(change.k[n][i], amount, change.gates[0] * at[c][n][i]);
             }
-        }
-
-        DEVICE Own read(const Token& token) const {
-            Four q[QUADS];
-            load_share(q, token.q);
-            return times(q);
         }
     };
 
@@ -105,7 +115,7 @@ struct Recur {
         float* stored = operands.states.column(sequence, block * BLOCK_COLUMNS + own_column());
         State committed = {};
         if (sequence.cached > 0 && has_work && !is_long) {
-            UNROLL for (int c = 0; c < COLUMNS; c++) State::load_share(committed.at[c], stored + c * DIM);
+            UNROLL for (int c = 0; c < COLUMNS; c++) committed.at[c] = Share::load(stored + c * DIM);
         }
         wait();
 
@@ -131,13 +141,31 @@ struct Recur {
         };
 
         State state = committed;
-        auto take = [&](int i) {
-            state.step(staged(i));
-            if constexpr (!Spec::COMMIT) {
-                Own out = state.read(staged(i));
-                float* to = operands.out + size_t(sequence.first_row + i) * Shape::VALUE_HEADS * DIM + block * BLOCK_COLUMNS;
-                if (lane_index() < 4) out.store(to + own_column());
+        // Rows that each follow the one before. A row's output and the next row's recall read the same state, so their
+        // sums cross the lanes together.
+        auto take = [&](int first, int end) {
+            Change change(staged(first));
+            Own recalled = state.times(change.k);
+            _Pragma("unroll 2") for (int i = first; i < end; i++) {
+                state.update(change, recalled);
+                change = Change(staged(min(i + 1, end - 1)));
+                recalled = state.times(change.k);
+                if constexpr (!Spec::COMMIT) {
+                    Own out = state.times(Share::load(staged(i).q));
+                    float* to = operands.out + size_t(sequence.first_row + i) * Shape::VALUE_HEADS * DIM + block * BLOCK_COLUMNS;
+                    if (lane_index() < 4) out.store(to + own_column());
+                }
             }
+        };
+        auto replay_ancestors = [&](int node, int first_staged) {
+            state = committed;
+            for (int word = 0; 32 * word < node; word++)
+                for (uint32_t left = rows[rows[node].parent].lineage[word]; left; left &= left - 1) {
+                    int ancestor = 32 * word + __ffs(left) - 1;
+                    if (ancestor >= node) break;
+                    Change change(ancestor >= first_staged ? staged(ancestor) : logged(ancestor));
+                    state.update(change, state.times(change.k));
+                }
         };
         if (!is_long) fetch(0);
         if (!is_tree) advance_history(operands, sequence, block, record_of);
@@ -147,17 +175,10 @@ struct Recur {
             __syncthreads();  // this chunk has arrived, and the one before it is done with
             fetch(first + CHUNK);
             int end = has_work ? min(first + CHUNK, sequence.rows) : first;
-            _Pragma("unroll 2") for (int i = first; !is_tree && i < end; i++) take(i);
-            for (int i = first; is_tree && i < end; i++) {
-                if (rows[i].parent != i - 1) {
-                    state = committed;
-                    for (int word = 0; 32 * word < i; word++)
-                        for (uint32_t left = rows[rows[i].parent].lineage[word]; left; left &= left - 1) {
-                            int ancestor = 32 * word + __ffs(left) - 1;
-                            if (ancestor < i) state.step(ancestor >= first ? staged(ancestor) : logged(ancestor));
-                        }
-                }
-                take(i);
+            for (int start = first, stop; start < end; start = stop) {
+                if (is_tree && rows[start].parent != start - 1) replay_ancestors(start, first);
+                for (stop = is_tree ? start + 1 : end; stop < end && rows[stop].parent == stop - 1;) stop++;
+                take(start, stop);
             }
         }
         if (is_tree || !has_work) return;

@@ -19,13 +19,11 @@ struct Function {
 // In order of most_rows.
 const std::vector<Function>& functions_of(int kernel);
 
-// The next kernel may normally start at once. With ADMIT_LATE it starts when the chip is empty, to spread evenly.
-template <class Op, bool ADMIT_LATE>
+template <class Op>
 DEVICE void run_alone(const Launch& launch) {
-    if (!ADMIT_LATE) admit_next_kernel();
+    admit_next_kernel();
     Op::run(launch.pass, launch.operands.as<typename Op::Operands>(), blockIdx.x, [&] {
         await_previous_kernel();
-        if (ADMIT_LATE) admit_next_kernel();
         if (launch.started && blockIdx.x + threadIdx.x == 0) *launch.started = nanoseconds();
     });
 }

@@ -15,7 +15,6 @@ struct WarpProduct {
         Weights tiles[TILES];
         UNROLL for (int t = 0; t < TILES; t++) tiles[t].open(weights + t * Weights::BYTES);
         if constexpr (Format::FLOAT) add_halves(tiles, inputs);
-        else if constexpr (Weights::GROUPED && FLOAT_SCALES) add_grouped_floats(tiles, inputs);
         else if constexpr (Weights::GROUPED) add_grouped(tiles, inputs);
         else add_blocks(tiles, inputs);
     }
@@ -74,47 +73,6 @@ private:
                 if constexpr (Format::MIN_SIGN != 0) add_mins(offsets, mins, inputs, g);
                 UNROLL for (int i = 0; i < SUMS; i++) {
                     float step = tiles[t].scale(Layout::own_of_sum(i)) * float(whole[t][g][i]);
-                    if constexpr (Format::MIN_SIGN != 0) step = fmaf(tiles[t].min(Layout::own_of_sum(i)), offsets[i], step);
-                    sums[t][g][i] = fmaf(input_scale(inputs, g, i, 0), step, sums[t][g][i]);
-                }
-            }
-        }
-    }
-
-    DEVICE void add_grouped_floats(Weights (&tiles)[TILES], const uint8_t* inputs) {
-        constexpr int PER_PART = 32 / Format::GROUP;
-        constexpr int OFFSET = Format::GROUP * 128 * (Format::ZERO || Format::TABLE ? 128 : 1 << Format::BITS);
-        float whole[TILES][GROUPS][SUMS];
-        UNROLL for (int t = 0; t < TILES; t++)
-            UNROLL for (int own = 0; own < Layout::OWN; own++) {
-                int total = 0;
-                UNROLL for (int quad = 0; quad < 2 * PER_PART; quad++) total = dot4(Format::scales(tiles[t].header[own], quad), 0x01010101, total);
-                float start = float(total) * (-OFFSET * 0x1p-49f);
-                UNROLL for (int g = 0; g < GROUPS; g++)
-                    UNROLL for (int i = 0; i < SUMS; i++)
-                        if (Layout::own_of_sum(i) == own) whole[t][g][i] = start;
-            }
-        each_part(tiles, inputs, [&](int t, int g, int part, const Rows& rows, const Columns& columns) {
-            UNROLL for (int half = 0; half < PER_PART; half++) {
-                int dots[SUMS], group = part * PER_PART + half;
-                UNROLL for (int i = 0; i < SUMS; i++) dots[i] = OFFSET;
-                if constexpr (PER_PART == 1) multiply_bytes(dots, rows, columns);
-                else multiply_16_bytes(dots, rows, columns, half);
-                UNROLL for (int i = 0; i < SUMS; i++) {
-                    uint32_t scales = Format::scales(tiles[t].header[Layout::own_of_sum(i)], group / 4) ^ 0x80808080;
-                    float scale = bits_as<float>(with_low_byte(0x7d000000, scales, group % 4)) - bits_as<float>(0x7d000080);
-                    whole[t][g][i] = fmaf(bits_as<float>(dots[i]), scale, whole[t][g][i]);
-                }
-            }
-        });
-        UNROLL for (int t = 0; t < TILES; t++) {
-            [[maybe_unused]] Rows mins;
-            if constexpr (Format::MIN_SIGN != 0) mins = make_rows(tiles[t].min_words());
-            UNROLL for (int g = 0; g < GROUPS; g++) {
-                [[maybe_unused]] float offsets[SUMS] = {};
-                if constexpr (Format::MIN_SIGN != 0) add_mins(offsets, mins, inputs, g);
-                UNROLL for (int i = 0; i < SUMS; i++) {
-                    float step = (tiles[t].scale(Layout::own_of_sum(i)) * 0x1p49f) * whole[t][g][i];
                     if constexpr (Format::MIN_SIGN != 0) step = fmaf(tiles[t].min(Layout::own_of_sum(i)), offsets[i], step);
                     sums[t][g][i] = fmaf(input_scale(inputs, g, i, 0), step, sums[t][g][i]);
                 }

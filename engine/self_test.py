@@ -1,0 +1,125 @@
+"""Checks a build against the NumPy reference on the device at hand, once, before it serves anything.
+
+The build's own kernels run at their real sizes, but on few and simple weights. One branch of each kind gets random
+ones; the rest keep the zeros that a GPU build starts with, and so add nothing. A matrix repeats its first rows, so
+the reference multiplies only those.
+"""
+
+import hashlib
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from itertools import pairwise
+
+import numpy as np
+from numpy.typing import NDArray
+
+from luce.build.builder import Build
+from luce.conf.detect.device import Device
+from luce.engine.runner import Feed, Outputs, Runner
+from luce.errors import LuceError
+from luce.models.ops import Embed, Network, Norm, Op, Product, Tensor, tensors_of
+from luce.models.reference import Floats, Reference
+from luce.models.synthetic import random_vector, random_weights
+from luce.progress import notice
+
+# Prime, so that no tile, head or block is a whole number of periods.
+PERIOD = 61
+# One for each function of a product. The first is a long chain, and the tree follows them all.
+PASS_ROWS = (70, 50, 34, 26, 18, 10, 1)
+TREE, PATH = (-1, 0, 0, 2), (0, 2, 3)
+# Rounding to int8 alone makes a few hundredths, and a wrong kernel some tenths at least.
+TOLERANCE = 0.1
+
+
+def require_self_test(build: Build, network: Network, device: Device) -> None:
+    """A pass is remembered beside the build, for this model of GPU and this driver."""
+    identity = f"{device.name} {device.arch} {device.driver}"
+    passed = build.directory / f"passed-{hashlib.sha256(identity.encode()).hexdigest()[:12]}"
+    if passed.exists():
+        return
+    notice(f"Testing the kernels on {device.name}, once.")
+    error = self_test(build, network)
+    if not error < TOLERANCE:
+        raise LuceError(
+            f"this build computes wrong numbers on {device.name} (an error of {error:.2f} against the reference); "
+            f"update the driver and the compiler, or use hardware=cpu, and please report it with `luce check`"
+        )
+    passed.touch()
+
+
+def self_test(build: Build, network: Network) -> float:
+    """The largest error of a row of logits, relative to the row. Not a number when the kernels gave none."""
+    network = _one_branch_of_each_kind(network)
+    reference = _PeriodicReference(network)
+    with Runner(build, None, pages=4, slots=1) as runner:
+        for tensor in {tensor for op in (*network.body, *network.head) for tensor in tensors_of(op)}:
+            runner.load_tensor(tensor.name, np.resize(reference.data(tensor.name), tensor.nbytes))
+        tokens, positions, found = _exercise(runner)
+    expected = reference.logits(tokens)[positions]
+    return float(np.max(np.linalg.norm(found - expected, axis=1) / np.linalg.norm(expected, axis=1)))
+
+
+def _exercise(runner: Runner) -> tuple[list[int], list[int], Floats]:
+    """Runs passes of every size and commits a tree. Gives the tokens, and the logits after some of their positions."""
+    limits, rng = runner.manifest.limits, np.random.default_rng(0)
+    sequence, positions, rows = runner.new_sequence(), [], []
+
+    def feed(count: int, parents: Sequence[int] | None = None) -> None:
+        outputs = Outputs.ALL if count <= limits.outputs else Outputs.LAST
+        tokens = rng.integers(runner.manifest.vocab, size=count).tolist()
+        ((*_, drawn),) = runner.forward([Feed(sequence, tokens, parents, outputs)])
+        if parents:
+            runner.commit([(sequence, PATH)])
+        logits = runner.logits()[-1]
+        positions.append(sequence.cached - 1)
+        rows.append(logits if logits[drawn] == logits.max() else np.full_like(logits, np.nan))
+
+    for count in PASS_ROWS:
+        feed(min(count, limits.rows))
+    if len(TREE) <= min(limits.rows, limits.tree_rows):
+        feed(len(TREE), TREE)
+        feed(1)
+    return sequence.tokens, positions, np.array(rows)
+
+
+def _one_branch_of_each_kind(network: Network) -> Network:
+    """A branch is a Norm and the ops up to the next. Those with matrices of equal shapes and types share kernels."""
+    starts = [index for index, op in enumerate(network.body) if isinstance(op, Norm)]
+    kinds: dict[object, Sequence[Op]] = {}
+    for start, end in pairwise([*starts, len(network.body)]):
+        branch = network.body[start:end]
+        kinds.setdefault(tuple((tensor.shape, tensor.type) for op in branch for tensor in tensors_of(op)), branch)
+    return replace(network, body=(*network.body[: starts[0]], *(op for branch in kinds.values() for op in branch)))
+
+
+class _PeriodicReference(Reference):
+    """Makes up the weights, of which `data` gives one period."""
+
+    def __init__(self, network: Network) -> None:
+        super().__init__(network, self, gpu_rounding=True)
+        self._periods = dict(_periods(network))
+
+    def data(self, name: str) -> NDArray[np.uint8]:
+        return self._periods[name]
+
+    def rows(self, matrix: Tensor, which: slice | list[int]) -> Floats:
+        period = _first_period(matrix)
+        return super().rows(period, which if isinstance(which, slice) else [row % period.shape[0] for row in which])
+
+    def multiply(self, x: Floats, matrix: Tensor) -> Floats:
+        return super().multiply(x, _first_period(matrix)).take(np.arange(matrix.shape[0]), axis=1, mode="wrap")
+
+
+def _first_period(matrix: Tensor) -> Tensor:
+    return replace(matrix, shape=(min(PERIOD, matrix.shape[0]), matrix.shape[1]))
+
+
+def _periods(network: Network) -> Iterator[tuple[str, NDArray[np.uint8]]]:
+    rng = np.random.default_rng(0)
+    for op in (*network.body, *network.head):
+        for tensor in tensors_of(op):
+            if len(tensor.shape) == 1:
+                yield tensor.name, random_vector(rng, tensor)
+            else:
+                count = _first_period(tensor).size if isinstance(op, Embed | Product) else tensor.size
+                yield tensor.name, random_weights(rng, tensor.type, count, tensor.shape[-1] ** -0.5)

@@ -1,0 +1,55 @@
+from dataclasses import replace
+
+import pytest
+
+from luce.codegen.generate import generate
+from luce.conf.detect.device import Device
+from luce.conf.hardware_schema import Backend
+from luce.engine import self_test
+from luce.engine.self_test import TOLERANCE, require_self_test
+from luce.errors import LuceError
+from luce.models.families import network_of
+from support.emulator import emulate
+from support.targets import GPUS, Target
+from support.tiny import tiny_header
+
+DEVICE = Device(Backend.cuda, "Emulated", "sm_86", 3, 2**30, 2**30)
+# Two of each layer, so that the second ones are left as zeros.
+NETWORK = network_of(tiny_header("qwen35", types="Q4_K", layers=4))
+
+FAULTS = {
+    "attention's last keys": ("gpu/ops/attention.h", "other <= node[own]", "other > node[own]"),
+    "the chunked delta rule": ("gpu/ops/scan.h", "sum *= chunk.to_end[t]", "sum *= -chunk.to_end[t]"),
+    "a commit": ("gpu/ops/recur.h", "Spec::COMMIT ? rows[i].node : i", "i"),
+    "the draw": ("gpu/ops/draw.h", "VOCAB - 1 - int(", "VOCAB - 1 - 0 * int("),
+}
+
+
+@pytest.fixture(scope="module")
+def project():
+    return generate(NETWORK, Target("sm_86").config())
+
+
+def test_a_right_build_passes_and_is_tested_once_for_each_driver(project, monkeypatch):
+    build = emulate(project)
+    require_self_test(build, NETWORK, DEVICE)
+
+    monkeypatch.setattr(self_test, "self_test", lambda *_: 1.0)
+    require_self_test(build, NETWORK, DEVICE)
+    with pytest.raises(LuceError, match="wrong numbers"):
+        require_self_test(build, NETWORK, replace(DEVICE, driver="newer"))
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_a_wrong_kernel_is_refused(project, fault):
+    path, right, wrong = FAULTS[fault]
+    assert right in project.files[path]
+    build = emulate(replace(project, files={**project.files, path: project.files[path].replace(right, wrong)}))
+    with pytest.raises(LuceError, match="wrong numbers on Emulated"):
+        require_self_test(build, NETWORK, DEVICE)
+    assert not list(build.directory.glob("passed-*"))
+
+
+@pytest.mark.parametrize("target", GPUS)
+def test_a_gpu_passes(target):
+    assert self_test.self_test(target.build(NETWORK), NETWORK) < TOLERANCE / 2
