@@ -7,6 +7,7 @@ from pydantic import Field, PositiveInt
 
 from luce.conf.bench_schema import BenchConfig
 from luce.conf.cpu_kernels import CpuKernels
+from luce.conf.draft_schema import DdtreeConfig, DraftConfig
 from luce.conf.gpu_kernels import GpuKernels
 from luce.conf.hardware_schema import HardwareConfig
 from luce.conf.model_schema import ModelConfig
@@ -93,6 +94,8 @@ class Config:
     hardware: HardwareConfig = field(default_factory=HardwareConfig)
     kernels: KernelsConfig = field(default_factory=KernelsConfig)
     megakernel: MegakernelConfig = field(default_factory=MegakernelConfig)
+    draft: DraftConfig = field(default_factory=DraftConfig)
+    ddtree: DdtreeConfig = field(default_factory=DdtreeConfig)
     batch: BatchConfig = field(default_factory=BatchConfig)
     kv: KvConfig = field(default_factory=KvConfig)
     toolchain: ToolchainConfig = field(default_factory=ToolchainConfig)

@@ -1,0 +1,1 @@
+"""Proposals from the text itself, for any model."""
