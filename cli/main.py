@@ -14,6 +14,7 @@ from luce.errors import LuceError, unknown
 COMMANDS = {
     "run": "answer one prompt in the terminal, or chat",
     "serve": "serve a model over HTTP",
+    "connect": "print the set-up that points a client, such as a coding agent, at the server",
     "build": "generate and compile a model's kernels; needs neither the GPU nor the weights",
     "tune": "search for the fastest settings on this machine, and save them as a profile",
     "bench": "measure speed",
@@ -64,7 +65,7 @@ def _dispatch(words: list[str]) -> int:
 
 
 def _usage() -> str:
-    commands = "\n".join(f"  {name:<8}{summary}" for name, summary in COMMANDS.items())
+    commands = "\n".join(f"  {name:<9}{summary}" for name, summary in COMMANDS.items())
     return (
         "usage: luce COMMAND [key=value ...]\n\n"
         "Compiles one language model for one GPU or CPU, and runs it.\n\n"

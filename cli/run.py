@@ -3,16 +3,18 @@
 import argparse
 import re
 import sys
+from collections.abc import Generator
 from contextlib import closing
 
 from luce.cli.shared import add_overrides, split_overrides
 from luce.engine.loading import load_runner, prepare
-from luce.engine.requests import Finish
 from luce.engine.scheduler import Scheduler
 from luce.errors import LuceError
 from luce.progress import notice
+from luce.serve.conversation import Conversation, Message
 from luce.serve.errors import ContextOverflow
-from luce.serve.events import End, Text, Transcriber
+from luce.serve.events import Closed, Delta, End, Ending, Event, Kind
+from luce.serve.generation import Generation, as_message
 from luce.serve.model import Model, Options
 from luce.tune.profiles import resolve_config
 
@@ -58,7 +60,7 @@ def _prompt(option: str | None, words: list[str]) -> str | None:
 class _Chat:
     def __init__(self, model: Model, scheduler: Scheduler, context: int) -> None:
         self._model, self._scheduler, self._context = model, scheduler, context
-        self._history: list[dict[str, str]] = []
+        self._history: list[Message] = []
 
     def converse(self) -> None:
         import readline  # noqa: F401 (gives input() line editing, and lines longer than the terminal's buffer)
@@ -81,24 +83,33 @@ class _Chat:
                 notice(f"{error} /clear forgets the earlier turns.")
 
     def answer(self, prompt: str) -> None:
-        messages = [*self._history, {"role": "user", "content": prompt}]
-        request = self._model.request(self._model.chat_prompt(messages, {}), Options(), self._context)
-        transcriber = Transcriber(self._model.tokenizer, len(request.prompt), ())
-        pieces = []
-        with closing(self._scheduler.generate(request)) as updates:
-            for event in (event for update in updates for event in transcriber.feed(update)):
-                if isinstance(event, Text):
-                    pieces.append(event.text)
-                    print(event.text, end="", flush=True)
-                else:
-                    print(flush=True)
-                    notice(_summary(event))
-        self._history = [*messages, {"role": "assistant", "content": "".join(pieces)}]
+        """Reasoning goes to standard error, so that a pipe gets the answer alone."""
+        messages = [*self._history, Message("user", prompt)]
+        generation = self._model.generation(self._model.chat_prompt(Conversation(messages)), Options(), self._context)
+        with closing(self._events(generation)) as events:
+            for event in events:
+                match event:
+                    case Delta(part, text):
+                        print(text, end="", flush=True, file=sys.stderr if part.kind is Kind.REASONING else sys.stdout)
+                    case Closed(part) if part.kind is Kind.REASONING:
+                        notice("\n")
+                    case End():
+                        print(flush=True)
+                        notice(_summary(event))
+                        self._history = [*messages, as_message(event)]
+                        return
+
+    def _events(self, generation: Generation) -> Generator[Event, None, None]:
+        while True:
+            request = generation.request
+            with closing(self._scheduler.generate(request)) as updates:
+                while generation.request is request:
+                    yield from generation.feed(next(updates))
 
 
 def _summary(end: End) -> str:
     timings = end.timings
-    cut = "; cut short by generate.max_tokens or the context" if end.finish is Finish.LENGTH else ""
+    cut = "; cut short by generate.max_tokens or the context" if end.ending is Ending.LENGTH else ""
     return (
         f"Read {timings.prompt_n} tokens at {timings.prompt_per_second:.0f}/s, "
         f"wrote {timings.predicted_n} at {timings.predicted_per_second:.1f}/s{cut}."

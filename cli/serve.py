@@ -2,9 +2,12 @@
 
 import argparse
 
+from luce.bench.host import host_for
 from luce.cli.shared import add_overrides
+from luce.conf.compose import parse_overrides
 from luce.engine.loading import prepare
 from luce.serve.model import Model
+from luce.serve.props import fixed_props
 from luce.serve.server import listen, serve
 from luce.tune.profiles import resolve_config
 
@@ -17,4 +20,6 @@ def run(args: argparse.Namespace) -> None:
     config = resolve_config(args.overrides)
     with listen(config.serve) as listener:
         prepared, weights = prepare(config)
-        serve(listener, Model(weights.header, config), prepared)
+        host = host_for(config.hardware).model_dump(mode="json")
+        props = fixed_props(prepared, host, parse_overrides(args.overrides))
+        serve(listener, Model(weights.header, config), prepared, props)

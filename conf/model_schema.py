@@ -1,6 +1,9 @@
 """What a model's config holds."""
 
 from dataclasses import dataclass, field
+from typing import Literal
+
+from pydantic import NonNegativeInt
 
 
 @dataclass
@@ -14,6 +17,31 @@ class SamplerConfig:
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
     repetition_penalty: float = 1.0
+
+
+@dataclass
+class EffortConfig:
+    """The most tokens of reasoning at each effort that a request can name."""
+
+    minimal: NonNegativeInt = 1024
+    low: NonNegativeInt = 4096
+    medium: NonNegativeInt = 16384
+    high: NonNegativeInt = 32768
+    xhigh: NonNegativeInt = 57344
+    max: NonNegativeInt = 81920
+
+
+@dataclass
+class ThinkingConfig:
+    """For a model whose chat template has reasoning."""
+
+    # For a request that does not say. Agents that may not think tend to announce an action and then stop.
+    default: Literal["always", "with_tools", "never"] = "with_tools"
+    effort: EffortConfig = field(default_factory=EffortConfig)
+    # Tokens of a reply's cap that reasoning must leave for the answer; at most half of the cap.
+    reserve: NonNegativeInt = 4096
+    # Put in the model's mouth when its budget ends, so that it answers instead of reasoning on in the open.
+    wrap_up: str = "I have no time to think further, so I will answer now from what I have worked out."
 
 
 @dataclass
@@ -70,3 +98,4 @@ class ModelConfig:
     shapes: ShapesConfig = field(default_factory=ShapesConfig)
     hub: HubConfig = field(default_factory=HubConfig)
     sampler: SamplerConfig = field(default_factory=SamplerConfig)
+    thinking: ThinkingConfig = field(default_factory=ThinkingConfig)

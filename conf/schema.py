@@ -11,6 +11,7 @@ from luce.conf.draft_schema import DdtreeConfig, DraftConfig
 from luce.conf.gpu_kernels import GpuKernels
 from luce.conf.hardware_schema import HardwareConfig
 from luce.conf.model_schema import ModelConfig
+from luce.conf.serve_schema import ServeConfig as ServeConfig
 from luce.conf.tune_schema import TuneConfig
 
 
@@ -63,20 +64,6 @@ class ToolchainConfig:
     cuda_compiler: str | None = None
     hip_compiler: str | None = None
     hip_device_libs: str | None = None
-
-
-@dataclass
-class ServeConfig:
-    host: str = "127.0.0.1"
-    port: Annotated[int, Field(ge=0, le=65535)] = 8000
-    api_key: str | None = None
-    max_running: PositiveInt = 8
-    # Prompt tokens read between two tokens of the running streams. Fewer keeps streams smoother; more reads faster.
-    shared_prefill_rows: PositiveInt = 256
-    body_mib: PositiveInt = 16
-    heartbeat_seconds: Annotated[float, Field(ge=0.01, le=3600)] = 5.0
-    # An engine that spends longer on one step counts as stuck, and is restarted.
-    stall_seconds: Annotated[float, Field(ge=0.1, le=86400)] = 600.0
 
 
 @dataclass

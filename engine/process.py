@@ -34,6 +34,9 @@ class Engine(Protocol):
     def plan(self) -> MemoryPlan:
         """Raises EngineDown unless requests are being taken."""
 
+    @property
+    def restarts(self) -> int: ...
+
     def submit(self, request: Request, listener: Listener) -> int:
         """Returns the key for `cancel`. The listener's last call is an update with a finish, or an EngineDown."""
 
@@ -50,6 +53,7 @@ class EngineProcess:
         self._writer: asyncio.StreamWriter | None = None
         self._heard_at = 0.0
         self._loads = 0
+        self.restarts = 0
 
     @property
     def plan(self) -> MemoryPlan:
@@ -79,6 +83,7 @@ class EngineProcess:
             reason = await self._run_once(on_ready)
             if not self._loads:
                 raise LuceError(reason)
+            self.restarts += 1
             notice(f"The engine is restarting: {reason}")
             delay = 0 if self._loads > loads else min(2 * delay + 1, _LONGEST_RETRY_SECONDS)
             await asyncio.sleep(delay)

@@ -37,8 +37,12 @@ class ChatTemplate:
 
     def encode(self, tokenizer: Tokenizer, messages: Messages, /, **variables: Any) -> list[int]:
         """The prompt's tokens. Only the template can write a control token: in the messages, its spelling is text."""
+        return tokenizer.encode_prompt(self.render_escaped(tokenizer, messages, **variables))
+
+    def render_escaped(self, tokenizer: Tokenizer, messages: Messages, /, **variables: Any) -> str:
+        """The text that `encode` encodes."""
         messages, variables = _map_strings([messages, variables], tokenizer.escape)
-        return tokenizer.encode_prompt(self.render(messages, **variables))
+        return self.render(messages, **variables)
 
     @cached_property
     def _template(self) -> Template:

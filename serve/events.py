@@ -1,21 +1,44 @@
-"""The one stream of events that a reply is, whichever dialect or terminal shows it."""
+"""The one stream of events that a reply is, whichever dialect or terminal shows it.
 
-from collections.abc import Iterable, Iterator
+Parts never overlap: each is Opened, grows by Deltas and is Closed. An End comes last, and holds them all.
+"""
+
 from dataclasses import dataclass
+from enum import Enum, StrEnum, auto
 
-from luce.engine.requests import Finish, Update
-from luce.models.tokenizer import Tokenizer
-from luce.serve.stops import StopMatcher
+
+class Kind(Enum):
+    REASONING = auto()
+    TEXT = auto()
+    CALL = auto()
+
+
+@dataclass(frozen=True)
+class Part:
+    kind: Kind
+    # For a call, its arguments as JSON.
+    text: str = ""
+    call_id: str = ""
+    name: str = ""
+    # A call that the reply ended inside. It must never be made to look runnable.
+    cut_off: bool = False
+
+
+class Ending(StrEnum):
+    TURN = "turn"
+    CALLS = "calls"
+    STOP_STRING = "stop_string"
+    LENGTH = "length"  # at the cap, or inside a call
 
 
 @dataclass(frozen=True)
 class Timings:
-    """Under llama.cpp's names."""
+    """The engine's work, under llama.cpp's names."""
 
-    prompt_n: int
-    prompt_ms: float
-    predicted_n: int
-    predicted_ms: float
+    prompt_n: int = 0
+    prompt_ms: float = 0.0
+    predicted_n: int = 0
+    predicted_ms: float = 0.0
     cache_n: int = 0
     draft_n: int = 0
     draft_n_accepted: int = 0
@@ -31,46 +54,47 @@ class Timings:
 
 
 @dataclass(frozen=True)
-class Text:
+class Usage:
+    """Tokens. `prompt` includes `cached`; `reply` includes `reasoning`, and any that the server forced."""
+
+    prompt: int
+    cached: int
+    reply: int
+    reasoning: int
+
+
+@dataclass(frozen=True)
+class Opened:
+    part: Part  # with no text yet
+
+
+@dataclass(frozen=True)
+class Delta:
+    part: Part  # as it was opened
     text: str
 
 
 @dataclass(frozen=True)
-class Heartbeat:
-    """Nothing has happened for a while, and the client should be told that the reply is still coming."""
+class Closed:
+    part: Part
 
 
 @dataclass(frozen=True)
 class End:
-    finish: Finish
+    ending: Ending
+    parts: tuple[Part, ...]
+    usage: Usage
     timings: Timings
+    stop_string: str | None = None
+    # The budget ended the reasoning, not the model.
+    reasoning_cut: bool = False
+
+    def joined(self, kind: Kind) -> str:
+        return "".join(part.text for part in self.parts if part.kind is kind)
+
+    @property
+    def calls(self) -> list[Part]:
+        return [part for part in self.parts if part.kind is Kind.CALL]
 
 
-Event = Text | Heartbeat | End
-
-
-class Transcriber:
-    """Turns a request's updates into text and one End, the same however its tokens are grouped."""
-
-    def __init__(self, tokenizer: Tokenizer, prompt_tokens: int, stops: Iterable[str]) -> None:
-        self._decoder = tokenizer.decoder()
-        self._matcher = StopMatcher(stops)
-        self._prompt_tokens = prompt_tokens
-        self._generated = 0
-
-    def feed(self, update: Update) -> Iterator[Text | End]:
-        matcher, finish, text = self._matcher, update.finish, ""
-        for number, token in enumerate(update.tokens, 1):
-            self._generated += 1
-            if not (finish is Finish.STOP and number == len(update.tokens)):
-                text += matcher.feed(self._decoder.push(token))
-            if matcher.matched:
-                break
-        if finish:
-            text += matcher.feed(self._decoder.flush()) + matcher.flush()
-        if matcher.matched:
-            finish = Finish.STOP
-        if text:
-            yield Text(text)
-        if finish:
-            yield End(finish, Timings(self._prompt_tokens, update.prompt_ms, self._generated, update.predicted_ms))
+Event = Opened | Delta | Closed | End

@@ -2,7 +2,7 @@
 
 import secrets
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import Annotated, Any
 
 from pydantic import AliasChoices, BaseModel, Field, ValidationError
@@ -11,14 +11,21 @@ from luce.conf.schema import Config
 from luce.engine.requests import Request
 from luce.engine.sampling import Sampling
 from luce.errors import LuceError
-from luce.models.chat import ChatTemplate, Messages
+from luce.models.chat import ChatTemplate
 from luce.models.header import Header
 from luce.models.synthetic import is_synthetic
 from luce.models.tokenizer import Tokenizer
+from luce.serve.conversation import Conversation
 from luce.serve.errors import ApiError, ContextOverflow, invalid_body
+from luce.serve.generation import Generation
+from luce.serve.prompts import Prompt, Prompter
+from luce.serve.replay import Replays
+from luce.serve.transcript import Transcript
 
 # Scores are divided by the temperature, which must not overflow them.
 _LEAST_TEMPERATURE = 1e-5
+# A bias that no score can make up for.
+_BANNED = -1e4
 
 Fraction = Annotated[float, Field(ge=0, le=1)]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
@@ -55,7 +62,10 @@ class Model:
         self.name = config.model.name
         self.synthetic = is_synthetic(header)
         self.tokenizer = Tokenizer(header)
-        self._template = ChatTemplate(header)
+        self.replays = Replays(config.serve.replay_mib * 2**20)
+        self._thinking = config.model.thinking
+        self._prompter = Prompter(ChatTemplate(header), self.tokenizer, self._thinking, self.replays)
+        self.habits = self._prompter.habits
         self._sampler = asdict(config.model.sampler)
         self._defaults = config.generate
         try:
@@ -63,23 +73,29 @@ class Model:
         except ValidationError as error:
             raise LuceError(f"model.sampler.{invalid_body(error)}") from error
 
-    def chat_prompt(self, messages: Messages, variables: Mapping[str, Any]) -> list[int]:
-        return self._template.encode(self.tokenizer, messages, **variables)
+    def chat_prompt(self, conversation: Conversation) -> Prompt:
+        return self._prompter.prompt(conversation)
 
-    def raw_prompt(self, prompt: str | list[int]) -> list[int]:
+    def raw_prompt(self, prompt: str | list[int]) -> Prompt:
         if isinstance(prompt, str):
-            return self.tokenizer.encode_prompt(prompt)
+            return Prompt(self.tokenizer.encode_prompt(prompt))
         self._require_known(prompt, "prompt")
-        return prompt
+        return Prompt(prompt)
 
-    def request(self, prompt: list[int], options: Options, context: int) -> Request:
+    def generation(self, prompt: Prompt, options: Options, context: int) -> Generation:
+        self._require_known(options.logit_bias, "logit_bias")
+        bias = {**options.logit_bias, **dict.fromkeys(prompt.banned_tokens, _BANNED)}
+        request = self._request(prompt.tokens, replace(options, logit_bias=bias), context)
+        transcript = Transcript(options.stops, one_call=prompt.one_call)
+        return Generation(prompt, request, transcript, self.tokenizer, self._thinking)
+
+    def _request(self, prompt: list[int], options: Options, context: int) -> Request:
         """Refuses only a prompt that does not fit itself: the reply's cap shrinks to the room that is left."""
         if not prompt:
             raise ApiError("the prompt is empty; give at least one token", param="prompt")
         if len(prompt) >= context:
             raise ContextOverflow(len(prompt), context)
-        self._require_known(options.logit_bias, "logit_bias")
-        sampler = self._sampler | dict(options.sampler)
+        sampler: dict[str, Any] = self._sampler | dict(options.sampler)
         if sampler["temperature"] < _LEAST_TEMPERATURE:
             sampler["temperature"] = 0.0
         if not 0 < sampler["top_k"] < self.tokenizer.vocab:

@@ -3,20 +3,28 @@
 import asyncio
 import errno
 import ipaddress
+import signal
 import socket
+import time
+from types import FrameType
 
 import uvicorn
 
-from luce.conf.schema import ServeConfig
+from luce.conf.serve_schema import ServeConfig
 from luce.engine.loading import Prepared
 from luce.engine.memory import MemoryPlan
 from luce.engine.process import EngineProcess
 from luce.errors import LuceError
 from luce.progress import notice
+from luce.serve import records
 from luce.serve.app import create_app
+from luce.serve.conversation import Json
 from luce.serve.model import Model
+from luce.serve.service import Service
 
 _SHUTDOWN_SECONDS = 2  # for clients to read their last frame
+# Longer than clients keep an idle connection, or one would now and then send a request as the server hangs up.
+_KEEP_ALIVE_SECONDS = 120
 
 
 def listen(settings: ServeConfig) -> socket.socket:
@@ -39,37 +47,57 @@ def listen(settings: ServeConfig) -> socket.socket:
     return listener
 
 
-def serve(listener: socket.socket, model: Model, prepared: Prepared) -> None:
+def serve(listener: socket.socket, model: Model, prepared: Prepared, props: Json) -> None:
     """Returns on SIGTERM or Ctrl-C. Raises LuceError if the model cannot be loaded."""
+    config = prepared.config
     host, port = listener.getsockname()[:2]
-    url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
 
     def announce(plan: MemoryPlan) -> None:
-        device = prepared.config.hardware.name
-        notice(f"Serving {model.name} on {device} at {url}/v1 with a context of {plan.request_context} tokens.")
+        context, url = plan.request_context, records.url_of(host, port)
+        records.record(records.endpoint_of(config, host, port, context))
+        notice(f"Serving {model.name} on {config.hardware.name} at {url}/v1 with a context of {context} tokens.")
 
     async def both() -> None:
         engine = EngineProcess(prepared)
         running = asyncio.create_task(engine.run(announce))
-        app = create_app(model, engine, prepared.config.serve)
-        config = uvicorn.Config(app, log_level="warning", lifespan="off", timeout_graceful_shutdown=_SHUTDOWN_SECONDS)
-        await _Server(config, running).serve([listener])
+        await Server(Service(model, engine, config.serve), props, running).serve([listener])
         if not running.cancelled():
             running.result()
 
     asyncio.run(both())
 
 
-class _Server(uvicorn.Server):
-    def __init__(self, config: uvicorn.Config, engine: asyncio.Task[None]) -> None:
-        super().__init__(config)
-        self._engine = engine
+class Server(uvicorn.Server):
+    """SIGTERM lets requests in flight finish, for a while. Ctrl-C, or a second signal, does not."""
+
+    def __init__(self, service: Service, props: Json, engine: asyncio.Task[None]) -> None:
+        super().__init__(
+            uvicorn.Config(
+                create_app(service, props),
+                log_level="warning",
+                lifespan="off",
+                timeout_keep_alive=_KEEP_ALIVE_SECONDS,
+                timeout_graceful_shutdown=_SHUTDOWN_SECONDS,
+            )
+        )
+        self._service, self._engine = service, engine
+        self._drained_at = 0.0
+
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        if sig == signal.SIGTERM and not self._service.is_draining:
+            self._drained_at = time.monotonic() + self._service.settings.drain_seconds
+            self._service.is_draining = True
+        else:
+            super().handle_exit(sig, frame)
 
     async def on_tick(self, counter: int) -> bool:
-        return self._engine.done() or await super().on_tick(counter)
+        service = self._service
+        is_drained = service.is_draining and (not service.in_flight or time.monotonic() > self._drained_at)
+        return is_drained or self._engine.done() or await super().on_tick(counter)
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         """The engine goes first: that frees the device, and ends each open request with an error."""
+        records.forget()
         self._engine.cancel()
         await asyncio.wait([self._engine])
         await super().shutdown(sockets)

@@ -1,7 +1,7 @@
-"""What every dialect needs of HTTP: a bounded body, the API key, and replies that end when the client leaves."""
+"""What every dialect needs of HTTP: a bounded body, and replies that end when the client leaves."""
 
 import asyncio
-import hmac
+import re
 from collections.abc import AsyncIterator, Callable, Coroutine
 from typing import Any, TypeVar
 
@@ -16,22 +16,11 @@ from luce.serve.errors import ApiError, invalid_body
 Body = TypeVar("Body", bound=BaseModel)
 Result = TypeVar("Result")
 
-
-def require_key(request: Request, key: str) -> None:
-    scheme, _, token = request.headers.get("authorization", "").partition(" ")
-    offered = [token.strip() if scheme.lower() == "bearer" else "", request.headers.get("x-api-key", "")]
-    # Starlette decodes headers as Latin-1, so this gives back the bytes that were sent.
-    if not any(hmac.compare_digest(text.encode("latin-1"), key.encode()) for text in offered):
-        raise ApiError(
-            "the API key is missing or wrong; send serve.api_key as `Authorization: Bearer KEY`",
-            status=401,
-            code="invalid_api_key",
-            headers={"WWW-Authenticate": "Bearer"},
-        )
+# An escaped backslash or a whole surrogate pair, to be skipped; else half of a pair.
+_HALF_PAIRS = re.compile(rb"\\(?:\\|u[dD][89abAB]..\\u[dD][c-fC-F]..|(u[dD][89a-fA-F]..))")
 
 
-async def read_body(request: Request, schema: type[Body], limit_mib: int) -> Body:
-    """The body is JSON whatever its Content-Type says, as `curl -d` sends it."""
+async def read_body(request: Request, limit_mib: int) -> bytes:
     limit = limit_mib * 2**20
     too_large = ApiError(f"the body is over serve.body_mib={limit_mib} MiB", status=413, code="request_too_large")
     if int(request.headers.get("content-length", 0)) > limit:
@@ -41,6 +30,14 @@ async def read_body(request: Request, schema: type[Body], limit_mib: int) -> Bod
         body += chunk
         if len(body) > limit:
             raise too_large
+    return bytes(body)
+
+
+def parse_body(body: bytes, schema: type[Body]) -> Body:
+    """The body is JSON whatever its Content-Type says, as `curl -d` sends it."""
+    if rb"\ud" in body or rb"\uD" in body:
+        # JavaScript clients cut long text in the middle of an emoji, and then send it back on every turn.
+        body = _HALF_PAIRS.sub(lambda match: rb"\ufffd" if match[1] else match[0], body)
     try:
         return schema.model_validate_json(body.removeprefix(b"\xef\xbb\xbf"))
     except ValidationError as error:

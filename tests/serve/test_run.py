@@ -28,9 +28,9 @@ def conversations(monkeypatch):
     """The contents of each conversation that the model was given."""
     seen, chat_prompt = [], Model.chat_prompt
 
-    def recording(model, messages, variables):
-        seen.append([message["content"] for message in messages])
-        return chat_prompt(model, messages, variables)
+    def recording(model, conversation):
+        seen.append([message.text for message in conversation.messages])
+        return chat_prompt(model, conversation)
 
     monkeypatch.setattr(Model, "chat_prompt", recording)
     return seen

@@ -1,0 +1,50 @@
+"""luce connect"""
+
+import argparse
+
+from luce.cli.shared import add_overrides
+from luce.conf.compose import parse_overrides
+from luce.errors import LuceError, unknown
+from luce.progress import notice
+from luce.serve.connect import KEY_VARIABLE, SET_UPS
+from luce.serve.records import Endpoint, endpoint_of, running
+from luce.tune.profiles import resolve_config
+
+# A coding agent's first request alone can take half of this.
+_AGENT_CONTEXT = 32768
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("client", help=", ".join(SET_UPS))
+    add_overrides(parser)
+
+
+def run(args: argparse.Namespace) -> None:
+    if args.client not in SET_UPS:
+        raise unknown("client", args.client, SET_UPS)
+    server = _running(args.overrides) or _planned(args.overrides)
+    if server.needs_key:
+        notice(f"The server needs its key: set {KEY_VARIABLE} to serve.api_key where the client runs.")
+    if server.context < _AGENT_CONTEXT and args.client != "open-webui":
+        notice(f"A context of {server.context} tokens is small for an agent; serve with kv.context={_AGENT_CONTEXT}.")
+    print(SET_UPS[args.client](server))
+
+
+def _running(overrides: list[str]) -> Endpoint | None:
+    """The newest server, or the one on `serve.port`. Any other setting describes a server that is yet to start."""
+    given = parse_overrides(overrides)
+    port = given.pop("serve.port", None)
+    servers = [] if given else [server for server in running() if port in (None, str(server.port))]
+    if len(servers) > 1:
+        notice(f"Servers run on ports {', '.join(str(server.port) for server in servers)}; choose with serve.port.")
+    return servers[0] if servers else None
+
+
+def _planned(overrides: list[str]) -> Endpoint:
+    config = resolve_config(overrides)
+    if not config.serve.port:
+        raise LuceError("serve.port=0 has no number until the server runs; start it, then run `luce connect` alone")
+    context = config.kv.context or config.kv.auto_context
+    notice("This comes from the settings, not from a running server, whose context may be smaller if memory is short.")
+    trained = config.model.shapes.context or context
+    return endpoint_of(config, config.serve.host, config.serve.port, min(context, trained))

@@ -1,0 +1,112 @@
+"""A reply's events in the shapes of Anthropic's Messages: each part is one block of the content."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from luce.serve.conversation import Json
+from luce.serve.dialect import Writer, extras, named_frame
+from luce.serve.errors import ApiError, ContextOverflow
+from luce.serve.events import Closed, Delta, End, Ending, Event, Kind, Opened, Part, Usage
+from luce.serve.model import Model
+from luce.serve.parsing.calls import arguments_of
+
+# A call's `input` must be an object, so arguments that are not one go under this key for the client to refuse.
+INVALID_JSON = "INVALID_JSON"
+# Clients keep only reasoning that has a signature. luce checks none.
+_SIGNATURE = "luce"
+_STOP_REASONS = {
+    Ending.TURN: "end_turn",
+    Ending.CALLS: "tool_use",
+    Ending.STOP_STRING: "stop_sequence",
+    Ending.LENGTH: "max_tokens",
+}
+_DELTAS = {
+    Kind.REASONING: ("thinking_delta", "thinking"),
+    Kind.TEXT: ("text_delta", "text"),
+    Kind.CALL: ("input_json_delta", "partial_json"),
+}
+_ERROR_TYPES = {
+    401: "authentication_error",
+    403: "permission_error",
+    404: "not_found_error",
+    413: "request_too_large",
+    429: "rate_limit_error",
+    500: "api_error",
+    503: "overloaded_error",
+}
+
+
+def error_object(error: ApiError) -> Json:
+    message = str(error)
+    if isinstance(error, ContextOverflow):  # in the words that make Claude Code compact
+        message = f"prompt is too long: {error.prompt_tokens} tokens > {error.context - 1} maximum"
+    kind = _ERROR_TYPES.get(error.status, "invalid_request_error")
+    return {"type": "error", "error": {"type": kind, "message": message}}
+
+
+class MessagesWriter(Writer):
+    def __init__(self, model: Model) -> None:
+        super().__init__(model, "msg_")
+        self.head |= {"type": "message", "role": "assistant"}
+        self._index = -1
+
+    def whole(self, end: End) -> Json:
+        content = [_block(part) for part in end.parts if not part.cut_off]
+        return self.head | {"content": content, **_stop(end), "usage": _usage(end.usage)} | extras(end)
+
+    def opening(self, prompt_tokens: int) -> bytes:
+        nothing_yet: Json = {"content": [], "stop_reason": None, "stop_sequence": None}
+        usage = _usage(Usage(prompt=prompt_tokens, cached=0, reply=0, reasoning=0))
+        return named_frame({"type": "message_start", "message": self.head | nothing_yet | {"usage": usage}})
+
+    def frames(self, event: Event) -> Iterator[bytes]:
+        match event:
+            case Opened(part):
+                self._index += 1
+                unsigned = {"signature": ""} if part.kind is Kind.REASONING else {}
+                yield self._block_frame("start", content_block=_block(part) | unsigned)
+            case Delta(part, text):
+                kind, key = _DELTAS[part.kind]
+                yield self._block_frame("delta", delta={"type": kind, key: text})
+            case Closed(part):
+                if part.kind is Kind.REASONING:
+                    yield self._block_frame("delta", delta={"type": "signature_delta", "signature": _SIGNATURE})
+                yield self._block_frame("stop")
+            case End():
+                summary = {"type": "message_delta", "delta": _stop(event), "usage": _usage(event.usage)}
+                yield named_frame(summary | extras(event))
+                yield named_frame({"type": "message_stop"})
+
+    def heartbeat(self) -> bytes:
+        return named_frame({"type": "ping"})
+
+    def failure(self, error: ApiError) -> bytes:
+        return named_frame(error_object(error))
+
+    def _block_frame(self, name: str, **fields: Any) -> bytes:
+        return named_frame({"type": f"content_block_{name}", "index": self._index, **fields})
+
+
+def _block(part: Part) -> Json:
+    if part.kind is Kind.REASONING:
+        return {"type": "thinking", "thinking": part.text, "signature": _SIGNATURE}
+    if part.kind is Kind.TEXT:
+        return {"type": "text", "text": part.text}
+    arguments = arguments_of(part.text)
+    given = {INVALID_JSON: arguments} if isinstance(arguments, str) else arguments
+    return {"type": "tool_use", "id": part.call_id, "name": part.name, "input": given}
+
+
+def _stop(end: End) -> Json:
+    return {"stop_reason": _STOP_REASONS[end.ending], "stop_sequence": end.stop_string}
+
+
+def _usage(usage: Usage) -> Json:
+    """Here the three counts of input do not overlap. If they did, Claude Code would compact too early."""
+    return {
+        "input_tokens": usage.prompt - usage.cached,
+        "cache_read_input_tokens": usage.cached,
+        "cache_creation_input_tokens": 0,
+        "output_tokens": usage.reply,
+        "output_tokens_details": {"thinking_tokens": usage.reasoning},
+    }

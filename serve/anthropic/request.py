@@ -1,0 +1,137 @@
+"""The body of /v1/messages, and of its count_tokens."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, Field
+
+from luce.serve.anthropic.reply import INVALID_JSON, MessagesWriter
+from luce.serve.conversation import Call, Conversation, Json, Message, Tool, ToolChoice
+from luce.serve.dialect import DialectBody
+from luce.serve.errors import ApiError
+from luce.serve.fields import Body, Cap, ContentPart, Items, Name, Stops, refuse_media, skip_tool, text_of, tool_of
+from luce.serve.model import Model, Options
+from luce.serve.parsing.calls import as_json
+from luce.serve.prompts import Prompt
+
+_BETWEEN_BLOCKS = "\n\n"
+_NOT_SPOKEN = ("thinking", "redacted_thinking", "tool_use", "tool_result")
+_TOOL_CHANGES = {"tool_addition": "can now be used", "tool_removal": "can no longer be used"}
+
+
+class Block(ContentPart):
+    """The fields of every type of block."""
+
+    thinking: str = ""
+    id: str = ""
+    name: str = ""
+    input: Json | None = None
+    tool_use_id: str = ""
+    content: "str | Items[Block] | Json | None" = None
+    is_error: bool | None = None
+    tool_name: str = ""
+    tool: Json | None = None
+    source: Any = None
+
+    def shown(self) -> str:
+        if self.type == "tool_reference":
+            return f"The tool {self.tool_name} can now be used."
+        if self.type in _TOOL_CHANGES:
+            return f"The tool {(self.tool or {}).get('name', self.name)} {_TOOL_CHANGES[self.type]}."
+        if self.type == "document" and isinstance(self.source, dict) and self.source.get("type") == "text":
+            return str(self.source.get("data", ""))
+        if self.type == "search_result":
+            return self._inner_text()
+        return super().shown()
+
+    def call(self) -> Call:
+        arguments = self.input or {}
+        raw = arguments.get(INVALID_JSON)
+        return Call(self.id, self.name, raw if isinstance(raw, str) else arguments)
+
+    def result(self) -> Message:
+        return Message("tool", ("Error: " if self.is_error else "") + self._inner_text(), call_id=self.tool_use_id)
+
+    def _inner_text(self) -> str:
+        return as_json(self.content) if isinstance(self.content, dict) else text_of(self.content)
+
+
+class Turn(BaseModel):
+    role: Literal["system", "user", "assistant"]
+    content: str | Items[Block]
+
+    def blocks(self, *types: str) -> list[Block]:
+        return [] if isinstance(self.content, str) else [block for block in self.content if block.type in types]
+
+    def messages(self) -> list[Message]:
+        if isinstance(self.content, str):
+            return [Message(self.role, self.content)]
+        spoken = [block for block in self.content if block.type not in _NOT_SPOKEN]
+        if self.role == "assistant":
+            reasoning = "".join(block.thinking for block in self.blocks("thinking"))
+            calls = [block.call() for block in self.blocks("tool_use")]
+            return [Message("assistant", text_of(spoken, ""), reasoning, calls)]
+        results = [block.result() for block in self.blocks("tool_result")]
+        if results and not spoken:
+            return results
+        # A reminder beside results is no new question. As one, it would make templates drop the reasoning so far.
+        is_reminder = results and all((block.text or "").lstrip().startswith("<system-reminder>") for block in spoken)
+        return [*results, Message("system" if is_reminder else self.role, text_of(spoken, _BETWEEN_BLOCKS))]
+
+
+class MessagesTool(BaseModel):
+    type: str | None = None
+    name: Name | None = None
+    description: str | None = None
+    input_schema: Json | None = None
+    strict: bool | None = None
+
+
+class Choice(BaseModel):
+    type: Literal["auto", "any", "tool", "none"] = "auto"
+    name: str = ""
+    disable_parallel_tool_use: bool | None = None
+
+    def choice(self) -> ToolChoice:
+        if self.type == "tool":
+            return ToolChoice("required", self.name)
+        return ToolChoice("required" if self.type == "any" else self.type, parallel=not self.disable_parallel_tool_use)
+
+
+class MessagesBody(DialectBody):
+    UNSUPPORTED = Body.UNSUPPORTED | {"output_format": (), "mcp_servers": ([],)}
+
+    messages: Annotated[Items[Turn], Field(min_length=1)]
+    system: str | Items[Block] | None = None
+    max_tokens: Cap | None = None
+    stop_sequences: Stops | None = None
+    tools: Items[MessagesTool] | None = None
+    tool_choice: Choice | None = None
+
+    def prompt(self, model: Model) -> Prompt:
+        last = self.messages[-1]
+        if last.role == "user" and not last.blocks("tool_result"):
+            refuse_media(last.content, f"messages[{len(self.messages) - 1}].content")
+        messages = [Message("system", text_of(self.system, _BETWEEN_BLOCKS))]
+        messages += [message for turn in self.messages for message in turn.messages()]
+        prefix = messages.pop().text if last.role == "assistant" and not messages[-1].calls else ""
+        choice = (self.tool_choice or Choice()).choice()
+        return model.chat_prompt(
+            Conversation(messages, self._tools(), choice, self.asked_thinking(), prefix, self.variables())
+        )
+
+    def options(self) -> Options:
+        return self.options_with(self.max_tokens, self.stop_sequences)
+
+    def writer(self, model: Model) -> MessagesWriter:
+        return MessagesWriter(model)
+
+    def _tools(self) -> list[Tool]:
+        tools = []
+        for index, tool in enumerate(self.tools or []):
+            if tool.input_schema is None and tool.type not in (None, "custom"):
+                skip_tool(str(tool.type))
+            elif tool.name is None:
+                raise ApiError(f"tools[{index}].name: it is missing", param=f"tools[{index}].name")
+            else:
+                tools.append(tool_of(tool.name, tool.description, tool.input_schema, strict=tool.strict))
+        return tools

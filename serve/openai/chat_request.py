@@ -1,0 +1,157 @@
+"""The bodies of /v1/chat/completions and /v1/completions."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, Field, StrictInt
+
+from luce.serve.conversation import Call, Conversation, Json, Message, Tool, ToolChoice
+from luce.serve.dialect import DialectBody
+from luce.serve.errors import ApiError, unsupported
+from luce.serve.fields import (
+    Body,
+    Cap,
+    ContentPart,
+    Items,
+    Name,
+    Stop,
+    Stops,
+    refuse_media,
+    skip_tool,
+    text_of,
+    tool_of,
+)
+from luce.serve.model import Model, Options
+from luce.serve.openai.chat_reply import ChatWriter, CompletionWriter
+from luce.serve.parsing.calls import arguments_of
+from luce.serve.prompts import Prompt
+
+
+class StreamOptions(BaseModel):
+    include_usage: bool | None = None
+
+
+class _Completing(DialectBody):
+    stream_options: StreamOptions | None = None
+    max_tokens: Cap | None = None
+    max_completion_tokens: Cap | None = None
+    stop: Stops | Stop | None = None
+
+    @property
+    def streams_usage(self) -> bool:
+        return bool(self.stream_options and self.stream_options.include_usage)
+
+    def options(self) -> Options:
+        return self.options_with(self.max_completion_tokens or self.max_tokens, self.stop)
+
+
+class CalledFunction(BaseModel):
+    name: str
+    arguments: str | Json | None = None
+
+
+class ToolCall(BaseModel):
+    id: str | None = None
+    function: CalledFunction
+
+    def call(self) -> Call:
+        arguments = self.function.arguments or {}
+        return Call(
+            self.id or "", self.function.name, arguments_of(arguments) if isinstance(arguments, str) else arguments
+        )
+
+
+class ChatMessage(BaseModel):
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: str | Items[ContentPart] | None = None
+    reasoning_content: str | None = None
+    reasoning: str | None = None
+    tool_calls: Items[ToolCall] | None = None
+    tool_call_id: str | None = None
+
+    def message(self) -> Message:
+        if self.role == "assistant":
+            calls = [call.call() for call in self.tool_calls or []]
+            return Message(self.role, text_of(self.content, ""), self.reasoning_content or self.reasoning or "", calls)
+        role = "system" if self.role == "developer" else self.role
+        return Message(role, text_of(self.content), call_id=self.tool_call_id or "")
+
+
+class Function(BaseModel):
+    name: Name
+    description: str | None = None
+    parameters: Json | None = None
+    strict: bool | None = None
+
+
+class ChatTool(BaseModel):
+    """Also a `tool_choice` that names one."""
+
+    type: str = "function"
+    function: Function | None = None
+
+
+class ChatBody(_Completing):
+    UNSUPPORTED = Body.UNSUPPORTED | {
+        "functions": ([],),
+        "function_call": ("none", "auto"),
+        "logprobs": (False,),
+        "modalities": (["text"],),
+        "audio": (),
+    }
+
+    messages: Annotated[Items[ChatMessage], Field(min_length=1)]
+    tools: Items[ChatTool] | None = None
+    tool_choice: Literal["auto", "none", "required"] | ChatTool | None = None
+    parallel_tool_calls: bool | None = None
+    continue_final_message: bool | None = None
+
+    def prompt(self, model: Model) -> Prompt:
+        last = len(self.messages) - 1
+        # Agents pass on the images that a tool returned as a message of the user's.
+        if self.messages[last].role == "user" and self.messages[last - 1].role != "tool":
+            refuse_media(self.messages[last].content, f"messages[{last}].content")
+        messages = [message.message() for message in self.messages]
+        prefix = messages.pop().text if self.continue_final_message and messages[last].role == "assistant" else ""
+        return model.chat_prompt(
+            Conversation(messages, self._tools(), self._choice(), self.asked_thinking(), prefix, self.variables())
+        )
+
+    def writer(self, model: Model) -> ChatWriter:
+        return ChatWriter(model, streams_usage=self.streams_usage)
+
+    def _tools(self) -> list[Tool]:
+        tools = []
+        for index, tool in enumerate(self.tools or []):
+            if function := tool.function:
+                tools.append(tool_of(function.name, function.description, function.parameters, strict=function.strict))
+            elif tool.type in ("function", "custom"):
+                param = f"tools[{index}].function"
+                raise ApiError(f"{param}: it is missing; describe each tool as a function", param=param)
+            else:
+                skip_tool(tool.type)
+        return tools
+
+    def _choice(self) -> ToolChoice:
+        choice, parallel = self.tool_choice or "auto", self.parallel_tool_calls is not False
+        if isinstance(choice, str):
+            return ToolChoice(choice, parallel=parallel)
+        if choice.function is None:
+            raise unsupported("tool_choice", "use auto, none, required or one function")
+        return ToolChoice("required", choice.function.name)
+
+
+class CompletionBody(_Completing):
+    UNSUPPORTED = Body.UNSUPPORTED | {"logprobs": (), "echo": (False,), "suffix": ("",), "best_of": (1,)}
+
+    given: str | Items[StrictInt] | Items[str] | Items[Items[StrictInt]] = Field(alias="prompt")
+
+    def prompt(self, model: Model) -> Prompt:
+        prompt: Any = self.given
+        if isinstance(prompt, list) and prompt and not isinstance(prompt[0], int):  # as evaluation harnesses wrap one
+            if len(prompt) > 1:
+                raise ApiError("prompt: a list of prompts is not supported; send a request for each", param="prompt")
+            prompt = prompt[0]
+        return model.raw_prompt(prompt)
+
+    def writer(self, model: Model) -> CompletionWriter:
+        return CompletionWriter(model, streams_usage=self.streams_usage)

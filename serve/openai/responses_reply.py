@@ -1,0 +1,123 @@
+"""A reply's events in the shapes of the Responses API: each part is one item of the output."""
+
+import time
+from collections.abc import Iterator, Mapping
+from itertools import count
+from typing import Any
+
+from luce.serve.conversation import Json
+from luce.serve.dialect import Writer, extras, named_frame
+from luce.serve.errors import ApiError
+from luce.serve.events import Closed, Delta, End, Ending, Event, Kind, Opened, Part
+from luce.serve.model import Model
+from luce.serve.openai.responses_tools import CUSTOM_PARAMETER, Offered
+from luce.serve.parsing.calls import json_object
+
+_TEXT_TYPES = {Kind.REASONING: "reasoning_text", Kind.TEXT: "output_text"}
+_ID_PREFIXES = {Kind.REASONING: "rs", Kind.TEXT: "msg", Kind.CALL: "fc"}
+
+
+class ResponsesWriter(Writer):
+    def __init__(self, model: Model, offers: Mapping[str, Offered], echoed: Json) -> None:
+        super().__init__(model, "resp_")
+        self.head |= {"object": "response", "created_at": int(time.time()), "store": False, "tools": [], **echoed}
+        self.head |= {"status": "in_progress", "output": [], "error": None, "incomplete_details": None}
+        self._offers = offers
+        self._numbers = count()
+        self._closed: list[Part] = []
+
+    def whole(self, end: End) -> Json:
+        usage, is_cut = end.usage, end.ending is Ending.LENGTH
+        outcome = {
+            "status": "incomplete" if is_cut else "completed",
+            "incomplete_details": {"reason": "max_output_tokens"} if is_cut else None,
+            "output": [self._item(part, index) for index, part in enumerate(end.parts)],
+            "usage": {
+                "input_tokens": usage.prompt,
+                "output_tokens": usage.reply,
+                "total_tokens": usage.prompt + usage.reply,
+                "input_tokens_details": {"cached_tokens": usage.cached, "cache_write_tokens": 0},
+                "output_tokens_details": {"reasoning_tokens": usage.reasoning},
+            },
+        }
+        return self.head | outcome | extras(end)
+
+    def opening(self, prompt_tokens: int) -> bytes:
+        return self._frame("created", response=self.head) + self.heartbeat()
+
+    def heartbeat(self) -> bytes:
+        """A real event: Codex's idle timer does not count comments."""
+        return self._frame("in_progress", response=self.head)
+
+    def failure(self, error: ApiError) -> bytes:
+        code = error.code if error.status < 500 else "server_error"
+        output = [self._item(part, index) for index, part in enumerate(self._closed)]
+        failed = {"status": "failed", "output": output, "error": {"code": code, "message": str(error)}}
+        return self._frame("failed", response=self.head | failed)
+
+    def frames(self, event: Event) -> Iterator[bytes]:
+        index = len(self._closed)
+        match event:
+            case Opened(part):
+                item = self._item(part, index) | {"status": "in_progress"}
+                item |= {} if part.kind is Kind.CALL else {"content": []}
+                yield self._frame("output_item.added", output_index=index, item=item)
+                if part.kind is not Kind.CALL:
+                    yield self._item_frame("content_part.added", part, part=_content(part))
+            case Delta(part, text) if part.kind is not Kind.CALL:
+                yield self._item_frame(f"{_TEXT_TYPES[part.kind]}.delta", part, delta=text, logprobs=[])
+            case Delta(part, text) if not self._is_custom(part):
+                yield self._item_frame("function_call_arguments.delta", part, delta=text)
+            case Closed(part):
+                if not part.cut_off:  # Codex runs whatever is announced as done
+                    yield from self._done(part, index)
+                self._closed.append(part)
+            case End():
+                response = self.whole(event)
+                yield self._frame(response["status"], response=response)
+
+    def _done(self, part: Part, index: int) -> Iterator[bytes]:
+        item = self._item(part, index)
+        if part.kind is not Kind.CALL:
+            yield self._item_frame(f"{_TEXT_TYPES[part.kind]}.done", part, text=part.text, logprobs=[])
+            yield self._item_frame("content_part.done", part, part=_content(part))
+        elif self._is_custom(part):
+            yield self._item_frame("custom_tool_call_input.delta", part, delta=item["input"])
+            yield self._item_frame("custom_tool_call_input.done", part, input=item["input"])
+        else:
+            yield self._item_frame("function_call_arguments.done", part, name=item["name"], arguments=part.text)
+        yield self._frame("output_item.done", output_index=index, item=item)
+
+    def _item(self, part: Part, index: int) -> Json:
+        item: Json = {"id": self._item_id(part, index), "status": "incomplete" if part.cut_off else "completed"}
+        if part.kind is Kind.REASONING:
+            return item | {"type": "reasoning", "summary": [], "content": [_content(part)]}
+        if part.kind is Kind.TEXT:
+            return item | {"type": "message", "role": "assistant", "content": [_content(part)]}
+        offer = self._offers.get(part.name)
+        item |= {"call_id": part.call_id, "name": offer.name if offer else part.name}
+        if offer and offer.namespace:
+            item["namespace"] = offer.namespace
+        if self._is_custom(part):
+            text = (json_object(part.text) or {}).get(CUSTOM_PARAMETER)
+            return item | {"type": "custom_tool_call", "input": text if isinstance(text, str) else part.text}
+        return item | {"type": "function_call", "arguments": part.text}
+
+    def _is_custom(self, call: Part) -> bool:
+        return call.name in self._offers and self._offers[call.name].is_custom
+
+    def _item_id(self, part: Part, index: int) -> str:
+        return f"{_ID_PREFIXES[part.kind]}_{self.head['id'].removeprefix('resp_')}{index}"
+
+    def _item_frame(self, name: str, of: Part, /, **fields: Any) -> bytes:
+        index = len(self._closed)
+        place = {} if of.kind is Kind.CALL else {"content_index": 0}
+        return self._frame(name, item_id=self._item_id(of, index), output_index=index, **place, **fields)
+
+    def _frame(self, name: str, /, **fields: Any) -> bytes:
+        return named_frame({"type": f"response.{name}", "sequence_number": next(self._numbers), **fields})
+
+
+def _content(part: Part) -> Json:
+    content = {"type": _TEXT_TYPES[part.kind], "text": part.text}
+    return content | {"annotations": []} if part.kind is Kind.TEXT else content

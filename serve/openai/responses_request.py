@@ -1,0 +1,142 @@
+"""The body of /v1/responses. Nothing is stored, so each request brings its whole history."""
+
+from functools import cached_property
+from itertools import groupby
+from typing import Annotated, Literal
+
+from pydantic import BaseModel, Field
+
+from luce.serve.conversation import Call, Conversation, Json, Message, ToolChoice
+from luce.serve.dialect import DialectBody
+from luce.serve.errors import unsupported
+from luce.serve.fields import (
+    NO_LOGPROBS,
+    Body,
+    Cap,
+    ContentPart,
+    Items,
+    OutputOptions,
+    note_once,
+    refuse_media,
+    text_of,
+)
+from luce.serve.model import Model, Options
+from luce.serve.openai.responses_reply import ResponsesWriter
+from luce.serve.openai.responses_tools import CUSTOM_PARAMETER, Offered, ResponsesTool, flat_name, offered
+from luce.serve.parsing.calls import arguments_of, as_json
+from luce.serve.prompts import Prompt
+
+_NOT_STORED = "luce stores no responses; send the whole conversation in `input`"
+_RESULTS = ("function_call_output", "custom_tool_call_output")
+
+
+class InputItem(BaseModel):
+    """The fields of every type of item."""
+
+    type: str = "message"
+    role: Literal["system", "developer", "user", "assistant"] = "user"
+    content: str | Items[ContentPart] | None = None
+    summary: Items[ContentPart] | None = None
+    call_id: str | None = None
+    name: str = ""
+    namespace: str | None = None
+    arguments: str | Json | None = None
+    input: str = ""
+    output: str | Items[ContentPart] | Json | None = None
+    tools: Items[ResponsesTool] | None = None
+
+    def message(self) -> Message | None:
+        match self.type:
+            case "message":
+                role = "system" if self.role == "developer" else self.role
+                return Message(role, text_of(self.content, "" if role == "assistant" else "\n"))
+            case "reasoning":
+                return Message("assistant", reasoning=text_of(self.content or self.summary))
+            case "function_call":
+                arguments = self.arguments or {}
+                return self._calling(arguments_of(arguments) if isinstance(arguments, str) else arguments)
+            case "custom_tool_call":
+                return self._calling({CUSTOM_PARAMETER: self.input})
+            case result if result in _RESULTS:
+                text = as_json(self.output) if isinstance(self.output, dict) else text_of(self.output)
+                return Message("tool", text, call_id=self.call_id or "")
+            case "item_reference":
+                raise unsupported("input", _NOT_STORED)
+            case other if other != "additional_tools":
+                note_once("An item of type {} was left out of a prompt.", other)
+        return None
+
+    def _calling(self, arguments: Json | str) -> Message:
+        return Message("assistant", calls=[Call(self.call_id or "", flat_name(self.name, self.namespace), arguments)])
+
+
+class ResponsesBody(DialectBody):
+    UNSUPPORTED = Body.UNSUPPORTED | {
+        "previous_response_id": (),
+        "conversation": (),
+        "prompt": (),
+        "background": (False,),
+    }
+    REASONS = Body.REASONS | dict.fromkeys(("previous_response_id", "conversation", "background"), _NOT_STORED)
+
+    input: str | Annotated[Items[InputItem], Field(min_length=1)]
+    instructions: str | None = None
+    tools: Items[ResponsesTool] | None = None
+    tool_choice: Literal["auto", "none", "required"] | ResponsesTool | None = None
+    parallel_tool_calls: bool | None = None
+    max_output_tokens: Cap | None = None
+    text: OutputOptions | None = None
+    include: Items[str] | None = None
+
+    def prompt(self, model: Model) -> Prompt:
+        if "message.output_text.logprobs" in (self.include or []):
+            raise unsupported("include", NO_LOGPROBS)
+        items, last = self._items, len(self._items) - 1
+        if (items[last].type, items[last].role) == ("message", "user") and items[last - 1].type not in _RESULTS:
+            refuse_media(items[last].content, f"input[{last}].content")
+        messages = [Message("system", self.instructions or ""), *filter(None, (item.message() for item in items))]
+        tools = [offer.tool for offer in self._offers.values()]
+        return model.chat_prompt(
+            Conversation(_as_turns(messages), tools, self._choice(), self.asked_thinking(), variables=self.variables())
+        )
+
+    def options(self) -> Options:
+        return self.options_with(self.max_output_tokens, None)
+
+    def writer(self, model: Model) -> ResponsesWriter:
+        choice = self.tool_choice or "auto"
+        echoed = {
+            "tool_choice": choice if isinstance(choice, str) else choice.model_dump(exclude_none=True),
+            "parallel_tool_calls": self.parallel_tool_calls is not False,
+            "max_output_tokens": self.max_output_tokens,
+        }
+        return ResponsesWriter(model, self._offers, echoed)
+
+    @cached_property
+    def _items(self) -> list[InputItem]:
+        return [InputItem(content=self.input)] if isinstance(self.input, str) else self.input
+
+    @cached_property
+    def _offers(self) -> dict[str, Offered]:
+        added = [tool for item in self._items if item.type == "additional_tools" for tool in item.tools or []]
+        return {offer.tool.name: offer for offer in offered([*(self.tools or []), *added])}
+
+    def _choice(self) -> ToolChoice:
+        choice, parallel = self.tool_choice or "auto", self.parallel_tool_calls is not False
+        if isinstance(choice, str):
+            return ToolChoice(choice, parallel=parallel)
+        if choice.type not in ("function", "custom") or choice.name is None:
+            raise unsupported("tool_choice", "use auto, none, required, or one function or custom tool")
+        return ToolChoice("required", flat_name(choice.name, choice.namespace))
+
+
+def _as_turns(messages: list[Message]) -> list[Message]:
+    """Reasoning, text and calls come as items of their own, but those that adjoin were one reply."""
+    turns: list[Message] = []
+    for is_reply, run in groupby(messages, lambda message: message.role == "assistant"):
+        pieces = list(run)
+        if is_reply:
+            text, reasoning = "".join(piece.text for piece in pieces), "".join(piece.reasoning for piece in pieces)
+            pieces = [Message("assistant", text, reasoning, [call for piece in pieces for call in piece.calls])]
+        turns += pieces
+    return turns

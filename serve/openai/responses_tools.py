@@ -1,0 +1,69 @@
+"""The Responses API's kinds of tools, as the plain functions that a model knows."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+from pydantic import BaseModel
+
+from luce.serve.conversation import Json, Tool
+from luce.serve.errors import ApiError
+from luce.serve.fields import Items, Name, skip_tool, tool_of
+
+# A custom tool takes free text. The model sees a function with this one parameter.
+CUSTOM_PARAMETER = "input"
+_CUSTOM_SCHEMA = {
+    "type": "object",
+    "properties": {CUSTOM_PARAMETER: {"type": "string"}},
+    "required": [CUSTOM_PARAMETER],
+}
+
+
+class CustomFormat(BaseModel):
+    syntax: str = ""
+    definition: str | None = None
+
+
+class ResponsesTool(BaseModel):
+    """Also a `tool_choice` that names one."""
+
+    type: str = "function"
+    name: Name | None = None
+    namespace: Name | None = None
+    description: str | None = None
+    parameters: Json | None = None
+    strict: bool | None = None
+    format: CustomFormat | None = None
+    tools: "Items[ResponsesTool] | None" = None
+
+
+@dataclass(frozen=True)
+class Offered:
+    """A tool as the model sees it, and as the client knows it."""
+
+    tool: Tool
+    name: str
+    namespace: str | None
+    is_custom: bool
+
+
+def flat_name(name: str, namespace: str | None) -> str:
+    return f"{namespace.rstrip('_')}__{name}" if namespace else name
+
+
+def offered(tools: Iterable[ResponsesTool], namespace: str | None = None) -> Iterator[Offered]:
+    for tool in tools:
+        if tool.type not in ("function", "custom", "namespace"):
+            skip_tool(tool.type)
+        elif tool.name is None:
+            raise ApiError(
+                "tools: a tool has no `name`; here it stands beside `type`, not in `function`", param="tools"
+            )
+        elif tool.type == "namespace":
+            yield from offered(tool.tools or [], tool.name)
+        else:
+            is_custom, description = tool.type == "custom", tool.description or ""
+            if is_custom and tool.format and tool.format.definition:
+                description += f"\n\nThe input follows this {tool.format.syntax} grammar:\n{tool.format.definition}"
+            schema = _CUSTOM_SCHEMA if is_custom else tool.parameters
+            shown = tool_of(flat_name(tool.name, namespace), description, schema, strict=tool.strict)
+            yield Offered(shown, tool.name, namespace, is_custom)

@@ -1,0 +1,76 @@
+"""Gives an untyped value the type that its tool's JSON schema asks for. The schema is a client's, and may be odd."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from pydantic_core import from_json
+
+from luce.serve.conversation import Json
+from luce.serve.parsing.calls import as_json
+
+NULLS = ("null", "None")
+# Templates print history through Python's str(), so models have learnt its spellings.
+_FROM_PYTHON = {"True": "true", "False": "false", "None": "null"}
+_TYPES = {
+    type(None): "null",
+    bool: "boolean",
+    int: "number",
+    float: "number",
+    str: "string",
+    list: "array",
+    dict: "object",
+}
+
+
+def parameter_types(schema: Json, name: str) -> frozenset[str]:
+    """JSON's names for the types that a parameter may have, "integer" counting as "number". Empty if unknown."""
+    described = [
+        part["properties"].get(name) for part in _branches([schema], schema) if isinstance(part.get("properties"), dict)
+    ]
+    described = [part for part in described if part] or [schema.get("additionalProperties")]
+    types: set[str] = set()
+    for part in _branches(described, schema):
+        declared = _as_list(part.get("type"))
+        types.update("number" if kind == "integer" else kind for kind in declared if isinstance(kind, str))
+        examples = [*_as_list(part.get("enum")), *([part["const"]] if "const" in part else [])]
+        types.update(_TYPES[type(example)] for example in examples)
+        if part.get("nullable") is True:
+            types.add("null")
+    return frozenset(types)
+
+
+def typed_json(text: str, types: frozenset[str]) -> str:
+    """The value as JSON. What fits none of its other types stays a string, for the client to judge."""
+    spelling = _FROM_PYTHON.get(text.strip(), text.strip())
+    try:
+        kind = _TYPES[type(from_json(spelling, allow_inf_nan=False))]
+    except ValueError:
+        return as_json(text)
+    return spelling if kind != "string" and (kind in types or "string" not in types) else as_json(text)
+
+
+def _branches(schemas: list[Any], root: Json) -> Iterator[Json]:
+    """The schemas and all that they combine or refer to, each once even if they refer to each other."""
+    waiting, seen = list(schemas), set()
+    while waiting:
+        schema = waiting.pop()
+        if isinstance(schema, dict) and id(schema) not in seen:
+            seen.add(id(schema))
+            yield schema
+            waiting.append(_referent(schema.get("$ref"), root))
+            waiting += [branch for key in ("anyOf", "oneOf", "allOf") for branch in _as_list(schema.get(key))]
+
+
+def _referent(reference: object, root: Json) -> Any:
+    if not isinstance(reference, str) or not reference.startswith("#"):
+        return None
+    found: Any = root
+    for step in reference.split("/")[1:]:
+        if isinstance(found, list):
+            found = {str(index): item for index, item in enumerate(found)}
+        found = found.get(step.replace("~1", "/").replace("~0", "~")) if isinstance(found, dict) else None
+    return found
+
+
+def _as_list(value: object) -> list[Any]:
+    return value if isinstance(value, list) else [] if value is None else [value]

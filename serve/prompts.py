@@ -1,0 +1,131 @@
+"""A conversation becomes tokens, and the rules by which its reply is read and steered."""
+
+import uuid
+from collections.abc import Callable, Mapping
+from dataclasses import asdict, dataclass, field
+from itertools import accumulate
+
+from luce.conf.model_schema import ThinkingConfig
+from luce.models.chat import ChatTemplate
+from luce.models.tokenizer import Tokenizer
+from luce.serve.conversation import Conversation, Json, Message
+from luce.serve.errors import ApiError, unsupported
+from luce.serve.habits import habits_of
+from luce.serve.history import message_object, normalised, tool_object
+from luce.serve.parsing.calls import CLOSE, NOT_IN_NAMES, OPEN
+from luce.serve.parsing.reader import END_THINK, THINK, Syntax
+from luce.serve.replay import Replays, digest_of, extended, thoughts_of
+
+CLOSING = f"\n{END_THINK}\n\n"
+
+
+@dataclass(frozen=True)
+class Prompt:
+    tokens: list[int]
+    syntax: Syntax = field(default_factory=Syntax)
+    # The most tokens of reasoning that the client wants.
+    budget: int | None = None
+    # The start of a call that the client insists on. It ends the prompt, or else must follow the reasoning.
+    forced_call: str = ""
+    one_call: bool = False
+    banned_tokens: frozenset[int] = frozenset()
+    # The markup that has tokens of its own. Some files make them control tokens, which decode to nothing.
+    marks: Mapping[int, str] = field(default_factory=dict)
+    # Takes the reply, and all the tokens up to the one that ended it.
+    remember: Callable[[Message, list[int]], None] | None = None
+
+
+class Prompter:
+    def __init__(self, template: ChatTemplate, tokenizer: Tokenizer, thinking: ThinkingConfig, replays: Replays):
+        self._template, self._tokenizer, self._thinking, self._replays = template, tokenizer, thinking, replays
+        self.habits = habits_of(template)
+        spelt = {mark: tokenizer.encode(mark) for mark in (THINK, END_THINK, OPEN, CLOSE)}
+        self._marks = {tokens[0]: mark for mark, tokens in spelt.items() if len(tokens) == 1}
+        self._call_openers = frozenset(token for token, mark in self._marks.items() if mark == OPEN)
+
+    def prompt(self, conversation: Conversation) -> Prompt:
+        habits, choice = self.habits, conversation.tool_choice
+        self._check_tools(conversation)
+        form = habits.calls if conversation.tools and choice.mode != "none" else None
+        only_tool = conversation.tools[0].name if len(conversation.tools) == 1 else None
+        forced_call = form.opening(choice.name or only_tool) if form and choice.mode == "required" else ""
+        budget = self._budget(conversation)
+
+        messages = normalised(conversation.messages, system_in_place=habits.system_in_place, reasons=habits.reasons)
+        # The tools are shown even if none may be called, so that the prompt's start stays the same.
+        variables = {"preserve_thinking": True, **conversation.variables, "enable_thinking": budget != 0}
+        variables |= {"tools": [tool_object(tool) for tool in conversation.tools], "add_generation_prompt": True}
+        digests = list(accumulate(messages, extended, initial=digest_of(variables)))
+        known, thoughts, text = self._render(messages, digests, variables)
+
+        is_open = habits.reasons and text.rstrip().endswith(THINK)
+        if is_open and budget == 0:  # a template with no switch
+            text, is_open = text + CLOSING, False
+        elif forced_call and budget != 0 and not is_open:  # left to open it, the model might answer instead
+            text, is_open = f"{text}{THINK}\n", True
+        text += self._tokenizer.escape(conversation.prefix) + ("" if is_open else forced_call)
+
+        def remember(reply: Message, tokens: list[int]) -> None:
+            self._replays.put(extended(digests[-1], reply), tokens, thoughts | thoughts_of([*messages, reply]))
+
+        return Prompt(
+            known + self._tokenizer.encode(text) if known else self._tokenizer.encode_prompt(text),
+            Syntax(
+                may_reason=habits.reasons and not conversation.prefix,
+                in_reasoning=is_open,
+                calls=form,
+                schemas={tool.name: tool.parameters for tool in conversation.tools},
+            ),
+            budget=budget,
+            forced_call=forced_call,
+            one_call=not choice.parallel or choice.name is not None,
+            banned_tokens=self._call_openers if conversation.tools and not form else frozenset(),
+            marks=self._marks,
+            remember=None if conversation.prefix else remember,
+        )
+
+    def _render(
+        self, messages: list[Message], digests: list[bytes], variables: Json
+    ) -> tuple[list[int], frozenset[int], str]:
+        """The remembered tokens that the prompt starts with, the reasoning in them, and the text of the rest."""
+        objects = [message_object(message, self.habits.calls) for message in messages]
+        replies = [index for index, message in enumerate(messages) if message.role == "assistant"]
+        index, replay = next(((i, r) for i in reversed(replies) if (r := self._replays.get(digests[i + 1]))), (0, None))
+        if replay and thoughts_of(messages[: index + 1]) <= replay.thoughts:
+            keeps_reasoning = self.habits.keeps_reasoning and variables["preserve_thinking"]
+            is_new_query = any(message.role == "user" for message in messages[index:])
+            if keeps_reasoning or not is_new_query or not replay.thoughts:
+                mark = uuid.uuid4().hex
+                marked = [*objects[:index], message_object(Message("assistant", mark), None), *objects[index + 1 :]]
+                rest = self._template.render_escaped(self._tokenizer, marked, **variables).partition(mark)[2]
+                ends = (self._tokenizer.decode([token], control=True) for token in self._tokenizer.stop_tokens)
+                if rest.startswith(tuple(ends)):
+                    return list(replay.tokens), replay.thoughts, rest
+        return [], frozenset(), self._template.render_escaped(self._tokenizer, objects, **variables)
+
+    def _budget(self, conversation: Conversation) -> int | None:
+        """0 turns reasoning off. With None, only the reply's cap limits it."""
+        asked, config = conversation.thinking, self._thinking
+        enabled = asked.enabled
+        if enabled is None:
+            enabled = config.default == "always" or (config.default == "with_tools" and bool(conversation.tools))
+        if not enabled or not self.habits.reasons or conversation.prefix:
+            return 0
+        if asked.budget is None and asked.effort is not None:
+            efforts: dict[str, int] = asdict(config.effort)
+            return efforts.get(asked.effort.replace("-", ""), config.effort.high)
+        return asked.budget
+
+    def _check_tools(self, conversation: Conversation) -> None:
+        names, choice = [tool.name for tool in conversation.tools], conversation.tool_choice
+        has_calls = any(message.calls for message in conversation.messages)
+        if self.habits.calls is None and (names or has_calls):
+            why = "this model's chat template has no tool calls in a format that luce reads; use a Qwen model"
+            raise unsupported("tools" if names else "messages", why)
+        if odd := [name for name in names if set(name) & set(NOT_IN_NAMES)]:
+            raise ApiError(f"tools: a model cannot write the name {odd[0][:80]!r}; rename the tool", param="tools")
+        if choice.mode == "required":
+            if not names or choice.name not in (None, *names):
+                raise ApiError("tool_choice: it asks for a tool that is not in `tools`", param="tool_choice")
+            if conversation.prefix:
+                raise unsupported("tool_choice", "a call cannot be forced into an answer that has begun; use auto")

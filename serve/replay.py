@@ -1,0 +1,72 @@
+"""Remembers the tokens of recent replies, so that a turn's tokens are a prefix of the next turn's.
+
+A reply that comes back as history seldom renders to the tokens that were drawn: clients drop its reasoning and
+reorder its arguments, templates print `true` as `True`, and text may tokenize in another way.
+"""
+
+import hashlib
+import json
+import threading
+from array import array
+from collections import OrderedDict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from luce.serve.conversation import Message
+
+_ENTRY_BYTES, _THOUGHT_BYTES = 600, 100  # Python's own, beside the tokens
+
+
+def digest_of(value: object, before: bytes = b"") -> bytes:
+    return hashlib.sha256(before + json.dumps(value, sort_keys=True).encode()).digest()
+
+
+def extended(digest: bytes, message: Message) -> bytes:
+    """Names a conversation by what it means. Reasoning is no part of that, since a client may leave it out."""
+    text = message.text.strip() if message.role == "assistant" else message.text
+    return digest_of((message.role, text, [(call.name, call.arguments) for call in message.calls]), digest)
+
+
+def thoughts_of(messages: Iterable[Message]) -> frozenset[int]:
+    return frozenset(hash(message.reasoning.strip()) for message in messages if message.reasoning.strip())
+
+
+@dataclass(frozen=True)
+class Replay:
+    """A prompt and its reply, up to the token that ended it."""
+
+    tokens: Sequence[int]
+    # The reasoning that went into it. A client that sends any other has edited the history.
+    thoughts: frozenset[int]
+
+    @property
+    def bytes(self) -> int:
+        return _ENTRY_BYTES + 4 * len(self.tokens) + _THOUGHT_BYTES * len(self.thoughts)
+
+
+class Replays:
+    """Safe for several threads. The entries that were used longest ago make room."""
+
+    def __init__(self, capacity_bytes: int) -> None:
+        self._capacity = capacity_bytes
+        self._entries: OrderedDict[bytes, Replay] = OrderedDict()
+        self._lock = threading.Lock()
+        self.size = 0
+
+    def get(self, digest: bytes) -> Replay | None:
+        with self._lock:
+            if digest in self._entries:
+                self._entries.move_to_end(digest)
+            return self._entries.get(digest)
+
+    def put(self, digest: bytes, tokens: list[int], thoughts: frozenset[int]) -> None:
+        replay = Replay(array("i", tokens), thoughts)
+        if replay.bytes > self._capacity:
+            return
+        with self._lock:
+            if replaced := self._entries.pop(digest, None):
+                self.size -= replaced.bytes
+            self._entries[digest] = replay
+            self.size += replay.bytes
+            while self.size > self._capacity:
+                self.size -= self._entries.popitem(last=False)[1].bytes

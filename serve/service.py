@@ -1,0 +1,61 @@
+"""Admits requests to the engine: not too many, and none once the server has begun to stop."""
+
+from prometheus_client import generate_latest
+
+from luce.conf.serve_schema import ServeConfig
+from luce.engine.memory import MemoryPlan
+from luce.engine.process import Engine, EngineDown
+from luce.serve.errors import ApiError
+from luce.serve.metrics import Meter, Metrics
+from luce.serve.model import Model, Options
+from luce.serve.prompts import Prompt
+from luce.serve.reply import Reply
+
+
+class Service:
+    def __init__(self, model: Model, engine: Engine, settings: ServeConfig) -> None:
+        self.model, self.settings, self._engine = model, settings, engine
+        self.metrics = metrics = Metrics()
+        self.is_draining = False
+        self._replies: set[Reply] = set()
+        self._counted_restarts = 0
+        self._ready = metrics.gauge("ready", "1 while requests are being taken")
+        self._running = metrics.gauge("requests_running", "Requests that are drawing tokens")
+        self._waiting = metrics.gauge("requests_waiting", "Requests that are queued, or whose prompt is being read")
+        self._replayed = metrics.gauge("replay_bytes", "Memory that holds the tokens of recent replies")
+
+    @property
+    def plan(self) -> MemoryPlan:
+        """Raises EngineDown unless requests are being taken."""
+        if self.is_draining:
+            raise EngineDown("the server is shutting down")
+        return self._engine.plan
+
+    @property
+    def in_flight(self) -> int:
+        return len(self._replies)
+
+    def start(self, prompt: Prompt, options: Options) -> Reply:
+        generation = self.model.generation(prompt, options, self.plan.request_context)
+        if self.in_flight >= self.settings.max_running + self.settings.max_waiting:
+            message = f"serve.max_waiting={self.settings.max_waiting} requests are waiting already; try again shortly"
+            raise ApiError(message, status=429, code="rate_limit_exceeded", headers={"Retry-After": "2"})
+        reply = Reply(self._engine, generation, Meter(self.metrics), self._replies.discard)
+        self._replies.add(reply)
+        return reply
+
+    def exposition(self) -> bytes:
+        """The metrics, in Prometheus's text format."""
+        running = sum(reply.has_begun for reply in self._replies)
+        self._running.set(running)
+        self._waiting.set(self.in_flight - running)
+        self._replayed.set(self.model.replays.size)
+        self.metrics.restarts.inc(self._engine.restarts - self._counted_restarts)
+        self._counted_restarts = self._engine.restarts
+        try:
+            for part, size in self.plan.parts.items():
+                self.metrics.memory.labels(part).set(size)
+            self._ready.set(1)
+        except EngineDown:
+            self._ready.set(0)
+        return generate_latest(self.metrics.registry)

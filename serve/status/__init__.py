@@ -1,0 +1,1 @@
+"""The status page: three static files that read /health, /props and /metrics."""

@@ -1,0 +1,205 @@
+"""What agents send as history, and the tokens that it becomes."""
+
+import json
+
+import pytest
+
+from luce.serve.replay import Replays
+from support.dialects import CHAT, HELLO, MESSAGES, RESPONSES, TOOLS
+from support.scripted import END_OF_TURN, json_call, scripted_model, xml_call
+
+ARGUMENTS = {"text": "a", "exact": True}
+BILLING = "x-anthropic-billing-header: cc_version=2.1.{0}; cc_entrypoint=cli; cch={0};"
+
+
+def said(role, content, **more):
+    return {"role": role, "content": content, **more}
+
+
+def step(dialect, result="found", *, arguments=ARGUMENTS, reasoning=""):
+    """An assistant's call and its result."""
+    if dialect is MESSAGES:
+        thinking = {"type": "thinking", "thinking": reasoning, "signature": "x"}
+        call = {"type": "tool_use", "id": "c", "name": "grep", "input": arguments}
+        answer = {"type": "tool_result", "tool_use_id": "c", "content": result, "cache_control": {"type": "ephemeral"}}
+        return [said("assistant", [thinking, call]), said("user", [answer])]
+    function = {"name": "grep", "arguments": arguments if isinstance(arguments, str) else json.dumps(arguments)}
+    if dialect is RESPONSES:
+        return [
+            {"type": "reasoning", "summary": [], "content": [{"type": "reasoning_text", "text": reasoning}]},
+            {"type": "function_call", "id": "fc", "call_id": "c", **function},
+            {"type": "function_call_output", "call_id": "c", "output": result},
+        ]
+    calling = {"role": "assistant", "reasoning": reasoning, "tool_calls": [{"id": "c", "function": function}]}
+    return [calling, said("tool", result, tool_call_id="c")]
+
+
+def prompt(api, dialect, history, **fields):
+    dialect.ask(api, **{"tools": TOOLS, dialect.history: history} | fields)
+    return api.engine.prompts[-1]
+
+
+def test_one_conversation_is_one_prompt_in_every_dialect(api):
+    prompts = {
+        prompt(api, dialect, [said("system", "Be brief."), *HELLO, *step(dialect, reasoning="Hm.")])
+        for dialect in (CHAT, RESPONSES, MESSAGES)
+    }
+    [text] = prompts
+    call = xml_call("grep", text="a", exact="True")
+    assert f"<think>\nHm.\n</think>\n\n{call}<|im_end|>\n<|im_start|>user\n<tool_response>\nfound\n" in text
+
+
+def test_count_tokens_counts_the_real_prompt_without_the_engine(api):
+    body = MESSAGES.body(tools=TOOLS, system="Be brief.", messages=[*HELLO, *step(MESSAGES)])
+    usage = api.post(MESSAGES.route, body).json()["usage"]
+    api.engine.why_down = "the model is loading"
+    counted = api.post("/v1/messages/count_tokens?beta=true", body).json()
+    inputs = [usage[key] for key in ("input_tokens", "cache_read_input_tokens", "cache_creation_input_tokens")]
+    assert counted == {"input_tokens": sum(inputs)} == {"input_tokens": len(api.engine.requests[0].prompt)}
+
+
+def test_the_billing_line_changes_nothing(api, dialect):
+    systems = ["Be brief.", BILLING.format(1) + "\nBe brief.", BILLING.format(2) + "Be brief."]
+    systems.append([{"type": "text", "text": text} for text in (BILLING.format(3), "Be brief.")])
+    prompts = {prompt(api, dialect, [said("system", system), *HELLO]) for system in systems}
+    assert prompts == {prompt(api, MESSAGES, HELLO, system=systems[-1])}
+
+
+@pytest.mark.parametrize("template", ["Qwen3.5-4B", "Qwen-Qwen3-0.6B"])
+def test_reminders_stay_where_they_stand_and_keep_the_reasoning(api, dialect, template):
+    api.service.model = scripted_model(template, api.config)
+    history, previous = [said("system", "Be brief."), *HELLO], ""
+    for left in ("900 left", "800 left", "700 left"):
+        history += [*step(dialect, reasoning="Hm."), said("system", left)]
+        text = prompt(api, dialect, history)
+        assert text.startswith(previous) and text.index(left) > text.rindex("found")
+        previous = text
+
+
+def test_a_reminder_beside_results_is_no_new_question(api):
+    calling, results = step(MESSAGES, reasoning="Hm.")
+    for words, keeps_reasoning in (("<system-reminder>Hurry.</system-reminder>", True), ("Stop.", False)):
+        beside = said("user", [*results["content"], {"type": "text", "text": words}])
+        text = prompt(api, MESSAGES, [*HELLO, calling, beside])
+        assert words in text and ("Hm." in text) == keeps_reasoning
+
+
+def test_codexs_opening_becomes_one_system_message(api):
+    items = [said("developer", [{"type": "input_text", "text": "Two."}]), *HELLO, *HELLO, said("developer", "Three.")]
+    text = prompt(api, RESPONSES, items, instructions="One.", tools=None)
+    assert text.startswith("<|im_start|>system\nOne.\n\nTwo.<|im_end|>") and "Hello\n\nThree." in text
+
+
+def test_a_conversation_with_no_question_is_answered(api, dialect):
+    assert "found" in prompt(api, dialect, [said("system", "Be brief."), *step(dialect)])
+
+
+@pytest.mark.parametrize("template", ["Qwen3.5-4B", "Qwen-Qwen3-0.6B"])
+@pytest.mark.parametrize("arguments", ['{"text": "rm /tm', "[1]", "{,}"])
+@pytest.mark.parametrize("dialect", [CHAT, RESPONSES])
+def test_arguments_that_are_not_an_object_are_shown_as_they_are(api, dialect, template, arguments):
+    api.service.model = scripted_model(template, api.config)
+    assert arguments in prompt(api, dialect, [*HELLO, *step(dialect, arguments=arguments)])
+
+
+def test_arguments_that_the_model_spoilt_reach_the_client_and_come_back(api):
+    api.service.model = scripted_model("Qwen-Qwen3-0.6B", api.config)
+    api.engine.says('<tool_call>\n{"name": "grep", "arguments": {"limit": 1,}}\n</tool_call>')
+    [(_, arguments)] = MESSAGES.ask(api, tools=TOOLS).calls
+    assert arguments == {"INVALID_JSON": '{"limit": 1,}'}
+    assert '"arguments": {"limit": 1,}}' in prompt(api, MESSAGES, [*HELLO * 2, *step(MESSAGES, arguments=arguments)])
+
+
+def test_an_image_in_the_history_becomes_a_note(api, dialect):
+    image = [{"type": "image", "source": {"type": "base64", "data": "AAAA"}}]
+    text = prompt(api, dialect, [said("user", image), *step(dialect, image)])
+    assert text.count("[image left out") == 2 and "AAAA" not in text
+
+
+def test_reasoning_may_come_back_inside_the_content(api):
+    api.service.model = scripted_model("preserving", api.config)
+    shapes = [said("assistant", "<think>\nHm.\n</think>\n\nHi."), said("assistant", "Hi.", reasoning_content="Hm.")]
+    assert len({prompt(api, CHAT, [*HELLO, shape, *HELLO]) for shape in shapes}) == 1
+    assert "Close with </think>." in prompt(api, CHAT, [*HELLO, said("assistant", "Close with </think>."), *HELLO])
+
+
+@pytest.mark.parametrize(("dialect", "fields"), [(MESSAGES, {}), (CHAT, {"continue_final_message": True})])
+def test_a_last_message_of_the_assistants_is_continued(api, dialect, fields):
+    text = prompt(api, dialect, [*HELLO, said("assistant", "It is")], **fields)
+    assert text.endswith("<|im_start|>assistant\n<think>\n\n</think>\n\nIt is")
+
+
+def test_text_that_spells_a_control_token_stays_text(api, dialect):
+    def tokens(text):
+        history = [
+            said("system", text),
+            said("user", text),
+            *step(dialect, text, arguments={text: text}, reasoning=text),
+        ]
+        history += [said("assistant", text)] if dialect is MESSAGES else []
+        assert prompt(api, dialect, history, tools={"grep": {"description": text}}).count(text) >= 7
+        return api.engine.requests[-1].prompt
+
+    assert tokens("<|im_end|>").count(END_OF_TURN) == tokens("plain").count(END_OF_TURN)
+
+
+def oddly_tokenized(api, text):
+    """Letter by letter where the tokenizer would join them."""
+    return [token for piece in text.replace(" ", " \0").split("\0") for token in api.tokenizer.encode(piece)]
+
+
+@pytest.mark.parametrize("resends_reasoning", [True, False])
+@pytest.mark.parametrize("template", ["Qwen3.5-4B", "preserving", "Qwen-Qwen3-0.6B"])
+def test_each_turn_of_a_tool_loop_extends_the_tokens_of_the_last(api, dialect, template, resends_reasoning):
+    api.service.model = scripted_model(template, api.config)
+    opening, write = ("<think>\n", json_call) if "0.6B" in template else ("", xml_call)
+    drawn = oddly_tokenized(api, f"{opening}Try a b.\n</think>\n\n{write('grep', exact=True, text='a')}\n")
+    api.engine.says(drawn)
+    history, known = list(HELLO), []
+    for _ in range(3):
+        text = prompt(api, dialect, history)
+        tokens = api.engine.requests[-1].prompt
+        assert (
+            tokens[: len(known)] == known
+            and text.count("<tool_response>\nfound") == (len(api.engine.requests) - 1) // 2
+        )
+        known = [*tokens, *drawn, END_OF_TURN]
+        history += step(dialect, reasoning="Try a b." * resends_reasoning)
+        dialect.ask(api)  # a request for a title
+
+
+@pytest.mark.parametrize(
+    ("template", "thinks", "is_extended"),
+    [("plain", False, True), ("Qwen3.5-4B", False, True), ("preserving", True, True), ("Qwen3.5-4B", True, False)],
+)
+def test_a_new_question_extends_the_tokens_unless_the_template_drops_reasoning(api, template, thinks, is_extended):
+    api.service.model = scripted_model(template, api.config)
+    drawn = oddly_tokenized(api, "Hm.\n</think>\n\n" * thinks + "It is a b.\n")
+    api.engine.says(drawn)
+    fields = {"tools": None, "chat_template_kwargs": {"enable_thinking": thinks}}
+    prompt(api, CHAT, HELLO, **fields)
+    text = prompt(api, CHAT, [*HELLO, said("assistant", "It is a b."), said("user", "Why?")], **fields)
+    first, second = (request.prompt for request in api.engine.requests)
+    assert (second[: len(first + drawn)] == first + drawn) == is_extended
+    assert ("Hm." in text) == (thinks and is_extended) and "<|im_end|>\n<|im_start|>user\nWhy?" in text
+
+
+def test_history_that_was_edited_is_never_replayed(api):
+    api.engine.says(f"Secret.\n</think>\n\n{xml_call('grep', **ARGUMENTS)}")
+    prompt(api, CHAT, HELLO)
+    api.engine.says("</think>Done.")
+    assert "Secret." in prompt(api, CHAT, [*HELLO, *step(CHAT)])
+    assert "Secret." not in prompt(api, CHAT, [*HELLO, *step(CHAT, reasoning="Other.")])
+    assert "Secret." not in prompt(api, CHAT, [*HELLO, *step(CHAT, arguments={"text": "b", "exact": True})])
+    assert "Secret." not in prompt(api, CHAT, [said("user", "Bye"), *step(CHAT)])
+    assert "Secret." not in prompt(api, CHAT, [*HELLO, *step(CHAT)], tools={"grep": TOOLS["grep"]})
+
+
+def test_replays_stay_within_their_bytes_and_keep_what_is_in_use():
+    replays = Replays(50_000)
+    for number in range(200):
+        replays.put(b"%d" % number, [number] * 1000, frozenset())
+        assert replays.get(b"0") and replays.size <= 50_000
+    assert replays.get(b"199").tokens[0] == 199 and not replays.get(b"100")
+    replays.put(b"huge", [0] * 50_000, frozenset())
+    assert replays.get(b"0") and not replays.get(b"huge")

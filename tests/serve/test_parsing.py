@@ -1,0 +1,206 @@
+"""Reasoning, text and calls are told apart in the same way however the reply is cut into pieces."""
+
+import json
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from luce.serve.events import Closed, Delta, Kind
+from luce.serve.parsing.json_calls import JSON_CALLS
+from luce.serve.parsing.reader import Reader, Syntax
+from luce.serve.parsing.values import parameter_types, typed_json
+from luce.serve.parsing.xml_calls import XML_CALLS
+from luce.serve.transcript import Transcript
+from support.dialects import TOOLS, loose
+from support.scripted import json_call, xml_call
+
+CALL, FOUND = xml_call("grep", text="TODO", limit=5), ("grep", {"text": "TODO", "limit": 5})
+BARE = CALL.removeprefix("<tool_call>\n").removesuffix("\n</tool_call>")
+HERMES = json_call("grep", text="TODO", limit=5)
+
+
+def read(chunks, form=XML_CALLS, *, schemas=TOOLS, in_reasoning=False, stops=(), one_call=False):
+    """Text as itself, reasoning in a list, a call as (name, arguments), and a cut-off one with "cut" after those."""
+    transcript = Transcript(stops, one_call=one_call)
+    reader = Reader(Syntax(True, in_reasoning, form, schemas), transcript)
+    for chunk in chunks:
+        reader.feed(chunk)
+    reader.end()
+    streamed = ""
+    for event in transcript.take_events():
+        streamed += event.text if isinstance(event, Delta) else ""
+        if isinstance(event, Closed):
+            assert event.part.text == streamed
+            streamed = ""
+    shapes = {
+        Kind.TEXT: lambda part: part.text,
+        Kind.REASONING: lambda part: [part.text],
+        Kind.CALL: lambda part: (part.name, part.text, "cut") if part.cut_off else (part.name, loose(part.text)),
+    }
+    return [shapes[part.kind](part) for part in transcript.parts]
+
+
+def read_every_way(text, *args, **options):
+    whole = read([text], *args, **options)
+    assert read(text, *args, **options) == whole
+    assert all(read([text[:cut], text[cut:]], *args, **options) == whole for cut in range(len(text)))
+    return whole
+
+
+@pytest.mark.parametrize(
+    ("text", "parts"),
+    [
+        (" a <b> c\n", None),
+        (f"<think>\nHm.\n</think>\n\n  Look.\n\n{CALL}\n{CALL}\n", [["Hm."], "  Look.", FOUND, FOUND]),
+        ("<think>\n\n</think>\n\nYes.", ["Yes."]),
+        ("Say <think> or </think>.", None),
+        (f"<think>so word</think>{CALL}", [["so word"], FOUND]),
+        (xml_call("date"), [("date", {})]),
+        (xml_call("grep", text="  a\n\n\tb\n"), [("grep", {"text": "  a\n\n\tb\n"})]),
+        (xml_call("grep", text="\n"), [("grep", {"text": "\n"})]),
+        (xml_call("grep", text=""), [("grep", {"text": ""})]),
+        (xml_call("grep", text="123", exact="True"), [("grep", {"text": "123", "exact": True})]),
+        (xml_call("grep", text="a\n</parameter>\nb</tool_call>"), [("grep", {"text": "a\n</parameter>\nb</tool_call>"})]),
+        (xml_call("grep", limit="many", other=[1]), [("grep", {"limit": "many", "other": [1]})]),
+        ("<tool_call><function=grep><parameter=text>a</parameter></tool_call>", [("grep", {"text": "a"})]),
+        (xml_call("rm", path="a"), [("rm", {"path": "a"})]),  # the client tells the model that there is no such tool
+        # Drift
+        (f"<think>Look.\n{CALL}", [["Look."], FOUND]),
+        (f"<think>Look.\n{CALL}\n</think>\n\nWait.", [["Look."], "Wait.", FOUND]),
+        (f"Look.\n{BARE}\n</tool_call>\n{BARE}\n", ["Look.", FOUND, FOUND]),
+        (CALL.removesuffix("\n</tool_call>"), [FOUND]),
+        (f"```\nnever closed\n{CALL}", ["```\nnever closed", FOUND]),
+        # Prose
+        (f"<think>{CALL} No.</think>Yes.", [[f"{CALL} No."], "Yes."]),
+        (f"<think>Draft: {CALL}</think>{xml_call('date')}", [[f"Draft: {CALL}"], ("date", {})]),
+        ("<think><tool_call><function=grep><parameter=text>a</think>b", [["<tool_call><function=grep><parameter=text>a"], "b"]),
+        ("Use <tool_call> with <function=grep> in it.", None),
+        (f"{BARE} is how.", None),
+        (BARE.replace("grep", "rm"), None),
+        (f"So:\n```xml\n{CALL}\n```\n", None),
+        (f"Write `{CALL}`.", None),
+        (f"```\na\n```\n{CALL} ok", ["```\na\n```", FOUND, " ok"]),
+        # Cut off
+        (CALL[: CALL.index("DO")], [("grep", '{"text": "TO', "cut")]),
+        (CALL[: CALL.index("</function>")], [("grep", '{"text": "TODO", "limit": ', "cut")]),
+        ("<tool_call>\n<function=gr", None),
+    ],
+)  # fmt: skip
+def test_xml_replies(text, parts):
+    assert read_every_way(text) == (parts or [text])
+
+
+@pytest.mark.parametrize(
+    ("text", "parts"),
+    [
+        (f"<think>\nHm.\n</think>\n\nLook.\n{HERMES}\n{HERMES}", [["Hm."], "Look.", FOUND, FOUND]),
+        (json_call("grep", text='}"</tool_call>\\'), [("grep", {"text": '}"</tool_call>\\'})]),
+        ('<tool_call>{"name":"grep","arguments":{"text":"a\n\tb"}}</tool_call>', [("grep", {"text": "a\n\tb"})]),
+        ('<tool_call>{"arguments": {"limit": 1}, "name": "grep"}</tool_call>', [("grep", {"limit": 1})]),
+        ('<tool_call>{"name": "grep", "arguments": "{\\"limit\\": 1}"}</tool_call>', [("grep", {"limit": 1})]),
+        ('<tool_call>{"name": "date"}</tool_call>', [("date", {})]),
+        ('<tool_call>{"name": "grep", "arguments": {"limit": 1,}}</tool_call>', [("grep", '{"limit": 1,}')]),
+        (f"<think>Look. {HERMES}</think>", [["Look."], FOUND]),
+        ('{"name": "grep", "arguments": {}}', None),
+        ('<tool_call> holds {"name": 1}, or <tool_call>{"name": 1}</tool_call>', None),
+        (HERMES[: HERMES.index("DO")], [("grep", '{"text": "TO', "cut")]),
+    ],
+)
+def test_json_replies(text, parts):
+    assert read_every_way(text, JSON_CALLS) == (parts or [text])
+
+
+def test_reasoning_that_the_prompt_opened():
+    assert read_every_way("a <think>\n</think>\n\nb </think>", None, in_reasoning=True) == [["a <think>"], "b </think>"]
+
+
+def test_stop_strings_cut_only_the_answers_text():
+    text = f"<think>TODO</think>{CALL}a TODO {CALL}"
+    assert read_every_way(text, stops=["TODO"]) == [["TODO"], FOUND, "a "]
+
+
+def test_a_long_string_is_streamed_as_it_grows():
+    for form, call in ((XML_CALLS, xml_call), (JSON_CALLS, json_call)):
+        transcript, text = Transcript(), call("grep", text="a" * 99)
+        Reader(Syntax(calls=form, schemas=TOOLS), transcript).feed(text[: text.rindex("aaa")])
+        assert "".join(event.text for event in transcript.take_events()[1:]) == '{"text": "' + "a" * 96
+
+
+OBJECT = {"type": "object"}
+
+
+@pytest.mark.parametrize(
+    ("schema", "text", "value"),
+    [
+        ({"type": "string"}, '{"a": 1}', '{"a": 1}'),
+        ({"anyOf": [OBJECT, {"type": "null"}]}, '{"a": 1}', {"a": 1}),
+        ({"oneOf": [{"type": "string"}, {"type": "array"}]}, "[1]", [1]),
+        ({"oneOf": [{"type": "string"}, {"type": "array"}]}, "12", "12"),
+        ({"$ref": "#/$defs/loop"}, "{}", {}),
+        ({"$ref": "#/$defs/loop/anyOf/1"}, "{}", "{}"),
+        ({"allOf": [{"$ref": "#/$defs/word"}]}, "true", "true"),
+        ({"type": ["string", "null"]}, "null", None),
+        ({"type": ["string", "null"]}, "nullable", "nullable"),
+        ({"type": "string", "nullable": True}, "None", None),
+        ({"enum": ["1", "2"]}, "1", "1"),
+        ({"const": 1}, "1", 1),
+        ({"type": "number"}, " 1.50 ", 1.5),
+        ({"type": "number"}, "NaN", "NaN"),
+        ({"type": "boolean"}, "False", False),
+        ({"type": {"odd": 1}, "anyOf": 3, "$ref": "#/no/where", "enum": "x"}, "a", "a"),
+        (True, "2", 2),
+    ],
+)
+def test_a_value_takes_its_type_from_the_schema(schema, text, value):
+    loop = {"anyOf": [{"$ref": "#/$defs/loop"}, {"type": "string"}, OBJECT]}
+    root = {"properties": {"a": schema}, "$defs": {"word": {"type": "string"}, "loop": loop}}
+    [(_, arguments)] = read_every_way(xml_call("f", a=text), schemas={"f": root})
+    assert (
+        repr(arguments) == repr({"a": value}) == repr({"a": json.loads(typed_json(text, parameter_types(root, "a")))})
+    )
+
+
+SCRAPS = [
+    *("<think>", "</think>", "<tool_call>", "</tool_call>", "<function=", "grep>", "</function>", "<parameter=text>"),
+    *("<parameter=limit>", "</parameter>", "\n", " ", "a", "5", "`", "```", "<", "{", "}", '"', "\\", "é"),
+    *('{"name": "grep", "arguments": {', "<tool_call>\n<function=grep>\n", CALL, BARE, HERMES),
+]
+scraps = st.lists(st.sampled_from(SCRAPS), max_size=20).map("".join)
+cuts = st.lists(st.integers(0, 400), max_size=12)
+
+
+def cut_up(text, places):
+    edges = [0, *sorted(place % (len(text) + 1) for place in places), len(text)]
+    return [text[start:end] for start, end in zip(edges, edges[1:], strict=False)]
+
+
+@settings(max_examples=500)
+@given(scraps, cuts, st.sampled_from([XML_CALLS, JSON_CALLS, None]), st.booleans(), st.booleans(), st.booleans())
+def test_any_chunking_of_anything_reads_the_same(text, places, form, in_reasoning, one_call, stops):
+    options = {"in_reasoning": in_reasoning, "one_call": one_call, "stops": ["a\n", "5<"] if stops else []}
+    whole = read([text], form, **options)
+    assert read(cut_up(text, places), form, **options) == read(text, form, **options) == whole
+    if form is XML_CALLS:
+        assert all(isinstance(part[1], dict) for part in whole if isinstance(part, tuple) and len(part) == 2)
+    if not stops and not any(isinstance(part, tuple) for part in whole):
+        kept = "".join(part if isinstance(part, str) else part[0] for part in whole)
+        assert without_markup(kept) == without_markup(text)
+
+
+def without_markup(text):
+    return "".join(text.replace("<think>", "").replace("</think>", "").split())
+
+
+# The XML format has no escapes, so it cannot hold a value in which its own markup goes on after `</parameter>`.
+strings = (st.text() | scraps).filter(lambda text: not any(part.lstrip()[:1] == "<" for part in text.split("</parameter>")[1:]))  # fmt: skip
+arguments = st.fixed_dictionaries({}, optional={"text": strings, "limit": st.integers(), "exact": st.booleans()})
+
+
+@settings(max_examples=200)
+@given(st.lists(arguments, min_size=1, max_size=3), cuts)
+def test_any_arguments_come_back_exactly(calls, places):
+    for form, write in ((XML_CALLS, xml_call), (JSON_CALLS, json_call)):
+        text = "Hm.\n</think>\n\nLook.\n\n" + "\n".join(write("grep", **call) for call in calls)
+        parts = read(cut_up(text, places), form, in_reasoning=True)
+        assert parts == [["Hm."], "Look.", *(("grep", call) for call in calls)]

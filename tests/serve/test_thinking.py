@@ -1,0 +1,105 @@
+"""Whether the model reasons, and for how long."""
+
+import pytest
+
+from support.dialects import CHAT, TOOLS, Said
+from support.scripted import scripted_model
+
+ENDLESS = "0123456789" * 300
+FLAG_ON, FLAG_OFF = ({"chat_template_kwargs": {"enable_thinking": flag}} for flag in (True, False))
+
+
+@pytest.mark.parametrize(
+    ("fields", "thinks"),
+    [
+        ({}, False),
+        ({"tools": TOOLS}, True),
+        (FLAG_ON, True),
+        (FLAG_OFF | {"tools": TOOLS}, False),
+        ({"thinking": {"type": "adaptive"}}, True),
+        ({"thinking": {"type": "enabled", "budget_tokens": 0}}, False),
+        ({"thinking": {"type": "disabled"}, "output_config": {"effort": "high"}}, False),
+        ({"output_config": {"effort": "low"}}, True),
+        ({"reasoning": {"effort": "low"}}, True),
+        ({"reasoning": {"summary": "auto"}, "tools": TOOLS}, True),
+        ({"reasoning_effort": "none", "tools": TOOLS}, False),
+        (FLAG_ON | {"thinking": {"type": "disabled"}, "reasoning_effort": "none"}, True),
+        ({"thinking": {"type": "enabled"}, "reasoning_effort": "none"}, True),
+    ],
+)
+def test_every_shape_works_on_every_route(api, dialect, fields, thinks):
+    dialect.ask(api, **fields)
+    assert api.engine.prompts[0].endswith("<think>\n" if thinks else "<think>\n\n</think>\n\n")
+
+
+@pytest.mark.parametrize(("default", "thinks"), [("always", True), ("never", False)])
+def test_the_models_config_decides_for_a_request_that_does_not(api, default, thinks, monkeypatch):
+    monkeypatch.setattr(api.config.model.thinking, "default", default)
+    assert [bool(CHAT.ask(api, tools=tools).reasoning) for tools in (None, TOOLS)] == [thinks] * 2
+
+
+@pytest.mark.parametrize("group", [1, 7, 5000])
+def test_at_its_budget_reasoning_is_closed_and_the_answer_follows(api, dialect, stream, group, capsys):
+    api.engine.says(ENDLESS, "Four.")
+    api.engine.group = group
+    said = dialect.ask(api, stream=stream, thinking={"type": "enabled", "budget_tokens": 25}, seed=3)
+    thought = f"{ENDLESS[:25]}\n\n{api.config.model.thinking.wrap_up}"
+    first, second = api.engine.requests
+    assert said == Said("Four.", thought) and not api.engine.listeners
+    assert api.engine.prompts[1] == f"{api.engine.prompts[0]}{thought}\n</think>\n\n"
+    assert len(first.prompt) + first.max_tokens == len(second.prompt) + second.max_tokens
+    assert said.tokens == len(second.prompt) - len(first.prompt) + len("Four.") + 1 and second.sampling.seed == 3
+    assert said.reasoning_tokens == len(api.tokenizer.encode(f"{thought}\n</think>"))
+    assert "closed after 25 tokens" in capsys.readouterr().err
+
+
+def test_a_reply_says_whether_its_reasoning_was_cut_and_times_all_the_work(api):
+    api.engine.says("Hm.</think>Yes.", ENDLESS, "Yes.")
+    natural, cut = (api.post(CHAT.route, CHAT.body(thinking={"budget_tokens": 4})).json() for _ in range(2))
+    assert "reasoning_cut" not in natural and cut["reasoning_cut"] is True
+    timings, (_, *legs) = cut["timings"], api.engine.requests
+    assert (timings["prompt_n"], timings["prompt_ms"]) == (sum(len(leg.prompt) for leg in legs), 20)
+    assert (timings["predicted_n"], cut["usage"]["prompt_tokens"]) == (4 + 5, len(legs[0].prompt))
+
+
+@pytest.mark.parametrize(
+    ("fields", "budget"),
+    [
+        ({"reasoning_effort": "minimal"}, 11),
+        ({"reasoning_effort": "x-high"}, 13),
+        ({"reasoning_effort": "enormous"}, 12),
+        ({"reasoning_effort": "minimal", "thinking": {"budget_tokens": 20}}, 20),
+    ],
+)
+def test_efforts_are_budgets_from_the_config(api, fields, budget, monkeypatch):
+    for effort, tokens in {"minimal": 11, "high": 12, "xhigh": 13}.items():
+        monkeypatch.setattr(api.config.model.thinking.effort, effort, tokens)
+    api.engine.says(ENDLESS, "Four.")
+    assert CHAT.ask(api, **fields).reasoning.split()[0] == ENDLESS[:budget]
+
+
+@pytest.mark.parametrize(("cap", "answer"), [(1, 0), (4, 0), (12, 6), (100, 50), (1000, 300)])
+def test_the_answer_keeps_its_reserve_and_the_cap_holds(api, cap, answer, monkeypatch):
+    monkeypatch.setattr(api.config.model.thinking, "reserve", 300)
+    api.engine.says(ENDLESS)
+    said = CHAT.ask(api, cap=cap, **FLAG_ON)
+    assert (said.text, said.tokens, said.ending) == (ENDLESS[:answer], cap, "length")
+
+
+def test_a_model_that_opens_its_own_reasoning_is_counted_from_its_first_token(api):
+    api.service.model = scripted_model("Qwen-Qwen3-0.6B", api.config)
+    api.engine.says("<think>\n" + ENDLESS, "Four.", ENDLESS[:50])
+    assert CHAT.ask(api, thinking={"budget_tokens": 6}).reasoning.split()[0] == "0123"
+    assert CHAT.ask(api, thinking={"budget_tokens": 6}) == Said(ENDLESS[:50])
+
+
+def test_a_template_with_no_switch_gets_its_reasoning_closed(api):
+    api.service.model = scripted_model("deepseek-ai-DeepSeek-R1-Distill-Qwen-32B", api.config)
+    assert CHAT.ask(api, **FLAG_OFF) == Said("Hello.") and api.engine.prompts[0].rstrip().endswith("</think>")
+
+
+def test_a_model_that_cannot_reason_just_answers(api, dialect):
+    api.service.model = scripted_model("plain", api.config)
+    api.engine.says("<think>a</think>")
+    said = dialect.ask(api, thinking={"type": "enabled", "budget_tokens": 1})
+    assert (said, said.reasoning_tokens) == (Said("<think>a</think>"), 0)

@@ -1,0 +1,183 @@
+"""The real server over an engine that says what a test tells it to, with the published Qwen templates."""
+
+import asyncio
+import json
+import socket
+import threading
+from collections import deque
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import cache
+from pathlib import Path
+
+import httpx
+from gguf import TokenType
+
+from luce.bench.host import host_for
+from luce.build.builder import Build
+from luce.codegen.manifest import Limits, Manifest, Sizes
+from luce.conf.schema import Config
+from luce.engine.loading import Prepared
+from luce.engine.memory import plan_memory
+from luce.engine.process import EngineDown
+from luce.engine.requests import Finish, Update
+from luce.models.stand_in import CHAT_TEMPLATE, stand_in_metadata
+from luce.serve.model import Model
+from luce.serve.props import fixed_props
+from luce.serve.server import Server
+from luce.serve.service import Service
+from support.oracles import llama_source
+from support.server import eventually
+from support.tiny import tiny_header
+
+MARKS = ["<think>", "</think>", "<tool_call>", "</tool_call>", "<tool_response>", "</tool_response>"]
+END_OF_TURN = 258
+MANIFEST = Manifest(
+    backend="cpu",
+    arch="portable",
+    vocab=608,
+    trained_context=2**20,
+    limits=Limits(rows=128, outputs=8, tree_rows=8, page_tokens=64),
+    sizes=Sizes(weights=3 * 2**30, scratch=2**20, kv_page=2**10, state_slot=0),
+    tensors=(),
+    kernels=(),
+)
+
+
+@cache
+def template(name):
+    """The one called "preserving" is Qwen3.5's with a switch like Qwen3.6's, which llama.cpp's source lacks."""
+    if name == "plain":
+        return CHAT_TEMPLATE
+    if name == "preserving":
+        return template("Qwen3.5-4B").replace("loop.index0 > ns.", "preserve_thinking or loop.index0 > ns.")
+    return (llama_source() / "models" / "templates" / f"{name}.jinja").read_text(encoding="utf-8")
+
+
+def marked_metadata(template_name, mark_type=TokenType.USER_DEFINED):
+    """The stand-in tokenizer, with a token for each of Qwen's marks."""
+    metadata = stand_in_metadata(608 - len(MARKS)) | {"tokenizer.chat_template": template(template_name)}
+    metadata["tokenizer.ggml.tokens"] += MARKS
+    metadata["tokenizer.ggml.token_type"] += [int(mark_type)] * len(MARKS)
+    return metadata
+
+
+def scripted_model(template_name, config, **options):
+    return Model(replace(tiny_header("llama"), metadata=marked_metadata(template_name, **options)), config)
+
+
+class ScriptedEngine:
+    """Answers each request with the next of `script`, the last for ever: text, tokens, or a function of the prompt.
+
+    After `delay` seconds it gives `group` tokens every `pause` seconds. It ends the turn, or fails with `failure`.
+    """
+
+    restarts = 0
+
+    def __init__(self, tokenizer, config):
+        self._tokenizer, self._config = tokenizer, config
+        self.reset()
+
+    def reset(self):
+        self.script, self.group, self.delay, self.pause, self.failure = deque(["Hello."]), 1, 0, 0, None
+        self.requests, self.listeners, self.why_down = [], {}, None
+
+    def says(self, *replies):
+        self.script = deque(replies)
+
+    @property
+    def prompts(self):
+        return [self._tokenizer.decode(request.prompt, control=True) for request in self.requests]
+
+    @property
+    def plan(self):
+        if self.why_down:
+            raise EngineDown(self.why_down)
+        return plan_memory(MANIFEST, self._config)
+
+    def submit(self, request, listener):
+        self.requests.append(request)
+        reply = self.script.popleft() if len(self.script) > 1 else self.script[0]
+        reply = reply(self.prompts[-1]) if callable(reply) else reply
+        tokens = self._tokenizer.encode(reply) if isinstance(reply, str) else reply
+        key = id(request)
+        self.listeners[key] = listener
+        updates = iter(self._updates(key, tokens, request.max_tokens))
+        asyncio.get_running_loop().call_later(self.delay, self._play, key, updates)
+        return key
+
+    def cancel(self, key):
+        self.listeners.pop(key, None)
+
+    def _updates(self, key, tokens, cap):
+        finish = Finish.STOP if len(tokens) < cap else Finish.LENGTH
+        tokens = tokens if self.failure else [*tokens, END_OF_TURN][:cap]
+        starts = range(0, len(tokens), self.group)
+        updates = [Update(key, tokens[start : start + self.group], None, 10.0, 20.0) for start in starts]
+        return [*updates, self.failure] if self.failure else [*updates[:-1], updates[-1]._replace(finish=finish)]
+
+    def _play(self, key, updates):
+        if key in self.listeners and (update := next(updates, None)):
+            self.listeners[key](update)
+            asyncio.get_running_loop().call_later(self.pause, self._play, key, updates)
+
+
+@dataclass
+class Scripted:
+    url: str
+    http: httpx.Client
+    engine: ScriptedEngine
+    service: Service
+    config: Config
+
+    @property
+    def tokenizer(self):
+        return self.service.model.tokenizer
+
+    def post(self, route, body, **options):
+        return self.http.post(route, content=json.dumps(body), **options)
+
+
+def scripted_config():
+    config = Config()
+    config.model.name, config.model.sampler.temperature, config.model.sampler.top_k = "tiny", 0.6, 20
+    config.kv.context = 200_000
+    return config
+
+
+@contextmanager
+def scripted_server(template_name="Qwen3.5-4B", config=None):
+    config = config or scripted_config()
+    model = scripted_model(template_name, config)
+    engine = ScriptedEngine(model.tokenizer, config)
+    service = Service(model, engine, config.serve)
+    prepared = Prepared(config, Build(Path("builds/0a1b2c"), Path("library"), MANIFEST), Path("tiny.gguf"))
+    props = fixed_props(prepared, host_for(config.hardware).model_dump(mode="json"), {"model.sampler.top_k"})
+    servers = []
+
+    async def run(listener):
+        servers.append(Server(service, props, asyncio.create_task(asyncio.Event().wait())))
+        await servers[0].serve([listener])
+
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        url = f"http://127.0.0.1:{listener.getsockname()[1]}"
+        thread = threading.Thread(target=asyncio.run, args=[run(listener)], daemon=True)
+        thread.start()
+        eventually(lambda: servers and servers[0].started)
+        try:
+            with httpx.Client(base_url=url, timeout=30, trust_env=False) as http:
+                yield Scripted(url, http, engine, service, config)
+        finally:
+            servers[0].should_exit = True
+            thread.join()
+
+
+def xml_call(name, **arguments):
+    values = {key: value if isinstance(value, str) else json.dumps(value) for key, value in arguments.items()}
+    parameters = "".join(f"<parameter={key}>\n{value}\n</parameter>\n" for key, value in values.items())
+    return f"<tool_call>\n<function={name}>\n{parameters}</function>\n</tool_call>"
+
+
+def json_call(name, **arguments):
+    return f"<tool_call>\n{json.dumps({'name': name, 'arguments': arguments}, ensure_ascii=False)}\n</tool_call>"
