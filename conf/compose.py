@@ -1,6 +1,6 @@
 """Command-line overrides become a checked `Config`.
 
-From the lowest layer up: the schema's defaults, the chosen model and hardware, the caller's layer, the overrides.
+From the lowest layer up: the schema's defaults, the chosen config of each group, the caller's layer, the overrides.
 """
 
 import os
@@ -10,13 +10,16 @@ from pathlib import Path
 
 from luce.conf import groups
 from luce.conf.auto import auto_hardware, named_hardware
+from luce.conf.draft_schema import DraftKind
 from luce.conf.last_model import last_model
-from luce.conf.layers import Layer, checked, parse_value
+from luce.conf.layers import Layer, checked, parse_value, top_value
 from luce.conf.schema import Config
 from luce.errors import LuceError, unknown
 from luce.progress import notice_once
 
 FIRST_MODEL = "smollm2-360m"
+NO_DRAFT = DraftKind.none.value
+WEIGHTLESS_DRAFTS = (NO_DRAFT, DraftKind.lookup.value)
 
 
 def parse_overrides(overrides: Sequence[str]) -> dict[str, str]:
@@ -31,21 +34,28 @@ def parse_overrides(overrides: Sequence[str]) -> dict[str, str]:
 
 
 def load_config(overrides: Sequence[str] = (), *, layer: Mapping[str, object] | None = None) -> Config:
-    """`layer` holds values by dotted or nested keys, such as a profile's. Text at `model` or `hardware` chooses one."""
+    """`layer` holds values by dotted or nested keys, such as a profile's. Text at a group's name chooses a config."""
     given, below = parse_overrides(overrides), dict(layer or {})
     chosen = {group: str(below.pop(group)) for group in groups.GROUPS if isinstance(below.get(group), str)}
     chosen |= {group: given.pop(group) for group in groups.GROUPS if group in given}
     values = {key: parse_value(key, text) for key, text in given.items()}
 
-    if source := values.get("model.source"):
-        chosen.setdefault("model", str(source))
+    for group in ("model", "draft"):
+        if source := values.get(f"{group}.source"):
+            chosen.setdefault(group, str(source))
     model = _absolute("model", chosen["model"] if "model" in chosen else _default_model(quiet="profile" in given))
     hardware = _absolute("hardware", chosen.get("hardware", "auto"))
     layers = groups.compose(
-        model=_choose_model(model), hardware=auto_hardware() if hardware == "auto" else named_hardware(hardware)
+        model=_choose_weights("model", model),
+        hardware=auto_hardware() if hardware == "auto" else named_hardware(hardware),
     )
-    config = checked([*layers, Layer(below), Layer(values)])
-    config.choices = {"model": model, "hardware": hardware}
+    above = [Layer(below), Layer(values)]
+    draft = _absolute("draft", chosen.get("draft", str(top_value([*layers, *above], "model", "draft") or NO_DRAFT)))
+    config = checked([*layers, *_draft_layers(draft), *above])
+    if "draft" not in chosen and _is_reshaped(config):
+        notice_once(f"Not using {config.draft.name}, the model's usual drafter: it was made for other model.shapes.")
+        draft, config = NO_DRAFT, checked([*layers, *_draft_layers(NO_DRAFT), *above])
+    config.choices = {"model": model, "hardware": hardware, "draft": draft}
     return config
 
 
@@ -62,22 +72,38 @@ def _default_model(*, quiet: bool) -> str:
 def _absolute(group: str, choice: str) -> str:
     """A path is made absolute, so that the choice can be stored. A config's name comes before a file's."""
     if not choice:
-        raise LuceError(f"{group}= needs a value; choose from {', '.join(groups.names(group))}")
-    if choice in (*groups.names(group), "auto"):
+        raise LuceError(f"{group}= needs a value; choose from {', '.join(_names(group))}")
+    if choice in (*_names(group), "auto"):
         return choice
     path = groups.literal_path(choice)
-    is_file = choice.lower().endswith(groups.YAML_SUFFIXES) or (group == "model" and os.path.exists(path))  # noqa: PTH110
+    is_file = choice.lower().endswith(groups.YAML_SUFFIXES) or (group != "hardware" and os.path.exists(path))  # noqa: PTH110
     return str(path) if is_file else choice
 
 
-def _choose_model(choice: str) -> groups.Choice:
-    names = groups.names("model")
-    if choice in names or choice.lower().endswith(groups.YAML_SUFFIXES):
-        return groups.choose("model", choice)
+def _names(group: str) -> list[str]:
+    return [*(WEIGHTLESS_DRAFTS if group == "draft" else ()), *groups.names(group)]
+
+
+def _choose_weights(group: str, choice: str) -> groups.Choice:
+    if choice in groups.names(group) or choice.lower().endswith(groups.YAML_SUFFIXES):
+        return groups.choose(group, choice)
     if "/" not in choice and not choice.lower().endswith(".gguf"):
-        raise unknown("model", choice, names)
+        raise unknown(group, choice, _names(group))
     name = re.sub(r"(?i)(-\d{5}-of-\d{5})?\.gguf$", "", Path(choice).name)
-    return groups.Choice(layers=[Layer({"model": {"name": name, "source": choice}})])
+    return groups.Choice(layers=[Layer({group: {"name": name, "source": choice}})])
+
+
+def _draft_layers(choice: str) -> list[Layer]:
+    if choice in WEIGHTLESS_DRAFTS:
+        return [Layer({"draft": {"name": choice, "kind": choice}})]
+    return [Layer({"draft.kind": DraftKind.dflash}), *groups.compose(draft=_choose_weights("draft", choice))]
+
+
+def _is_reshaped(config: Config) -> bool:
+    """Whether the model's config has left the shapes that the drafter's config is for."""
+    model, draft = config.model.shapes, config.draft.shapes
+    fits = (model.layers, model.width, model.vocab) == (draft.target_layers, draft.width, draft.vocab)
+    return bool(model.family and draft.layers) and not fits
 
 
 def _is_hub_id(choice: str) -> bool:

@@ -2,3 +2,4 @@
 defaults:
   - model: null
   - hardware: null
+  - draft: null

@@ -31,14 +31,70 @@ class LookupConfig:
 
 
 @dataclass
+class DraftShapes:
+    """Enough to list a drafter's tensors and to write its file. A file's own header always wins."""
+
+    # The model that it was made for, whose width and vocabulary it shares.
+    target: str = ""
+    target_layers: int = 0
+    width: int = 0
+    vocab: int = 0
+    # The target's layers whose outputs it reads, counted from 0.
+    taps: list[int] = field(default_factory=list)
+    layers: int = 0
+    ffn: int = 0
+    heads: int = 0
+    kv_heads: int = 0
+    head_dim: int = 0
+    eps: float = 1e-6
+    rope_base: float = 10000.0
+    context: int = 262144
+    block: int = 16
+    mask_token: int = 0
+    # These four mean what DraftConfig's do.
+    window: int = 0
+    sliding: list[int] | None = None
+    causal: bool | None = None
+    shifted: bool = False
+    own_embedding: bool = False
+    # Above 0, it has its own output matrix. Below `vocab`, it also lists each row's token.
+    output_rows: int = 0
+    # DFlash2 has these above 0.
+    conv_taps: int = 0
+    conv_group: int = 16
+    selector_rank: int = 0
+    selector_top_k: int = 16
+    # DSpark has a rank above 0.
+    markov_rank: int = 0
+    confidence: bool = False
+
+
+@dataclass
 class DraftConfig:
     name: str = "none"
     kind: DraftKind = DraftKind.none
     # A GGUF file, a checkpoint folder or a hub id, given in place of a config's name.
     source: str | None = None
     hub: HubConfig = field(default_factory=HubConfig)
+    # A file that is installed with luce.
+    packaged: Annotated[str, Field(pattern=r"^\w[\w.-]*$")] | None = None
+    # The layout to download, to import a checkpoint as, or to give random weights.
+    quant: str = "Q8_0"
+    shapes: DraftShapes = field(default_factory=DraftShapes)
     # Rows of the drafter's block, the anchor included. Unset, as many as it was trained with.
     block: Annotated[int, Field(ge=2, le=32)] | None = None
+    # Each of the next seven, when set, replaces what the drafter's file says.
+    taps: list[NonNegativeInt] | None = None
+    rope_base: Annotated[float, Field(ge=1, le=1e12)] | None = None
+    mask_token: NonNegativeInt | None = None
+    # A sliding layer sees the positions less than this far back; 0 lets every layer see all.
+    window: Annotated[int, Field(ge=0, le=2**30)] | None = None
+    # The drafter's layers that slide. Where nothing lists them, all do.
+    sliding: list[NonNegativeInt] | None = None
+    # Whether a row of the block sees only those up to itself. Where nothing says, that holds in sliding layers.
+    causal: bool | None = None
+    # Whether a row proposes the token after it, and not its own.
+    shifted: bool | None = None
     residency: Residency = Residency.persistent
     lookup: LookupConfig = field(default_factory=LookupConfig)
 

@@ -15,7 +15,7 @@ from luce.conf.layers import Layer, nested
 from luce.errors import LuceError, unknown
 from luce.storage import home
 
-GROUPS = ("model", "hardware")
+GROUPS = ("model", "hardware", "draft")
 YAML_SUFFIXES = (".yaml", ".yml")
 MAX_YAML_BYTES = 1 << 20
 
@@ -57,7 +57,8 @@ def choose(group: str, name: str, *, heirs: tuple[Path, ...] = ()) -> Choice:
 def compose(**choices: Choice) -> list[Layer]:
     """The layers that the groups' choices stand for, lowest first."""
     packaged = tuple(f"{group}={choice.packaged}" for group, choice in choices.items() if choice.packaged)
-    return [Layer(_compose_packaged(packaged)), *(layer for choice in choices.values() for layer in choice.layers)]
+    own = [layer for choice in choices.values() for layer in choice.layers]
+    return [Layer(_compose_packaged(packaged)), *own] if packaged else own
 
 
 def literal_path(text: str) -> Path:

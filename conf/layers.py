@@ -48,6 +48,12 @@ def checked(layers: Sequence[Layer]) -> Config:
     raise LuceError(where + _explain(key, error))
 
 
+def top_value(layers: Sequence[Layer], section: str, key: str) -> Any:
+    """What the last layer to set `section.key` gives it, unchecked. None where no layer does."""
+    sections = [nested(layer.values).get(section) for layer in reversed(layers)]
+    return next((values[key] for values in sections if isinstance(values, Mapping) and key in values), None)
+
+
 def parse_value(key: str, text: str) -> object:
     """A command line's value. Text stays as it is; the schema converts it to a number or a truth value later."""
     kinds = _kinds(key)

@@ -67,6 +67,8 @@ class ModelConfig:
     quant: str | None = None
     # Where the published file of a layout departs from the stock one: layout -> tensor role -> type.
     quant_overrides: dict[str, dict[str, str]] = field(default_factory=dict)
+    # What `draft=` is when it is not given.
+    draft: str = "none"
     shapes: ShapesConfig = field(default_factory=ShapesConfig)
     hub: HubConfig = field(default_factory=HubConfig)
     sampler: SamplerConfig = field(default_factory=SamplerConfig)

@@ -14,11 +14,22 @@ from luce.models.checkpoint.tensors import INDEX
 from luce.models.gguf_file import shard_names
 
 USUAL_LAYOUT = "Q4_K_M"
-CHECKPOINT_NEEDS = ("config.json", "tokenizer.json", "tokenizer_config.json")
-TEMPLATE = "chat_template.jinja"
+CONFIG = "config.json"
 WEIGHTS = re.compile(r"model(\.safetensors)?(-\d+-of-(?P<count>\d+))?\.safetensors")
 # Files that sit beside a model under the same layout name.
 COMPANIONS = ("mmproj", "mtp-")
+
+
+@dataclass(frozen=True)
+class Role:
+    """What the weights are for: the config group that names them, and a checkpoint's files beside config.json."""
+
+    group: str
+    required: tuple[str, ...] = ()
+    optional: tuple[str, ...] = ()
+
+
+MODEL = Role("model", ("tokenizer.json", "tokenizer_config.json"), ("chat_template.jinja",))
 
 
 @dataclass(frozen=True)
@@ -29,6 +40,7 @@ class HubModel:
     file: str | None = None
     layout: str | None = None
     revision: str | None = None
+    role: Role = MODEL
 
     def cached(self) -> Path | None:
         """The file or the checkpoint's folder, if all of it is on this machine. Never uses the network."""
@@ -48,8 +60,8 @@ class HubModel:
             offered = [] if self.file else list_repo_files(self.repo, revision=self.revision)
             if not (needed := self.needed(offered)):
                 raise self._nothing_suits(offered)
-            if self.layout and needed[0] == CHECKPOINT_NEEDS[0]:
-                require_importable(self.layout.upper())
+            if self.layout and needed[0] == CONFIG:
+                require_importable(self.layout.upper(), self.role.group)
             paths = [hf_hub_download(self.repo, name, revision=self.revision) for name in needed]
         return _entry(Path(paths[0]))
 
@@ -66,17 +78,19 @@ class HubModel:
             return []
         # The weights come last, so having them means that a download finished.
         index = [INDEX] if weights[0]["count"] else []
-        template = [TEMPLATE] if TEMPLATE in offered else []
-        return [*CHECKPOINT_NEEDS, *index, *template, *(match[0] for match in weights)]
+        optional = [name for name in self.role.optional if name in offered]
+        return [CONFIG, *self.role.required, *index, *optional, *(match[0] for match in weights)]
 
     def _nothing_suits(self, offered: list[str]) -> LuceError:
         if files := sorted({shard_names(name)[0] for name in _models(offered)}):
             layout = self.layout or USUAL_LAYOUT
-            return LuceError(f"{self.repo!r} has no {layout} file; set model.hub.file to one of {', '.join(files)}")
+            remedy = f"set {self.role.group}.hub.file to one of {', '.join(files)}"
+            return LuceError(f"{self.repo!r} has no {layout} file; {remedy}")
         return LuceError(f"{self.repo!r} has neither GGUF files nor a safetensors checkpoint; choose another model")
 
     @contextmanager
     def _explained(self) -> Iterator[None]:
+        group = self.role.group
         try:
             yield
         except errors.GatedRepoError as error:
@@ -85,15 +99,16 @@ class HubModel:
             remedy = "check the name, or run `hf auth login` if it is private"
             raise LuceError(f"{self.repo!r} is neither a local path nor a model on the hub; {remedy}") from error
         except errors.RevisionNotFoundError as error:
-            raise LuceError(f"{self.repo!r} has no revision {self.revision!r}; check model.hub.revision") from error
+            raise LuceError(f"{self.repo!r} has no revision {self.revision!r}; check {group}.hub.revision") from error
         except errors.RemoteEntryNotFoundError as error:
             missing = self.file or error.response.url.path.rpartition("/")[2]
-            raise LuceError(f"{self.repo!r} has no file {missing!r}; check model.quant or model.hub.file") from error
+            remedy = f"check {group}.quant or {group}.hub.file"
+            raise LuceError(f"{self.repo!r} has no file {missing!r}; {remedy}") from error
         except LuceError:
             raise
         except Exception as error:  # the hub's client lets through the errors of each transport that it uses
             cause = " ".join(str(error.__cause__ or error).split())[:160]
-            remedy = "check the connection and the disk, or give a local file with model=PATH"
+            remedy = f"check the connection and the disk, or give a local file with {group}=PATH"
             raise LuceError(f"cannot download {self.repo!r} ({cause}); {remedy}") from error
 
 
@@ -102,4 +117,4 @@ def _models(files: list[str]) -> list[str]:
 
 
 def _entry(first: Path) -> Path:
-    return first.parent if first.name == CHECKPOINT_NEEDS[0] else first
+    return first.parent if first.name == CONFIG else first

@@ -39,10 +39,12 @@ def retype(header: Header, choose: Callable[[Tensor], Type]) -> Header:
     return replace(header, tensors=tensors)
 
 
-def with_layout(header: Header, layout: str, overrides: Mapping[str, str] | None = None) -> Header:
-    """`overrides` fixes the type of some roles, as llama-quantize's --tensor-type does."""
+def with_layout(
+    header: Header, layout: str, overrides: Mapping[str, str] | None = None, *, setting: str = "model.quant"
+) -> Header:
+    """`overrides` fixes the type of some roles, as llama-quantize's --tensor-type does. Errors name `setting`."""
     if layout not in LAYOUTS:
-        raise unknown("model.quant", layout, LAYOUTS)
+        raise unknown(setting, layout, LAYOUTS)
     matrices = [tensor for tensor in header.tensors.values() if is_matrix(tensor)]
     roles, fixed = {role_of(matrix) for matrix in matrices}, {}
     for role, name in (overrides or {}).items():
@@ -60,7 +62,7 @@ def with_layout(header: Header, layout: str, overrides: Mapping[str, str] | None
         # A matrix with a fixed type counts towards the total, but takes no turn.
         for turn, matrix in enumerate(matrix for matrix in members if role_of(matrix) not in fixed):
             types[matrix.name] = _sensitive_type(header, usual, group, turn, len(members))
-    return retype(header, lambda matrix: _fitting(matrix, fixed.get(role_of(matrix), types.get(matrix.name, usual))))
+    return retype(header, lambda m: _fitting(m, fixed.get(role_of(m), types.get(m.name, usual)), setting))
 
 
 def _sensitive_type(header: Header, usual: Type, group: tuple[str, ...], turn: int, count: int) -> Type:
@@ -75,8 +77,8 @@ def _sensitive_type(header: Header, usual: Type, group: tuple[str, ...], turn: i
     return usual
 
 
-def _fitting(matrix: Tensor, kind: Type) -> Type:
+def _fitting(matrix: Tensor, kind: Type, setting: str) -> Type:
     for candidate in (kind, SMALL_BLOCKS.get(kind, kind)):
         if matrix.shape[-1] % GGML_QUANT_SIZES[candidate][0] == 0:
             return candidate
-    raise LuceError(f"rows of {matrix.shape[-1]} in {matrix.name} do not fit {kind.name} blocks; set model.quant=F16")
+    raise LuceError(f"rows of {matrix.shape[-1]} in {matrix.name} do not fit {kind.name} blocks; set {setting}=F16")

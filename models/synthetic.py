@@ -12,7 +12,7 @@ from gguf import GGMLQuantizationType as Type
 from numpy.typing import NDArray
 
 from luce.errors import LuceError
-from luce.models.gguf_writing import Advance, write_gguf
+from luce.models.gguf_writing import Advance, Pieces, write_gguf
 from luce.models.header import Header
 from luce.models.ops import Tensor
 from luce.models.stand_in import SMALLEST_VOCAB, stand_in_metadata
@@ -55,8 +55,10 @@ def write_synthetic(header: Header, path: Path, seed: int = 0, advance: Advance 
         tokenizer = {}
     kept = {k: v for k, v in header.metadata.items() if k.startswith((f"{header.architecture}.", "tokenizer."))}
     metadata = {**kept, **tokenizer, "general.description": DESCRIPTION}
-    rng = np.random.default_rng(seed)
+    write_gguf(replace(header, metadata=metadata), Path(path), random_pieces(np.random.default_rng(seed)), advance)
 
+
+def random_pieces(rng: np.random.Generator) -> Pieces:
     @cache
     def pool(kind: Type, inputs: int) -> NDArray[np.uint8]:
         return random_weights(rng, kind, POOL_RUNS * RUN, inputs**-0.5).reshape(POOL_RUNS, -1)
@@ -72,7 +74,7 @@ def write_synthetic(header: Header, path: Path, seed: int = 0, advance: Advance 
         if rest := tensor.size - runs * RUN:
             yield random_weights(rng, tensor.type, rest, inputs**-0.5)
 
-    write_gguf(replace(header, metadata=metadata), Path(path), pieces, advance)
+    return pieces
 
 
 def is_synthetic(header: Header) -> bool:

@@ -2,6 +2,7 @@ name: qwen3.5-27b
 hub:
   repo: unsloth/Qwen3.5-27B-GGUF
   file: Qwen3.5-27B-{quant}.gguf
+draft: qwen3.5-27b-dflash
 quant: Q4_K_M
 quant_overrides:
   Q4_K_M: {attn_qkv: Q5_K, ssm_out: Q5_K, ssm_alpha: Q8_0, ssm_beta: Q8_0}

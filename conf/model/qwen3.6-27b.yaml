@@ -2,6 +2,7 @@ name: qwen3.6-27b
 hub:
   repo: unsloth/Qwen3.6-27B-GGUF
   file: Qwen3.6-27B-{quant}.gguf
+draft: qwen3.6-27b-dflash
 quant: Q4_K_M
 quant_overrides:
   Q4_K_M: {ssm_out: Q5_K, ssm_alpha: F32, ssm_beta: F32}

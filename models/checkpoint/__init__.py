@@ -1,5 +1,7 @@
 """Imports a transformers checkpoint (config.json, safetensors, tokenizer.json) as a GGUF file."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
@@ -15,18 +17,18 @@ from luce.models.shapes import float_header
 from luce.progress import bar
 
 
-def require_importable(layout: str) -> None:
+def require_importable(layout: str, group: str = "model") -> None:
     names = [kind.name for kind in UNIFORM]
     if layout not in names:
         raise LuceError(
-            f"a checkpoint cannot be imported as {layout!r}; set model.quant to one of {', '.join(names)}, "
+            f"a checkpoint cannot be imported as {layout!r}; set {group}.quant to one of {', '.join(names)}, "
             "or give a GGUF file"
         )
 
 
 def import_checkpoint(folder: Path, layout: str, path: Path) -> None:
     require_importable(layout)
-    try:
+    with reading(folder):
         shapes = shapes_of(read_config(folder))
         tensors = CheckpointTensors(folder, shapes)
         header = with_layout(float_header(shapes), layout)
@@ -34,6 +36,13 @@ def import_checkpoint(folder: Path, layout: str, path: Path) -> None:
         header = replace(header, metadata={**header.metadata, **vocabulary_metadata(folder, shapes.vocab)})
         with bar(f"Importing as {layout}", header.nbytes, unit="B") as advance:
             write_gguf(header, path, tensors.pieces, advance)
+
+
+@contextmanager
+def reading(folder: Path) -> Iterator[None]:
+    """Turns whatever a damaged or odd checkpoint raises into one line."""
+    try:
+        yield
     except (OSError, SafetensorError, ValueError, LookupError, TypeError, AttributeError, ArithmeticError) as error:
         cause = f"it lacks {error}" if isinstance(error, KeyError) else " ".join(str(error).split())
         raise LuceError(f"cannot read the checkpoint {str(folder)!r} ({cause}); download all of it again") from error

@@ -59,13 +59,19 @@ def weight_files(folder: Path) -> list[Path]:
     return sorted({folder / Path(name).name for name in read_json(folder / INDEX)["weight_map"].values()})
 
 
+def stored_tensors(folder: Path) -> dict[str, Any]:
+    """Each tensor as a slice, which reads nothing until it is indexed."""
+    stored: dict[str, Any] = {}
+    for path in weight_files(folder):
+        file: Any = safe_open(path, "numpy")
+        stored |= {WRAPPERS.sub("", name): file.get_slice(name) for name in file.keys()}  # noqa: SIM118
+    return stored
+
+
 class CheckpointTensors:
     def __init__(self, folder: Path, shapes: ShapesConfig) -> None:
         self._shapes = shapes
-        self._stored: dict[str, Any] = {}
-        for path in weight_files(folder):
-            file: Any = safe_open(path, "numpy")
-            self._stored |= {WRAPPERS.sub("", name): file.get_slice(name) for name in file.keys()}  # noqa: SIM118
+        self._stored = stored_tensors(folder)
 
     def check(self, header: Header) -> None:
         """That the checkpoint holds the header's tensors, and nothing else that matters."""

@@ -39,6 +39,8 @@ def inconsistent(cause: str) -> LuceError:
 class Parts:
     """Reads a header for a family, and remembers which tensors the family took."""
 
+    limits: Mapping[str, int] = LIMITS
+
     def __init__(self, header: Header) -> None:
         self.header = header
         self.taken: dict[str, Tensor] = {}
@@ -46,34 +48,37 @@ class Parts:
         # Trailing blocks predict further tokens (MTP); they are no part of the trunk.
         self.layers = self.blocks - self.count("nextn_predict_layers", default=0, least=0)
         if self.layers < 1:
-            raise inconsistent("all of its blocks are MTP blocks")
+            raise self.fault("all of its blocks are MTP blocks")
         self.width = self.count("embedding_length")
         self.eps = self.real("attention.layer_norm_rms_epsilon", least=1e-30, most=1.0)
         embedding = header.tensors.get("token_embd.weight")
         self.vocab = self.count("vocab_size", default=embedding.shape[0] if embedding else 1)
 
+    def fault(self, cause: str) -> LuceError:
+        return inconsistent(cause)
+
     def setting(self, key: str, default: Any = None, layer: int | None = None) -> Any:
         """A value of the architecture's metadata. Given a `layer`, it may be an array with an entry for each."""
         value = self.header.metadata.get(f"{self.header.architecture}.{key}", default)
         if value is None:
-            raise inconsistent(f"it lacks the key {self.header.architecture}.{key}")
+            raise self.fault(f"it lacks the key {self.header.architecture}.{key}")
         if layer is None or not isinstance(value, list):
             return value
         if len(value) not in (self.layers, self.blocks):
-            raise inconsistent(f"{key} has {len(value)} entries for {self.blocks} blocks")
+            raise self.fault(f"{key} has {len(value)} entries for {self.blocks} blocks")
         return value[layer]
 
     def count(self, key: str, *, default: int | None = None, layer: int | None = None, least: int = 1) -> int:
-        value = self.setting(key, default, layer)
-        if type(value) is not int or not least <= value <= LIMITS[key]:
-            raise inconsistent(f"{key} is {reprlib.repr(value)}, not a whole number from {least} to {LIMITS[key]}")
+        value, most = self.setting(key, default, layer), self.limits[key]
+        if type(value) is not int or not least <= value <= most:
+            raise self.fault(f"{key} is {reprlib.repr(value)}, not a whole number from {least} to {most}")
         return value
 
     def real(self, key: str, *, least: float, most: float, default: float | None = None) -> float:
         """Rounded to float32 as in a file, so that a config and its file give the same build."""
         value = self.setting(key, default)
         if type(value) not in (int, float) or not least <= value <= most:
-            raise inconsistent(f"{key} is {reprlib.repr(value)}, not a number from {least:g} to {most:g}")
+            raise self.fault(f"{key} is {reprlib.repr(value)}, not a number from {least:g} to {most:g}")
         return float(np.float32(value))
 
     def has(self, name: str) -> bool:
@@ -81,10 +86,10 @@ class Parts:
 
     def tensor(self, name: str, *shape: int) -> Tensor:
         if not self.has(name):
-            raise inconsistent(f"it lacks the tensor {name}")
+            raise self.fault(f"it lacks the tensor {name}")
         tensor = self.taken[name] = self.header.tensors[name]
         if tensor.shape != shape:
-            raise inconsistent(f"tensor {name} has shape {tensor.shape} where the metadata implies {shape}")
+            raise self.fault(f"tensor {name} has shape {tensor.shape} where the metadata implies {shape}")
         return tensor
 
     def weight(self, layer: int, role: str, *shape: int) -> Tensor:

@@ -1,0 +1,2 @@
+name: smollm2-135m-dflash
+packaged: smollm2-135m-dflash.gguf

@@ -1,0 +1,102 @@
+"""Imports a drafter's safetensors checkpoint, as z-lab, SpecForge or speculators save it, as a GGUF file.
+
+The import only translates. What it gives is then checked like any other file.
+"""
+
+import re
+import reprlib
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from gguf import GGMLQuantizationType as Type
+from numpy.typing import NDArray
+
+from luce.errors import LuceError
+from luce.models.checkpoint import reading, require_importable
+from luce.models.checkpoint.config import read_json
+from luce.models.checkpoint.tensors import NAMES, SLAB, stored_tensors
+from luce.models.gguf_file import ModelFile
+from luce.models.gguf_writing import write_gguf
+from luce.models.header import Header
+from luce.models.ops import Tensor
+from luce.models.store import stamps, stored
+from luce.optimizations.dflash.checkpoint_config import metadata_of
+from luce.optimizations.dflash.reading import unsupported
+from luce.optimizations.dflash.shapes import ARCHITECTURE, quantized
+from luce.optimizations.dflash.writing import NO_TOKENIZER, encoded
+from luce.progress import bar
+
+MASK_EMBEDDING = "mask_embedding.pt"
+GGUF_NAMES = {
+    **{name: f"{role}.weight" for role, name in NAMES.items() if not name.startswith("linear_attn")},
+    "post_attention_layernorm.weight": "ffn_norm.weight",
+    "fc.weight": "fc.weight",
+    "hidden_norm.weight": "enc.output_norm.weight",
+    "attention_conv.base_kernel": "attn_conv_base",
+    "attention_conv.kernel_projection.weight": "attn_conv_proj.weight",
+    "mlp_conv.base_kernel": "ffn_conv_base",
+    "mlp_conv.kernel_projection.weight": "ffn_conv_proj.weight",
+    "candidate_selector.hidden_projection.weight": "selector_hidden.weight",
+    "candidate_selector.predecessor_codebook": "selector_predecessor.weight",
+    "candidate_selector.successor_codebook": "selector_successor.weight",
+    "markov_head.markov_w1.weight": "markov_w1.weight",
+    "markov_head.markov_w2.weight": "markov_w2.weight",
+    "confidence_head.proj.weight": "conf_proj.weight",
+    "confidence_head.proj.bias": "conf_proj.bias",
+    "d2t": "d2t",
+}
+# The inverse of d2t, and cached RoPE tables.
+LEFT_OUT = re.compile(r"t2d|(.*\.)?rotary_emb\.inv_freq")
+
+
+def imported(folder: Path, layout: str) -> ModelFile:
+    inputs = stamps(folder)
+    require_importable(layout, "draft")
+    if (folder / MASK_EMBEDDING).exists():
+        raise unsupported(f"an embedding of its own for the mask token ({MASK_EMBEDDING})")
+    return stored(f"imported-drafter-{layout}", inputs, lambda path: import_drafter(folder, layout, path))
+
+
+def import_drafter(folder: Path, layout: str, path: Path) -> None:
+    with reading(folder):
+        config, found = read_json(folder / "config.json"), stored_tensors(folder)
+        if "fc.weight" not in found or "hidden_norm.weight" not in found:
+            raise LuceError("the checkpoint holds no drafter; use a DFlash, DFlash2 or DSpark one")
+        if config.get("quantization_config"):
+            raise LuceError("the checkpoint is already quantized; use its float original, or a GGUF file")
+        if not config.get("has_embed_tokens", True):  # what it holds under that name is then a placeholder
+            found.pop("embed_tokens.weight", None)
+        slices = {_gguf_name(name): values for name, values in found.items() if not LEFT_OUT.fullmatch(name)}
+        metadata = metadata_of(config, dspark="markov_w1.weight" in slices) | NO_TOKENIZER
+        tensors = {name: _tensor(name, values) for name, values in slices.items()}
+        header = quantized(Header(ARCHITECTURE, metadata, tensors), layout)
+        with bar(f"Importing the drafter as {layout}", header.nbytes, unit="B") as advance:
+            write_gguf(header, path, lambda tensor: _pieces(tensor, slices[tensor.name]), advance)
+
+
+def _gguf_name(name: str) -> str:
+    layer = re.match(r"layers\.(\d{1,3})\.", name)
+    if not (usual := GGUF_NAMES.get(name[layer.end() :] if layer else name)):
+        raise unsupported(f"the tensor {reprlib.repr(name)}")
+    return f"blk.{layer[1]}.{usual}" if layer else usual
+
+
+def _tensor(name: str, values: Any) -> Tensor:
+    tensor = Tensor(name, tuple(values.get_shape()), Type.F32)
+    if values.get_dtype() not in (("I32", "I64") if name == "d2t" else ("F32", "F16", "BF16")):
+        raise unsupported(f"{name} stored as {values.get_dtype()}")
+    if not 1 <= len(tensor.shape) <= 3 or not tensor.size:
+        raise ValueError(f"{name} has the shape {tensor.shape}")
+    return replace(tensor, type=Type.I64) if name == "d2t" else tensor
+
+
+def _pieces(tensor: Tensor, values: Any) -> Iterator[NDArray[Any]]:
+    if tensor.name == "d2t":  # a checkpoint has each token less its row
+        yield encoded(values[:] + np.arange(tensor.size), tensor)
+        return
+    rows, step = tensor.shape[0], max(SLAB * tensor.shape[0] // tensor.size, 1)
+    for start in range(0, rows, step):
+        yield encoded(values[start : min(start + step, rows)], tensor)

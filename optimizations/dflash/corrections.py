@@ -1,0 +1,131 @@
+"""Mends a drafter's metadata: by the `draft.*` settings, and where published files are known to be wrong or silent.
+
+None of these faults would raise an error. The drafter would only guess badly, so each finding is said aloud.
+"""
+
+import re
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+from luce.conf.draft_schema import DraftConfig
+from luce.conf.schema import Config
+from luce.errors import LuceError
+from luce.models.header import Header
+from luce.optimizations.dflash.dialects import LUCEBOX_ARCHITECTURES, is_list_of
+from luce.optimizations.dflash.shapes import MASK_TOKEN, MOST_LAYERS, TARGET_NAME, VERSION_KEY, sliding_pattern
+from luce.optimizations.dflash.target import Target
+
+Metadata = dict[str, Any]
+
+TAPS = "dflash.target_layers"
+ROPE_BASE = "dflash.rope.freq_base"
+BLOCK = "dflash.block_size"
+WINDOW = "dflash.attention.sliding_window"
+PATTERN = "dflash.attention.sliding_window_pattern"
+CAUSAL = "dflash.attention.causal"
+SHIFTED = "dflash.sample_from_anchor"
+
+USUAL_BLOCK = 16
+# The Qwen3.5-27B and Qwen3.6-27B drafters have these layers and this width. Only the second has a window.
+QWEN_27B = (5, 5120)
+QWEN_36_WINDOW = {WINDOW: 2048, PATTERN: [True, True, True, True, False]}
+
+
+def corrected(header: Header, config: Config, target: Target, label: str) -> tuple[Header, list[str]]:
+    """The header to read the drafter from, and what the user should hear of it. `label` is its file's name."""
+    draft, metadata = config.draft, dict(header.metadata)
+    findings = list(_other_target(metadata, config))
+    if VERSION_KEY not in metadata:
+        if draft.taps is None:
+            findings += _taps(metadata, header, target)
+        if draft.rope_base is None:
+            findings += _rope_base(metadata, target)
+        if draft.window is None:
+            findings += _window(metadata, header, label)
+        findings += _block(metadata, header, draft)
+    return replace(header, metadata=metadata | _overrides(draft, metadata)), findings
+
+
+def _overrides(draft: DraftConfig, metadata: Metadata) -> Metadata:
+    values: Metadata = {
+        TAPS: None if draft.taps is None else [tap + 1 for tap in draft.taps],
+        ROPE_BASE: draft.rope_base,
+        BLOCK: draft.block,
+        MASK_TOKEN: draft.mask_token,
+        WINDOW: draft.window,
+        CAUSAL: draft.causal,
+        SHIFTED: draft.shifted,
+    }
+    layers = metadata.get("dflash.block_count")
+    if draft.sliding is not None and layers in range(1, MOST_LAYERS + 1) and type(layers) is int:
+        if max(draft.sliding, default=0) >= layers:
+            raise LuceError(f"it has no layer {max(draft.sliding)}; give draft.sliding layers from 0 to {layers - 1}")
+        if draft.sliding and draft.window is None and not metadata.get(WINDOW):
+            raise LuceError("it has no window for draft.sliding to apply; set draft.window too")
+        values[PATTERN] = sliding_pattern(draft.sliding, layers)
+    return {key: value for key, value in values.items() if value is not None}
+
+
+def _other_target(metadata: Metadata, config: Config) -> Iterator[str]:
+    """A model of the same shapes, such as a fine-tune, may use a drafter, but accepts less of what it proposes."""
+    made_for = str(metadata.get(TARGET_NAME) or config.draft.shapes.target)[:80]
+    theirs, ours = (re.sub(r"[\W_]", "", name.lower()) for name in (made_for, config.model.name))
+    if theirs not in ours and ours not in theirs:
+        yield f"was made for {made_for!r}; unless {config.model.name!r} is that model, expect less speed from it"
+
+
+def _taps(metadata: Metadata, header: Header, target: Target) -> Iterator[str]:
+    # The count of taps is in the shape of `fc`: the key that should hold it has the target's depth in some files.
+    fuse = header.tensors.get("fc.weight")
+    count = fuse.shape[-1] // target.width if fuse else 0
+    if not 1 <= count <= target.layers:
+        return
+    usual, listed = target.usual_taps(count), metadata.get(TAPS)
+    setting = f"draft.taps={','.join(map(str, usual))}"
+    plain = not {"selector_hidden.weight", "markov_w1.weight"} & header.tensors.keys()
+    if not listed:
+        if not plain or len({*usual} & {*range(target.layers)}) < count:
+            raise LuceError("it does not list the model's layers that it reads; set draft.taps to its target_layer_ids")
+        metadata[TAPS] = [tap + 1 for tap in usual]
+        yield f"does not list the model's layers that it reads; using the usual ones, {setting}"
+    elif plain and is_list_of(int, listed) and count > 1:
+        # Either may be meant, so it is left as it is.
+        for offset, side in ((0, "before"), (2, "after")):
+            if listed == [tap + offset for tap in usual]:
+                yield f"reads the layers just {side} the usual ones, as a miscounted conversion would; try {setting}"
+
+
+def _rope_base(metadata: Metadata, target: Target) -> Iterator[str]:
+    if ROPE_BASE not in metadata and target.rope_base:
+        metadata[ROPE_BASE] = target.rope_base
+        yield f"names no RoPE base; using the model's, draft.rope_base={target.rope_base:g}"
+    elif _is_lucebox(metadata) and (metadata.get(ROPE_BASE), target.rope_base) == (1e6, 1e7):
+        metadata[ROPE_BASE] = target.rope_base
+        yield "has the RoPE base 1e6, which old converters wrote for 1e7; using 1e7 (draft.rope_base=1e6 keeps it)"
+
+
+def _window(metadata: Metadata, header: Header, label: str) -> Iterator[str]:
+    shapes = (metadata.get("dflash.block_count"), metadata.get("dflash.embedding_length"))
+    if WINDOW in metadata or not _is_lucebox(metadata) or shapes != QWEN_27B:
+        return
+    settings = "draft.window=2048 draft.sliding=0,1,2,3"
+    names = f"{label} {metadata.get('general.name')}"
+    if "3.6" in names and "markov_w1.weight" not in header.tensors:
+        metadata |= QWEN_36_WINDOW
+        yield f"lacks the sliding window of the Qwen3.6 drafter; using {settings}"
+    else:
+        yield f"has no sliding window; for Qwen3.5 that is right (draft.window=0), but Qwen3.6 needs {settings}"
+
+
+def _block(metadata: Metadata, header: Header, draft: DraftConfig) -> Iterator[str]:
+    if BLOCK not in metadata and draft.block is None:
+        metadata[BLOCK] = USUAL_BLOCK
+        yield f"names no block size; using draft.block={USUAL_BLOCK}"
+    if SHIFTED not in metadata and draft.shifted is None and "markov_w1.weight" in header.tensors:
+        metadata[SHIFTED] = True
+        yield "does not say which token a row proposes; using DSpark's usual draft.shifted=true"
+
+
+def _is_lucebox(metadata: Metadata) -> bool:
+    return metadata.get("general.architecture") in LUCEBOX_ARCHITECTURES

@@ -1,0 +1,54 @@
+"""Translates Lucebox's GGUF files into llama.cpp's convention, which is the one that luce reads."""
+
+import re
+import reprlib
+from dataclasses import replace
+from typing import Any
+
+from luce.errors import LuceError
+from luce.models.header import Header
+from luce.optimizations.dflash.shapes import ARCHITECTURE, MASK_TOKEN, TARGET_LAYERS
+
+LUCEBOX_ARCHITECTURES = ("qwen35-dflash-draft", "dflash-draft")
+TENSORS = {
+    r"dflash[._]fc\.weight": "fc.weight",
+    r"dflash[._]hidden_norm\.weight": "enc.output_norm.weight",
+    r"(blk\.\d+)\.post_attention_norm\.weight": r"\1.ffn_norm.weight",
+    r"(blk\.\d+\.\w+_conv)\.(base|proj\.weight)": r"\1_\2",
+    r"dflash\.selector\.hproj\.weight": "selector_hidden.weight",
+    r"dflash\.selector\.pred_cb": "selector_predecessor.weight",
+    r"dflash\.selector\.succ_cb": "selector_successor.weight",
+    r"dflash\.dspark\.markov\.(w1|w2)": r"markov_\1.weight",
+    r"dflash\.dspark\.confidence\.(weight|bias)": r"conf_proj.\1",
+}
+
+
+def translated(header: Header) -> tuple[Header, dict[str, str]]:
+    """The header as llama.cpp would have it, and the name in the file of each of its tensors."""
+    if header.architecture == ARCHITECTURE:
+        return header, {name: name for name in header.tensors}
+    if header.architecture not in LUCEBOX_ARCHITECTURES:
+        kind = reprlib.repr(header.architecture)
+        raise LuceError(f"its architecture is {kind}; use a DFlash, DFlash2 or DSpark drafter with Qwen3's layers")
+    stored: dict[str, str] = {}
+    for name in header.tensors:
+        usual = next((re.sub(old, new, name) for old, new in TENSORS.items() if re.fullmatch(old, name)), name)
+        # Where the usual name is taken, this is some other tensor, which nothing will consume.
+        stored[name if usual in header.tensors or usual in stored else usual] = name
+    tensors = {usual: replace(header.tensors[name], name=usual) for usual, name in stored.items()}
+    return Header(ARCHITECTURE, _metadata(header), tensors), stored
+
+
+def _metadata(header: Header) -> dict[str, Any]:
+    prefix = re.compile(rf"^{header.architecture}\.(dflash\.)?(dflash2\.)?")
+    metadata = {prefix.sub(f"{ARCHITECTURE}.", key): value for key, value in header.metadata.items()}
+    for old, new in (("dflash.mask_token_id", MASK_TOKEN), ("dflash.target.block_count", TARGET_LAYERS)):
+        if old in metadata:
+            metadata[new] = metadata.pop(old)
+    if (taps := metadata.pop("dflash.target_layer_ids", None)) is not None:
+        metadata["dflash.target_layers"] = [tap + 1 for tap in taps] if is_list_of(int, taps) else taps
+    return metadata
+
+
+def is_list_of(kind: type, value: object) -> bool:
+    return isinstance(value, list) and all(type(item) is kind for item in value)

@@ -1,0 +1,252 @@
+"""From a header in llama.cpp's convention to a Drafter. Refuses one that luce would not compute faithfully."""
+
+import reprlib
+from dataclasses import replace
+
+from gguf import GGMLQuantizationType as Type
+
+from luce.errors import LuceError
+from luce.models.families import NEUTRAL_SETTINGS
+from luce.models.families.parts import LIMITS, Parts
+from luce.models.header import Header
+from luce.models.ops import Tensor
+from luce.optimizations.dflash.dialects import is_list_of
+from luce.optimizations.dflash.drafter import PREFIX, Confidence, Convolution, Drafter, Layer, Markov, Selector
+from luce.optimizations.dflash.shapes import FORMAT_VERSION, MASK_TOKEN, MOST_LAYERS, TARGET_LAYERS, VERSION_KEY
+from luce.optimizations.dflash.target import Target
+
+MOST_TAPS = 32
+MOST_RANK = 1024
+DRAFT_LIMITS = LIMITS | {
+    "block_count": MOST_LAYERS,
+    "nextn_predict_layers": 0,
+    "block_size": 32,
+    "attention.sliding_window": 2**30,
+    "conv_kernel_size": 8,
+    "conv_group_size": 2**16,
+    "selector_rank": MOST_RANK,
+    "selector_top_k": 16,
+}
+NEUTRAL = {
+    **{key: values for key, values in NEUTRAL_SETTINGS.items() if key != "attention.causal"},
+    "embedding_scale": (0, 1),
+    "logit_scale": (0, 1),
+    "attention.value_scale": (0, 1),
+    "final_logit_softcapping": (0,),
+    "attn_logit_softcapping": (0,),
+    "hidden_activation": ("silu",),
+    "hyper_connection.count": (0,),
+    "attention.kv_lora_rank": (0,),
+}
+FLOAT_TYPES = (Type.F32, Type.F16, Type.BF16)
+
+
+def unsupported(feature: str) -> LuceError:
+    return LuceError(f"it has {feature}, which luce does not apply, so it would draft badly; use another drafter")
+
+
+class DraftParts(Parts):
+    """Hands out tensors under the names that they have beside the target's."""
+
+    limits = DRAFT_LIMITS
+
+    def fault(self, cause: str) -> LuceError:
+        return LuceError(f"{cause}; download or convert it again")
+
+    def tensor(self, name: str, *shape: int) -> Tensor:
+        tensor = super().tensor(name, *shape)
+        if len(shape) != 2 and name != "d2t" and tensor.type not in FLOAT_TYPES:
+            raise self.fault(f"tensor {name} is {tensor.type.name}, where floats belong")
+        return replace(tensor, name=PREFIX + name)
+
+    def optional(self, name: str, *shape: int) -> Tensor | None:
+        return self.tensor(name, *shape) if self.has(name) else None
+
+    def flag(self, key: str, *, default: bool) -> bool:
+        if (value := self.setting(key, default)) not in (False, True):
+            raise self.fault(f"{key} is {reprlib.repr(value)}, not true or false")
+        return bool(value)
+
+
+def read_drafter(header: Header, target: Target) -> tuple[Drafter, dict[str, Tensor]]:
+    """The drafter, and its tensors by name."""
+    parts = DraftParts(header)
+    for key, neutral in NEUTRAL.items():
+        if (value := parts.setting(key, neutral[0])) not in neutral:
+            raise unsupported(f"{key} = {reprlib.repr(value)}")
+    heads, head_dim = parts.count("attention.head_count"), parts.count("attention.key_length")
+    kv_heads = parts.count("attention.head_count_kv", default=heads)
+    _require_plain_heads(parts, heads, kv_heads, head_dim)
+    taps, width, rows = _taps(parts, target), parts.width, _output_rows(parts, target)
+    drafter = Drafter(
+        taps=taps,
+        fuse=parts.tensor("fc.weight", width, len(taps) * width),
+        fused_norm=parts.tensor("enc.output_norm.weight", width),
+        layers=tuple(_layer(parts, layer, heads, kv_heads, head_dim) for layer in range(parts.layers)),
+        output_norm=parts.tensor("output_norm.weight", width),
+        heads=heads,
+        kv_heads=kv_heads,
+        head_dim=head_dim,
+        rope_base=parts.real("rope.freq_base", least=1.0, most=1e12),
+        eps=parts.eps,
+        block=parts.count("block_size", least=2),
+        mask_token=_mask_token(header, target),
+        shifted=parts.flag("sample_from_anchor", default=False),
+        embedding=parts.optional("token_embd.weight", target.vocab, width),
+        output=(parts.tensor if parts.has("d2t") else parts.optional)("output.weight", rows, width),
+        target_tokens=replace(parts.tensor("d2t", rows), type=Type.F32) if parts.has("d2t") else None,
+        selector=_selector(parts, target) if parts.has("selector_hidden.weight") else None,
+        markov=_markov(parts, target, rows) if parts.has("markov_w1.weight") else None,
+    )
+    if drafter.selector and drafter.markov:
+        raise unsupported("a selector together with a Markov head")
+    if drafter.selector and drafter.selector.top_k > rows:
+        raise parts.fault(f"its selector takes the best {drafter.selector.top_k} of only {rows} tokens")
+    for name in header.tensors:
+        if name not in parts.taken:
+            raise unsupported(f"the tensor {reprlib.repr(name)}")
+    return drafter, {tensor.name: tensor for tensor in tensors_in(drafter)}
+
+
+def require_made_for(header: Header, target: Target) -> None:
+    """What can be told of a drafter before any of it is mended."""
+    version = header.metadata.get(VERSION_KEY, FORMAT_VERSION)
+    if version != FORMAT_VERSION:
+        raise LuceError(f"its format is {reprlib.repr(version)}, and this luce reads {FORMAT_VERSION}; upgrade luce")
+    tokens = header.metadata.get("tokenizer.ggml.tokens")
+    listed = len(tokens) if isinstance(tokens, list) else None
+    for what, theirs, ours in (
+        ("a width of {}", header.metadata.get("dflash.embedding_length"), target.width),
+        ("{} tokens", header.metadata.get("dflash.vocab_size", listed), target.vocab),
+        ("{} layers", header.metadata.get(TARGET_LAYERS), target.layers),
+    ):
+        if theirs and theirs != ours:
+            raise _other_model(f"one with {what.format(reprlib.repr(theirs))}, and this has {what.format(ours)}")
+
+
+def tensors_in(part: object) -> list[Tensor]:
+    """Those of a Drafter, or of any part of one."""
+    if isinstance(part, Tensor):
+        return [part]
+    members = part if isinstance(part, tuple) else getattr(part, "__dict__", {}).values()
+    return [tensor for member in members for tensor in tensors_in(member)]
+
+
+def _other_model(which: str) -> LuceError:
+    return LuceError(f"it was made for another model: {which}; use this model's drafter, or draft=lookup")
+
+
+def _require_plain_heads(parts: DraftParts, heads: int, kv_heads: int, head_dim: int) -> None:
+    if heads % kv_heads or head_dim % 2:
+        raise parts.fault(f"it cannot have {heads} query heads and {kv_heads} key heads of {head_dim} values")
+    for key in ("attention.value_length", "rope.dimension_count"):
+        if parts.count(key, default=head_dim) != head_dim:
+            raise unsupported(f"{key} = {parts.setting(key)} in heads of {head_dim}")
+    # One section is plain RoPE, on the position in time.
+    if parts.setting("rope.dimension_sections", [0] * 4) not in ([0] * 4, [head_dim // 2, 0, 0, 0]):
+        raise unsupported("RoPE in several sections")
+    if parts.setting("attention.rope_pattern", True) not in (True, [True] * parts.layers):
+        raise unsupported("layers without RoPE")
+
+
+def _taps(parts: DraftParts, target: Target) -> tuple[int, ...]:
+    listed = parts.setting("target_layers", [])
+    remedy = "set draft.taps to its target_layer_ids"
+    if not is_list_of(int, listed) or not 1 <= len(listed) <= MOST_TAPS or len(set(listed)) < len(listed):
+        raise LuceError(f"it does not list 1 to {MOST_TAPS} different layers of the model to read; {remedy}")
+    taps = tuple(layer - 1 for layer in listed)
+    if min(taps) < 0:
+        raise LuceError(f"it reads layer {min(taps)}, so its list of layers is miscounted; {remedy}")
+    if max(taps) >= target.layers:
+        raise _other_model(f"it reads layer {max(taps)}, and this has layers 0 to {target.layers - 1}")
+    fuse = parts.header.tensors.get("fc.weight")
+    if fuse and fuse.shape[-1] != len(taps) * parts.width:
+        raise LuceError(f"it fuses {fuse.shape[-1] / parts.width:g} layers, and {len(taps)} are listed; {remedy}")
+    return taps
+
+
+def _mask_token(header: Header, target: Target) -> int:
+    token = header.metadata.get(MASK_TOKEN)
+    if type(token) is not int or token < 0:
+        raise LuceError("it names no mask token; set draft.mask_token to its mask_token_id")
+    if token >= target.vocab:
+        raise _other_model(f"its mask token is {token}, and this has {target.vocab} tokens")
+    return token
+
+
+def _output_rows(parts: DraftParts, target: Target) -> int:
+    tokens = parts.header.tensors.get("d2t")
+    if tokens and (tokens.type not in (Type.I32, Type.I64) or tokens.size > target.vocab):
+        raise parts.fault("its tensor d2t is no list of the model's tokens")
+    return tokens.size if tokens else target.vocab
+
+
+def _layer(parts: DraftParts, layer: int, heads: int, kv_heads: int, head_dim: int) -> Layer:
+    width, ffn = parts.width, parts.count("feed_forward_length", layer=layer)
+    window = parts.count("attention.sliding_window", default=0, least=0)
+    slides = parts.setting("attention.sliding_window_pattern", True, layer) if window else False
+    if slides not in (False, True):
+        raise LuceError("its pattern of sliding layers is no list of flags; set draft.sliding to those layers")
+    if parts.count("conv_kernel_size", default=0, least=0) and not parts.has(f"blk.{layer}.attn_conv_base"):
+        raise parts.fault(f"it lacks the convolution of layer {layer} that its metadata describes")
+    return Layer(
+        attention_norm=parts.weight(layer, "attn_norm", width),
+        q=parts.weight(layer, "attn_q", heads * head_dim, width),
+        k=parts.weight(layer, "attn_k", kv_heads * head_dim, width),
+        v=parts.weight(layer, "attn_v", kv_heads * head_dim, width),
+        q_norm=parts.weight(layer, "attn_q_norm", head_dim),
+        k_norm=parts.weight(layer, "attn_k_norm", head_dim),
+        attention_output=parts.weight(layer, "attn_output", width, heads * head_dim),
+        ffn_norm=parts.weight(layer, "ffn_norm", width),
+        gate=parts.weight(layer, "ffn_gate", ffn, width),
+        up=parts.weight(layer, "ffn_up", ffn, width),
+        down=parts.weight(layer, "ffn_down", width, ffn),
+        window=window if slides else None,
+        causal=parts.flag("attention.causal", default=bool(slides)),
+        attention_convolution=_convolution(parts, layer, "attn"),
+        ffn_convolution=_convolution(parts, layer, "ffn"),
+    )
+
+
+def _convolution(parts: DraftParts, layer: int, sublayer: str) -> Convolution | None:
+    if not parts.has(f"blk.{layer}.attn_conv_base"):
+        return None
+    taps, group, width = parts.count("conv_kernel_size"), parts.count("conv_group_size"), parts.width
+    if width % group:
+        raise parts.fault(f"a width of {width} does not divide into groups of {group}")
+    base = parts.tensor(f"blk.{layer}.{sublayer}_conv_base", 2, taps, width)
+    return Convolution(
+        base, parts.weight(layer, f"{sublayer}_conv_proj", 2 * taps * width // group, width), taps, group
+    )
+
+
+def _selector(parts: DraftParts, target: Target) -> Selector:
+    rank = parts.count("selector_rank")
+    return Selector(
+        hidden=parts.tensor("selector_hidden.weight", rank, parts.width),
+        predecessors=parts.tensor("selector_predecessor.weight", target.vocab, rank),
+        successors=parts.tensor("selector_successor.weight", target.vocab, rank),
+        top_k=parts.count("selector_top_k"),
+    )
+
+
+def _markov(parts: DraftParts, target: Target, rows: int) -> Markov:
+    if (rank := parts.header.tensors["markov_w1.weight"].shape[-1]) > MOST_RANK:
+        raise parts.fault(f"its Markov head has the rank {rank}, above {MOST_RANK}")
+    if (kind := parts.setting("dspark.markov_type", "vanilla")) != "vanilla":
+        raise unsupported(f"a Markov head of the type {reprlib.repr(kind)}")
+    previous = parts.tensor("markov_w1.weight", target.vocab, rank)
+    return Markov(previous, parts.tensor("markov_w2.weight", rows, rank), _confidence(parts, rank))
+
+
+def _confidence(parts: DraftParts, rank: int) -> Confidence | None:
+    """The file has one row for both inputs. It may leave out the previous token's share, and the bias."""
+    if not (whole := parts.header.tensors.get("conf_proj.weight")):
+        return None
+    inputs = parts.width if whole.size == parts.width else parts.width + rank
+    parts.tensor(whole.name, *(1, inputs)[-len(whole.shape) :])  # llama-quantize drops the dimension of 1
+    if whole.type not in (*FLOAT_TYPES, Type.Q8_0):
+        raise parts.fault(f"tensor {whole.name} is {whole.type.name}, where floats belong")
+    parts.optional("conf_proj.bias", 1)
+    shapes = {"of_hidden": (1, parts.width), "of_previous": (1, rank), "bias": (1,)}
+    return Confidence(**{part: Tensor(f"{PREFIX}conf_proj.{part}", shape, Type.F32) for part, shape in shapes.items()})

@@ -1,0 +1,123 @@
+"""The header that a drafter of given shapes has in llama.cpp's convention."""
+
+from dataclasses import replace
+from typing import Any
+
+from gguf import GGMLQuantizationType as Type
+
+from luce.conf.draft_schema import DraftShapes
+from luce.errors import LuceError
+from luce.models.header import Header
+from luce.models.layouts import with_layout
+from luce.models.ops import Tensor
+
+ARCHITECTURE = "dflash"
+MOST_LAYERS = 32
+MASK_TOKEN = "tokenizer.ggml.mask_token_id"
+TARGET_NAME = "luce.target.name"
+TARGET_LAYERS = "luce.target.block_count"
+# Only the drafters that luce makes have this key. Raise the version when a reader of the old one would go wrong.
+VERSION_KEY = "luce.drafter.version"
+FORMAT_VERSION = 1
+
+
+def float_header(shapes: DraftShapes) -> Header:
+    """Every tensor is F32, but for `d2t`, which lists tokens."""
+    if not 1 <= shapes.layers <= MOST_LAYERS:
+        raise LuceError(f"a drafter cannot have {shapes.layers} layers; use one with 1 to {MOST_LAYERS}")
+    metadata = {f"{ARCHITECTURE}.{key}": value for key, value in _settings(shapes).items()}
+    metadata |= {MASK_TOKEN: shapes.mask_token, TARGET_NAME: shapes.target, TARGET_LAYERS: shapes.target_layers}
+    table = _tensor_shapes(shapes).items()
+    tensors = {name: Tensor(name, shape, Type.I64 if name == "d2t" else Type.F32) for name, shape in table}
+    return Header(ARCHITECTURE, {key: value for key, value in metadata.items() if value not in (None, "")}, tensors)
+
+
+def own_header(shapes: DraftShapes) -> Header:
+    """`float_header`, marked as luce's own: what it says is then taken at its word."""
+    header = float_header(shapes)
+    return replace(header, metadata={**header.metadata, VERSION_KEY: FORMAT_VERSION})
+
+
+def quantized(header: Header, layout: str, overrides: dict[str, str] | None = None) -> Header:
+    """`layout` is one of llama.cpp's; `overrides` gives the types of roles such as `ffn_down`."""
+    floats = {"conf_proj": "F32"} if "conf_proj.weight" in header.tensors else {}
+    return with_layout(header, layout.upper(), floats | (overrides or {}), setting="draft.quant")
+
+
+def sliding_pattern(sliding: list[int] | None, layers: int) -> list[bool]:
+    return [sliding is None or layer in sliding for layer in range(layers)]
+
+
+def _settings(shapes: DraftShapes) -> dict[str, Any]:
+    settings: dict[str, Any] = {
+        "block_count": shapes.layers,
+        "context_length": shapes.context,
+        "embedding_length": shapes.width,
+        "feed_forward_length": shapes.ffn,
+        "vocab_size": shapes.vocab,
+        "attention.head_count": shapes.heads,
+        "attention.head_count_kv": shapes.kv_heads,
+        "attention.key_length": shapes.head_dim,
+        "attention.value_length": shapes.head_dim,
+        "attention.layer_norm_rms_epsilon": float(shapes.eps),
+        "attention.causal": shapes.causal,
+        "rope.freq_base": float(shapes.rope_base),
+        "block_size": shapes.block,
+        "target_layers": [tap + 1 for tap in shapes.taps],  # llama.cpp names the layer that a tap feeds
+        "sample_from_anchor": shapes.shifted,
+    }
+    if shapes.window:
+        settings["attention.sliding_window"] = shapes.window
+        settings["attention.sliding_window_pattern"] = sliding_pattern(shapes.sliding, shapes.layers)
+    if shapes.conv_taps:
+        settings |= {"conv_kernel_size": shapes.conv_taps, "conv_group_size": shapes.conv_group}
+    if shapes.selector_rank:
+        settings |= {"selector_rank": shapes.selector_rank, "selector_top_k": shapes.selector_top_k}
+    if shapes.markov_rank:
+        settings["has_confidence_head"] = shapes.confidence
+    return settings
+
+
+def _tensor_shapes(shapes: DraftShapes) -> dict[str, tuple[int, ...]]:
+    width, vocab, rows = shapes.width, shapes.vocab, shapes.output_rows or shapes.vocab
+    table: dict[str, tuple[int, ...]] = {
+        "fc.weight": (width, len(shapes.taps) * width),
+        "enc.output_norm.weight": (width,),
+        **{f"blk.{n}.{name}": shape for n in range(shapes.layers) for name, shape in _layer_shapes(shapes).items()},
+        "output_norm.weight": (width,),
+    }
+    if shapes.own_embedding:
+        table["token_embd.weight"] = (vocab, width)
+    if shapes.output_rows:
+        table["output.weight"] = (rows, width)
+    if rows != vocab:
+        table["d2t"] = (rows,)
+    if rank := shapes.selector_rank:
+        table["selector_hidden.weight"] = (rank, width)
+        table["selector_predecessor.weight"] = table["selector_successor.weight"] = (vocab, rank)
+    if rank := shapes.markov_rank:
+        table |= {"markov_w1.weight": (vocab, rank), "markov_w2.weight": (rows, rank)}
+        if shapes.confidence:
+            table |= {"conf_proj.weight": (1, width + rank), "conf_proj.bias": (1,)}
+    return table
+
+
+def _layer_shapes(shapes: DraftShapes) -> dict[str, tuple[int, ...]]:
+    width, queries, keys = shapes.width, shapes.heads * shapes.head_dim, shapes.kv_heads * shapes.head_dim
+    table: dict[str, tuple[int, ...]] = {
+        "attn_norm.weight": (width,),
+        "attn_q.weight": (queries, width),
+        "attn_k.weight": (keys, width),
+        "attn_v.weight": (keys, width),
+        "attn_q_norm.weight": (shapes.head_dim,),
+        "attn_k_norm.weight": (shapes.head_dim,),
+        "attn_output.weight": (width, queries),
+        "ffn_norm.weight": (width,),
+        "ffn_gate.weight": (shapes.ffn, width),
+        "ffn_up.weight": (shapes.ffn, width),
+        "ffn_down.weight": (width, shapes.ffn),
+    }
+    for sublayer in ("attn", "ffn") if shapes.conv_taps else ():
+        table[f"{sublayer}_conv_base"] = (2, shapes.conv_taps, width)
+        table[f"{sublayer}_conv_proj.weight"] = (2 * shapes.conv_taps * (width // max(shapes.conv_group, 1)), width)
+    return table

@@ -1,0 +1,90 @@
+"""From a config to its drafter, downloading, importing or synthesising as needed.
+
+A cached build passes through here, so what only a download or an import needs is imported where it is used.
+"""
+
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from luce.conf.draft_schema import DraftConfig
+from luce.conf.schema import Config
+from luce.errors import LuceError
+from luce.models.gguf_file import ModelFile
+from luce.models.header import Header
+from luce.models.ops import Network
+from luce.optimizations.dflash.drafter import Drafter
+from luce.optimizations.dflash.shapes import own_header, quantized
+from luce.optimizations.dflash.weights import DrafterWeights, blaming, described
+from luce.progress import bar
+
+if TYPE_CHECKING:
+    from luce.models.hub import Role
+
+PACKAGED = Path(__file__).with_name("drafters")
+
+
+def drafter_for(config: Config, target: Network) -> Drafter:
+    """From the drafter's file if that is at hand, else from its config. A bare hub id has only the file to go by."""
+    with blaming(config):
+        if _is_configured(config.draft) and (config.model.synthetic or not _is_cached(config.draft)):
+            return described(_configured_header(config.draft), config, target)[0]
+    return fetch_drafter(config, target).drafter
+
+
+def fetch_drafter(config: Config, target: Network) -> DrafterWeights:
+    """Uses the network only for what is not on this machine yet."""
+    with blaming(config):
+        if not _is_configured(config.draft):
+            return DrafterWeights(_real(config.draft), config, target)
+        header = _configured_header(config.draft)
+        if config.model.synthetic or not _is_cached(config.draft):
+            described(header, config, target)  # refuse another model's drafter before gigabytes of it are stored
+        return DrafterWeights(_synthetic(header) if config.model.synthetic else _real(config.draft), config, target)
+
+
+def _is_configured(draft: DraftConfig) -> bool:
+    return bool(draft.shapes.layers) and not (draft.source or draft.packaged)
+
+
+def _configured_header(draft: DraftConfig) -> Header:
+    return quantized(own_header(draft.shapes), draft.quant)
+
+
+def _role() -> "Role":
+    from luce.models.hub import Role
+    from luce.optimizations.dflash.checkpoint import MASK_EMBEDDING
+
+    return Role("draft", optional=(MASK_EMBEDDING,))
+
+
+def _is_cached(draft: DraftConfig) -> bool:
+    from luce.models.places import at_hand
+
+    return bool(draft.hub.repo and at_hand(draft, _role()))
+
+
+def _real(draft: DraftConfig) -> ModelFile:
+    if draft.source and os.path.isfile(draft.source):  # noqa: PTH113 (never raises)
+        return ModelFile(draft.source)
+    if draft.packaged and not draft.source:
+        if not (PACKAGED / draft.packaged).is_file():
+            raise LuceError(f"this installation lacks the file {draft.packaged}; install luce again")
+        return ModelFile(PACKAGED / draft.packaged)
+
+    from luce.models.places import obtain
+    from luce.optimizations.dflash.checkpoint import imported
+
+    place, layout = obtain(draft, _role())
+    return imported(place, layout) if os.path.isdir(place) else ModelFile(place)  # noqa: PTH112 (never raises)
+
+
+def _synthetic(header: Header) -> ModelFile:
+    from luce.models.store import stored
+    from luce.optimizations.dflash.writing import write_random
+
+    def write(path: Path) -> None:
+        with bar("Writing a random drafter", header.nbytes, unit="B") as advance:
+            write_random(path, header, advance=advance)
+
+    return stored("synthetic-drafter", (header.metadata, header.tensors), write)
