@@ -13,7 +13,14 @@ from luce.conf.schema import Config
 from luce.errors import LuceError
 from luce.models.header import Header
 from luce.optimizations.dflash.dialects import LUCEBOX_ARCHITECTURES, is_list_of
-from luce.optimizations.dflash.shapes import MASK_TOKEN, MOST_LAYERS, TARGET_NAME, VERSION_KEY, sliding_pattern
+from luce.optimizations.dflash.shapes import (
+    MASK_TOKEN,
+    MOST_LAYERS,
+    TARGET_NAME,
+    VERSION_KEY,
+    float_header,
+    sliding_pattern,
+)
 from luce.optimizations.dflash.target import Target
 
 Metadata = dict[str, Any]
@@ -37,6 +44,7 @@ def corrected(header: Header, config: Config, target: Target, label: str) -> tup
     draft, metadata = config.draft, dict(header.metadata)
     findings = list(_other_target(metadata, config))
     if VERSION_KEY not in metadata:
+        metadata = _from_config(draft, metadata) | metadata
         if draft.taps is None:
             findings += _taps(metadata, header, target)
         if draft.rope_base is None:
@@ -45,6 +53,14 @@ def corrected(header: Header, config: Config, target: Target, label: str) -> tup
             findings += _window(metadata, header, label)
         findings += _block(metadata, header, draft)
     return replace(header, metadata=metadata | _overrides(draft, metadata)), findings
+
+
+def _from_config(draft: DraftConfig, metadata: Metadata) -> Metadata:
+    """What a published drafter's config knows, and its older files leave out."""
+    if draft.source or not draft.shapes.layers or draft.shapes.layers != metadata.get("dflash.block_count"):
+        return {}
+    known = float_header(draft.shapes).metadata
+    return {key: known[key] for key in (TAPS, *(() if WINDOW in metadata else (WINDOW, PATTERN))) if key in known}
 
 
 def _overrides(draft: DraftConfig, metadata: Metadata) -> Metadata:
@@ -123,8 +139,10 @@ def _block(metadata: Metadata, header: Header, draft: DraftConfig) -> Iterator[s
         metadata[BLOCK] = USUAL_BLOCK
         yield f"names no block size; using draft.block={USUAL_BLOCK}"
     if SHIFTED not in metadata and draft.shifted is None and "markov_w1.weight" in header.tensors:
-        metadata[SHIFTED] = True
-        yield "does not say which token a row proposes; using DSpark's usual draft.shifted=true"
+        # llama.cpp's files say so unless it is true. Lucebox's never say, and it runs them unshifted.
+        metadata[SHIFTED] = not _is_lucebox(metadata)
+        if _is_lucebox(metadata):
+            yield "does not say which token a row proposes; using draft.shifted=false, though many DSpark need true"
 
 
 def _is_lucebox(metadata: Metadata) -> bool:

@@ -12,8 +12,8 @@ from luce.models.header import Header
 from luce.models.ops import Tensor
 from luce.optimizations.dflash.dialects import is_list_of
 from luce.optimizations.dflash.drafter import PREFIX, Confidence, Convolution, Drafter, Layer, Markov, Selector
-from luce.optimizations.dflash.shapes import FORMAT_VERSION, MASK_TOKEN, MOST_LAYERS, TARGET_LAYERS, VERSION_KEY
-from luce.optimizations.dflash.target import Target
+from luce.optimizations.dflash.shapes import MASK_TOKEN, MOST_LAYERS
+from luce.optimizations.dflash.target import Target, other_model
 
 MOST_TAPS = 32
 MOST_RANK = 1024
@@ -108,32 +108,12 @@ def read_drafter(header: Header, target: Target) -> tuple[Drafter, dict[str, Ten
     return drafter, {tensor.name: tensor for tensor in tensors_in(drafter)}
 
 
-def require_made_for(header: Header, target: Target) -> None:
-    """What can be told of a drafter before any of it is mended."""
-    version = header.metadata.get(VERSION_KEY, FORMAT_VERSION)
-    if version != FORMAT_VERSION:
-        raise LuceError(f"its format is {reprlib.repr(version)}, and this luce reads {FORMAT_VERSION}; upgrade luce")
-    tokens = header.metadata.get("tokenizer.ggml.tokens")
-    listed = len(tokens) if isinstance(tokens, list) else None
-    for what, theirs, ours in (
-        ("a width of {}", header.metadata.get("dflash.embedding_length"), target.width),
-        ("{} tokens", header.metadata.get("dflash.vocab_size", listed), target.vocab),
-        ("{} layers", header.metadata.get(TARGET_LAYERS), target.layers),
-    ):
-        if theirs and theirs != ours:
-            raise _other_model(f"one with {what.format(reprlib.repr(theirs))}, and this has {what.format(ours)}")
-
-
 def tensors_in(part: object) -> list[Tensor]:
     """Those of a Drafter, or of any part of one."""
     if isinstance(part, Tensor):
         return [part]
     members = part if isinstance(part, tuple) else getattr(part, "__dict__", {}).values()
     return [tensor for member in members for tensor in tensors_in(member)]
-
-
-def _other_model(which: str) -> LuceError:
-    return LuceError(f"it was made for another model: {which}; use this model's drafter, or draft=lookup")
 
 
 def _require_plain_heads(parts: DraftParts, heads: int, kv_heads: int, head_dim: int) -> None:
@@ -158,7 +138,7 @@ def _taps(parts: DraftParts, target: Target) -> tuple[int, ...]:
     if min(taps) < 0:
         raise LuceError(f"it reads layer {min(taps)}, so its list of layers is miscounted; {remedy}")
     if max(taps) >= target.layers:
-        raise _other_model(f"it reads layer {max(taps)}, and this has layers 0 to {target.layers - 1}")
+        raise other_model(f"it reads layer {max(taps)}, and this has layers 0 to {target.layers - 1}")
     fuse = parts.header.tensors.get("fc.weight")
     if fuse and fuse.shape[-1] != len(taps) * parts.width:
         raise LuceError(f"it fuses {fuse.shape[-1] / parts.width:g} layers, and {len(taps)} are listed; {remedy}")
@@ -170,7 +150,7 @@ def _mask_token(header: Header, target: Target) -> int:
     if type(token) is not int or token < 0:
         raise LuceError("it names no mask token; set draft.mask_token to its mask_token_id")
     if token >= target.vocab:
-        raise _other_model(f"its mask token is {token}, and this has {target.vocab} tokens")
+        raise other_model(f"its mask token is {token}, and this has {target.vocab} tokens")
     return token
 
 
@@ -215,9 +195,8 @@ def _convolution(parts: DraftParts, layer: int, sublayer: str) -> Convolution | 
     if width % group:
         raise parts.fault(f"a width of {width} does not divide into groups of {group}")
     base = parts.tensor(f"blk.{layer}.{sublayer}_conv_base", 2, taps, width)
-    return Convolution(
-        base, parts.weight(layer, f"{sublayer}_conv_proj", 2 * taps * width // group, width), taps, group
-    )
+    projection = parts.weight(layer, f"{sublayer}_conv_proj", 2 * taps * width // group, width)
+    return Convolution(base, projection, taps, group)
 
 
 def _selector(parts: DraftParts, target: Target) -> Selector:

@@ -17,8 +17,8 @@ from luce.models.ops import Network
 from luce.optimizations.dflash.corrections import corrected
 from luce.optimizations.dflash.dialects import translated
 from luce.optimizations.dflash.drafter import PREFIX, Confidence, Drafter
-from luce.optimizations.dflash.reading import read_drafter, require_made_for
-from luce.optimizations.dflash.target import Target
+from luce.optimizations.dflash.reading import read_drafter
+from luce.optimizations.dflash.target import Target, require_made_for
 from luce.progress import notice_once
 
 

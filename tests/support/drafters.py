@@ -12,6 +12,7 @@ from luce.models.families import network_of
 from luce.models.gguf_file import ModelFile
 from luce.models.header import Header
 from luce.models.layouts import retype
+from luce.optimizations.dflash.reference import DraftReference
 from luce.optimizations.dflash.shapes import own_header
 from luce.optimizations.dflash.sources import fetch_drafter
 from luce.optimizations.dflash.target import Target
@@ -59,3 +60,8 @@ def open_drafter(draft, target, *overrides):
     """The DrafterWeights that `draft=...` gives with this target."""
     config = load_config(["model=tiny.gguf", "hardware=cpu", f"draft={draft}", *overrides])
     return fetch_drafter(config, network_of(header_of(target)))
+
+
+def draft_reference(target, weights, **options):
+    """For a target's ModelFile and a drafter's DrafterWeights."""
+    return DraftReference(network_of(target.header), target, weights.drafter, weights, **options)

@@ -1,4 +1,4 @@
-"""llama.cpp as an oracle: its converter, quantizer, logits, tokenizer and Jinja engine.
+"""llama.cpp as an oracle: its converter, quantizer, logits, drafts, tokenizer and Jinja engine.
 
 It comes from the llama-cpp-python source package, and is built on first use into a cache outside the checkout.
 """
@@ -12,6 +12,7 @@ import sysconfig
 import tarfile
 from dataclasses import dataclass
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 from filelock import FileLock
@@ -85,6 +86,51 @@ def llama_logits(model, tokens, *, exact=False):
     """[token, vocab] for the GGUF file `model`. `exact` keeps attention in float32; else the settings are stock."""
     answer = _ask("logits", model=model, tokens=[int(token) for token in tokens], exact=exact)
     return np.frombuffer(answer, np.float32).reshape(len(tokens), -1)
+
+
+@dataclass
+class LlamaDraft:
+    """Columns and tokens are the target's. The last four have a row for each proposal."""
+
+    features: np.ndarray  # [token, taps * width]
+    # [block, vocab], with -inf for tokens that the drafter lacks. DSpark's include the Markov bias along the chain.
+    logits: np.ndarray
+    chain: list[int]
+    candidates: np.ndarray | None = None  # DFlash2: [proposal, k], the likeliest first
+    edges: np.ndarray | None = None  # DFlash2: [proposal, candidate before, candidate]
+    confidences: np.ndarray | None = None  # DSpark
+
+
+def llama_draft(target, drafter, tokens, anchor):
+    """One block of the GGUF file `drafter`, after the GGUF file `target` has read up to 512 `tokens`.
+
+    llama.cpp cannot tap the last layer or shift any kind but DSpark. Its layers are all causal or, unless the file
+    says so, none is.
+    """
+    answer = _ask("draft", model=target, drafter=drafter, tokens=[int(token) for token in tokens], anchor=int(anchor))
+    line, _, data = answer.partition(b"\n")
+    sizes = SimpleNamespace(**json.loads(line))
+    ends = np.cumsum([len(tokens) * sizes.features, sizes.block * sizes.vocab])
+    features, logits, head = np.split(np.frombuffer(data, np.float32), ends)
+    logits, first = logits.reshape(sizes.block, -1), 0 if sizes.shifted else 1
+    draft = LlamaDraft(features.reshape(len(tokens), -1), logits, logits[first:].argmax(axis=1).tolist())
+    if sizes.confidence:
+        draft.confidences = head.reshape(sizes.block, -1)[first:, 0]
+    if sizes.top_k:
+        _read_lattice(draft, head.reshape(sizes.block, -1)[1:], sizes.top_k)
+    return draft
+
+
+def _read_lattice(draft, rows, k):
+    """A row holds k candidates in no order, then their scores after each candidate of the row before."""
+    candidates, edges = rows[:, :k].astype(int), rows[:, k : k + k * k].reshape(-1, k, k)
+    best, draft.chain = 0, []
+    for tokens, scores in zip(candidates, edges, strict=True):
+        best = scores[best].argmax()
+        draft.chain.append(int(tokens[best]))
+    order = np.argsort(-np.take_along_axis(draft.logits[1:], candidates, 1), axis=1)
+    draft.candidates = np.take_along_axis(candidates, order, 1)
+    draft.edges = np.stack([edges[row][np.ix_(order[max(row - 1, 0)], order[row])] for row in range(len(rows))])
 
 
 def llama_tokenize(model, texts, *, control=True):

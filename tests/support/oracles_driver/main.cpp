@@ -23,30 +23,98 @@ static llama_model* load(const std::string& path, bool vocab_only) {
     return model;
 }
 
-// Writes every token's logits as raw floats.
-static void logits(const Json& request) {
-    llama_model* model = load(request["model"], false);
-    std::vector<llama_token> tokens = request["tokens"];
+// `exact` keeps attention in float32. A drafter reads its `target`'s tables.
+static llama_context* context_for(llama_model* model, size_t rows, bool exact, llama_context* target = nullptr) {
     llama_context_params params = llama_context_default_params();
-    params.n_ctx = params.n_batch = tokens.size();
+    params.n_ctx = params.n_batch = rows;
     params.n_threads = params.n_threads_batch = std::thread::hardware_concurrency();
-    if (request["exact"]) {
+    params.ctx_other = target;
+    if (exact) {
         params.type_k = params.type_v = GGML_TYPE_F32;
         params.flash_attn_type = LLAMA_FLASH_ATTN_TYPE_DISABLED;
     }
     llama_context* context = llama_init_from_model(model, params);
-    llama_batch batch = llama_batch_init(tokens.size(), 0, 1);
-    for (llama_token token : tokens) {
-        int row = batch.n_tokens++;
-        batch.token[row] = token;
-        batch.pos[row] = row;
-        batch.n_seq_id[row] = 1;
-        batch.seq_id[row][0] = 0;
-        batch.logits[row] = true;
+    if (!context) throw std::runtime_error("cannot make a context");
+    return context;
+}
+
+// Appends the tokens to the context's one sequence, and keeps the outputs of them all.
+static void decode(llama_context* context, std::vector<llama_token> tokens) {
+    std::vector<int8_t> outputs(tokens.size(), true);
+    llama_batch batch = llama_batch_get_one(tokens.data(), tokens.size());
+    batch.logits = outputs.data();
+    if (llama_decode(context, batch)) throw std::runtime_error("cannot decode");
+}
+
+static void emit(const float* values, size_t count) { std::fwrite(values, sizeof(float), count, stdout); }
+
+static size_t vocab_of(const llama_model* model) { return llama_vocab_n_tokens(llama_model_get_vocab(model)); }
+
+// Writes every token's logits as raw floats.
+static void logits(const Json& request) {
+    llama_model* model = load(request["model"], false);
+    std::vector<llama_token> tokens = request["tokens"];
+    llama_context* context = context_for(model, tokens.size(), request["exact"]);
+    decode(context, tokens);
+    emit(llama_get_logits(context), tokens.size() * vocab_of(model));
+}
+
+// Empty where the file lacks the key.
+static std::string setting(const llama_model* model, const char* key) {
+    char text[32] = {};
+    llama_model_meta_val_str(model, key, text, sizeof text);
+    return text;
+}
+
+// For each token, what the target's tapped layers hold, side by side.
+static std::vector<float> features(llama_context* target, const llama_model* drafter, const std::vector<llama_token>& tokens) {
+    const int32_t* layers = llama_model_target_layer_ids(drafter);
+    size_t taps = llama_model_target_layer_ids_n(drafter), width = llama_model_n_embd(drafter);
+    for (size_t tap = 0; tap < taps; ++tap) llama_set_embeddings_layer_inp(target, layers[tap], true);
+    decode(target, tokens);
+    std::vector<float> rows;
+    for (size_t row = 0; row < tokens.size(); ++row) {
+        for (size_t tap = 0; tap < taps; ++tap) {
+            const float* values = llama_get_embeddings_layer_inp(target, layers[tap]) + row * width;
+            rows.insert(rows.end(), values, values + width);
+        }
     }
-    if (!context || llama_decode(context, batch)) throw std::runtime_error("cannot decode");
-    size_t vocab = llama_vocab_n_tokens(llama_model_get_vocab(model));
-    std::fwrite(llama_get_logits(context), sizeof(float), tokens.size() * vocab, stdout);
+    return rows;
+}
+
+// Drafts one block. Writes a line of JSON, then raw floats: the features, the logits, and what the kind's head adds.
+static void draft(const Json& request) {
+    std::vector<llama_token> tokens = request["tokens"];
+    llama_model* model = load(request["drafter"], false);
+    llama_context* target = context_for(load(request["model"], false), tokens.size(), true);
+    std::vector<float> tapped = features(target, model, tokens);
+
+    std::vector<llama_token> block(std::stoi(setting(model, "dflash.block_size")), llama_vocab_mask(llama_model_get_vocab(model)));
+    block[0] = request["anchor"];
+    llama_context* drafter = context_for(model, tokens.size() + block.size(), true, target);
+    bool markov = llama_model_dflash_variant(model) == LLAMA_DFLASH_VARIANT_DSPARK;
+    bool confidence = markov && setting(model, "dflash.has_confidence_head") != "false";
+    int top_k = llama_model_dflash_selector_top_k(model);
+    llama_set_embeddings_nextn(drafter, true, !top_k);
+    llama_set_causal_attn(drafter, setting(model, "dflash.attention.causal") == "true");
+
+    llama_batch_ext* context = llama_batch_ext_init(drafter);
+    size_t row_size = tapped.size() / tokens.size();
+    for (llama_pos row = 0; row < llama_pos(tokens.size()); ++row) {
+        llama_pos positions[] = {row, row, row, 0};
+        int index = llama_batch_ext_add_embd(context, 0, {&tapped[row * row_size], 1, row_size});
+        llama_batch_ext_set_pos(context, index, positions);
+    }
+    if (llama_process(drafter, LLAMA_PROCESS_TYPE_DECODE, context)) throw std::runtime_error("cannot read the features");
+    decode(drafter, block);
+
+    bool shifted = markov && setting(model, "dflash.sample_from_anchor") != "false";
+    Json sizes = {{"block", block.size()}, {"features", row_size}, {"vocab", vocab_of(model)}, {"top_k", top_k},
+                  {"shifted", shifted}, {"confidence", confidence}};
+    std::puts(sizes.dump().c_str());
+    emit(tapped.data(), tapped.size());
+    emit(llama_get_logits(drafter), block.size() * vocab_of(model));
+    if (top_k || confidence) emit(llama_get_embeddings_nextn(drafter), block.size() * llama_model_n_embd(model));
 }
 
 static void tokenize(const Json& request) {
@@ -85,6 +153,7 @@ int main() {
     Json request = Json::parse(std::cin);
     std::string question = request["question"];
     if (question == "logits") logits(request);
+    if (question == "draft") draft(request);
     if (question == "tokenize") tokenize(request);
     if (question == "quantize") quantize(request);
     if (question == "render") render(request);

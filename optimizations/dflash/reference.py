@@ -1,0 +1,155 @@
+"""One draft in plain NumPy: slow, and the measure of what the drafter's kernels must compute."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+from numpy.typing import NDArray
+
+from luce.models.ops import Embed, Network, Norm, Rope, Tensor
+from luce.models.reference import Floats, Reference, Values, Weights, rms, rotate, round_to_half, sigmoid, silu
+from luce.optimizations.dflash.drafter import PREFIX, Convolution, Drafter, Layer, Markov, Selector
+
+
+@dataclass(frozen=True)
+class Draft:
+    """Tokens are the target's. Columns of logits are the drafter's, and `tokens` has the token of each."""
+
+    features: Floats  # (context, taps * width)
+    hidden: Floats  # (block, width), after the last norm
+    logits: Floats  # (block, the drafter's vocab)
+    tokens: NDArray[np.int64]
+    # The greedy proposals. What follows has a row for each of them.
+    chain: list[int]
+    # DFlash2's likeliest tokens, in order, and at [row, a, b] the score of candidate b after the row before's a.
+    # Every a of the first row is the anchor.
+    candidates: NDArray[np.int64] | None = None
+    edges: Floats | None = None
+    # DSpark's, along the chain.
+    biased: Floats | None = None
+    confidences: Floats | None = None
+
+
+@dataclass(frozen=True)
+class _Both:
+    target: Weights
+    drafter: Weights
+
+    def data(self, name: str) -> NDArray[np.uint8]:
+        return (self.drafter if name.startswith(PREFIX) else self.target).data(name)
+
+
+class DraftReference:
+    """`gpu_rounding` means what it does for the target's Reference."""
+
+    def __init__(
+        self,
+        target: Network,
+        target_weights: Weights,
+        drafter: Drafter,
+        weights: Weights,
+        *,
+        gpu_rounding: bool = False,
+    ) -> None:
+        self.target, self.drafter = target, drafter
+        self._ops = Reference(target, _Both(target_weights, weights), gpu_rounding=gpu_rounding)
+
+    def draft(self, context: Sequence[int], anchor: int) -> Draft:
+        """The target has read `context`, and has chosen `anchor` to follow it."""
+        return self.draft_from(self.features(context), anchor)
+
+    def features(self, context: Sequence[int]) -> Floats:
+        values: Values = {}
+        streams = []
+        for op in (*self.target.body, self.target.head[0]):
+            values[op.out.name] = self._ops.apply(op, values, context)
+            if isinstance(op, Norm):
+                streams.append(values[op.x.name])
+        # A layer has two Norms, and the Norm after them completes its output.
+        return np.hstack([streams[2 * tap + 2] for tap in self.drafter.taps])
+
+    def draft_from(self, features: Floats, anchor: int) -> Draft:
+        drafter, ops = self.drafter, self._ops
+        context = self._norm(ops.multiply(features, drafter.fuse), drafter.fused_norm)
+        table = drafter.embedding or next(op.table for op in self.target.body if isinstance(op, Embed))
+        x = ops.rows(table, [anchor] + [drafter.mask_token] * (drafter.block - 1))
+        for layer in drafter.layers:
+            x = self._layer(layer, x, context)
+        hidden = self._norm(x, drafter.output_norm)
+        logits = ops.multiply(hidden, drafter.output or self.target.head[1].weights[0])
+        listed = ops.floats(drafter.target_tokens) if drafter.target_tokens else np.arange(self.target.vocab)
+        tokens = listed.astype(np.int64)
+        draft = Draft(features, hidden, logits, tokens, tokens[logits[-drafter.depth :].argmax(axis=1)].tolist())
+        if drafter.selector:
+            return self._selected(draft, drafter.selector, anchor)
+        return self._biased(draft, drafter.markov, anchor) if drafter.markov else draft
+
+    def _norm(self, x: Floats, weight: Tensor) -> Floats:
+        return rms(x, self.drafter.eps) * self._ops.floats(weight)
+
+    def _layer(self, layer: Layer, x: Floats, context: Floats) -> Floats:
+        multiply = self._ops.multiply
+        normed, convolution = self._norm(x, layer.attention_norm), layer.attention_convolution
+        attended = self._attention(layer, self._convolved(convolution, 0, normed, normed), context)
+        x = x + self._convolved(convolution, 1, normed, multiply(attended, layer.attention_output))
+
+        normed, convolution = self._norm(x, layer.ffn_norm), layer.ffn_convolution
+        inputs = self._convolved(convolution, 0, normed, normed)
+        activated = silu(multiply(inputs, layer.gate)) * multiply(inputs, layer.up)
+        return x + self._convolved(convolution, 1, normed, multiply(activated, layer.down))
+
+    def _convolved(self, convolution: Convolution | None, side: int, normed: Floats, z: Floats) -> Floats:
+        if convolution is None:
+            return z
+        changes = self._ops.multiply(normed, convolution.projection).reshape(len(z), 2, convolution.taps, -1)
+        weights = self._ops.floats(convolution.base)[side] + changes[:, side].repeat(convolution.group, axis=-1)
+        earlier = np.stack([np.pad(z, [(tap, 0), (0, 0)])[: len(z)] for tap in range(convolution.taps)], axis=1)
+        result: Floats = (weights * earlier).sum(axis=1)
+        return result
+
+    def _attention(self, layer: Layer, x: Floats, context: Floats) -> Floats:
+        """Context and block are one run of positions, in which only the block's rows have queries."""
+        drafter, rows = self.drafter, np.vstack([context, x])
+        rope = Rope(drafter.rope_base, drafter.head_dim, adjacent=False)
+
+        def heads(matrix: Tensor, norm: Tensor | None) -> Floats:
+            values = self._ops.multiply(rows, matrix).reshape(len(rows), -1, drafter.head_dim).swapaxes(0, 1)
+            values = rotate(self._norm(values, norm), rope) if norm else values
+            return self._half(values).repeat(drafter.heads // len(values), axis=0)
+
+        q, k, v = heads(layer.q, layer.q_norm)[:, len(context) :], heads(layer.k, layer.k_norm), heads(layer.v, None)
+        behind = np.arange(len(context), len(rows))[:, None] - np.arange(len(rows))
+        seen = (behind < (layer.window or len(rows))) & ((behind >= 0) | (not layer.causal))
+        scores = np.where(seen, q @ k.swapaxes(1, 2) * drafter.head_dim**-0.5, -np.inf)
+        weights = np.exp(scores - scores.max(axis=-1, keepdims=True))
+        result: Floats = self._half(weights) @ v / weights.sum(axis=-1, keepdims=True)
+        return result.swapaxes(0, 1).reshape(len(x), -1)
+
+    def _selected(self, draft: Draft, selector: Selector, anchor: int) -> Draft:
+        logits, hidden = draft.logits[-self.drafter.depth :], draft.hidden[-self.drafter.depth :]
+        columns = np.argsort(-logits, axis=1, kind="stable")[:, : selector.top_k]
+        candidates, gates = draft.tokens[columns], self._ops.multiply(hidden, selector.hidden)
+        before, best = [anchor] * selector.top_k, 0
+        edges: list[Floats] = []
+        chain = []
+        for row, tokens in enumerate(candidates.tolist()):
+            gated = self._ops.rows(selector.predecessors, before) * gates[row]
+            edges.append(logits[row, columns[row]] + gated @ self._ops.rows(selector.successors, tokens).T)
+            before, best = tokens, int(edges[row][best].argmax())
+            chain.append(tokens[best])
+        return replace(draft, chain=chain, candidates=candidates, edges=np.stack(edges))
+
+    def _biased(self, draft: Draft, markov: Markov, anchor: int) -> Draft:
+        ops, chain, biased = self._ops, [anchor], []
+        for logits in draft.logits[-self.drafter.depth :]:
+            biased.append(logits + ops.multiply(ops.rows(markov.previous, chain[-1:]), markov.following)[0])
+            chain.append(int(draft.tokens[biased[-1].argmax()]))
+        confidences = None
+        if head := markov.confidence:
+            of_hidden = draft.hidden[-self.drafter.depth :] @ ops.floats(head.of_hidden)[0]
+            of_previous = ops.rows(markov.previous, chain[:-1]) @ ops.floats(head.of_previous)[0]
+            confidences = sigmoid(of_hidden + of_previous + ops.floats(head.bias))
+        return replace(draft, chain=chain[1:], biased=np.stack(biased), confidences=confidences)
+
+    def _half(self, x: Floats) -> Floats:
+        return round_to_half(x) if self._ops.gpu_rounding else x
