@@ -6,7 +6,7 @@ import sys
 from contextlib import closing
 
 from luce.cli.shared import add_overrides, split_overrides
-from luce.engine.loading import load_runner, prepare
+from luce.engine.loading import load_runner, open_scheduler, prepare
 from luce.engine.requests import Finish
 from luce.engine.scheduler import Scheduler
 from luce.errors import LuceError
@@ -35,7 +35,7 @@ def run(args: argparse.Namespace) -> None:
     model = Model(weights.header, config)
     runner, plan = load_runner(prepared.build, config, weights)
     with runner:
-        chat = _Chat(model, Scheduler(runner), plan.request_context)
+        chat = _Chat(model, open_scheduler(runner, config), plan.request_context)
         if prompt is None:
             chat.converse()
         else:

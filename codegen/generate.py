@@ -1,32 +1,40 @@
 """The way in: a network and a config become source files and a manifest."""
 
+from luce.codegen.extensions import hooks
 from luce.codegen.formats import require_supported
+from luce.codegen.program import Portable, Program, Step, Table
 from luce.codegen.project import Project
 from luce.conf.hardware_schema import Backend
 from luce.conf.schema import Config
 from luce.errors import LuceError
-from luce.models.ops import Attention, DeltaNet, Embed, Network, Op, Product, tensors_of
+from luce.models.ops import Attention, DeltaNet, Embed, Network, Product, Tensor, tensors_of
 
 # Kernels take rows and heads in runs of this many numbers, with no loop for a remainder.
 RUN = 32
 
 
 def generate(network: Network, config: Config) -> Project:
-    """Reads `config.hardware`, `config.kernels` and `config.batch`. Equal inputs give equal text."""
-    for op in (*network.body, *network.head):
-        _require_runnable(op)
+    """Equal inputs give equal text."""
+    program = Program(network, list(network.body))
+    for extend in hooks("generate", "extend_program"):
+        extend(program, config)
+    for step in program.steps():
+        _require_runnable(step)
     if config.hardware.backend is Backend.cpu:
         from luce.codegen.cpu.project import cpu_project
 
-        return cpu_project(network, config)
+        return cpu_project(program, config)
     from luce.codegen.gpu.project import gpu_project
 
-    return gpu_project(network, config)
+    return gpu_project(program, config)
 
 
-def _require_runnable(op: Op) -> None:
-    for tensor in tensors_of(op):
-        require_supported(tensor, packed=isinstance(op, Embed | Product))
+def _require_runnable(op: Step) -> None:
+    for operand in op.others if isinstance(op, Portable) else tensors_of(op):
+        if isinstance(operand, Table):
+            require_supported(operand.tensor, packed=True)
+        elif isinstance(operand, Tensor):
+            require_supported(operand, packed=isinstance(op, Embed | Product))
     match op:
         case Product():
             _require_whole_runs("a width", op.x.width)

@@ -13,6 +13,8 @@ class TensorEntry(BaseModel, frozen=True):
     name: str
     shape: tuple[int, ...]
     type: str
+    # Whether it is the drafter's, and so comes from another file.
+    drafter: bool = False
 
 
 class KernelEntry(BaseModel, frozen=True):
@@ -46,6 +48,7 @@ class Sizes(BaseModel, frozen=True):
     scratch: int
     kv_page: int
     state_slot: int
+    drafter: int = 0
 
 
 class Manifest(BaseModel, frozen=True):
@@ -60,5 +63,7 @@ class Manifest(BaseModel, frozen=True):
     # In the order of `luce_load_tensor`'s and `luce_time_kernels`'s indices.
     tensors: tuple[TensorEntry, ...]
     kernels: tuple[KernelEntry, ...]
+    # What `luce_read` offers, in the order of its indices, with the floats in a row of each.
+    exports: dict[str, int] = {}
     # By GPU function. The plan gives the shared memory; the build adds what the compiler reports.
     resources: dict[str, Resources] = {}

@@ -19,12 +19,21 @@ def round_up(count: int, size: int) -> int:
 
 
 class Region(StrEnum):
-    """The four allocations of a loaded model. KV and STATE are laid out for one page and one slot."""
+    """The allocations of a loaded model. KV and STATE are laid out for one page and one slot."""
 
     WEIGHTS = "WEIGHTS"
     SCRATCH = "SCRATCH"
     KV = "KV"
     STATE = "STATE"
+    DRAFT = "DRAFT"  # a drafter's weights, which can leave the device
+
+
+class Form(StrEnum):
+    """How a tensor is kept on the device."""
+
+    PACKED = "PACKED"  # a matrix in the back end's layout
+    FLOATS = "FLOATS"
+    AS_FILED = "AS_FILED"
 
 
 @dataclass(eq=False)
@@ -60,22 +69,43 @@ class Call:
 
 @dataclass(frozen=True)
 class Placement:
-    """Where a tensor is loaded: a matrix in the back end's packed layout, anything else as plain floats."""
-
     tensor: Tensor
-    packed: bool
+    form: Form
     buffer: Buffer
+
+
+@dataclass(frozen=True)
+class Export:
+    """Rows of `width` floats, `stride` apart, that the host may read."""
+
+    buffer: Buffer
+    width: int
+    stride: int
+
+    @property
+    def most_rows(self) -> int:
+        return self.buffer.nbytes // (4 * self.stride)
 
 
 @dataclass
 class Plan:
+    # Any other tensor is a drafter's.
+    model_tensors: frozenset[Tensor]
     body: list[Call] = field(default_factory=list)
     head: list[Call] = field(default_factory=list)
     commit: list[Call] = field(default_factory=list)
+    draft: list[Call] = field(default_factory=list)
+    grow: list[Call] = field(default_factory=list)
+    accept: list[Call] = field(default_factory=list)
+    exports: dict[str, Export] = field(default_factory=dict)
     _kernels: dict[tuple[str, Hashable], Kernel] = field(default_factory=dict)
     _placements: dict[str, Placement] = field(default_factory=dict)
     _scratch: dict[str, Buffer] = field(default_factory=dict)
     _buffers: list[Buffer] = field(default_factory=list)
+
+    @property
+    def stages(self) -> dict[str, list[Call]]:
+        return {name: getattr(self, name) for name in ("body", "head", "commit", "draft", "grow", "accept")}
 
     @property
     def kernels(self) -> list[Kernel]:
@@ -102,16 +132,20 @@ class Plan:
         return buffer
 
     def matrix(self, tensor: Tensor, packed_bytes: int) -> Buffer:
-        return self._place(tensor, packed_bytes, packed=True)
+        return self._place(tensor, packed_bytes, Form.PACKED)
 
     def floats(self, tensor: Tensor) -> Buffer:
-        return self._place(tensor, 4 * tensor.size, packed=False)
+        return self._place(tensor, 4 * tensor.size, Form.FLOATS)
 
-    def _place(self, tensor: Tensor, nbytes: int, *, packed: bool) -> Buffer:
+    def table(self, tensor: Tensor) -> Buffer:
+        return self._place(tensor, tensor.nbytes, Form.AS_FILED)
+
+    def _place(self, tensor: Tensor, nbytes: int, form: Form) -> Buffer:
         if tensor.name not in self._placements:
+            region = Region.WEIGHTS if tensor in self.model_tensors else Region.DRAFT
             # Labelled by number: a tensor's name comes from the file, and must not reach the compiler.
-            buffer = self.allocate(Region.WEIGHTS, f"tensor {len(self._placements)}", nbytes)
-            self._placements[tensor.name] = Placement(tensor, packed, buffer)
+            buffer = self.allocate(region, f"tensor {len(self._placements)}", nbytes)
+            self._placements[tensor.name] = Placement(tensor, form, buffer)
         return self._placements[tensor.name].buffer
 
     def lay_out(self) -> dict[Region, int]:

@@ -10,9 +10,12 @@ import jinja2
 
 from luce.codegen.formats import TEMPLATES, header_of
 from luce.codegen.manifest import ABI_VERSION, KernelEntry, Limits, Manifest, Sizes, TensorEntry
-from luce.codegen.plan import PAGE_TOKENS, Buffer, Plan, Region
+from luce.codegen.plan import PAGE_TOKENS, Plan, Region
+from luce.codegen.program import Program
 from luce.conf.schema import Config
 from luce.models.ops import Network
+
+_WEIGHTS = (Region.WEIGHTS, Region.DRAFT)
 
 
 @dataclass(frozen=True)
@@ -46,16 +49,14 @@ def verbatim(*patterns: str, folder: Path = TEMPLATES) -> dict[str, str]:
     return {path.relative_to(folder).as_posix(): path.read_text(encoding="utf-8") for path in paths}
 
 
-def common_project(network: Network, config: Config, plan: Plan, logits: Buffer) -> Project:
-    """The C interface, the quant formats in use, the table of calls, and the manifest.
-
-    `logits` holds a row of floats for each output of the last pass.
-    """
-    manifest = _manifest(network, config, plan)
+def common_project(program: Program, config: Config, plan: Plan) -> Project:
+    """The C interface, the quant formats in use, the Portable ops, the table of calls, and the manifest."""
+    manifest = _manifest(program.network, config, plan)
     types = sorted({placement.tensor.type for placement in plan.placements})
     headers = [header_of(kind) for kind in types]
-    values = {"plan": plan, "manifest": manifest, "types": types, "headers": headers, "logits": logits}
+    values = {"plan": plan, "manifest": manifest, "types": types, "headers": headers}
     files = verbatim("common/*.h", "common/*.cpp", "quants/format.h", *headers) | {
+        **program.files,
         "model.h": render("common/model.h.j2", abi=ABI_VERSION, **values),
         "program.cpp": render("common/program.cpp.j2", **values),
     }
@@ -69,7 +70,7 @@ def _manifest(network: Network, config: Config, plan: Plan) -> Manifest:
     for call in plan.body + plan.head:
         calls[call.kernel.index] += 1
         if call.kernel.template != "embed":  # it reads a row of its table, not all of it
-            weight_bytes[call.kernel.index] += sum(b.nbytes for b in call.operands if b and b.region is Region.WEIGHTS)
+            weight_bytes[call.kernel.index] += sum(b.nbytes for b in call.operands if b and b.region in _WEIGHTS)
     batch = config.batch
     return Manifest(
         backend=config.hardware.backend,
@@ -82,12 +83,15 @@ def _manifest(network: Network, config: Config, plan: Plan) -> Manifest:
             scratch=sizes[Region.SCRATCH],
             kv_page=sizes[Region.KV],
             state_slot=sizes[Region.STATE],
+            drafter=sizes[Region.DRAFT],
         ),
         tensors=tuple(
-            TensorEntry(name=p.tensor.name, shape=p.tensor.shape, type=p.tensor.type.name) for p in plan.placements
+            TensorEntry(name=t.name, shape=t.shape, type=t.type.name, drafter=t not in plan.model_tensors)
+            for t in (placement.tensor for placement in plan.placements)
         ),
         kernels=tuple(
             KernelEntry(name=k.name, summary=str(k.spec), calls=calls[k.index], weight_bytes=weight_bytes[k.index])
             for k in plan.kernels
         ),
+        exports={name: export.width for name, export in plan.exports.items()},
     )

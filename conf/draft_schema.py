@@ -109,3 +109,5 @@ class DdtreeConfig:
     width: Annotated[int, Field(ge=1, le=16)] = 16
     # The drafter's best chain is taken to this depth first, however unlikely it is.
     chain: NonNegativeInt = 0
+    # A draw's random noise is known beforehand. This is the weight that it gets, at temperature 1, in ranking children.
+    noise: Annotated[float, Field(ge=0, le=4)] = 1.0

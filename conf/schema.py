@@ -1,16 +1,17 @@
 """Every setting of luce, with its type and default."""
 
-from dataclasses import dataclass, field
+from dataclasses import astuple, dataclass, field
 from typing import Annotated, Literal
 
 from pydantic import Field, PositiveInt
 
 from luce.conf.bench_schema import BenchConfig
 from luce.conf.cpu_kernels import CpuKernels
-from luce.conf.draft_schema import DdtreeConfig, DraftConfig
+from luce.conf.draft_schema import DdtreeConfig, DraftConfig, DraftKind
 from luce.conf.gpu_kernels import GpuKernels
 from luce.conf.hardware_schema import HardwareConfig
 from luce.conf.model_schema import ModelConfig
+from luce.conf.train_schema import TrainConfig
 from luce.conf.tune_schema import TuneConfig
 
 
@@ -103,6 +104,13 @@ class Config:
     generate: GenerateConfig = field(default_factory=GenerateConfig)
     bench: BenchConfig = field(default_factory=BenchConfig)
     tune: TuneConfig = field(default_factory=TuneConfig)
+    train: TrainConfig = field(default_factory=TrainConfig)
     profile: str | None = None
     # What was chosen for each config group, as an override would name it from any folder. Filled in by `load_config`.
     choices: dict[str, str] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        if self.draft.kind is not DraftKind.none:
+            # A pass has room for the largest tree, and for a chain as long as the drafter's block.
+            batch, rows = self.batch, max(self.ddtree.budget + 1, self.draft.block or 1)
+            batch.rows, batch.outputs, batch.tree_rows = (max(rows, limit) for limit in astuple(batch))

@@ -21,6 +21,15 @@ SEQUENCE = Struct(f"=6i{SAMPLER.size}s2i4x")
 ADJUSTMENT = Struct("=2if")  # token, seen, bias
 # The addresses of the rows, sequences, outputs, pages and adjustments; then how many there are of each.
 BATCH = Struct("=5Q5i4x")
+STEP = Struct("=3Qi4x")  # the addresses of the blocks, the batch and the trees; verify
+TREE = np.dtype(
+    [
+        ("asked", "i4, i4, i4, i4, i4, f4, f4, i4"),  # block, depth, width, chain, sought, floor, noise, forced
+        ("counts", "i4", 3),  # rows, found, accepted
+        ("chances", "f4", MAX_TREE_ROWS),
+        *((name, "i4", MAX_TREE_ROWS) for name in ("tokens", "parents", "following")),
+    ]
+)
 
 _ARGUMENTS: dict[str, list[type]] = {
     "luce_open": [POINTER(c_int32), POINTER(c_void_p)],
@@ -28,7 +37,9 @@ _ARGUMENTS: dict[str, list[type]] = {
     "luce_load_tensor": [c_void_p, c_int32, c_void_p, c_uint64],
     "luce_forward": [c_void_p, c_void_p, c_void_p],
     "luce_commit": [c_void_p, c_void_p],
-    "luce_read_logits": [c_void_p, c_int32, c_void_p],
+    "luce_speculate": [c_void_p, c_void_p],
+    "luce_hold_drafter": [c_void_p, c_int32],
+    "luce_read": [c_void_p, c_int32, c_int32, c_void_p],
     "luce_time_kernels": [c_void_p, c_void_p, POINTER(c_float)],
 }
 
@@ -38,7 +49,7 @@ class NativeError(LuceError):
 
 
 class NativeModel:
-    """A `luce_model`. `batch` and `tokens` arguments are addresses."""
+    """A `luce_model`. `batch`, `step` and `tokens` arguments are addresses."""
 
     def __init__(self, library: Path, *, pages: int, slots: int, threads: int, device: int) -> None:
         self._api = _bind(library)
@@ -61,10 +72,16 @@ class NativeModel:
     def commit(self, batch: int) -> None:
         self._check(self._api.luce_commit(self._open(), batch))
 
-    def read_logits(self, outputs: int, vocab: int) -> NDArray[np.float32]:
-        logits = np.empty((outputs, vocab), np.float32)
-        self._check(self._api.luce_read_logits(self._open(), outputs, logits.ctypes.data))
-        return logits
+    def speculate(self, step: int) -> None:
+        self._check(self._api.luce_speculate(self._open(), step))
+
+    def hold_drafter(self, held: bool) -> None:
+        self._check(self._api.luce_hold_drafter(self._open(), held))
+
+    def read(self, export: int, rows: int, width: int) -> NDArray[np.float32]:
+        floats = np.empty((rows, width), np.float32)
+        self._check(self._api.luce_read(self._open(), export, rows, floats.ctypes.data))
+        return floats
 
     def time_kernels(self, batch: int, kernels: int) -> list[float]:
         milliseconds = (c_float * kernels)()

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from luce.build.builder import Build, build_model
 from luce.build.runnable import require_runnable
+from luce.codegen.extensions import hooks
 from luce.conf import detect
 from luce.conf.detect.device import GIB
 from luce.conf.hardware_schema import Backend
@@ -12,6 +13,7 @@ from luce.conf.schema import Config
 from luce.engine.library import NativeError
 from luce.engine.memory import MemoryPlan, plan_memory
 from luce.engine.runner import Runner, Weights
+from luce.engine.scheduler import Scheduler
 from luce.engine.self_test import require_self_test
 from luce.errors import LuceError
 from luce.models.families import network_of
@@ -31,8 +33,16 @@ class Prepared:
 def prepare(config: Config) -> tuple[Prepared, ModelFile]:
     """Fetches and builds what is missing. The build is for the file's tensors, whatever the config lists."""
     _refuse_hopeless(config)
-    weights = fetch(config.model)
+    weights = fetch_weights(config)
     return Prepared(config, build_model(weights.header, config), weights.path), weights
+
+
+def fetch_weights(config: Config) -> ModelFile:
+    """The model's file. An optimization's `decode.fetch(config, network)` brings what else its build is made from."""
+    weights = fetch(config.model)
+    for fetch_more in hooks("decode", "fetch"):
+        fetch_more(config, network_of(weights.header))
+    return weights
 
 
 def load_runner(build: Build, config: Config, weights: Weights) -> tuple[Runner, MemoryPlan]:
@@ -52,6 +62,12 @@ def load_runner(build: Build, config: Config, weights: Weights) -> tuple[Runner,
 def open_runner(config: Config, weights: Weights) -> Runner:
     """Builds, plans and loads."""
     return load_runner(build_model(weights.header, config), config, weights)[0]
+
+
+def open_scheduler(runner: Runner, config: Config) -> Scheduler:
+    """An optimization's `decode.open_decoder(runner, config)` gives a Decoder, or None when it is turned off."""
+    decoders = (open_decoder(runner, config) for open_decoder in hooks("decode", "open_decoder"))
+    return Scheduler(runner, shared_rows=config.serve.shared_prefill_rows, decoder=next(filter(None, decoders), None))
 
 
 def _refuse_hopeless(config: Config) -> None:

@@ -18,6 +18,7 @@ class MemoryPlan:
     """Sizes are bytes and contexts are tokens. `capacity` and `largest_context` are None for an unknown device."""
 
     weights: int
+    drafter: int
     kv: int
     state: int
     scratch: int
@@ -32,7 +33,7 @@ class MemoryPlan:
 
     @property
     def parts(self) -> dict[str, int]:
-        return {name: getattr(self, name) for name in ("weights", "kv", "state", "scratch", "driver")}
+        return {name: getattr(self, name) for name in ("weights", "drafter", "kv", "state", "scratch", "driver")}
 
     @property
     def total(self) -> int:
@@ -66,7 +67,7 @@ def plan_memory(manifest: Manifest, config: Config, free_bytes: int | None = Non
 
     largest = None
     if capacity is not None:
-        room = max(0, capacity - sizes.weights - sizes.scratch - state - driver)
+        room = max(0, capacity - sizes.weights - sizes.drafter - sizes.scratch - state - driver)
         largest = room // max(sizes.kv_page, 1) * page_tokens
     context = config.kv.context
     if context is None:
@@ -76,6 +77,7 @@ def plan_memory(manifest: Manifest, config: Config, free_bytes: int | None = Non
     pages = ceil_div(context, page_tokens)
     return MemoryPlan(
         weights=sizes.weights,
+        drafter=sizes.drafter,
         kv=pages * sizes.kv_page,
         state=state,
         scratch=sizes.scratch,

@@ -34,3 +34,6 @@ class Update(NamedTuple):
     finish: Finish | None
     prompt_ms: float
     predicted_ms: float
+    # Tokens proposed for it so far, and how many of them the model confirmed.
+    drafted: int = 0
+    accepted: int = 0

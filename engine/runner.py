@@ -9,11 +9,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from luce.build.builder import Build
-from luce.codegen.manifest import Manifest, TensorEntry
+from luce.codegen.manifest import Manifest
 from luce.engine.batch import BatchWriter, Feed, Outputs, Sequence, Tree
 from luce.engine.library import NativeModel
 from luce.engine.pool import Exhausted, Pool
 from luce.engine.sampling import Sampling
+from luce.engine.trees import Outcome, Proposal, StepWriter
 from luce.errors import LuceError
 from luce.models.header import Header
 from luce.progress import bar
@@ -44,6 +45,8 @@ class Runner:
         self._page_tokens = manifest.limits.page_tokens
         self._tensor_indices = {tensor.name: index for index, tensor in enumerate(manifest.tensors)}
         self._batch = BatchWriter(manifest, pages=pages, slots=slots)
+        self._blocks, self._step = BatchWriter(manifest, pages=pages, slots=slots), StepWriter(slots)
+        self.header: Header | None = None  # of the model's weights, once they are loaded
         self._sequences: set[Sequence] = set()
         self._outputs = 0
         try:
@@ -63,9 +66,21 @@ class Runner:
         self._model.close()
 
     def load(self, weights: Weights) -> None:
-        """Loads every tensor of the build."""
-        check_tensors(self.manifest, weights.header)
-        sizes = {name: weights.header.tensors[name].nbytes for name in self._tensor_indices}
+        """Loads every tensor of the model."""
+        self._load(weights, drafter=False)
+        self.header = weights.header
+
+    def load_drafter(self, weights: Weights) -> None:
+        self._model.hold_drafter(True)
+        self._load(weights, drafter=True)
+
+    def unload_drafter(self) -> None:
+        """Frees its memory. No pass can run until it is loaded again."""
+        self._model.hold_drafter(False)
+
+    def _load(self, weights: Weights, *, drafter: bool) -> None:
+        names = check_tensors(self.manifest, weights.header, drafter=drafter)
+        sizes = {name: weights.header.tensors[name].nbytes for name in names}
         with bar("Loading weights", sum(sizes.values()), unit="B") as advance:
             for name, size in sizes.items():
                 self.load_tensor(name, weights.data(name))
@@ -95,7 +110,7 @@ class Runner:
     def forward(self, feeds: abc.Sequence[Feed]) -> list[list[int]]:
         """Runs one pass, and returns each feed's sampled tokens. Feeding a sequence drops its pending tree."""
         try:
-            self._write(feeds)
+            self._write(feeds, self._batch)
             self._model.forward(self._batch.address, self._batch.sampled_address)
         except BaseException:
             _drop_trees(feeds)
@@ -106,9 +121,31 @@ class Runner:
         self._outputs = self._batch.output_count
         return self._batch.sampled()
 
+    def speculate(self, proposals: abc.Sequence[Proposal], *, verify: bool = True) -> list[Outcome]:
+        """Drafts, runs the trees and commits what was drawn, in one call. Without `verify` it only drafts."""
+        feeds = [proposal.feed for proposal in proposals]
+        blocks = [Feed(each.feed.sequence, each.block, outputs=Outputs.ALL) for each in proposals if each.block]
+        try:
+            if blocks:
+                self._write(blocks, self._blocks)
+            self._write(feeds, self._batch)
+            self._step.write(proposals, self._blocks.address if blocks else 0, self._batch.address, verify=verify)
+            self._model.speculate(self._step.address)
+        finally:
+            _drop_trees(feeds)
+        outcomes = [self._step.outcome(index) for index in range(len(feeds))]
+        for feed, outcome in zip(feeds, outcomes, strict=True):
+            feed.sequence.tokens += [feed.tokens[0], *outcome.following][:-1]
+        self._outputs = sum(len(outcome.tokens or feed.tokens) for feed, outcome in zip(feeds, outcomes, strict=True))
+        return outcomes
+
     def logits(self) -> NDArray[np.float32]:
         """[outputs, vocab] of the last pass, before bias and penalties."""
-        return self._model.read_logits(self._outputs, self.manifest.vocab)
+        return self.read("logits", self._outputs)
+
+    def read(self, export: str, rows: int) -> NDArray[np.float32]:
+        """The first rows of one of the manifest's exports, as the last pass left it."""
+        return self._model.read(list(self.manifest.exports).index(export), rows, self.manifest.exports[export])
 
     def commit(self, paths: abc.Sequence[tuple[Sequence, abc.Sequence[int]]]) -> None:
         """Ends each sequence's pending tree, keeping the nodes of a path from its root. An empty path keeps none."""
@@ -134,12 +171,12 @@ class Runner:
     def time_kernels(self, feeds: abc.Sequence[Feed]) -> list[float]:
         """A pass's milliseconds in each kernel of the manifest. Sequences keep their length, but not their meaning."""
         try:
-            self._write(feeds)
+            self._write(feeds, self._batch)
             return self._model.time_kernels(self._batch.address, len(self.manifest.kernels))
         finally:
             _drop_trees(feeds)
 
-    def _write(self, feeds: abc.Sequence[Feed]) -> None:
+    def _write(self, feeds: abc.Sequence[Feed], batch: BatchWriter) -> None:
         self._require_open([feed.sequence for feed in feeds])
         _drop_trees(feeds)
         for feed in feeds:
@@ -149,7 +186,7 @@ class Runner:
                 self.reserve(sequence, length)
             if feed.parents is not None:
                 sequence.pending = Tree(tuple(feed.tokens), tuple(feed.parents), self._free_log_rows(len(feed.tokens)))
-        self._batch.write_pass(feeds)
+        batch.write_pass(feeds)
 
     def _require_open(self, sequences: list[Sequence]) -> None:
         if len(self._sequences.intersection(sequences)) != len(sequences):
@@ -167,16 +204,18 @@ class Runner:
         return start
 
 
-def check_tensors(manifest: Manifest, header: Header) -> None:
-    """Raises unless the file holds each tensor of the build, in the same shape and type."""
-    for wanted in manifest.tensors:
+def check_tensors(manifest: Manifest, header: Header, *, drafter: bool = False) -> list[str]:
+    """The names of the model's tensors, or the drafter's. Raises unless the file holds each in that shape and type."""
+    entries = [entry for entry in manifest.tensors if entry.drafter == drafter]
+    for wanted in entries:
         tensor = header.tensors.get(wanted.name)
-        if tensor is None or TensorEntry(name=tensor.name, shape=tensor.shape, type=tensor.type.name) != wanted:
+        if tensor is None or (tensor.shape, tensor.type.name) != (wanted.shape, wanted.type):
             found = f"{tensor.type.name} {tensor.shape}" if tensor else "missing"
             raise LuceError(
                 f"tensor {wanted.name!r} is {found} in the weights but {wanted.type} {wanted.shape} in the build; "
                 "run `luce build` with model= set to this file"
             )
+    return [entry.name for entry in entries]
 
 
 def _drop_trees(feeds: abc.Iterable[Feed]) -> None:

@@ -9,17 +9,16 @@ from collections.abc import Generator
 from dataclasses import dataclass, replace
 from time import perf_counter
 
+from luce.engine.decoding import Decoder, Stream
 from luce.engine.requests import Finish, Request, Update
-from luce.engine.runner import Exhausted, Feed, Outputs, Runner, Sampling, Sequence
+from luce.engine.runner import Exhausted, Feed, Outputs, Runner, Sequence
 from luce.progress import notice
 
 
-@dataclass(eq=False, slots=True)
-class _Job:
+@dataclass(eq=False, slots=True, kw_only=True)
+class _Job(Stream):
     key: int
     request: Request
-    sampling: Sampling
-    tokens: list[int]  # the prompt, then what has been generated
     decoding: bool = False  # whether the cache holds all of `tokens` but the last
     prompt_seconds: float = 0.0
     first_token_at: float | None = None  # on the decode clock
@@ -28,8 +27,8 @@ class _Job:
 class Scheduler:
     """`shared_rows` caps a chunk of prompts while streams are running, and with it the pause between their tokens."""
 
-    def __init__(self, runner: Runner, *, shared_rows: int | None = None) -> None:
-        self._runner = runner
+    def __init__(self, runner: Runner, *, shared_rows: int | None = None, decoder: Decoder | None = None) -> None:
+        self._runner, self._decoder = runner, decoder or Decoder(runner)
         self._limits = limits = runner.manifest.limits
         self._shared_rows = min(shared_rows or limits.rows, limits.rows)
         self._most_feeds = min(limits.rows, limits.outputs)
@@ -51,7 +50,10 @@ class Scheduler:
         if self._runner.pages_for(len(request.prompt) + request.max_tokens) > self._runner.pages.size:
             raise ValueError("the prompt and max_tokens together are larger than the cache")
         sampling = replace(request.sampling, generated_from=len(request.prompt))
-        self._jobs[key] = job = _Job(key, request, sampling, list(request.prompt))
+        if not self._jobs:
+            self._decoder.wake()
+        most_tokens = len(request.prompt) + request.max_tokens
+        self._jobs[key] = job = _Job(list(request.prompt), sampling, most_tokens, key=key, request=request)
         self._waiting.append(job)
 
     def cancel(self, key: int) -> None:
@@ -61,6 +63,8 @@ class Scheduler:
             self._runner.release(self._running.pop(job))
         elif job:
             self._waiting.remove(job)
+        if job and not self._jobs:
+            self._decoder.rest()
 
     def step(self) -> list[Update]:
         """Gives each stream its next tokens, or reads one chunk of prompts."""
@@ -121,10 +125,9 @@ class Scheduler:
 
     def _decode(self) -> list[Update]:
         jobs = [job for job in list(self._running) if job.decoding and self._make_room(job)]
-        feeds = [Feed(self._running[job], job.tokens[-1:], sampling=job.sampling) for job in jobs]
         sampled: list[list[int]] = []
-        for first in range(0, len(feeds), self._most_feeds):
-            sampled += self._runner.forward(feeds[first : first + self._most_feeds])
+        for first in range(0, len(jobs), self._most_feeds):
+            sampled += self._decoder.step([(job, self._running[job]) for job in jobs[first : first + self._most_feeds]])
         return self._accept(jobs, sampled)
 
     def _make_room(self, job: _Job) -> bool:
@@ -160,13 +163,11 @@ class Scheduler:
                 job.tokens.append(token)
                 if token in request.stop_tokens:
                     finish = Finish.STOP
-                elif len(job.tokens) == len(request.prompt) + request.max_tokens:
+                elif len(job.tokens) == job.most_tokens:
                     finish = Finish.LENGTH
                 if finish:
                     self.cancel(job.key)
                     break
-            predicted_seconds = now - job.first_token_at
-            updates.append(
-                Update(job.key, job.tokens[known:], finish, job.prompt_seconds * 1e3, predicted_seconds * 1e3)
-            )
+            times = (job.prompt_seconds * 1e3, (now - job.first_token_at) * 1e3)
+            updates.append(Update(job.key, job.tokens[known:], finish, *times, job.drafted, job.accepted))
         return updates

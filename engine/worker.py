@@ -12,9 +12,8 @@ from contextlib import suppress
 from queue import SimpleQueue
 from typing import Any
 
-from luce.engine.loading import Prepared, load_runner
+from luce.engine.loading import Prepared, load_runner, open_scheduler
 from luce.engine.messages import LENGTH, Cancel, Failed, Ready, Submit, framed
-from luce.engine.scheduler import Scheduler
 from luce.errors import LuceError
 from luce.models.gguf_file import ModelFile
 
@@ -43,7 +42,7 @@ def _listen(server: socket.socket, inbox: SimpleQueue[Any]) -> None:
 def _work(server: socket.socket, inbox: SimpleQueue[Any]) -> None:
     prepared: Prepared = inbox.get()
     runner, plan = load_runner(prepared.build, prepared.config, ModelFile(prepared.weights))
-    scheduler = Scheduler(runner, shared_rows=prepared.config.serve.shared_prefill_rows)
+    scheduler = open_scheduler(runner, prepared.config)
     server.sendall(framed(Ready(plan)))
     while True:
         while not (scheduler.busy and inbox.empty()):

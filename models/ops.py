@@ -82,10 +82,10 @@ class Rope:
 
 @dataclass(frozen=True)
 class Attention:
-    """Causal grouped-query attention over x = [q | k | v], at scale 1 / sqrt(head_dim).
+    """Grouped-query attention over x = [q | k | v], at scale 1 / sqrt(head_dim).
 
     When `gated`, each query head is followed by a gate of its size, whose sigmoid multiplies the head's result.
-    The norms act on each head before RoPE.
+    The norms act on each head before RoPE. With no query heads it only adds x = [k | v] to its cache.
     """
 
     x: Value
@@ -98,6 +98,12 @@ class Attention:
     k_norm: Tensor | None
     eps: float
     out: Value
+    # A row sees only the positions less than this far behind it.
+    window: int | None = None
+    # Otherwise a row also sees the rows after it in its pass.
+    causal: bool = True
+    # Ops with the same name here share one cache.
+    cache: str | None = None
 
 
 @dataclass(frozen=True)

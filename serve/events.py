@@ -73,4 +73,5 @@ class Transcriber:
         if text:
             yield Text(text)
         if finish:
-            yield End(finish, Timings(self._prompt_tokens, update.prompt_ms, self._generated, update.predicted_ms))
+            counts = (self._prompt_tokens, update.prompt_ms, self._generated, update.predicted_ms)
+            yield End(finish, Timings(*counts, draft_n=update.drafted, draft_n_accepted=update.accepted))

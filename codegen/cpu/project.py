@@ -2,13 +2,14 @@
 
 from dataclasses import asdict
 
-from luce.codegen.cpu.lowering import lower
+from luce.codegen.constants import Constants, declarations
+from luce.codegen.cpu.lowering import CpuLowering
 from luce.codegen.cpu.paths import vector_path
+from luce.codegen.program import Program
 from luce.codegen.project import Project, common_project, render, verbatim
 from luce.conf.cpu_kernels import CpuKernels
 from luce.conf.schema import Config
 from luce.errors import LuceError
-from luce.models.ops import Network
 
 # Left to itself, the compiler would fuse a multiply and an add in one copy of a loop and not in another.
 _FLAGS = ("-O2", "-ftree-vectorize", "-ffp-contract=off", "-fno-math-errno", "-fno-strict-aliasing")
@@ -24,17 +25,20 @@ _RANGES = {
 }
 
 
-def cpu_project(network: Network, config: Config) -> Project:
+def cpu_project(program: Program, config: Config) -> Project:
     path, settings = vector_path(config.hardware.arch), config.kernels.cpu
     _check(settings)
     tile = path.lanes * settings.tile_vectors
-    plan, logits = lower(network, config.batch, tile)
-    common = common_project(network, config, plan, logits)
+    plan = CpuLowering(program, config, tile).lower()
+    common = common_project(program, config, plan)
+    portable = {
+        kernel: declarations(vars(kernel.spec)) for kernel in plan.kernels if isinstance(kernel.spec, Constants)
+    }
     files = {
         **common.files,
         **verbatim("cpu/*.h", "cpu/*.cpp", "cpu/kernels/*.h", "cpu/vector/*.h"),
         "settings.h": render("cpu/settings.h.j2", path=path, tile=tile, settings=settings),
-        "kernels.cpp": render("cpu/kernels.cpp.j2", kernels=plan.kernels),
+        "kernels.cpp": render("cpu/kernels.cpp.j2", kernels=plan.kernels, portable=portable),
     }
     return Project(files, common.manifest, _FLAGS + path.flags)
 

@@ -66,6 +66,8 @@ class AttentionSpec:
     rope: Rope
     gated: bool
     eps: float
+    window: int
+    causal: bool
 
     def __str__(self) -> str:
         return f"{'gated ' * self.gated}attention {self.heads}/{self.kv_heads} heads of {self.head_dim}"

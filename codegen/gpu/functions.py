@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from luce.codegen.constants import Constants
 from luce.codegen.gpu import specs
 from luce.codegen.gpu.layout import ATTENTION_KEYS, CHUNK_TOKENS, SPAN, chunk_bytes, row_group
 from luce.codegen.plan import Kernel, ceil_div
@@ -17,6 +18,8 @@ MOST_WARPS = 32
 REGISTERS = 65536
 # What a thread needs beside the sums and operands that a plan counts.
 SPARE_REGISTERS = 24
+# The shared memory in which the warps of a Portable op pool their results.
+TEAM_BYTES = 256
 
 
 @dataclass(frozen=True)
@@ -58,6 +61,8 @@ def functions_of(kernel: Kernel, config: Config) -> list[Function]:
             return [_recurrence(kernel.name, shape, config)]
         case specs.OnDelta(shape=shape) if kernel.template in ("solve", "scan"):
             return [_chunked(kernel, shape, config)]
+        case Constants() as spec:
+            return [Function(kernel.name, ANY_ROWS, spec.warps, spec.op_bytes + TEAM_BYTES)]
         case specs.Norm(width=width):
             spans = ceil_div(width, SPAN)
             return [Function(kernel.name, ANY_ROWS, min(tuning.norm_warps, spans), 4 * spans)]

@@ -3,27 +3,27 @@
 from collections.abc import Sequence
 from itertools import chain
 
-from luce.codegen.extensions import gpu_extensions
+from luce.codegen.extensions import hooks
 from luce.codegen.gpu.functions import Function
 from luce.codegen.gpu.kernels import functions_for, kernel_header
-from luce.codegen.gpu.lower import Lowering
+from luce.codegen.gpu.lower import GpuLowering
 from luce.codegen.manifest import Resources
 from luce.codegen.plan import Kernel
+from luce.codegen.program import Program
 from luce.codegen.project import Project, common_project, render, verbatim
 from luce.conf.schema import Config
-from luce.models.ops import Network
 
 # These take longest to compile, so each is a unit of its own.
 LARGE_OPS = ("product", "attention")
 
 
-def gpu_project(network: Network, config: Config) -> Project:
-    lowering = Lowering(network, config)
-    plan = lowering.plan
+def gpu_project(program: Program, config: Config) -> Project:
+    plan = GpuLowering(program, config).lower()
     functions = {kernel: functions_for(kernel, config) for kernel in plan.kernels}
     for function in chain(*functions.values()):
         function.require_fit(config)
-    common, extensions = common_project(network, config, plan, lowering.logits), gpu_extensions(plan, config)
+    common = common_project(program, config, plan)
+    extensions = [added for extend in hooks("generate", "extend_gpu") if (added := extend(plan, config))]
 
     files = {**common.files, **verbatim("gpu/**/*.h", "gpu/**/*.cu")}
     files["gpu/target.h"] = render("gpu/target.h.j2", hardware=config.hardware)

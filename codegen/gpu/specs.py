@@ -4,14 +4,7 @@ from dataclasses import dataclass
 
 from gguf import GGMLQuantizationType
 
-
-@dataclass(frozen=True)
-class Partials:
-    """The result of a product, as tiles/partials.h lays it out."""
-
-    stride: int
-    slices: int
-    sliced_rows: int
+from luce.codegen.constants import Partials
 
 
 @dataclass(frozen=True)
@@ -29,6 +22,7 @@ class Heads:
 class Splitting:
     splits: int
     split_rows: int
+    causal: bool
 
 
 @dataclass(frozen=True)
@@ -76,6 +70,15 @@ class Norm:
     eps: float
     branch: Partials
     on_outputs: bool
+    plain: bool
+
+    def __str__(self) -> str:
+        return str(self.width)
+
+
+@dataclass(frozen=True)
+class Encode:
+    width: int
 
     def __str__(self) -> str:
         return str(self.width)
@@ -111,6 +114,7 @@ class Rope(OnHeads):
 class Attention(OnHeads):
     splitting: Splitting
     log2_scale: float
+    window: int
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,7 @@
 struct luce_model {
     luce_options options;
     std::unique_ptr<Backend> backend;
+    bool holds_drafter = true;
 };
 
 namespace {
@@ -57,7 +58,9 @@ void check_sequences(const luce_options& options, const luce_batch& batch) {
     require(next_row == batch.row_count, "the batch has rows that belong to no sequence");
 }
 
-void check_pass(const luce_options& options, const luce_batch& batch) {
+void check_pass(const luce_model& model, const luce_batch& batch) {
+    const luce_options& options = model.options;
+    require(model.holds_drafter, "the drafter is not loaded");
     check_sequences(options, batch);
     for (int r = 0; r < batch.row_count; r++) {
         const luce_row& row = batch.rows[r];
@@ -86,6 +89,27 @@ void check_paths(const luce_options& options, const luce_batch& paths) {
         require(paths.sequences[s].log_row >= 0, "only a pending tree can be committed");
 }
 
+void check_all_rows_are_outputs(const luce_batch& batch) {
+    require(batch.output_count == batch.row_count, "every row of a step must be an output");
+    for (int i = 0; i < batch.output_count; i++) require(batch.outputs[i] == i, "a step's outputs must be in order");
+}
+
+void check_step(const luce_model& model, const luce_step& step) {
+    require(!ACCEPT_CALLS.empty() && !(step.blocks && DRAFT_CALLS.empty()), "this build was made for another kind of draft");
+    for (const luce_batch* batch : {step.blocks, step.batch})
+        if (batch) check_pass(model, *batch), check_all_rows_are_outputs(*batch);
+    require(!step.blocks || step.blocks->adjustment_count == 0, "blocks have no adjustments");
+    for (int s = 0; s < step.batch->sequence_count; s++) {
+        const luce_sequence& sequence = step.batch->sequences[s];
+        const luce_tree& tree = step.trees[s];
+        require(sequence.log_row >= 0, "a step's rows must be pending trees");
+        if (!step.blocks) continue;
+        require(tree.block < 0 ? sequence.rows == 1 : range_within(tree.block, tree.depth, step.blocks->row_count),
+                "a tree reaches beyond the blocks");
+        require(below(tree.sought, LUCE_MAX_TREE_ROWS), "a tree looks for too many nodes");
+    }
+}
+
 }  // namespace
 
 int luce_abi_version() { return ABI_VERSION; }
@@ -105,13 +129,14 @@ int luce_load_tensor(luce_model* model, int32_t index, const void* data, uint64_
     return guarded([&] {
         require(below(index, TENSORS.size()), "no such tensor");
         require(bytes == TENSORS[index].file_bytes, "a tensor's size is not the one that this build was made for");
+        require(model->holds_drafter || TENSORS[index].at.region != DRAFT, "the drafter has no memory");
         model->backend->load_tensor(TENSORS[index], static_cast<const uint8_t*>(data));
     });
 }
 
 int luce_forward(luce_model* model, const luce_batch* batch, int32_t* tokens) {
     return guarded([&] {
-        check_pass(model->options, *batch);
+        check_pass(*model, *batch);
         model->backend->forward(*batch, tokens);
     });
 }
@@ -123,16 +148,31 @@ int luce_commit(luce_model* model, const luce_batch* paths) {
     });
 }
 
-int luce_read_logits(luce_model* model, int32_t outputs, float* logits) {
+int luce_speculate(luce_model* model, const luce_step* step) {
     return guarded([&] {
-        require(range_within(0, outputs, MAX_OUTPUTS), "more outputs than batch.outputs");
-        model->backend->read_logits(outputs, logits);
+        check_step(*model, *step);
+        model->backend->speculate(*step);
+    });
+}
+
+int luce_hold_drafter(luce_model* model, int32_t held) {
+    return guarded([&] {
+        if (model->holds_drafter != bool(held)) model->backend->hold_drafter(held);
+        model->holds_drafter = held;
+    });
+}
+
+int luce_read(luce_model* model, int32_t index, int32_t rows, float* floats) {
+    return guarded([&] {
+        require(below(index, EXPORTS.size()), "no such export");
+        require(range_within(0, rows, EXPORTS[index].most_rows), "more rows than a pass can have");
+        if (rows > 0) model->backend->read(EXPORTS[index], rows, floats);
     });
 }
 
 int luce_time_kernels(luce_model* model, const luce_batch* batch, float* milliseconds) {
     return guarded([&] {
-        check_pass(model->options, *batch);
+        check_pass(*model, *batch);
         std::fill_n(milliseconds, KERNEL_COUNT, 0.f);
         model->backend->time_kernels(*batch, milliseconds);
     });

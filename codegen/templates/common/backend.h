@@ -9,7 +9,9 @@ struct Backend {
     virtual void load_tensor(const TensorSlot& tensor, const uint8_t* data) = 0;
     virtual void forward(const luce_batch& batch, int32_t* tokens) = 0;
     virtual void commit(const luce_batch& paths) = 0;
-    virtual void read_logits(int outputs, float* logits) = 0;
+    virtual void speculate(const luce_step& step) = 0;
+    virtual void hold_drafter(bool held) = 0;
+    virtual void read(const Export& from, int rows, float* to) = 0;
     // Adds to each kernel's entry.
     virtual void time_kernels(const luce_batch& batch, float* milliseconds) = 0;
 };

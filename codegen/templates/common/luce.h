@@ -57,6 +57,34 @@ struct luce_batch {
     int32_t row_count, sequence_count, output_count, page_count, adjustment_count;
 };
 
+// What a step of speculation is asked for one sequence, and what came of it.
+struct luce_tree {
+    int32_t block;   // the first row of the block that it grows from; with -1 it is the rows given
+    int32_t depth;   // at most, below the root
+    int32_t width;   // children of a node, at most
+    int32_t chain;   // the best chain comes first, to this depth
+    int32_t sought;  // nodes to look for. The likeliest are kept, as many as the sequence has rows for
+    float floor;     // but none whose chance is lower than this
+    float noise;     // the weight that the sampler's own noise gets in ranking a node's children
+    int32_t forced;  // for benchmarks: the path has at least this many nodes, whatever is drawn
+
+    int32_t rows, found;                 // nodes kept and nodes found, the root included
+    int32_t accepted;                    // nodes on the path, the root included
+    float chances[LUCE_MAX_TREE_ROWS];   // that each node found is on the path, by the drafter, as they were found
+    int32_t tokens[LUCE_MAX_TREE_ROWS];  // of each row kept
+    int32_t parents[LUCE_MAX_TREE_ROWS];
+    int32_t following[LUCE_MAX_TREE_ROWS];  // the token after each node of the path
+};
+
+struct luce_step {
+    // For the drafter, or null: a chain for each tree that grows, of its root's token and then masks.
+    const luce_batch* blocks;
+    // Pending trees, with every row an output. With blocks only the roots count, and each sequence's number of rows.
+    const luce_batch* batch;
+    luce_tree* trees;  // one for each sequence of `batch`
+    int32_t verify;    // at 0 the step ends when the trees have grown
+};
+
 struct luce_options {
     int32_t pages, slots;
     int32_t threads;  // for the CPU
@@ -81,8 +109,15 @@ LUCE_API int luce_forward(luce_model* model, const luce_batch* batch, int32_t* t
 // luce_forward, except that its rows are now the path from the root, of which only `node` and `sequence` are read.
 LUCE_API int luce_commit(luce_model* model, const luce_batch* paths);
 
-// The model's own logits, before bias and penalties, for the first `outputs` outputs of the last pass.
-LUCE_API int luce_read_logits(luce_model* model, int32_t outputs, float* logits);
+// Drafts, grows the trees, runs them, follows the tokens drawn from each root, and commits those paths.
+LUCE_API int luce_speculate(luce_model* model, const luce_step* step);
+
+// Gives up the memory of the drafter's weights, or takes it again, to be loaded anew. No pass runs without it.
+LUCE_API int luce_hold_drafter(luce_model* model, int32_t held);
+
+// The first rows of export `index` of the manifest, as the last pass left it. Export 0 has a row for each output:
+// the model's own logits, before bias and penalties.
+LUCE_API int luce_read(luce_model* model, int32_t index, int32_t rows, float* floats);
 
 // Runs the batch as luce_forward does, and writes how much of the time went to each kernel of the manifest.
 LUCE_API int luce_time_kernels(luce_model* model, const luce_batch* batch, float* milliseconds);

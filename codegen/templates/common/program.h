@@ -5,7 +5,7 @@
 #include "common/luce.h"
 #include "model.h"
 
-enum Region { WEIGHTS, SCRATCH, KV, STATE, NOWHERE };
+enum Region { WEIGHTS, SCRATCH, KV, STATE, DRAFT, NOWHERE };
 
 struct Address {
     Region region = NOWHERE;
@@ -17,26 +17,36 @@ struct Call {
     Address operands[MAX_OPERANDS];
 };
 
+// How a tensor is kept: as a matrix in the back end's layout, as plain floats, or as the bytes of its file.
+enum class Form { PACKED, FLOATS, AS_FILED };
+
 struct TensorSlot {
     WeightType type;
-    bool packed;  // a matrix in the back end's layout, or else plain floats
+    Form form;
     int outputs, inputs;
-    uint64_t file_bytes, offset;
+    uint64_t file_bytes;
+    Address at;
+};
+
+// Rows of floats that the host may read. The first is the logits.
+struct Export {
+    Address at;
+    int width, stride, most_rows;
 };
 
 extern const std::vector<TensorSlot> TENSORS;
-extern const std::vector<Call> BODY, HEAD, COMMIT;
-extern const Address LOGITS;
+extern const std::vector<Call> BODY_CALLS, HEAD_CALLS, COMMIT_CALLS, DRAFT_CALLS, GROW_CALLS, ACCEPT_CALLS;
+extern const std::vector<Export> EXPORTS;
 
 // Where the regions lie once allocated. A buffer in KV or STATE is an array over pages or slots, so offsets scale.
 struct Regions {
     uint8_t* base[NOWHERE] = {};
     uint64_t copies[NOWHERE];
 
-    explicit Regions(const luce_options& options) : copies{1, 1, uint64_t(options.pages), uint64_t(options.slots)} {}
+    explicit Regions(const luce_options& options) : copies{1, 1, uint64_t(options.pages), uint64_t(options.slots), 1} {}
 
     uint64_t bytes(Region region) const {
-        constexpr uint64_t EACH[] = {WEIGHT_BYTES, SCRATCH_BYTES, KV_PAGE_BYTES, STATE_SLOT_BYTES};
+        constexpr uint64_t EACH[] = {WEIGHT_BYTES, SCRATCH_BYTES, KV_PAGE_BYTES, STATE_SLOT_BYTES, DRAFT_BYTES};
         return EACH[region] * copies[region];
     }
 

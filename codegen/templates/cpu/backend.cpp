@@ -34,20 +34,30 @@ private:
     void* start;
 };
 
+// A copy of a batch whose rows and sequences may be rewritten.
+struct OwnBatch : luce_batch {
+    std::vector<luce_row> own_rows;
+    std::vector<luce_sequence> own_sequences;
+
+    explicit OwnBatch(const luce_batch& batch)
+        : luce_batch(batch), own_rows(rows, rows + row_count), own_sequences(sequences, sequences + sequence_count) {
+        rows = own_rows.data();
+        sequences = own_sequences.data();
+    }
+};
+
 class CpuBackend : public Backend {
 public:
     explicit CpuBackend(const luce_options& options) : regions(options), pool(options.threads) {
-        for (Region region : {WEIGHTS, SCRATCH, KV, STATE}) {
-            mappings[region] = std::make_unique<Mapping>(regions.bytes(region));
-            regions.base[region] = mappings[region]->data();
-        }
+        for (Region region : {WEIGHTS, SCRATCH, KV, STATE, DRAFT}) map(region);
     }
 
     void load_tensor(const TensorSlot& tensor, const uint8_t* data) override {
-        uint8_t* to = regions.base[WEIGHTS] + tensor.offset;
+        uint8_t* to = static_cast<uint8_t*>(regions.resolve(tensor.at));
+        if (tensor.form == Form::AS_FILED) return void(memcpy(to, data, tensor.file_bytes));
         with_format(tensor.type, [&](auto format) {
             using F = decltype(format);
-            if (tensor.packed) {
+            if (tensor.form == Form::PACKED) {
                 size_t bytes = tile_bytes<F>(tensor.inputs);
                 pool.run(ceil_div(tensor.outputs, TILE), [&](int tile, int) {
                     pack_tile<F>(data + tile * bytes, std::min(TILE, tensor.outputs - tile * TILE), tensor.inputs,
@@ -60,30 +70,61 @@ public:
         });
     }
 
-    void forward(const luce_batch& batch, int32_t* tokens) override {
-        run(BODY, begin(batch, batch.row_count));
+    void forward(const luce_batch& given, int32_t* tokens) override {
+        luce_batch batch = given;
+        run(BODY_CALLS, begin(batch, batch.row_count));
         Pass head = begin(batch, batch.output_count);
-        run(HEAD, head);
-        sample(head, logits(), tokens);
+        run(HEAD_CALLS, head);
+        sample(head, floats_of(EXPORTS[0]), tokens);
     }
 
-    void commit(const luce_batch& paths) override { run(COMMIT, begin(paths, paths.row_count)); }
+    void commit(const luce_batch& given) override {
+        luce_batch paths = given;
+        run(COMMIT_CALLS, begin(paths, paths.row_count));
+    }
 
-    void read_logits(int outputs, float* to) override { memcpy(to, logits(), size_t(outputs) * VOCAB * sizeof(float)); }
+    void speculate(const luce_step& step) override {
+        OwnBatch trees(*step.batch);
+        if (step.blocks) {
+            OwnBatch blocks(*step.blocks);
+            run(DRAFT_CALLS, begin(blocks, blocks.row_count));
+            run(GROW_CALLS, begin(trees, trees.row_count, nullptr, step.trees));
+        }
+        if (!step.verify) return;
+        int32_t drawn[MAX_OUTPUTS];
+        forward(trees, drawn);
+        run(ACCEPT_CALLS, begin(trees, trees.row_count, drawn, step.trees));
+        commit(trees);
+    }
 
-    void time_kernels(const luce_batch& batch, float* milliseconds) override {
-        run(BODY, begin(batch, batch.row_count), milliseconds);
-        run(HEAD, begin(batch, batch.output_count), milliseconds);
+    void hold_drafter(bool held) override {
+        if (held) map(DRAFT);
+        else mappings[DRAFT].reset();
+    }
+
+    void read(const Export& from, int rows, float* to) override {
+        memcpy(to, floats_of(from), size_t(rows) * from.width * sizeof(float));
+    }
+
+    void time_kernels(const luce_batch& given, float* milliseconds) override {
+        luce_batch batch = given;
+        run(BODY_CALLS, begin(batch, batch.row_count), milliseconds);
+        run(HEAD_CALLS, begin(batch, batch.output_count), milliseconds);
     }
 
 private:
     using Clock = std::chrono::steady_clock;
 
-    const float* logits() const { return static_cast<const float*>(regions.resolve(LOGITS)); }
+    void map(Region region) {
+        mappings[region] = std::make_unique<Mapping>(regions.bytes(region));
+        regions.base[region] = mappings[region]->data();
+    }
 
-    Pass begin(const luce_batch& batch, int rows) {
+    const float* floats_of(const Export& value) const { return static_cast<const float*>(regions.resolve(value.at)); }
+
+    Pass begin(luce_batch& batch, int rows, const int32_t* drawn = nullptr, luce_tree* trees = nullptr) {
         rotations.dims = 0;
-        return {batch, rows, pool, workspace, rotations};
+        return {batch, rows, pool, workspace, rotations, drawn, trees};
     }
 
     void run(const std::vector<Call>& calls, const Pass& pass, float* milliseconds = nullptr) {

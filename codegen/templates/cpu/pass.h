@@ -41,11 +41,13 @@ struct Operand {
 };
 
 struct Pass {
-    const luce_batch& batch;
+    luce_batch& batch;  // portable ops may rewrite a step's
     int rows;  // the batch's rows in the body, its outputs in the head
     Pool& pool;
     Workspace& workspace;
     Rotations& rotations;
+    const int32_t* drawn;
+    luce_tree* trees;
 
     const luce_sequence& sequence_of(int row) const { return batch.sequences[batch.rows[row].sequence]; }
 

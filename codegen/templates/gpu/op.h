@@ -9,16 +9,12 @@
 // and on every thread, and only then reads its inputs or writes anything. A block may have more warps than an op can
 // use: those still help to copy, and reach every barrier.
 #pragma once
-#include "common/luce.h"
+#include "common/work.h"
 #include "gpu/target.h"
 
 #include "model.h"
 
 constexpr int LOGITS_STRIDE = round_up(VOCAB, 8);
-
-struct Counts {
-    int rows, outputs, sequences;
-};
 
 // The batch, in device memory. Launches are sized for `bound`, so one graph serves every batch up to it.
 struct Pass {
@@ -33,7 +29,9 @@ struct Pass {
     const luce_row* rows;
     const int32_t* outputs;
     const int32_t* pages;
+    // In host memory.
     int32_t* tokens;
+    luce_tree* trees;
 
     DEVICE const Counts& counts() const { return header->counts; }
 

@@ -58,3 +58,27 @@ struct NonLinear4 : Quantized {
         return quad == 0 ? 0xbfad9881 : quad == 1 ? 0xf6eaddcf : quad == 2 ? 0x26190d01 : 0x71594535;
     }
 };
+
+// Weight `index` of a matrix that lies as in its file. Slow: for the few rows that no product reads.
+template <class F>
+LUCE_INLINE float weight_as_filed(const uint8_t* matrix, size_t index) {
+    const uint8_t* block = matrix + index / F::BLOCK * F::BYTES;
+    if constexpr (F::FLOAT) {
+        return F::value(block);
+    } else {
+        uint32_t header[ceil_div(F::HEADER_BYTES, 4)] = {};
+        for (int i = 0; i < F::HEADER_BYTES; i++) header[i / 4] |= uint32_t(block[F::HEADER_AT + i]) << i % 4 * 8;
+        auto half_at = [&](int at) { return half_bits_to_float(uint16_t(header[at / 4] >> at % 4 * 8)); };
+        auto byte_of = [](uint32_t word, int i) { return int8_t(word >> i % 4 * 8); };
+        int k = index % F::BLOCK, code = F::code(block, k), level = code - F::ZERO;
+        if constexpr (F::TABLE) level = byte_of(F::levels(code / 4), code);
+        float scaled = half_at(F::SCALE_AT) * level, offset = 0;
+        if constexpr (F::MIN_SIGN != 0) offset = F::MIN_SIGN * half_at(F::MIN_AT);
+        if constexpr (F::BLOCK == 256) {
+            int group = k / F::GROUP;
+            scaled *= byte_of(F::scales(header, group / 4), group);
+            if constexpr (F::MIN_SIGN != 0) offset *= byte_of(F::mins(header, group / 4), group);
+        }
+        return scaled + offset;
+    }
+}

@@ -30,7 +30,7 @@ int main() {
     luce_batch batch = {rows.data(), &sequence, indices.data(), indices.data(), nullptr, count, 1, count, options.pages, 0};
     std::vector<float> logits(size_t(count) * VOCAB);
     check(luce_forward(model, &batch, tokens.data()) == 0);
-    check(luce_read_logits(model, count, logits.data()) == 0);
+    check(luce_read(model, 0, count, logits.data()) == 0);
     std::fwrite(logits.data(), sizeof(float), logits.size(), stdout);
     luce_close(model);
 }

@@ -25,19 +25,21 @@ LUCE_INLINE void add_weighted(Floats (&sums)[QUERIES][VECTORS], const float* fac
     }
 }
 
-// Turns a row's `length` scores into weights, and returns their sum.
-inline float softmax(float* scores, int length, const luce_row& row, const luce_sequence& sequence) {
-    int end = sequence.cached + row.node + 1, unbroken = sequence.log_row < 0 ? end : sequence.cached;
+// Turns a row's scores from `first` to `length` into weights, and returns their sum. Those from `oldest` to `end` count.
+inline float softmax(float* scores, int first, int oldest, int end, int length, const luce_row& row,
+                     const luce_sequence& sequence) {
+    int unbroken = sequence.log_row < 0 ? end : sequence.cached;
+    std::fill(scores + first, scores + oldest, -INFINITY);
     auto sees = [&](int token) {
         return token < unbroken || row.lineage[(token - unbroken) / 32] >> (token - unbroken) % 32 & 1;
     };
     for (int token = unbroken; token < length; token++)
         if (token >= end || !sees(token)) scores[token] = -INFINITY;
     Floats best = splat(-INFINITY), sum = {};
-    for (int token = 0; token < length; token += LANES) best = max(best, load<Floats>(scores + token));
+    for (int token = first; token < length; token += LANES) best = max(best, load<Floats>(scores + token));
     best = splat(max_of(best));
     int whole = unbroken / LANES * LANES;
-    for (int token = 0; token < length; token += LANES) {
+    for (int token = first; token < length; token += LANES) {
         Floats weights = exp(load<Floats>(scores + token) - best);
         store(scores + token, weights);
         if (token < whole) sum += weights;
@@ -45,7 +47,7 @@ inline float softmax(float* scores, int length, const luce_row& row, const luce_
     // An ancestor joins the sum in the lane that its position would give it in a chain.
     float lanes[LANES];
     store(lanes, sum);
-    for (int token = whole, position = 0; token < end; token++)
+    for (int token = std::max(whole, first), position = 0; token < end; token++)
         if (sees(token)) lanes[position++ % LANES] += scores[token];
     return sum_of(load<Floats>(lanes));
 }
@@ -110,7 +112,10 @@ struct Attention {
                 store_row(row, task / panels);
         };
         pass.pool.run(KV_HEADS * panels, store_panel);
+        if constexpr (HEADS > 0) attend_all();
+    }
 
+    void attend_all() const {
         int share = std::clamp(pass.rows * HEADS / pass.pool.threads(), 1, ATTENTION_QUERIES);
         std::vector<Task> tasks;
         size_t longest = 0;
@@ -186,24 +191,28 @@ struct Attention {
         auto head_of = [&](int q) { return kv_head * GROUP + (task.first + q) % GROUP; };
         auto query_of = [&](int q) { return x + row_of(q) * WIDTH + head_of(q) * QUERY_STRIDE; };
         Head head(cache, pass.batch, sequence, kv_head);
-        int length = sequence.cached + pass.batch.rows[row_of(QUERIES - 1)].node + 1;
+        auto end_of = [&](int q) { return sequence.cached + (Shape::CAUSAL ? pass.batch.rows[row_of(q)].node + 1 : sequence.rows); };
+        auto oldest_of = [&](int q) { return Shape::WINDOW ? std::max(0, pass.batch.rows[row_of(q)].position + 1 - Shape::WINDOW) : 0; };
+        int length = end_of(QUERIES - 1), begin = length;
+        for (int q = 0; q < QUERIES; q++) begin = std::min(begin, oldest_of(q) / PAGE_TOKENS * PAGE_TOKENS);
         size_t stride = score_stride(length);
 
         float queries[QUERIES * DIM], totals[QUERIES];
         for (int q = 0; q < QUERIES; q++) normalise_and_turn(query_of(q), q_norm, row_of(q), queries + q * DIM);
-        for (int token = 0; token < length; token += KEY_VECTORS * LANES) {
+        for (int token = begin; token < length; token += KEY_VECTORS * LANES) {
             Floats sums[QUERIES][KEY_VECTORS] = {};
-            const uint16_t* ahead = token + PAGE_TOKENS < length ? head.key(token + PAGE_TOKENS) : head.value(0);
+            const uint16_t* ahead = token + PAGE_TOKENS < length ? head.key(token + PAGE_TOKENS) : head.value(begin);
             add_weighted(sums, queries, DIM, head.key(token), PAGE_TOKENS, DIM, ahead);
             UNROLL for (int q = 0; q < QUERIES; q++)
                 UNROLL for (int v = 0; v < KEY_VECTORS; v++)
                     store(scores + q * stride + token + v * LANES, sums[q][v] * (1 / sqrtf(DIM)));
         }
         for (int q = 0; q < QUERIES; q++)
-            totals[q] = softmax(scores + q * stride, round_up(length, LANES), pass.batch.rows[row_of(q)], sequence);
+            totals[q] = softmax(scores + q * stride, begin, oldest_of(q), end_of(q), round_up(length, LANES),
+                                pass.batch.rows[row_of(q)], sequence);
 
         Floats results[QUERIES][DIM / LANES] = {};
-        for (int token = 0; token < length; token += PAGE_TOKENS)
+        for (int token = begin; token < length; token += PAGE_TOKENS)
             for (int first = 0; first < DIM / LANES; first += VALUE_VECTORS) {
                 Floats sums[QUERIES][VALUE_VECTORS];
                 UNROLL for (int q = 0; q < QUERIES; q++)

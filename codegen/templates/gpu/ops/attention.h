@@ -85,11 +85,14 @@ struct Attention {
         const bool is_tree = sequence.log_row >= 0;
         // The last queries have the most keys, so they go first.
         int first_query = (blocks_of(sequence) - 1 - block) * QUERIES;
-        int keys = cached + (min(first_query + QUERIES, queries) - 1) / GROUPED + 1;
+        int keys = Out::keys_of(sequence, (min(first_query + QUERIES, queries) - 1) / GROUPED);
         if (split * KEYS >= keys) return wait();
-        int turns = ceil_div(ceil_div(keys, KEYS) - split, splits);
+        // Turns that lie wholly before every query's window. A split that has no others still gives its weight of zero.
+        int oldest = Spec::WINDOW ? cached + (is_tree ? 0 : first_query / GROUPED) + 1 - Spec::WINDOW : 0;
+        int skipped = oldest > 0 ? ceil_div(oldest / KEYS - split, splits) : 0;
+        int turns = ceil_div(ceil_div(keys, KEYS) - split, splits) - skipped;
 
-        auto first_key = [&](int turn) { return (turn * splits + split) * KEYS; };
+        auto first_key = [&](int turn) { return ((skipped + turn) * splits + split) * KEYS; };
         auto stage = [&](int turn) { return shared_memory() + unsigned(turn) % Spec::STAGES * 2 * TILE_BYTES; };
         // The threads cover PASS_KEYS keys at a time, so that each keeps to one place within a key.
         constexpr int PER_KEY = DIM / 8, PASS_KEYS = THREADS / PER_KEY;
@@ -127,15 +130,19 @@ struct Attention {
             }
         }
 
-        int seen_by_all = cached + (is_tree ? 0 : warp_query / GROUPED);
+        int seen_by_all = is_tree ? cached : Out::keys_of(sequence, warp_query / GROUPED);
+        int within_every_window = Spec::WINDOW ? cached + (warp_query + 15) / GROUPED + 1 - Spec::WINDOW : 0;
         for (int turn = 0; turn < turns; turn++) {
             await_copies<Spec::STAGES - 1>();
             __syncthreads();
             auto visible = [&](int own, int key) {
-                int other = first_key(turn) + key - cached;
-                return other < 0 || (other <= node[own] && (!is_tree || in_lineage(pass.rows[first_row + node[own]], other)));
+                const luce_row& row = pass.rows[first_row + node[own]];
+                int index = first_key(turn) + key, other = index - cached;
+                if (Spec::WINDOW && index <= row.position - Spec::WINDOW) return false;
+                return other < 0 || (index < Out::keys_of(sequence, node[own]) && (!is_tree || in_lineage(row, other)));
             };
-            if (has_work) softmax.add(stage(turn), stage(turn) + TILE_BYTES + 2 * first_dim, first_key(turn) + KEYS > seen_by_all, visible);
+            bool masked = first_key(turn) + KEYS > seen_by_all || (Spec::WINDOW && first_key(turn) < within_every_window);
+            if (has_work) softmax.add(stage(turn), stage(turn) + TILE_BYTES + 2 * first_dim, masked, visible);
             __syncthreads();
             fetch(turn + Spec::STAGES);
         }

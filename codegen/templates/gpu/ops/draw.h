@@ -25,14 +25,6 @@ struct Draw {
 
     static LUCE_INLINE int items(const Counts& bound) { return bound.outputs; }
 
-    // Floats as unsigned integers in the same order, with the two zeros alike.
-    static DEVICE uint32_t key_of(float score) {
-        uint32_t bits = bits_as<uint32_t>(score + 0.f);
-        return bits >> 31 ? ~bits : bits | 0x80000000;
-    }
-
-    static DEVICE float score_of(uint32_t key) { return bits_as<float>(key >> 31 ? key & 0x7fffffff : ~key); }
-
     struct Candidates {
         Shared& shared;
         const float* scores;

@@ -54,7 +54,7 @@ struct Merge {
         Unit unit(item);
         bool has_work = unit.row < pass.counts().rows;
         const luce_row& row = pass.rows[has_work ? unit.row : 0];
-        int splits = In::count(pass.bound), used = min(splits, (pass.sequences[row.sequence].cached + row.node) / In::KEYS + 1);
+        int splits = In::count(pass.bound), used = min(splits, ceil_div(In::keys_of(pass.sequences[row.sequence], row.node), In::KEYS));
         wait();
         if (!has_work) return;
         int column = unit.index * SPAN + 8 * lane_index(), head = column / DIM, dim = column % DIM;

@@ -16,6 +16,7 @@ struct Norm {
         float* x;
         Partials<typename Spec::Branch> branch;
         const float* weight;
+        float* plain;  // the result as floats too, for a portable op
     };
 
     static LUCE_INLINE int items(const Counts& bound) { return Spec::ON_OUTPUTS ? bound.outputs : bound.rows; }
@@ -56,6 +57,7 @@ struct Norm {
 
         UNROLL for (int turn = 0; turn < TURNS; turn++) {
             UNROLL for (int i = 0; i < 8; i++) x[turn][i] *= scale * weight[turn][i];
+            if (Spec::PLAIN && column(turn) < Spec::WIDTH) x[turn].store(operands.plain + item * Spec::WIDTH + column(turn));
             if (span(turn) < SPANS) operands.out.store(item, span(turn), x[turn]);
         }
     }

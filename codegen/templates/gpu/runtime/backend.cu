@@ -11,20 +11,15 @@ __global__ void note_end(uint64_t* moment) { *moment = nanoseconds(); }
 class GpuBackend final : public Backend {
 public:
     explicit GpuBackend(const luce_options& options)
-        : device_{options.device, stream_on(options.device), Regions(options)}, uploader_(options, GraphExecutor::GRAPH_ROWS),
-          graphs_(device_), added_(added_executors(device_)), moments_(device_memory((BODY.size() + HEAD.size() + 1) * sizeof(uint64_t))) {
-        for (Region region : {WEIGHTS, SCRATCH, KV, STATE}) {
-            memory_[region] = device_memory(device_.regions.bytes(region));
-            device_.regions.base[region] = memory_[region].get();
-        }
-        // A tensor that is never loaded counts as zeros. Attention weighs unwritten values by zero, which a NaN survives.
-        for (Region region : {WEIGHTS, KV})
-            if (memory_[region]) check(GPU(MemsetAsync)(memory_[region].get(), 0, device_.regions.bytes(region), stream()), "clearing memory");
+        : device_{options.device, stream_on(options.device), Regions(options)}, uploader_(options, GraphExecutor::GRAPH_ROWS, VOCAB),
+          block_uploader_(options, GraphExecutor::GRAPH_ROWS, 0), graphs_(device_), added_(added_executors(device_)),
+          moments_(device_memory((BODY_CALLS.size() + HEAD_CALLS.size() + 1) * sizeof(uint64_t))) {
+        for (Region region : {WEIGHTS, SCRATCH, KV, STATE, DRAFT}) allocate(region);
     }
 
     void load_tensor(const TensorSlot& tensor, const uint8_t* data) override {
         select_device();
-        loader_.load(tensor, data, memory_[WEIGHTS].get(), device_.stream);
+        loader_.load(tensor, data, static_cast<uint8_t*>(device_.regions.resolve(tensor.at)), device_.stream);
     }
 
     void forward(const luce_batch& batch, int32_t* tokens) override {
@@ -36,15 +31,41 @@ public:
     }
 
     void commit(const luce_batch& paths) override {
-        graphs_.enqueue_commit(begin(paths));
+        graphs_.enqueue(COMMIT_CALLS, begin(paths));
         finish(graphs_);
     }
 
-    void read_logits(int outputs, float* logits) override {
+    void speculate(const luce_step& step) override {
+        Pass pass = begin(*step.batch);
+        std::copy_n(step.trees, step.batch->sequence_count, pass.trees);
+        if (step.blocks) {
+            graphs_.enqueue(DRAFT_CALLS, block_uploader_.upload(*step.blocks, device_.stream));
+            graphs_.enqueue(GROW_CALLS, pass);
+        }
+        Executor& executor = step.verify ? executor_for(pass) : graphs_;
+        if (step.verify) {
+            executor.enqueue(pass, nullptr);
+            graphs_.enqueue(ACCEPT_CALLS, pass);
+            graphs_.enqueue(COMMIT_CALLS, pass);
+        }
+        finish(executor);
+        std::copy_n(pass.trees, step.batch->sequence_count, step.trees);
+    }
+
+    void hold_drafter(bool held) override {
         select_device();
-        if (outputs == 0) return;
-        check(GPU(Memcpy2DAsync)(logits, VOCAB * sizeof(float), device_.regions.resolve(LOGITS), LOGITS_STRIDE * sizeof(float),
-                                 VOCAB * sizeof(float), outputs, GPU(MemcpyDeviceToHost), stream()), "reading logits");
+        finish(graphs_);
+        graphs_.forget();
+        for (auto& executor : added_) executor->forget();
+        if (held) allocate(DRAFT);
+        else memory_[DRAFT].reset();
+    }
+
+    void read(const Export& from, int rows, float* to) override {
+        select_device();
+        size_t row_bytes = from.width * sizeof(float);
+        check(GPU(Memcpy2DAsync)(to, row_bytes, device_.regions.resolve(from.at), from.stride * sizeof(float), row_bytes, rows,
+                                 GPU(MemcpyDeviceToHost), stream()), "reading results");
         finish(graphs_);
     }
 
@@ -73,6 +94,14 @@ private:
     // The current device belongs to the thread, and the caller may use several.
     void select_device() { check(GPU(SetDevice)(device_.index), "starting"); }
 
+    void allocate(Region region) {
+        size_t bytes = device_.regions.bytes(region);
+        memory_[region] = device_memory(bytes);
+        device_.regions.base[region] = memory_[region].get();
+        // A tensor that is never loaded counts as zeros. Attention weighs unwritten values by zero, which a NaN survives.
+        if (bytes && region != SCRATCH && region != STATE) check(GPU(MemsetAsync)(memory_[region].get(), 0, bytes, stream()), "clearing memory");
+    }
+
     Pass begin(const luce_batch& batch) {
         select_device();
         loader_.finish();
@@ -92,7 +121,7 @@ private:
 
     Device device_;
     DeviceMemory memory_[NOWHERE];
-    Uploader uploader_;
+    Uploader uploader_, block_uploader_;
     Loader loader_;
     GraphExecutor graphs_;
     std::vector<std::unique_ptr<Executor>> added_;

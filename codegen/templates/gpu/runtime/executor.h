@@ -26,9 +26,9 @@ struct SizedCall {
 
 inline std::vector<SizedCall> calls_of_pass(const Counts& bound) {
     std::vector<SizedCall> calls;
-    for (const Call& call : BODY) calls.push_back({&call, bound.rows});
+    for (const Call& call : BODY_CALLS) calls.push_back({&call, bound.rows});
     if (bound.outputs > 0)
-        for (const Call& call : HEAD) calls.push_back({&call, bound.outputs});
+        for (const Call& call : HEAD_CALLS) calls.push_back({&call, bound.outputs});
     return calls;
 }
 
@@ -39,6 +39,8 @@ struct Executor {
     virtual void enqueue(const Pass& pass, uint64_t* moments) = 0;
     // Once the stream is done: throws if the pass failed in a way that the runtime cannot see.
     virtual void verify() {}
+    // A region has moved: drops whatever holds its addresses.
+    virtual void forget() = 0;
 };
 
 std::vector<std::unique_ptr<Executor>> added_executors(const Device& device);

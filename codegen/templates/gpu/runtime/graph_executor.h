@@ -1,8 +1,8 @@
 // Runs each call as a kernel of its own. Small passes replay a graph, in which a kernel starts before the one ahead of
 // it has ended where the hardware allows. Large passes outlast their launches anyway.
 #pragma once
-#include <array>
 #include <map>
+#include <tuple>
 
 #include "gpu/runtime/executor.h"
 #include "gpu/runtime/function.h"
@@ -20,28 +20,39 @@ public:
     bool takes(const Counts&) const override { return true; }
 
     void enqueue(const Pass& pass, uint64_t* moments) override {
-        run(moments ? TIMING : FORWARD, pass, [&] {
+        run(&BODY_CALLS, moments != nullptr, pass, [&] {
             for (SizedCall call : calls_of_pass(pass.bound)) launch_call(call, pass, moments ? moments++ : nullptr);
         });
     }
 
-    void enqueue_commit(const Pass& paths) {
-        run(COMMITTING, paths, [&] {
-            for (const Call& call : COMMIT) launch_call({&call, paths.bound.rows}, paths, nullptr);
+    // One of the other lists of calls. It starts when all before it has ended, so it sees what they made of the batch.
+    void enqueue(const std::vector<Call>& calls, const Pass& pass) {
+        if (calls.empty()) return;
+        run(&calls, false, pass, [&] {
+            for (const Call& call : calls) launch_call({&call, pass.bound.rows}, pass, nullptr);
         });
     }
 
+    void forget() override {
+        graphs_.clear();
+        held_calls_ = 0;
+    }
+
 private:
-    enum Purpose { FORWARD, TIMING, COMMITTING };
-    // Each graph holds a few megabytes of device memory.
-    static constexpr size_t MOST_GRAPHS = 48;
+    // Each holds some kilobytes of device memory.
+    static constexpr size_t MOST_HELD_CALLS = 32768;
+    // The calls, whether they are timed, and the bound.
+    using Key = std::tuple<const std::vector<Call>*, bool, int, int, int>;
 
     template <class Launches>
-    void run(Purpose purpose, const Pass& pass, Launches launches) {
+    void run(const std::vector<Call>* calls, bool timed, const Pass& pass, Launches launches) {
         if (pass.bound.rows > GRAPH_ROWS) return launches();
-        std::array<int, 4> key = {purpose, pass.bound.rows, pass.bound.outputs, pass.bound.sequences};
+        Key key = {calls, timed, pass.bound.rows, pass.bound.outputs, pass.bound.sequences};
         if (!graphs_.count(key)) {
-            if (graphs_.size() == MOST_GRAPHS) graphs_.clear();
+            if (held_calls_ > MOST_HELD_CALLS) {
+                check(GPU(StreamSynchronize)(device_.stream.get()), "running a pass");
+                forget();
+            }
             graphs_.emplace(key, capture(device_.stream, launches));
         }
         check(GPU(GraphLaunch)(graphs_[key].get(), device_.stream.get()), "launching a pass");
@@ -54,10 +65,12 @@ private:
         if (blocks == 0) return;
         // Early blocks crowd onto whichever multiprocessors are free first, which costs long kernels more than it saves.
         bool overlap = pass.bound.rows <= GRAPH_ROWS;
+        held_calls_ += overlap;
         Launch arguments = {pass, device_.operands_of(*sized.call), started};
         check(launch(function->entry, blocks, function->threads, function->shared_bytes, device_.stream.get(), overlap, arguments), "launching a kernel");
     }
 
     const Device& device_;
-    std::map<std::array<int, 4>, Graph> graphs_;
+    std::map<Key, Graph> graphs_;
+    size_t held_calls_ = 0;
 };

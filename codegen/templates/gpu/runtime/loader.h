@@ -8,11 +8,12 @@
 
 class Loader {
 public:
-    void load(const TensorSlot& tensor, const uint8_t* data, uint8_t* weights, const Stream& stream) {
+    void load(const TensorSlot& tensor, const uint8_t* data, uint8_t* to, const Stream& stream) {
+        if (tensor.form == Form::AS_FILED) return send(to, data, tensor.file_bytes, stream, "loading weights");
         with_format(tensor.type, [&](auto format) {
             using Format = decltype(format);
-            if (tensor.packed) pack<Format>(tensor, data, weights + tensor.offset, stream);
-            else if constexpr (Format::FLOAT) widen<Format>(tensor, data, weights + tensor.offset, stream);
+            if (tensor.form == Form::PACKED) pack<Format>(tensor, data, to, stream);
+            else if constexpr (Format::FLOAT) widen<Format>(tensor, data, to, stream);
         });
     }
 

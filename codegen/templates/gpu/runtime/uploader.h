@@ -8,10 +8,11 @@
 
 class Uploader {
 public:
-    // Counts of up to `rounded` get a bound that other batches share.
-    Uploader(const luce_options& options, int rounded)
-        : slots_(options.slots), rounded_(rounded), host_(new uint8_t[capacity(options)]), device_(device_memory(capacity(options))),
-          tokens_(pinned_memory(MAX_OUTPUTS * sizeof(int32_t))) {}
+    // Counts of up to `rounded` get a bound that other batches share. A sequence has at most `adjustments`.
+    Uploader(const luce_options& options, int rounded, int adjustments)
+        : slots_(options.slots), rounded_(rounded), capacity_(capacity(options, adjustments)), host_(new uint8_t[capacity_]),
+          device_(device_memory(capacity_)), tokens_(pinned_memory(MAX_OUTPUTS * sizeof(int32_t))),
+          trees_(pinned_memory(options.slots * sizeof(luce_tree))) {}
 
     Pass upload(const luce_batch& batch, const Stream& stream) {
         Pass pass;
@@ -25,6 +26,7 @@ public:
         pass.pages = append(batch.pages, batch.page_count, batch.page_count);
         append(batch.adjustments, batch.adjustment_count, batch.adjustment_count);
         pass.tokens = reinterpret_cast<int32_t*>(tokens_.get());
+        pass.trees = reinterpret_cast<luce_tree*>(trees_.get());
         check(GPU(MemcpyAsync)(device_.get(), host_.get(), used_, GPU(MemcpyHostToDevice), stream.get()), "receiving a batch");
         return pass;
     }
@@ -32,8 +34,8 @@ public:
 private:
     static_assert(sizeof(Pass::Header) % alignof(luce_sequence) == 0);
 
-    static size_t capacity(const luce_options& options) {
-        size_t each_slot = sizeof(luce_sequence) + options.pages * sizeof(int32_t) + VOCAB * sizeof(luce_adjustment);
+    static size_t capacity(const luce_options& options, int adjustments) {
+        size_t each_slot = sizeof(luce_sequence) + options.pages * sizeof(int32_t) + adjustments * sizeof(luce_adjustment);
         return sizeof(Pass::Header) + MAX_ROWS * sizeof(luce_row) + MAX_OUTPUTS * sizeof(int32_t) + options.slots * each_slot;
     }
 
@@ -52,9 +54,10 @@ private:
     }
 
     int slots_, rounded_;
+    size_t capacity_;
     // Not pinned: the driver then sends a small batch along with its commands, 30 microseconds sooner than a copy engine.
     std::unique_ptr<uint8_t[]> host_;
     DeviceMemory device_;
-    PinnedMemory tokens_;
+    PinnedMemory tokens_, trees_;
     size_t used_ = 0;
 };

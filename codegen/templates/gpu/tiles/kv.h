@@ -26,6 +26,9 @@ struct Splits {
     uint16_t* means;
     float* log_weights;
 
+    // The end of the keys that a node of this sequence may see.
+    static DEVICE int keys_of(const luce_sequence& sequence, int node) { return sequence.cached + (Splitting::CAUSAL ? node + 1 : sequence.rows); }
+
     static LUCE_INLINE int count(const Counts& bound) {
         if (bound.rows <= Splitting::SPLIT_ROWS) return Splitting::SPLITS;
         int fewer = Splitting::SPLITS * Splitting::SPLIT_ROWS / (2 * bound.rows);

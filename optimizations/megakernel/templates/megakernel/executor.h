@@ -42,6 +42,8 @@ public:
                                      "part of the GPU; set megakernel.enabled=false, or raise megakernel.patience_ms");
     }
 
+    void forget() override { schedules_.clear(); }
+
 private:
     struct Uploaded {
         DeviceMemory instructions, lists;

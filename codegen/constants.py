@@ -1,0 +1,46 @@
+"""The constants that specialise a kernel, and their form in C++."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, is_dataclass
+from types import SimpleNamespace
+
+from gguf import GGMLQuantizationType
+
+
+@dataclass(frozen=True)
+class Partials:
+    """Where an op finds a value's floats: rows `stride` apart, in slices to be added (gpu/tiles/partials.h)."""
+
+    stride: int
+    slices: int = 1
+    sliced_rows: int = 0
+
+
+class Constants(SimpleNamespace):
+    """The spec of a Portable op's kernel."""
+
+    def __hash__(self) -> int:  # type: ignore[override]
+        return hash(tuple(vars(self).items()))
+
+    def __str__(self) -> str:
+        return "portable op"
+
+
+def declarations(values: Mapping[str, object]) -> list[str]:
+    """The members of a C++ struct. Only numbers and luce's own names can get through."""
+    lines = []
+    for name, value in values.items():
+        match value:
+            case GGMLQuantizationType():
+                lines.append(f"using {name.title()} = {value.name};")
+            case bool():
+                lines.append(f"static constexpr bool {name.upper()} = {str(value).lower()};")
+            case int():
+                lines.append(f"static constexpr int {name.upper()} = {value};")
+            case float():
+                lines.append(f"static constexpr float {name.upper()} = {value!r}f;")
+            case _ if is_dataclass(value):
+                lines += [f"struct {name.title()} {{", *(f"    {line}" for line in declarations(vars(value))), "};"]
+            case _:
+                raise TypeError(f"{name} cannot be a constant of a kernel")
+    return lines

@@ -1,0 +1,89 @@
+"""What the back ends' lowerings share: the order of a program's stages, Portable ops, and attention's caches."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+
+from luce.codegen.constants import Constants, Partials
+from luce.codegen.plan import PAGE_TOKENS, Buffer, Call, Export, Plan, Region
+from luce.codegen.program import Portable, Program, Scratch, Step, Table
+from luce.conf.schema import Config
+from luce.models.ops import Attention, Op, Tensor, Value
+
+FLOAT_BYTES = 4
+HALF_BYTES = 2
+
+
+class Lowering(ABC):
+    def __init__(self, program: Program, config: Config) -> None:
+        self.program, self.config = program, config
+        self.plan = Plan(program.model_tensors())
+        # Whether the steps at hand work on the batch's outputs, not on all its rows.
+        self.on_outputs = False
+        # Where each value lies that was last written as floats.
+        self.places: dict[str, tuple[Partials, Buffer]] = {}
+        self._caches: dict[str, Buffer] = {}
+
+    def lower(self) -> Plan:
+        program, plan = self.program, self.plan
+        plan.body = self._calls(program.body)
+        plan.head = self._calls(program.network.head, on_outputs=True)
+        logits = program.network.head[1].out
+        plan.head += self.sampling(logits)
+        plan.draft = self._calls(program.draft_body) + self._calls(program.draft_head, on_outputs=True)
+        plan.grow, plan.accept = self._calls(program.grow), self._calls(program.accept)
+        for name, value in {"logits": logits, **program.exports}.items():
+            layout, buffer = self.places[value.name]
+            plan.exports[name] = Export(buffer, value.width, layout.stride)
+        return plan
+
+    @abstractmethod
+    def op(self, op: Op, later: Sequence[Step]) -> list[Call]: ...
+
+    @abstractmethod
+    def sampling(self, logits: Value) -> list[Call]: ...
+
+    @abstractmethod
+    def compaction(self, op: Attention, cache: Buffer) -> Call:
+        """The call by which a commit moves a path's keys and values together."""
+
+    @property
+    def rows(self) -> int:
+        return self.config.batch.outputs if self.on_outputs else self.config.batch.rows
+
+    def floats(self, value: Value) -> Buffer:
+        """A buffer for the value as plain rows, which is from now on where it lies."""
+        buffer = self.plan.scratch(f"{value.name} floats", FLOAT_BYTES * self.rows * value.width)
+        self.places[value.name] = (Partials(value.width), buffer)
+        return buffer
+
+    def cache(self, op: Attention) -> Buffer:
+        if op.cache in self._caches:
+            return self._caches[op.cache]
+        cache = self.plan.allocate(Region.KV, "cache", 2 * op.kv_heads * PAGE_TOKENS * op.head_dim * HALF_BYTES)
+        self.plan.commit.append(self.compaction(op, cache))
+        if op.cache:
+            self._caches[op.cache] = cache
+        return cache
+
+    def portable(self, step: Portable) -> Call:
+        places = {name: self.places[value.name] for name, value in step.reads.items()}
+        layouts = {name: layout for name, (layout, _) in places.items()}
+        spec = Constants(**step.constants, **layouts, warps=step.warps, op_bytes=step.shared_bytes)
+        out = [self.floats(step.out)] if step.out else []
+        inputs = [buffer for _, buffer in places.values()]
+        return self.plan.call(step.template, spec, *out, *inputs, *map(self._operand, step.others))
+
+    def _operand(self, operand: Scratch | Table | Tensor | None) -> Buffer | None:
+        match operand:
+            case Scratch():
+                return self.plan.scratch(operand.name, operand.nbytes)
+            case Table():
+                return self.plan.table(operand.tensor)
+        return operand and self.plan.floats(operand)
+
+    def _calls(self, steps: Sequence[Step], *, on_outputs: bool = False) -> list[Call]:
+        self.on_outputs = on_outputs
+        calls = []
+        for index, step in enumerate(steps):
+            calls += [self.portable(step)] if isinstance(step, Portable) else self.op(step, steps[index + 1 :])
+        return calls

@@ -1,0 +1,68 @@
+"""All that a build computes, before it is lowered: a network's ops, and the steps that optimizations add to them."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+
+from luce.models.ops import Network, Op, Tensor, Value, tensors_of
+
+
+@dataclass(frozen=True)
+class Scratch:
+    """Memory whose layout is the ops' own business. Equal names share it."""
+
+    name: str
+    nbytes: int
+
+
+@dataclass(frozen=True)
+class Table:
+    """A matrix of any type, kept as in its file, for an op that reads a few of its rows."""
+
+    tensor: Tensor
+
+
+@dataclass(frozen=True)
+class Portable:
+    """An op that is written once for every back end, in `portable/<template>.h`. See templates/common/work.h.
+
+    Its operands are the floats of `out`, then an Input for each of `reads`, then `others`; a Tensor there is floats.
+    """
+
+    template: str
+    constants: Mapping[str, object]
+    out: Value | None = None
+    # Each one's layout joins the constants under its key.
+    reads: Mapping[str, Value] = field(default_factory=dict)
+    others: tuple[Scratch | Table | Tensor | None, ...] = ()
+    # Of its block on a GPU, and the size of its `Shared`.
+    warps: int = 4
+    shared_bytes: int = 0
+
+
+Step = Op | Portable
+
+
+@dataclass
+class Program:
+    """`body` starts as the network's. The other lists are the stages of luce_speculate (templates/common/luce.h)."""
+
+    network: Network
+    body: list[Step]
+    # On a drafter's blocks, all of whose rows are outputs. The head's Norm and Products are those of the network's.
+    draft_body: list[Step] = field(default_factory=list)
+    draft_head: list[Step] = field(default_factory=list)
+    # On the trees: before the model's pass, and between it and the commit.
+    grow: list[Portable] = field(default_factory=list)
+    accept: list[Portable] = field(default_factory=list)
+    # Values that `luce_read` offers beside the logits. Each must be one that is never left in slices.
+    exports: dict[str, Value] = field(default_factory=dict)
+    # The source of the Portable ops.
+    files: dict[str, str] = field(default_factory=dict)
+
+    def steps(self) -> Iterator[Step]:
+        for stage in (self.body, self.network.head, self.draft_body, self.draft_head, self.grow, self.accept):
+            yield from stage
+
+    def model_tensors(self) -> frozenset[Tensor]:
+        """Any other tensor is a drafter's."""
+        return frozenset(tensor for op in (*self.network.body, *self.network.head) for tensor in tensors_of(op))

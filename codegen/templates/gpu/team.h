@@ -1,0 +1,79 @@
+// Makes an op (op.h) of a portable one (common/work.h). A team is a block; its reductions pass through shared memory.
+#pragma once
+#include <type_traits>
+
+#include "gpu/tiles/partials.h"
+
+#define TEAM_CODE DEVICE
+
+template <class Shared, int WARPS>
+struct Team {
+    const Pass& pass;
+    Work work;
+    Shared& shared;
+    uint64_t* pooled;  // a place for each warp
+
+    template <class Visit>
+    DEVICE void each(int count, Visit visit) const {
+        _Pragma("unroll 4") for (int i = threadIdx.x; i < count; i += 32 * WARPS) visit(i);
+    }
+
+    DEVICE bool leads() const { return threadIdx.x == 0; }
+    DEVICE void sync() const { __syncthreads(); }
+
+    template <class T>
+    DEVICE T sum(T value) const { return reduce(value, [](T a, T b) { return a + b; }); }
+    template <class T>
+    DEVICE T highest(T value) const { return reduce(value, [](T a, T b) { return larger(a, b); }); }
+
+private:
+    template <class T>
+    static DEVICE T across(T value, int mask) {
+        if constexpr (sizeof(T) == 4) return shuffle_xor(value, mask);
+        else return uint64_t(shuffle_xor(uint32_t(value >> 32), mask)) << 32 | shuffle_xor(uint32_t(value), mask);
+    }
+
+    template <class T, class Combine>
+    DEVICE T reduce(T value, Combine combine) const {
+        UNROLL for (int mask = 1; mask < 32; mask *= 2) value = combine(value, across(value, mask));
+        if constexpr (WARPS > 1) {
+            T* results = reinterpret_cast<T*>(pooled);
+            __syncthreads();  // the last reduction has been read
+            if (lane_index() == 0) results[warp_index()] = value;
+            __syncthreads();
+            value = results[0];
+            UNROLL for (int warp = 1; warp < WARPS; warp++) value = combine(value, results[warp]);
+        }
+        return value;
+    }
+};
+
+template <class Layout>
+struct Input {
+    Partials<Layout> partials;
+
+    template <class Team>
+    DEVICE float at(const Team& team, int row, int column) const { return partials.template load<1>(team.pass, row, column)[0]; }
+};
+
+template <class Op, class Spec>
+struct InTeams {
+    using Operands = typename Op::Operands;
+    using Shared = typename Op::Shared;
+    static constexpr int POOLED_BYTES = 32 * sizeof(uint64_t);
+    static constexpr int THREADS = 32 * Spec::WARPS, SHARED_BYTES = POOLED_BYTES + Spec::OP_BYTES;
+    static_assert(std::is_empty_v<Shared> || sizeof(Shared) <= Spec::OP_BYTES);
+
+    static LUCE_INLINE int items(const Counts& bound) { return Op::items(bound); }
+
+    template <class Wait>
+    static DEVICE void run(const Pass& pass, const Operands& operands, int item, Wait wait) {
+        wait();
+        if (item >= items(pass.counts())) return;
+        Work work = {const_cast<Counts&>(pass.counts()), const_cast<luce_sequence*>(pass.sequences),
+                     const_cast<luce_row*>(pass.rows), pass.tokens, pass.trees};
+        Team<Shared, Spec::WARPS> team = {pass, work, *reinterpret_cast<Shared*>(shared_memory() + POOLED_BYTES),
+                                          reinterpret_cast<uint64_t*>(shared_memory())};
+        Op::run(team, operands, item);
+    }
+};

@@ -1,0 +1,17 @@
+"""Adds the verifier to a build that speculates."""
+
+from pathlib import Path
+
+from luce.codegen.program import Program
+from luce.codegen.project import verbatim
+from luce.conf.draft_schema import DraftKind
+from luce.conf.schema import Config
+from luce.optimizations.ddtree.steps import accept
+
+TEMPLATES = Path(__file__).parent / "templates"
+
+
+def extend_program(program: Program, config: Config) -> None:
+    if config.draft.kind is not DraftKind.none:
+        program.accept.append(accept())
+        program.files |= verbatim("portable/*.h", folder=TEMPLATES)

@@ -1,0 +1,153 @@
+"""A drafter as steps of its target's program.
+
+The target's own pass keeps the drafter's cache up to date: it taps each row's hidden states, and stores their keys and
+values beside its own, in the same pages. So commits, preemption and chunked prompts need nothing more for a drafter.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from luce.codegen.program import Portable, Step, Table
+from luce.conf.schema import Config
+from luce.models.families.blocks import product
+from luce.models.ops import Attention, Embed, Network, Norm, Product, Rope, SwiGlu, Value
+from luce.optimizations.ddtree.steps import WAYS, Scores, candidates, top_k
+from luce.optimizations.dflash.drafter import Convolution, Drafter, Layer, Markov, Selector
+
+# Select::Shared: two padded runs of 128 ranks and a row of scores, for each candidate.
+SELECT_BYTES = 4 * WAYS * (2 * 129 + WAYS)
+
+
+class DrafterSteps:
+    def __init__(self, drafter: Drafter, target: Network, config: Config) -> None:
+        self._drafter, self._target, self._config = drafter, target, config
+        # The block's pass borrows the target's buffers.
+        norm, logits = target.head
+        assert norm.branch
+        self._hidden, self._normed, self._branch, self._width = norm.x, norm.out, norm.branch, norm.x.width
+        self._blended = Value("blended", self._width)
+        self.features = Value("features", len(drafter.taps) * self._width)
+        self.logits = product(norm.out, (drafter.output,), "drafted") if drafter.output else logits
+
+    def tapped(self, body: Sequence[Step]) -> list[Step]:
+        """A layer's output is whole once the next layer's first Norm has added the last branch to it."""
+        steps: list[Step] = []
+        norms = 0
+        for step in body:
+            steps.append(step)
+            if isinstance(step, Norm):
+                steps += self._taps(norms // 2 - 1, None) if norms % 2 == 0 else []
+                norms += 1
+        return steps + self._taps(norms // 2 - 1, self._branch)
+
+    def context(self) -> list[Step]:
+        """From the features to each layer's keys and values."""
+        drafter = self._drafter
+        fuse = product(self.features, (drafter.fuse,), "fused")
+        norm = Norm(
+            Value("context", self._width), None, drafter.fused_norm, drafter.eps, Value("context normed", self._width)
+        )
+        steps: list[Step] = [fuse, _tap(fuse.out, None, norm.x, 0), norm]
+        for index, layer in enumerate(drafter.layers):
+            kv = product(norm.out, (layer.k, layer.v), "context kv")
+            attention = self._attention(index, layer, kv.out)
+            stored = replace(attention, heads=0, q_norm=None, out=Value("nothing", 0), window=None, causal=True)
+            steps += [kv, stored]
+        return steps
+
+    def body(self) -> list[Step]:
+        drafter, embed = self._drafter, self._target.body[0]
+        assert isinstance(embed, Embed)
+        steps: list[Step] = [Embed(drafter.embedding or embed.table, self._hidden)]
+        branch = None
+        for index, layer in enumerate(drafter.layers):
+            steps.append(Norm(self._hidden, branch, layer.attention_norm, drafter.eps, self._normed))
+            qkv = product(self._normed, (layer.q, layer.k, layer.v), "qkv")
+            attention = self._attention(index, layer, qkv.out)
+            output = Product(attention.out, (layer.attention_output,), self._branch)
+            steps += self._sublayer(qkv, attention, output, layer.attention_convolution)
+
+            steps.append(Norm(self._hidden, steps[-1].out, layer.ffn_norm, drafter.eps, self._normed))
+            gate_up = product(self._normed, (layer.gate, layer.up), "gate_up")
+            gate = SwiGlu(gate_up.out, Value("activated", layer.gate.shape[0]))
+            down = Product(gate.out, (layer.down,), self._branch)
+            steps += self._sublayer(gate_up, gate, down, layer.ffn_convolution)
+            branch = steps[-1].out
+        return steps
+
+    def head(self) -> list[Step]:
+        drafter, logits = self._drafter, self.logits
+        branch = self._blended if drafter.layers[-1].ffn_convolution else self._branch
+        steps: list[Step] = [Norm(self._hidden, branch, drafter.output_norm, drafter.eps, self._normed), logits]
+        scores = Scores(logits.out, drafter.shifted, target_tokens=drafter.target_tokens)
+        if drafter.markov:
+            return steps + self._markov(drafter.markov, scores)
+        return [*steps, *top_k(scores, self._config), *(self._select(drafter.selector) if drafter.selector else [])]
+
+    def _taps(self, layer: int, branch: Value | None) -> list[Step]:
+        places = [place for place, tapped in enumerate(self._drafter.taps) if tapped == layer]
+        return [_tap(self._hidden, branch, self.features, place * self._width) for place in places]
+
+    def _attention(self, index: int, layer: Layer, x: Value) -> Attention:
+        drafter = self._drafter
+        return Attention(
+            x=x,
+            heads=drafter.heads,
+            kv_heads=drafter.kv_heads,
+            head_dim=drafter.head_dim,
+            rope=Rope(drafter.rope_base, drafter.head_dim, adjacent=False),
+            gated=False,
+            q_norm=layer.q_norm,
+            k_norm=layer.k_norm,
+            eps=drafter.eps,
+            out=Value("attended", drafter.heads * drafter.head_dim),
+            window=layer.window,
+            causal=layer.causal,
+            cache=f"drafter {index}",
+        )
+
+    def _sublayer(self, first: Product, middle: Step, last: Product, convolution: Convolution | None) -> list[Step]:
+        if not convolution:
+            return [first, middle, last]
+        change = product(self._normed, (convolution.projection,), "change")
+        constants = {"width": self._width, "taps": convolution.taps, "group": convolution.group}
+        before, after = (
+            Portable(
+                "blend", {**constants, "side": side}, self._blended, {"x": x, "change": change.out}, (convolution.base,)
+            )
+            for side, x in enumerate((self._normed, last.out))
+        )
+        return [change, before, replace(first, x=self._blended), middle, last, after]
+
+    def _select(self, selector: Selector) -> list[Step]:
+        hidden = product(self._normed, (selector.hidden,), "selector")
+        constants = {
+            "rank": hidden.out.width,
+            "top_k": selector.top_k,
+            "shifted": self._drafter.shifted,
+            "predecessors": selector.predecessors.type,
+            "successors": selector.successors.type,
+        }
+        others = (candidates(self._config), Table(selector.predecessors), Table(selector.successors))
+        return [hidden, Portable("select", constants, None, {"hidden": hidden.out}, others, 8, SELECT_BYTES)]
+
+    def _markov(self, markov: Markov, scores: Scores) -> list[Step]:
+        """Each round settles one more row. All rows cost a round as little as one, so none needs its own kernels."""
+        previous = Embed(markov.previous, Value("previous", markov.previous.shape[1]))
+        bias = product(previous.out, (markov.following,), "markov bias")
+        steps: list[Step] = []
+        for left in reversed(range(self._drafter.block)):
+            steps += [previous, bias, *top_k(replace(scores, bias=bias.out), self._config, feeds=left > 0)]
+        reads, head = {"hidden": bias.out, "previous": bias.out}, markov.confidence
+        if head:
+            of_hidden = product(self._normed, (head.of_hidden,), "confidence of hidden")
+            of_previous = product(previous.out, (head.of_previous,), "confidence of previous")
+            steps += [of_hidden, of_previous]
+            reads = {"hidden": of_hidden.out, "previous": of_previous.out}
+        others = (candidates(self._config), head.bias if head else None)
+        return [*steps, Portable("confide", {"confident": head is not None}, None, reads, others, warps=1)]
+
+
+def _tap(x: Value, branch: Value | None, out: Value, first: int) -> Portable:
+    constants = {"width": x.width, "first": first, "all": out.width, "branched": branch is not None}
+    return Portable("tap", constants, out, {"x": x, "branch": branch or x}, warps=8)

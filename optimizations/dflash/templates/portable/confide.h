@@ -1,0 +1,35 @@
+// DSpark's Candidates are conditioned on its best chain, so only that chain's nodes may have children.
+//
+// With Spec::CONFIDENT, the confidence head gives the best token's chance, and the others share what is left.
+// A team takes a row, and a thread one of its candidates.
+#pragma once
+#include "portable/candidates.h"
+
+namespace portable {
+
+template <class Spec>
+struct Confide {
+    struct Operands {
+        Input<typename Spec::Hidden> of_hidden;
+        Input<typename Spec::Previous> of_previous;
+        Candidates* candidates;
+        const float* bias;
+    };
+    struct Shared {};
+
+    static LUCE_INLINE int items(const Counts& counts) { return counts.rows; }
+
+    template <class Team>
+    static TEAM_CODE void run(const Team& team, const Operands& operands, int row) {
+        auto& edges = operands.candidates[row].edges;
+        if constexpr (Spec::CONFIDENT) {
+            float logit = operands.of_hidden.at(team, row, 0) + operands.of_previous.at(team, row, 0) + *operands.bias;
+            float chance = 1 / (1 + expf(-logit)), left = (1 - chance) / larger(1 - expf(edges[0][0]), 1e-6f);
+            team.sync();
+            team.each(WAYS, [&](int way) { edges[0][way] = logf(way ? smaller(left * expf(edges[0][way]), 0.99f * chance) : chance); });
+        }
+        team.each((WAYS - 1) * WAYS, [&](int i) { edges[1 + i / WAYS][i % WAYS] = -INFINITY; });
+    }
+};
+
+}  // namespace portable

@@ -1,0 +1,32 @@
+"""Decoding with proposals from the text itself."""
+
+from weakref import WeakKeyDictionary
+
+from luce.conf.draft_schema import DraftKind
+from luce.conf.schema import Config
+from luce.engine.decoding import Stream
+from luce.engine.runner import Runner
+from luce.optimizations.ddtree.budget import Forecast
+from luce.optimizations.ddtree.speculator import Offer, Speculator
+from luce.optimizations.lookup.index import Index
+
+# Rows of a chain, unless `draft.block` says otherwise. A tree is as deep as its budget allows.
+CHAIN_ROWS = 16
+
+
+class LookupSpeculator(Speculator):
+    def __init__(self, runner: Runner, config: Config) -> None:
+        super().__init__(runner, config, (config.draft.block or max(CHAIN_ROWS, config.ddtree.budget + 1)) - 1)
+        self._lookup = config.draft.lookup
+        self._indices: WeakKeyDictionary[Stream, Index] = WeakKeyDictionary()
+
+    def offer(self, stream: Stream, depth: int, forecast: Forecast) -> Offer:
+        if stream not in self._indices:
+            self._indices[stream] = Index(stream.tokens, self._lookup.shortest)
+        index = self._indices[stream]
+        tree = index.tree(index.matches(self._lookup.matches), nodes=self.nodes, width=self.width, depth=depth)
+        return Offer(*zip(*tree, strict=True))
+
+
+def open_decoder(runner: Runner, config: Config) -> Speculator | None:
+    return LookupSpeculator(runner, config) if config.draft.kind is DraftKind.lookup else None

@@ -1,0 +1,97 @@
+"""Speculation gives the tokens of plain decoding, whatever is proposed and however it is sampled."""
+
+from dataclasses import replace
+
+import pytest
+
+from luce.engine.loading import open_scheduler
+from luce.engine.requests import Finish, Request
+from luce.engine.runner import Sampling
+from luce.engine.scheduler import Scheduler
+from luce.errors import LuceError
+from luce.models.families import network_of
+from support.drafters import random_drafter
+from support.speculation import SHAPES, Scripted, answers, plain_tokens, tokens_of
+from support.targets import CPU, EMULATED, GPUS, MEGAKERNELS
+from support.tiny import tiny_model
+
+FIXED = "ddtree.adaptive=false"
+SAMPLINGS = {
+    "greedy": Sampling(),
+    "seeded": Sampling(seed=7, temperature=0.9, top_k=20, top_p=0.95, min_p=0.01),
+    "penalised": Sampling(
+        3, 0.7, presence_penalty=0.5, frequency_penalty=0.3, repetition_penalty=1.2, logit_bias={9: 2.0}
+    ),
+}
+# It ends just before the edge of a page. So few words give a random drafter and a lookup some luck.
+PROMPT = [(token * token + 3 * token) % 61 for token in range(58)]
+
+
+@pytest.fixture(scope="module")
+def files(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("lossless")
+    model = tiny_model(folder, "qwen35", vocab=288, ffn=256)
+    return model, random_drafter(folder / "drafter.gguf", model, quant="Q8_0", layers=1, window=48, sliding=[0])
+
+
+@pytest.fixture(scope="module", params=[CPU, EMULATED[0], *GPUS[:2], MEGAKERNELS[2]])
+def target(request):
+    return request.param
+
+
+@pytest.fixture(scope="module")
+def runner(target, files):
+    model, drafter = files
+    with target.runner(network_of(model.header), model, f"draft={drafter}") as runner:
+        yield runner
+
+
+@pytest.fixture(scope="module")
+def texts(runner):
+    """For each way of sampling, a request and its tokens without speculation."""
+    requests = {name: Request(PROMPT, 25, sampling) for name, sampling in SAMPLINGS.items()}
+    return {name: (request, plain_tokens(runner, request)) for name, request in requests.items()}
+
+
+def scripted(target, runner, tokens, shape):
+    decoder = Scripted(runner, target.config("draft=lookup", FIXED), PROMPT + tokens, shape)
+    return Scheduler(runner, decoder=decoder)
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+def test_every_pattern_of_acceptance_gives_the_same_tokens(target, runner, texts, shape):
+    shape, each_step = SHAPES[shape]
+    for request, expected in list(texts.values())[2 * target.emulated :]:
+        updates = list(scripted(target, runner, expected, shape).generate(request))
+        assert tokens_of(updates) == expected
+        assert [len(update.tokens) for update in updates] == [1] + [each_step] * (24 // each_step)
+        assert updates[-1].accepted == 24 - 24 // each_step and updates[-1].finish is Finish.LENGTH
+
+
+def test_a_stop_inside_a_block_ends_the_text_there(target, runner, texts):
+    request, expected = texts["seeded"]
+    stop = next(index for index in (9, 10, 8) if expected[index] not in expected[:index])
+    scheduler = scripted(target, runner, expected, SHAPES["all"][0])
+    updates = list(scheduler.generate(replace(request, stop_tokens=frozenset({expected[stop]}))))
+    assert tokens_of(updates) == expected[: stop + 1] and updates[-1].finish is Finish.STOP
+    assert runner.pages.free == runner.pages.size
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [(FIXED,), (FIXED, "ddtree.budget=0"), (FIXED, "draft=lookup"), (), ("draft.residency=request", FIXED)],
+    ids=["tree", "chain", "lookup", "adaptive", "loaded for each request"],
+)
+def test_requests_that_speculate_together_get_the_tokens_that_they_get_alone(target, runner, files, texts, settings):
+    scheduler = open_scheduler(runner, target.config(f"draft={files[1]}", "draft.lookup.shortest=1", *settings))
+    count = 7 if target.emulated else 25
+    updates = answers(scheduler, [replace(request, max_tokens=count) for request, _ in texts.values()])
+    if "draft.residency=request" in settings:
+        with pytest.raises(LuceError, match="the drafter is not loaded"):
+            plain_tokens(runner, texts["greedy"][0])
+        open_scheduler(runner, target.config(f"draft={files[1]}"))
+    assert [tokens_of(each) for each in updates] == [expected[:count] for _, expected in texts.values()]
+    assert sum(each[-1].drafted for each in updates) > 0
+    assert all(each[-1].accepted == count - len(each) for each in updates)
+    if settings == (FIXED,):
+        assert sum(each[-1].accepted for each in updates) > 0

@@ -1,0 +1,153 @@
+"""The generated drafter against the NumPy one, for each kind: its logits, its chain and its tree."""
+
+import heapq
+from dataclasses import dataclass
+
+import numpy as np
+import pytest
+
+from luce.engine.runner import Feed, Outputs
+from luce.engine.trees import Growth, Proposal
+from luce.models.families import network_of
+from support.drafters import draft_reference, open_drafter, random_drafter
+from support.targets import CPU, EMULATED, GPUS, row_errors
+from support.tiny import tiny_model
+
+VOCAB = 2400  # three stretches, the last one short
+OPTIONS = {
+    "dflash": {"window": 40, "sliding": [0], "taps": [1, 0], "own_embedding": True, "output_rows": 1100},
+    "dflash2": {"window": 70, "sliding": [0, 1], "causal": False, "selector_rank": 160},
+    "dspark": {"block": 5},
+}
+
+
+def _case(target, kind):
+    return pytest.param((*target.values, kind), id=f"{target.id}-{kind}", marks=target.marks)
+
+
+CASES = [_case(target, kind) for target in (CPU, GPUS[0]) for kind in OPTIONS]
+CASES += [_case(EMULATED[0], "dflash2"), _case(EMULATED[3], "dspark"), _case(GPUS[1], "dflash2")]
+
+
+@dataclass
+class Drafting:
+    runner: object
+    drafter: object
+    reference: object
+
+    def sequence(self, count, seed):
+        """Its text is read in two chunks and then as a path through a tree, which compacts the drafter's cache."""
+        tokens = np.random.default_rng(seed).integers(VOCAB, size=count + 1).tolist()
+        sequence = self.runner.new_sequence()
+        for chunk in (tokens[:7], tokens[7:-4]):
+            self.runner.forward([Feed(sequence, chunk, outputs=Outputs.NONE)])
+        self.runner.forward([Feed(sequence, [tokens[-4], 5, tokens[-3], 6, tokens[-2]], [-1, 0, 0, 2, 2])])
+        self.runner.commit([(sequence, [0, 2, 4])])
+        return sequence, tokens[-1], self.reference.draft(tokens[:-1], tokens[-1])
+
+    def proposal(self, sequence, anchor, nodes, **growth):
+        growth = Growth(**{"depth": self.drafter.depth, "width": 16, "chain": 0, "sought": nodes, **growth})
+        block = [anchor] + [self.drafter.mask_token] * (self.drafter.block - 1)
+        return Proposal(Feed(sequence, [anchor] * (nodes + 1), range(-1, nodes), Outputs.ALL), block, growth)
+
+    def grow(self, *proposals):
+        return self.runner.speculate(proposals, verify=False)
+
+
+@pytest.fixture(scope="module", params=CASES)
+def drafting(request, tmp_path_factory):
+    (target, kind), folder = request.param, tmp_path_factory.mktemp("drafter")
+    model = tiny_model(folder, "qwen35", vocab=VOCAB)
+    path = random_drafter(folder / "drafter.gguf", model, kind, **OPTIONS[kind])
+    weights = open_drafter(path, model)
+    with target.runner(network_of(model.header), model, f"draft={path}") as runner:
+        runner.load_drafter(weights)
+        yield Drafting(runner, weights.drafter, draft_reference(model, weights, gpu_rounding=not target.is_cpu))
+
+
+@pytest.fixture(scope="module")
+def text(drafting):
+    """Longer than the windows, with its block across the edge of a page."""
+    return drafting.sequence(125, seed=1)
+
+
+def paths_of(outcome):
+    paths = [()]
+    for token, parent in zip(outcome.tokens[1:], outcome.parents[1:], strict=True):
+        paths.append((*paths[parent], token))
+    return paths[1:]
+
+
+def log_softmax(scores):
+    return scores - np.logaddexp.reduce(scores)
+
+
+def children_of(draft, depth, path):
+    """(log-probability, token) of what may follow the path."""
+    level = len(path)
+    if draft.edges is not None:
+        before = draft.candidates[level - 1].tolist().index(path[-1]) if path else 0
+        return list(zip(log_softmax(draft.edges[level][before]), draft.candidates[level].tolist(), strict=True))
+    if draft.biased is not None and list(path) != draft.chain[:level]:
+        return []
+    scores = log_softmax(draft.logits[level - depth] if draft.biased is None else draft.biased[level])
+    best = np.argsort(-scores)[:16]
+    scores = scores[best]
+    if draft.confidences is not None:
+        chance = draft.confidences[level]
+        others = np.minimum(np.exp(scores[1:]) * (1 - chance) / (1 - np.exp(scores[0])), 0.99 * chance)
+        scores = np.log([chance, *others])
+    return list(zip(scores, draft.tokens[best].tolist(), strict=True))
+
+
+def likeliest_paths(draft, depth, count):
+    frontier, found = [(0.0, ())], {}
+    while len(found) <= count:
+        cost, path = heapq.heappop(frontier)
+        found[path] = np.exp(-cost)
+        for score, token in children_of(draft, depth, path) if len(path) < depth else ():
+            heapq.heappush(frontier, (cost - score, (*path, token)))
+    del found[()]
+    return found
+
+
+def test_a_pass_gives_the_tapped_layers_outputs(drafting):
+    tokens, sequence = list(range(50, 70)), drafting.runner.new_sequence()
+    drafting.runner.forward([Feed(sequence, tokens)])
+    assert row_errors(drafting.runner.read("features", 20), drafting.reference.features(tokens)).max() < 0.005
+    drafting.runner.release(sequence)
+
+
+def test_the_chain_and_its_logits_match_the_reference(drafting, text):
+    sequence, anchor, draft = text
+    (outcome,) = drafting.grow(drafting.proposal(sequence, anchor, drafting.drafter.depth, width=1))
+    assert row_errors(drafting.runner.read("drafted", drafting.drafter.block), draft.logits).max() < 0.005
+    assert outcome.tokens == [anchor, *draft.chain]
+    assert sequence.cached == 125
+
+
+def test_a_tree_has_the_likeliest_paths_depth_first(drafting, text):
+    sequence, anchor, draft = text
+    (outcome,) = drafting.grow(drafting.proposal(sequence, anchor, 30))
+    expected, paths = likeliest_paths(draft, drafting.drafter.depth, 34), paths_of(outcome)
+    assert outcome.chances == pytest.approx(list(expected.values())[:30], rel=0.02)
+    # Paths that all but tie may change places at the edge of the budget.
+    assert len(set(paths)) == 30 and set(list(expected)[:26]) <= set(paths) <= set(expected)
+    for row, path in enumerate(paths):
+        below = [other for other in paths if other[: len(path)] == path]
+        assert paths[row : row + len(below)] == below
+
+
+def test_trees_keep_to_their_limits_and_ignore_their_neighbours(drafting, text):
+    (sequence, anchor, draft), (other, its_anchor, _) = text, drafting.sequence(20, seed=2)
+    (whole,) = drafting.grow(drafting.proposal(sequence, anchor, 12))
+    floor = (whole.chances[4] + whole.chances[5]) / 2
+    narrow = drafting.proposal(other, its_anchor, 20, width=2, depth=3)
+    (alone,) = drafting.grow(narrow)
+    cut, beside = drafting.grow(drafting.proposal(sequence, anchor, 12, floor=floor), narrow)
+    assert len(cut.tokens) == 6 and cut.chances == whole.chances
+    assert beside == alone and max(map(len, paths_of(alone))) == 3
+    assert max(alone.parents.count(row) for row in range(len(alone.tokens))) == 2
+    (seeded,) = drafting.grow(drafting.proposal(sequence, anchor, 12, chain=4))
+    assert tuple(draft.chain[:4]) in paths_of(seeded)
+    drafting.runner.release(other)
