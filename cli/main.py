@@ -17,6 +17,7 @@ COMMANDS = {
     "build": "generate and compile a model's kernels; needs neither the GPU nor the weights",
     "tune": "search for the fastest settings on this machine, and save them as a profile",
     "bench": "measure speed",
+    "draft": "train a DFlash drafter for a model; needs PyTorch",
     "check": "check this machine's GPU, driver, compilers and memory",
 }
 

@@ -34,8 +34,9 @@ def test_the_wheel_has_every_file_and_works_outside_the_checkout(tmp_path):
     assert output.startswith(str(tmp_path / "site"))
 
 
-def test_the_lock_names_only_pypi_and_no_torch():
+def test_the_lock_names_only_pypi_and_leaves_torch_to_its_extra():
     packages = tomllib.loads((CHECKOUT / "uv.lock").read_text(encoding="utf-8"))["package"]
     others = [package for package in packages if package["name"] != "luce"]
     assert {package["source"]["registry"] for package in others} == {"https://pypi.org/simple"}
-    assert "torch" not in {package["name"] for package in others}
+    export = [sys.executable, "-m", "uv", "export", "--frozen", "--no-hashes"]
+    assert "\ntorch==" not in subprocess.check_output(export, cwd=CHECKOUT, text=True)

@@ -1,0 +1,32 @@
+"""`luce draft train`"""
+
+import argparse
+from dataclasses import asdict
+from importlib.util import find_spec
+
+from luce.cli.shared import add_json, add_overrides, print_json
+from luce.errors import LuceError, unknown
+from luce.tune.profiles import resolve_config
+
+ACTIONS = ("train",)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("action", help="train: distil a drafter from the model's own replies, or from train.data")
+    add_overrides(parser)
+    add_json(parser)
+
+
+def run(args: argparse.Namespace) -> None:
+    if args.action not in ACTIONS:
+        raise unknown("action", args.action, ACTIONS)
+    if find_spec("torch") is None:
+        raise LuceError("training needs PyTorch; install luce with its extra, as in `pip install '.[train]'`")
+    from luce.optimizations.dflash.train.trainer import train_drafter
+
+    trained = train_drafter(resolve_config([*args.overrides, "draft=none"]))
+    if args.json:
+        print_json(asdict(trained))
+    else:
+        print(f"Learned from {trained.tokens:,} tokens in {trained.steps:,} steps. Held out: {trained.score}.")
+        print(f"Saved {trained.path} ({trained.bytes / 1e6:.2f} MB); use it with draft={trained.path}")

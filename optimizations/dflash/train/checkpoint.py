@@ -1,0 +1,88 @@
+"""What an unfinished run has saved. Features are too large to keep, so the target reads the saved tokens again."""
+
+import hashlib
+import pickle
+import shutil
+from array import array
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from filelock import FileLock, Timeout
+
+from luce.conf.train_schema import TrainConfig
+from luce.errors import LuceError
+from luce.optimizations.dflash.train.recording import Recorded
+from luce.optimizations.dflash.train.scripts import Script
+from luce.storage import home, replacing
+
+FORMAT_VERSION = 1
+# A run continues only with the same of these. Budgets, batch sizes and rates may change.
+_FIXED = ("shapes", "seed", "context", "temperature")
+
+
+class Checkpoint:
+    """One for each output file. `inputs` are the files that the run learns from."""
+
+    def __init__(self, output: Path, train: TrainConfig, inputs: Sequence[Path]) -> None:
+        self.folder = home() / "training" / hashlib.sha256(bytes(output)).hexdigest()[:16]
+        self._output = output
+        self._identity = {
+            "luce's checkpoint format": FORMAT_VERSION,
+            "the model, train.data or train.start": [[str(path), path.stat().st_size] for path in inputs],
+            **{f"train.{key}": value for key, value in asdict(train).items() if key in _FIXED},
+        }
+
+    @contextmanager
+    def claimed(self) -> Iterator[None]:
+        """Keeps other runs from the same output, and this one from replacing a file that it did not write."""
+        self.folder.mkdir(parents=True, exist_ok=True)
+        try:
+            lock = FileLock(self.folder.with_suffix(".lock")).acquire(timeout=0)
+        except Timeout as error:
+            raise LuceError(f"another run is writing {str(self._output)!r}; set another train.output") from error
+        with lock:
+            if self._output.exists() and not (self.folder / "recording.pt").exists():
+                raise LuceError(f"{str(self._output)!r} exists already; delete it, or set another train.output")
+            yield
+
+    def save_recording(self, recorded: Sequence[Recorded], seconds: float, *, complete: bool) -> None:
+        tokens = np.concatenate([array("i"), *(one.tokens for one in recorded)])
+        table = [(one.number, len(one.tokens), one.reply_start) for one in recorded]
+        self.save("recording", tokens=torch.from_numpy(tokens), table=table, seconds=seconds, complete=complete)
+
+    def load_recording(self) -> tuple[list[Script], float, bool]:
+        """The conversations so far, the seconds that they took, and whether they are all."""
+        saved = self.load("recording")
+        if saved is None:
+            return [], 0.0, False
+        pieces = saved["tokens"].split([length for _, length, _ in saved["table"]])
+        rows = zip(saved["table"], pieces, strict=True)
+        scripts = [Script(number, piece.tolist(), reply_start=start) for (number, _, start), piece in rows]
+        return scripts, saved["seconds"], saved["complete"]
+
+    def save(self, part: str, **values: Any) -> None:
+        with replacing(self.folder / f"{part}.pt") as temporary, temporary.open("wb") as file:
+            torch.save({"identity": self._identity, **values}, file)
+
+    def load(self, part: str) -> dict[str, Any] | None:
+        path, afresh = self.folder / f"{part}.pt", f"delete {str(self.folder)!r} to start afresh"
+        if not path.exists():
+            return None
+        try:
+            saved: dict[str, Any] = torch.load(path, map_location="cpu", weights_only=True)
+        except (RuntimeError, EOFError, OSError, pickle.UnpicklingError) as error:
+            raise LuceError(f"the checkpoint of {str(self._output)!r} is corrupt; {afresh}") from error
+        for name, value in self._identity.items():
+            if saved["identity"].get(name) != value:
+                raise LuceError(
+                    f"{name} differs from the unfinished run of {str(self._output)!r}; undo that, or {afresh}"
+                )
+        return saved
+
+    def remove(self) -> None:
+        shutil.rmtree(self.folder)

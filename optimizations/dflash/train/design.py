@@ -1,0 +1,145 @@
+"""The drafter that a run begins with: a new one, or one from a file."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+from gguf import TokenType, dequantize
+from numpy.typing import NDArray
+
+from luce.conf.draft_schema import DraftConfig, DraftKind, DraftShapes
+from luce.conf.schema import Config
+from luce.errors import LuceError
+from luce.models.families import network_of
+from luce.models.gguf_file import ModelFile
+from luce.models.header import Header
+from luce.models.ops import Tensor
+from luce.models.store import stored
+from luce.models.tokenizer import STOP_SPELLINGS, tokenizer_metadata
+from luce.optimizations.dflash.drafter import PREFIX, Drafter
+from luce.optimizations.dflash.shapes import own_header
+from luce.optimizations.dflash.target import Target
+from luce.optimizations.dflash.weights import DrafterWeights, described
+from luce.optimizations.dflash.writing import drafter_header, write_drafter, write_random
+
+Arrays = dict[str, NDArray[np.float32]]
+
+
+@dataclass(frozen=True)
+class Design:
+    shapes: DraftShapes
+    drafter: Drafter
+    # Of the file to write.
+    header: Header
+
+    def write(self, path: Path, arrays: Arrays) -> None:
+        write_drafter(path, self.header, {name.removeprefix(PREFIX): array for name, array in arrays.items()})
+
+    def random_arrays(self, seed: int) -> Arrays:
+        chance = np.random.default_rng(seed)
+        return {PREFIX + name: _initial(tensor, chance) for name, tensor in self.header.tensors.items()}
+
+    def probe(self) -> DraftConfig:
+        """The smallest drafter that makes a build keep these taps, and the last layer's output after them."""
+        taps = [*self.shapes.taps, self.shapes.target_layers - 1]
+        small = replace(self.shapes, taps=taps, layers=1, ffn=256, heads=1, kv_heads=1, head_dim=64, sliding=None)
+        header = drafter_header(replace(small, block=2))
+        file = stored("probe", (header.metadata, header.tensors), lambda path: write_random(path, header))
+        return _draft_config(file.path)
+
+
+def design_for(config: Config, target: Header, start: Path | None) -> Design:
+    network = network_of(target)
+    facts = Target.of(network)
+    shapes = _shapes_of(_open(start, config, target).drafter) if start else _new_shapes(config, facts, target)
+    shapes.target, shapes.target_layers = config.model.name, facts.layers
+    shapes.width, shapes.vocab, shapes.context = facts.width, facts.vocab, network.trained_context
+    if facts.layers - 1 in shapes.taps:
+        raise LuceError("the drafter would read the model's last layer, which gives the labels; train another")
+    drafter, _ = described(own_header(shapes), replace(config, draft=DraftConfig()), network)
+    # The features differ widely in size, which coarser types would not bear.
+    types = {} if config.train.quant == "F16" else {"fc": "Q8_0"}
+    return Design(shapes, drafter, drafter_header(shapes, config.train.quant, types=types, target=target))
+
+
+def read_arrays(path: Path, config: Config, target: Header) -> Arrays:
+    weights = _open(path, config, target)
+    tensors = weights.header.tensors.items()
+    return {name: dequantize(weights.data(name), tensor.type).reshape(tensor.shape) for name, tensor in tensors}
+
+
+def _draft_config(path: Path) -> DraftConfig:
+    return DraftConfig(name=path.stem, kind=DraftKind.dflash, source=str(path))
+
+
+def _open(path: Path, config: Config, target: Header) -> DrafterWeights:
+    try:
+        return DrafterWeights(ModelFile(path), replace(config, draft=_draft_config(path)), network_of(target))
+    except LuceError as error:
+        raise LuceError(f"cannot train {path.name!r} further: {error}") from error
+
+
+def _new_shapes(config: Config, facts: Target, target: Header) -> DraftShapes:
+    wanted = config.train.shapes
+    head_dim = wanted.head_dim or (128 if facts.width >= 2048 else 64)
+    heads = wanted.heads or max(1, min(32, facts.width // head_dim))
+    kv_heads = wanted.kv_heads or (heads if heads <= 16 or heads % 4 else heads // 4)
+    if heads % kv_heads:
+        raise LuceError(f"{heads} heads cannot share {kv_heads} key heads; set train.shapes.kv_heads to a divisor")
+    # Up to the last layer but one, beyond which llama.cpp has no taps.
+    highest = max(facts.layers - 2, 0)
+    taps = sorted({round(tap) for tap in np.linspace(highest, min(1, highest), wanted.taps).tolist()})
+    return DraftShapes(
+        taps=taps,
+        layers=wanted.layers,
+        ffn=wanted.ffn or 2 * facts.width,
+        heads=heads,
+        kv_heads=kv_heads,
+        head_dim=head_dim,
+        block=wanted.block,
+        mask_token=_mask_token(target, facts.vocab),
+        # It then meets no distance in a long conversation that it has not learned.
+        window=config.train.context,
+        causal=False,
+    )
+
+
+def _mask_token(target: Header, vocab: int) -> int:
+    """One that text is unlikely to hold: the last control token that ends no turn, or else the last token."""
+    metadata = tokenizer_metadata(target)
+    tokens = enumerate(zip(metadata["tokenizer.ggml.tokens"], metadata["tokenizer.ggml.token_type"], strict=True))
+    spare = [token for token, (text, kind) in tokens if kind == TokenType.CONTROL and text not in STOP_SPELLINGS]
+    return max(spare, default=vocab - 1)
+
+
+def _shapes_of(drafter: Drafter) -> DraftShapes:
+    layers, first = drafter.layers, drafter.layers[0]
+    extras = (drafter.selector, drafter.markov, drafter.embedding, drafter.output, first.attention_convolution)
+    if drafter.shifted or any(extras):
+        raise LuceError("only a plain DFlash drafter that uses its model's embedding and head can be trained further")
+    return DraftShapes(
+        taps=list(drafter.taps),
+        layers=len(layers),
+        ffn=first.gate.shape[0],
+        heads=drafter.heads,
+        kv_heads=drafter.kv_heads,
+        head_dim=drafter.head_dim,
+        eps=drafter.eps,
+        rope_base=drafter.rope_base,
+        block=drafter.block,
+        mask_token=drafter.mask_token,
+        window=max(layer.window or 0 for layer in layers),
+        sliding=[index for index, layer in enumerate(layers) if layer.window],
+        causal=first.causal if all(layer.causal == first.causal for layer in layers) else None,
+    )
+
+
+def _initial(tensor: Tensor, chance: np.random.Generator) -> NDArray[np.float32]:
+    if len(tensor.shape) == 1:
+        # Larger queries and keys let attention single out one row of hundreds from the start.
+        return np.full(
+            tensor.shape, 1.25 if tensor.name.endswith(("q_norm.weight", "k_norm.weight")) else 1, np.float32
+        )
+    # Branches start faint, so that they do not drown the anchor's embedding.
+    gain = 0.05 if tensor.name.endswith(("attn_output.weight", "ffn_down.weight")) else 0.7
+    return chance.standard_normal(tensor.shape, np.float32) * np.float32(gain / tensor.shape[1] ** 0.5)
