@@ -1,10 +1,13 @@
 """Keeps the tests out of the user's LUCE_HOME, skips GPU tests where there is no GPU, and seeds hypothesis."""
 
 import pytest
+from huggingface_hub import constants
 from hypothesis import settings
 
 from luce.conf import detect
+from luce.models import hub
 from luce.progress import notice_once
+from support.hub import FakeHub
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=40)
 settings.load_profile("seeded")
@@ -38,3 +41,12 @@ def luce_home(session_home, tmp_path_factory, monkeypatch):
     monkeypatch.setenv("LUCE_HOME", str(home))
     notice_once.cache_clear()
     return home
+
+
+@pytest.fixture
+def fake_hub(tmp_path, monkeypatch):
+    fake = FakeHub(tmp_path / "hub")
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(fake.cache))
+    monkeypatch.setattr(hub, "list_repo_files", fake.list_repo_files)
+    monkeypatch.setattr(hub, "hf_hub_download", fake.hf_hub_download)
+    return fake

@@ -42,10 +42,14 @@ def without_profile(overrides: Sequence[str]) -> list[str]:
 
 
 def model_layer(profile: Profile, overrides: Sequence[str]) -> Values:
-    """The profile's model, unless the overrides choose their own."""
-    if {"model", "model.source"} & parse_overrides(overrides).keys():
+    """The profile's model and draft, unless the overrides choose their own. Another model brings its own draft."""
+    given, chosen = parse_overrides(overrides).keys(), profile.model
+    if {"model", "model.source"} & given:
         return {}
-    return {"model": profile.model.choice, **profile.model.settings}
+    layer: Values = {"model": chosen.choice, **({"draft": chosen.draft} if chosen.draft else {}), **chosen.settings}
+    if {"draft", "draft.source"} & given:
+        return {key: value for key, value in layer.items() if not key.startswith("draft")}
+    return layer
 
 
 @dataclass(frozen=True)

@@ -24,6 +24,8 @@ from luce.tune.values import Values, require_tunable
 PROFILE_VERSION: Final = 1
 # `profile=none` asks for the defaults.
 NO_PROFILE = "none"
+# The settings that belong to a ModelChoice.
+CHOSEN = ("model.", "draft.")
 
 
 class Speed(BaseModel, frozen=True, extra="forbid"):
@@ -58,8 +60,9 @@ class Measurements(BaseModel, frozen=True, extra="forbid"):
 
 
 class ModelChoice(BaseModel, frozen=True, extra="forbid"):
-    # What `model=` was, and the `model.` settings that went with it.
+    # What `model=` was, what `draft=` was if it was given, and the settings of both that went with them.
     choice: str
+    draft: str | None = None
     settings: Values = {}
 
 
@@ -115,7 +118,7 @@ def read_profile(path: Path) -> tuple[Profile, Document]:
         with document.blaming("values", key):
             require_tunable(key)
     for key in profile.model.settings:
-        if not key.startswith("model."):
+        if not key.startswith(CHOSEN):
             raise LuceError(f"{document.place('model', 'settings', key)}: {key} is not a model's setting; {remedy}")
     return profile, document
 

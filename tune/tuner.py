@@ -21,6 +21,7 @@ from luce.tune.candidates import Judge
 from luce.tune.profiles import model_layer, without_profile
 from luce.tune.race import RaceResult, race
 from luce.tune.record import (
+    CHOSEN,
     PROFILE_VERSION,
     Digests,
     Measurements,
@@ -128,10 +129,12 @@ def _model_of(name: str, overrides: Sequence[str]) -> Values:
 
 
 def _model_choice(config: Config, given: Values) -> ModelChoice:
-    settings = {key: value for key, value in given.items() if key.startswith("model.")}
-    if (source := settings.get("model.source")) and (path := literal_path(str(source))).exists():
-        settings["model.source"] = str(path)
-    return ModelChoice(choice=config.choices["model"], settings=settings)
+    settings = {key: value for key, value in given.items() if key.startswith(CHOSEN)}
+    for key in ("model.source", "draft.source"):
+        if (source := settings.get(key)) and (path := literal_path(str(source))).exists():
+            settings[key] = str(path)
+    draft = config.choices["draft"] if {"draft", "draft.source"} & given.keys() else None
+    return ModelChoice(choice=config.choices["model"], draft=draft, settings=settings)
 
 
 def _conditions(config: Config, digests: Digests, fixed: Values) -> object:

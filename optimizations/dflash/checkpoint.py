@@ -4,7 +4,6 @@ The import only translates. What it gives is then checked like any other file.
 """
 
 import re
-import reprlib
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -80,7 +79,7 @@ def import_drafter(folder: Path, layout: str, path: Path) -> None:
 def _gguf_name(name: str) -> str:
     layer = re.match(r"layers\.(\d{1,3})\.", name)
     if not (usual := GGUF_NAMES.get(name[layer.end() :] if layer else name)):
-        raise unsupported(f"the tensor {reprlib.repr(name)}")
+        raise unsupported(f"the tensor {name[:80]!r}")
     return f"blk.{layer[1]}.{usual}" if layer else usual
 
 

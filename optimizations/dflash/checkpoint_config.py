@@ -1,5 +1,6 @@
 """A drafter's config.json, as the metadata that llama.cpp's convention gives it."""
 
+from collections.abc import Mapping
 from typing import Any
 
 from luce.optimizations.dflash.reading import unsupported
@@ -64,7 +65,7 @@ def _flattened(config: dict[str, Any]) -> dict[str, Any]:
     return {"rope_type": flat.get("rope_scaling", {}).get("type", "default")} | flat
 
 
-def _picked(config: dict[str, Any], keys: dict[str, tuple[str, ...]]) -> dict[str, Any]:
+def _picked(config: dict[str, Any], keys: Mapping[str, tuple[str, ...]]) -> dict[str, Any]:
     return {key: config[name] for key, names in keys.items() for name in reversed(names) if name in config}
 
 

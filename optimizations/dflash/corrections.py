@@ -142,7 +142,7 @@ def _block(metadata: Metadata, header: Header, draft: DraftConfig) -> Iterator[s
         # llama.cpp's files say so unless it is true. Lucebox's never say, and it runs them unshifted.
         metadata[SHIFTED] = not _is_lucebox(metadata)
         if _is_lucebox(metadata):
-            yield "does not say which token a row proposes; using draft.shifted=false, though many DSpark need true"
+            yield "does not say which token a row proposes; using draft.shifted=false (try true if it is slow)"
 
 
 def _is_lucebox(metadata: Metadata) -> bool:

@@ -104,7 +104,7 @@ def read_drafter(header: Header, target: Target) -> tuple[Drafter, dict[str, Ten
         raise parts.fault(f"its selector takes the best {drafter.selector.top_k} of only {rows} tokens")
     for name in header.tensors:
         if name not in parts.taken:
-            raise unsupported(f"the tensor {reprlib.repr(name)}")
+            raise unsupported(f"the tensor {name[:80]!r}")
     return drafter, {tensor.name: tensor for tensor in tensors_in(drafter)}
 
 

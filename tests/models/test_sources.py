@@ -8,7 +8,7 @@ from huggingface_hub import constants
 from luce.conf.compose import load_config
 from luce.conf.model_schema import HubConfig, ModelConfig
 from luce.errors import LuceError
-from luce.models import hub, sources
+from luce.models import sources
 from luce.models.families import network_of
 from luce.models.hub import HubModel
 from luce.models.sources import fetch, header_for
@@ -22,37 +22,6 @@ def store(tmp_path, monkeypatch):
     """An empty folder of stored models."""
     monkeypatch.setenv("LUCE_HOME", str(tmp_path / "home [é]"))
     return tmp_path / "home [é]" / "models"
-
-
-class FakeHub:
-    """Stands in for the hub's two calls, and fills a cache in the client's own layout."""
-
-    def __init__(self, cache):
-        self.cache, self.files, self.downloads, self.online = cache, {}, [], True
-
-    def list_repo_files(self, repo, revision):
-        if not self.online:
-            raise ConnectionError("the network\nis down")
-        return list(self.files)
-
-    def hf_hub_download(self, repo, name, revision):
-        self.list_repo_files(repo, revision)
-        self.downloads.append(name)
-        root = self.cache / f"models--{repo.replace('/', '--')}"
-        path = root / "snapshots" / ("a" * 40) / name
-        for folder in (path.parent, root / "refs"):
-            folder.mkdir(parents=True, exist_ok=True)
-        (root / "refs" / "main").write_text("a" * 40)
-        return str(shutil.copy(self.files[name], path))
-
-
-@pytest.fixture
-def fake_hub(tmp_path, monkeypatch):
-    fake = FakeHub(tmp_path / "hub")
-    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(fake.cache))
-    monkeypatch.setattr(hub, "list_repo_files", fake.list_repo_files)
-    monkeypatch.setattr(hub, "hf_hub_download", fake.hf_hub_download)
-    return fake
 
 
 def test_smollm2_comes_from_the_hub_as_its_config_describes_it(monkeypatch):

@@ -26,7 +26,7 @@ def header_of(target):
     return target if isinstance(target, Header) else (getattr(target, "header", None) or ModelFile(target).header)
 
 
-def tiny_shapes(target, kind="dflash", **options):
+def tiny_shapes(target, /, kind="dflash", **options):
     """`options` override fields of DraftShapes. The defaults are ones that llama.cpp can run too."""
     facts = Target.of(network_of(header_of(target)))
     of_kind = {
@@ -65,3 +65,11 @@ def open_drafter(draft, target, *overrides):
 def draft_reference(target, weights, **options):
     """For a target's ModelFile and a drafter's DrafterWeights."""
     return DraftReference(network_of(target.header), target, weights.drafter, weights, **options)
+
+
+def assert_same_weights(ours, theirs):
+    assert ours.drafter == theirs.drafter
+    assert ours.header.tensors == theirs.header.tensors
+    for name, tensor in ours.header.tensors.items():
+        assert ours.data(name).nbytes == tensor.nbytes
+        assert ours.data(name).tobytes() == theirs.data(name).tobytes(), name

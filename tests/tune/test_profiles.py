@@ -5,7 +5,7 @@ import re
 import pytest
 
 from luce.bench.host import host_for
-from luce.conf.compose import load_config
+from luce.conf.compose import load_config, parse_overrides
 from luce.errors import LuceError
 from luce.models.sources import header_for
 from luce.tune.profiles import resolve_config
@@ -19,6 +19,7 @@ from luce.tune.record import (
     read_profile,
     write_profile,
 )
+from luce.tune.tuner import _model_choice
 from support.tiny import tiny_model
 
 DEFAULT_ROWS = 1024
@@ -68,6 +69,23 @@ def test_the_command_line_wins(choice):
     save("mine")
     config = resolve_config(["batch.rows=128", *choice])
     assert (config.batch.rows, config.batch.tree_rows) == (128, 7)
+
+
+def test_a_profile_keeps_its_draft_until_another_draft_or_model_is_chosen(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "mine.gguf").touch()
+    overrides = [*MODEL, "draft=mine.gguf", "draft.taps=1,2"]
+    choice = _model_choice(load_config(overrides), parse_overrides(overrides))
+    write_profile("mine", read_profile(save("mine"))[0].model_copy(update={"model": choice}))
+    monkeypatch.chdir(tmp_path.parent)
+
+    def draft_of(*overrides):
+        draft = resolve_config(["profile=mine", "hardware=cpu", *overrides]).draft
+        return draft.kind, draft.source, draft.taps
+
+    assert draft_of() == ("dflash", str(tmp_path / "mine.gguf"), [1, 2])
+    assert draft_of("draft=lookup") == ("lookup", None, None)
+    assert draft_of("model=smollm2-360m", "model.synthetic=true") == ("none", None, None)
 
 
 def test_another_model_on_the_command_line_wins_and_is_reported(tmp_path, capsys):
