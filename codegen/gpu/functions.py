@@ -35,6 +35,8 @@ class Function:
     settings: str = "kernels.gpu"
     # With fewer rows it has no work.
     least_rows: int = 1
+    # The compiler leaves registers for this many on a multiprocessor. Untold, it would spill to make room for more.
+    resident_blocks: int = 1
 
     def require_fit(self, config: Config) -> None:
         registers = min(255, REGISTERS // 4 // 32 // ceil_div(self.warps, 4))

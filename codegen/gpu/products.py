@@ -113,5 +113,6 @@ def _function(name: str, most_rows: int, spec: specs.Product, block: Block, conf
         },
         held_registers=max(block.warp_tiles.values()) * block.warp_rows,
         settings="kernels.gpu.few" if block.few else "kernels.gpu.many",
+        resident_blocks=config.kernels.gpu.few.blocks_per_unit if block.few and rows <= 32 else 1,
         parts=tuple(parts),
     )

@@ -64,7 +64,7 @@ def gather(
     with runner:
         runner.load_drafter(fetch_drafter(prepared.config, network_of(weights.header)))
         features = Features(len(design.shapes.taps), design.shapes.width, train, device)
-        notice(f"Room for {features.room:,} tokens' features: {features.bytes / GIB:.1f} GiB on {features.place}.")
+        notice(f"Room for {features.room:,} tokens' features: {features.bytes / GIB:.2f} GiB on {features.place}.")
         replies = Sampling(seed=train.seed, temperature=train.temperature)
         recorder = Recorder(runner, features.keep, context=train.context, stop_tokens=stop_tokens, replies=replies)
         if saved:

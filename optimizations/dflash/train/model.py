@@ -13,6 +13,8 @@ from luce.optimizations.dflash.train.features import Features
 
 # Not cuDNN's, which plans anew for each shape.
 _ATTENTION = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+# Finite, since a kernel may meet whole tiles of keys that a row does not see.
+_UNSEEN = -1e4
 
 
 class Model:
@@ -87,7 +89,7 @@ class Model:
         if causal:
             sees_block &= rows[:, None] >= rows
         sees = torch.cat([sees_context, sees_block.expand(len(positions), -1, -1)], 2)[:, None]
-        return torch.zeros_like(sees, dtype=self.dtype).masked_fill_(~sees, -torch.inf)
+        return torch.zeros_like(sees, dtype=self.dtype).masked_fill_(~sees, _UNSEEN)
 
     def _turns(self, positions: Tensor) -> Tensor:
         """[2, windows, rows, 1, head size]: RoPE's cosines, and its sines with the sign that each half needs."""

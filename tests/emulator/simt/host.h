@@ -14,7 +14,6 @@ constexpr int MULTIPROCESSORS = 3;
 
 using Error_t = Error;
 using Stream_t = struct Stream*;
-using Event_t = struct Event*;
 using Graph_t = struct Graph*;
 using GraphExec_t = struct GraphExec*;
 
@@ -50,11 +49,6 @@ Error GraphInstantiateWithFlags(GraphExec_t* executable, Graph_t graph, unsigned
 Error GraphLaunch(GraphExec_t executable, Stream_t stream);
 Error GraphDestroy(Graph_t graph);
 Error GraphExecDestroy(GraphExec_t executable);
-Error EventCreate(Event_t* event);
-Error EventDestroy(Event_t event);
-Error EventRecord(Event_t event, Stream_t stream);
-Error EventSynchronize(Event_t event);
-Error EventElapsedTime(float* milliseconds, Event_t start, Event_t end);
 
 enum DeviceAttribute { MultiprocessorCount };
 

@@ -8,7 +8,6 @@
 
 SIMT_TYPE(Error_t)
 SIMT_TYPE(Stream_t)
-SIMT_TYPE(Event_t)
 SIMT_TYPE(Graph_t)
 SIMT_TYPE(GraphExec_t)
 SIMT_TYPE(MemcpyKind)
@@ -40,11 +39,6 @@ SIMT_FUNCTION(GraphInstantiateWithFlags)
 SIMT_FUNCTION(GraphLaunch)
 SIMT_FUNCTION(GraphDestroy)
 SIMT_FUNCTION(GraphExecDestroy)
-SIMT_FUNCTION(EventCreate)
-SIMT_FUNCTION(EventDestroy)
-SIMT_FUNCTION(EventRecord)
-SIMT_FUNCTION(EventSynchronize)
-SIMT_FUNCTION(EventElapsedTime)
 
 template <class T>
 simt::Error PREFIXED(Malloc)(T** memory, size_t bytes) {

@@ -51,6 +51,7 @@ struct Attention {
                         if (!visible(Layout::own_of_sum(i), g * GROUP + Layout::column_of_sum(i))) scores[g][i] = -INFINITY;
             }
             UNROLL for (int own = 0; own < OWN; own++) weigh(scores, own);
+            keep_order();
             UNROLL for (int step = 0; step < KEYS / 16; step++)
                 add_transposed_product(values, sums_as_rows(scores, step), value_tile + 16 * step * STRIDE, STRIDE);
         }
@@ -115,17 +116,14 @@ struct Attention {
 
         int warp_query = first_query + warp_index() / Spec::DIM_WARPS * 16, first_dim = warp_index() % Spec::DIM_WARPS * WARP_DIM;
         bool has_work = warp_query < min(first_query + QUERIES, queries);
-        int node[OWN], slot[OWN];
+        // Worked out where they are needed: the loop has no registers to spare.
+        auto query_of = [&](int own) { return min(warp_query + Layout::row(own), queries - 1); };
+        auto slot_of = [&](int own) { return (first_row + query_of(own) / GROUPED) * Heads::HEADS + kv_head * GROUPED + query_of(own) % GROUPED; };
         Softmax softmax;
-        UNROLL for (int own = 0; own < OWN; own++) {
-            int query = min(warp_query + Layout::row(own), queries - 1);
-            node[own] = query / GROUPED;
-            slot[own] = (first_row + node[own]) * Heads::HEADS + kv_head * GROUPED + query % GROUPED;
-            softmax.highest[own] = -1e30f;
-        }
+        UNROLL for (int own = 0; own < OWN; own++) softmax.highest[own] = -1e30f;
         if (has_work) {
             UNROLL for (int word = 0; word < 4; word++) {
-                const uint16_t* from = operands.queries + slot[Layout::own_of_word(word)] * DIM + Layout::byte_of_word(word) / 2;
+                const uint16_t* from = operands.queries + slot_of(Layout::own_of_word(word)) * DIM + Layout::byte_of_word(word) / 2;
                 UNROLL for (int step = 0; step < DIM / 16; step++) softmax.queries[step][word] = *reinterpret_cast<const uint32_t*>(from + 16 * step);
             }
         }
@@ -136,10 +134,10 @@ struct Attention {
             await_copies<Spec::STAGES - 1>();
             __syncthreads();
             auto visible = [&](int own, int key) {
-                const luce_row& row = pass.rows[first_row + node[own]];
-                int index = first_key(turn) + key, other = index - cached;
+                int node = query_of(own) / GROUPED, index = first_key(turn) + key, other = index - cached;
+                const luce_row& row = pass.rows[first_row + node];
                 if (Spec::WINDOW && index <= row.position - Spec::WINDOW) return false;
-                return other < 0 || (index < Out::keys_of(sequence, node[own]) && (!is_tree || in_lineage(row, other)));
+                return other < 0 || (index < Out::keys_of(sequence, node) && (!is_tree || in_lineage(row, other)));
             };
             bool masked = first_key(turn) + KEYS > seen_by_all || (Spec::WINDOW && first_key(turn) < within_every_window);
             if (has_work) softmax.add(stage(turn), stage(turn) + TILE_BYTES + 2 * first_dim, masked, visible);
@@ -152,7 +150,7 @@ struct Attention {
             float total = warp_sum<Layout::ROW_LANES, Layout::ROW_STEP>(softmax.total[own]);
             if (warp_query + Layout::row(own) >= queries) continue;
             float inverse = total > 0 ? __fdividef(1.f, total) : 0.f;
-            int at = slot[own] * splits + split;
+            int at = slot_of(own) * splits + split;
             if (first_dim + Layout::column_of_sum(0) == 0) operands.out.log_weights[at] = softmax.highest[own] + log2f(total);
             UNROLL for (int g = 0; g < WARP_DIM / GROUP; g++)
                 UNROLL for (int i = 0; i < SUMS; i += 2) {

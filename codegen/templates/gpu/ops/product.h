@@ -92,13 +92,15 @@ struct Product {
         }
         if (!has_work) return;
 
+        // Read again, not kept: the loop has no registers to spare.
+        rows = rows_of(pass.counts()) - item.first_row;
         float* out = operands.out.at(rows_of(pass.bound), item.slice, item.first_row) + matrix.first_column;
         UNROLL for (int t = 0; t < WARP_TILES; t++)
             UNROLL for (int g = 0; g < Shape::WARP_GROUPS; g++)
                 UNROLL for (int i = 0; i < Layout::SUMS; i++) {
                     int output = (first_tile + warp_tile + t) * 16 + Layout::row(Layout::own_of_sum(i));
                     int row = warp_row + g * Layout::GROUP + Layout::column_of_sum(i);
-                    if (warp_tile + t < tiles && output < matrix.outputs && row < rows) out[row * Shape::Result::STRIDE + output] = product.sums[t][g][i];
+                    if (warp_tile + t < BLOCK_TILES && output < matrix.outputs && row < rows) out[row * Shape::Result::STRIDE + output] = product.sums[t][g][i];
                 }
     }
 };

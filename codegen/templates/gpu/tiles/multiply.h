@@ -30,6 +30,7 @@ private:
     template <class Visit>
     static DEVICE void each_part(Weights (&tiles)[TILES], const uint8_t* inputs, Visit visit) {
         UNROLL for (int part = 0; part < PARTS; part += 2) {
+            if (TILES * GROUPS * SUMS > 8 && part > 0) keep_order();
             Rows rows[TILES][2];
             UNROLL for (int t = 0; t < TILES; t++)
                 UNROLL for (int n = 0; n < 2; n++) rows[t][n] = make_rows(tiles[t].words(part + n));

@@ -190,4 +190,6 @@ void meet(const Collective& collective, void* operands) {
     pause(State::ready);
 }
 
+void free_spare_blocks() { spare_blocks.clear(); }
+
 }  // namespace simt

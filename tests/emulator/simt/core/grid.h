@@ -69,6 +69,8 @@ extern Thread* running;
 extern Grid* running_grid;
 
 void reseed();
+// A thread's stack is two mappings, a process may have some 65,000, and a library is never unloaded.
+void free_spare_blocks();
 
 // Returns the message of the fault or trap that ended `work`, or an empty string. A fault skips destructors.
 std::string catching_faults(const std::function<void()>& work);

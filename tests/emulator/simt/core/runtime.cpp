@@ -1,5 +1,4 @@
 // The host's runtime. A stream does nothing until the host waits for it, so a missing wait shows.
-#include <chrono>
 #include <deque>
 #include <list>
 #include <map>
@@ -27,11 +26,6 @@ struct GraphExec : Graph {};
 struct Stream {
     std::vector<Step> queue;
     std::unique_ptr<Graph> capture;
-};
-
-struct Event {
-    Stream* stream = nullptr;
-    std::optional<std::chrono::steady_clock::time_point> time;
 };
 
 namespace {
@@ -178,7 +172,9 @@ Error StreamCreateWithFlags(Stream** stream, unsigned) {
 Error StreamDestroy(Stream* stream) {
     std::lock_guard lock(device);
     if (!stream || !streams.erase(stream)) return fail("no such stream");
-    return StreamSynchronize(std::unique_ptr<Stream>(stream).get());
+    Error status = StreamSynchronize(std::unique_ptr<Stream>(stream).get());
+    free_spare_blocks();
+    return status;
 }
 
 Error StreamSynchronize(Stream* stream) {
@@ -221,24 +217,4 @@ Error GraphLaunch(GraphExec* executable, Stream* stream) {
 
 Error GraphDestroy(Graph* graph) { return delete graph, Success; }
 Error GraphExecDestroy(GraphExec* executable) { return delete executable, Success; }
-Error EventCreate(Event** event) { return *event = new Event, Success; }
-
-Error EventRecord(Event* event, Stream* stream) {
-    *event = {stream, {}};
-    return enqueue(stream, {{}, [=] { event->time = std::chrono::steady_clock::now(); }});
-}
-
-Error EventSynchronize(Event* event) {
-    std::lock_guard lock(device);
-    return event->time || !streams.count(&resolve(event->stream)) ? Success : StreamSynchronize(event->stream);
-}
-
-Error EventDestroy(Event* event) { return EventSynchronize(std::unique_ptr<Event>(event).get()); }
-
-Error EventElapsedTime(float* milliseconds, Event* start, Event* end) {
-    if (!start->time || !end->time) return fail("an event has not happened yet");
-    *milliseconds = std::chrono::duration<float, std::milli>(*end->time - *start->time).count();
-    return Success;
-}
-
 }  // namespace simt

@@ -18,6 +18,7 @@ T __shfl(T value, int lane, int width) {
 
 inline void __builtin_amdgcn_wave_barrier() { simt::sync_warp(); }
 inline void __builtin_amdgcn_fence(int, const char*) {}
+inline void __builtin_amdgcn_sched_barrier(int) {}
 inline uint64_t __builtin_amdgcn_s_sendmsg_rtnl(int) { return simt::nanoseconds() / 10; }  // the 100 MHz clock
 inline void __builtin_amdgcn_s_sleep(int) { simt::sleep(); }
 

@@ -1,0 +1,51 @@
+"""The 27B and its drafter compile for each GPU, with its matrix instructions and no spills in what a step runs."""
+
+import re
+
+import pytest
+
+from luce.build.builder import build_model
+from luce.conf.compose import load_config
+from luce.conf.groups import names
+from luce.conf.hardware_schema import Backend, Matrix
+from luce.models.sources import header_for
+from support.disassembly import disassemble
+
+pytestmark = pytest.mark.toolchain
+
+IN_CI = ("rtx2080ti", "rtx3090", "h100", "rtx5090", "rx7900xtx", "strix-halo", "r9700")
+OTHERS = [name for name in names("hardware") if name not in IN_CI and not re.match("cpu|sm_|gfx", name)]
+# For integers, then for halves.
+INSTRUCTIONS = {
+    Matrix.dot: ("IDP.4A",),
+    Matrix.mma_turing: ("IMMA.8816.S8.S8", "HMMA.1688.F32"),
+    Matrix.mma: ("IMMA.16832.S8.S8", "HMMA.16816.F32"),
+    Matrix.wmma_rdna3: ("v_wmma_i32_16x16x16_iu8", "v_wmma_f32_16x16x16_f16"),
+    Matrix.wmma_rdna4: ("v_wmma_i32_16x16x16_iu8", "v_wmma_f32_16x16x16_f16"),
+}
+ONLY_FOR_PROMPTS = re.compile(r"product_\d+_many|solve_\d+|scan_\d+")
+
+
+def built(*overrides):
+    config = load_config(overrides)
+    build = build_model(header_for(config.model), config)
+    code = disassemble(build)
+    assert [name for name in INSTRUCTIONS[config.hardware.matrix] if name not in code] == []
+    assert config.hardware.backend is Backend.hip or ("LDGSTS" in code) == config.hardware.async_copy
+    return build.manifest.resources
+
+
+@pytest.mark.parametrize("hardware", [*IN_CI, *(pytest.param(name, marks=pytest.mark.every_gpu) for name in OTHERS)])
+def test_the_27b_compiles_without_spills_in_its_steps(hardware):
+    resources = built("model=qwen3.6-27b", f"hardware={hardware}")
+    assert all(used.registers > 0 for used in resources.values())
+    spilled = {name: used.spill_bytes for name, used in resources.items() if used.spill_bytes}
+    assert {name: size for name, size in spilled.items() if not ONLY_FOR_PROMPTS.fullmatch(name)} == {}
+
+
+@pytest.mark.parametrize("hardware", ["rtx3090", "rx7900xtx", "r9700"])
+def test_the_megakernel_compiles(hardware):
+    resources = built(
+        "model=qwen3.5-0.8b", f"hardware={hardware}", "megakernel.enabled=true", "batch.rows=16", "batch.outputs=16"
+    )
+    assert any(name.startswith("megakernel") and used.registers > 0 for name, used in resources.items())
