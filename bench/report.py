@@ -26,13 +26,16 @@ def _heading(result: SpeedResult) -> list[str]:
     speed = f"{prefill.tokens_per_second:,.0f} tok/s over {prefill.tokens:,} tokens"
     if theirs := prefill.llama_cpp_tokens_per_second:
         speed += f"; llama.cpp {theirs:,.0f} tok/s, luce {prefill.tokens_per_second / theirs:.2f}x"
-    return [
-        *lines,
+    lines += [
         f"Load          {result.load_seconds:.1f} s",
         f"Memory        {_memory(result.memory)}",
         f"Memory limit  {limit}",
         f"Prefill       {speed}",
     ]
+    if step := result.speculation:
+        forced = f"{step.nodes} nodes, temperature {step.temperature:g}, {step.tokens:g} tokens by force"
+        lines.append(f"Speculation   {step.ms:.3f} ms a step with {step.draft} ({forced})")
+    return lines
 
 
 def _memory(memory: Memory) -> str:

@@ -46,6 +46,17 @@ class Prefill(BaseModel, frozen=True):
     llama_cpp_tokens_per_second: float | None
 
 
+class Speculation(BaseModel, frozen=True):
+    """A whole step for all users: draft, trees, verification and commit. Its tokens are accepted by force."""
+
+    draft: str
+    nodes: int
+    tokens: float
+    temperature: float
+    ms: float
+    samples_ms: list[float]
+
+
 class KernelTime(BaseModel, frozen=True):
     """All the calls that one step makes to a kernel. The floor is the time to read their weights."""
 
@@ -86,3 +97,4 @@ class SpeedResult(BaseModel, frozen=True):
     prefill: Prefill
     steps: list[Step]
     breakdowns: list[Breakdown]
+    speculation: Speculation | None = None

@@ -8,18 +8,21 @@ from luce.bench.bandwidth import measure_read_gbs
 from luce.bench.host import device_for, host_for
 from luce.bench.llama_cpp import find_timer, time_llama_cpp
 from luce.bench.results import Bandwidth, Breakdown, KernelTime, Memory, Prefill, SpeedResult, Step, Traffic
+from luce.bench.speculation import longest_reply, time_speculation
 from luce.bench.timing import Stopwatch, Times, Workload
 from luce.build.builder import build_model
 from luce.build.runnable import require_runnable
 from luce.codegen.manifest import Manifest
 from luce.codegen.plan import PAGE_TOKENS, round_up
+from luce.conf.draft_schema import DraftKind, Residency
 from luce.conf.hardware_schema import Backend, HardwareConfig
 from luce.conf.schema import Config
+from luce.engine.loading import fetch_weights, open_decoder
 from luce.engine.memory import MemoryPlan, plan_memory
 from luce.engine.runner import Runner
 from luce.errors import LuceError
-from luce.models.sources import fetch
 from luce.models.synthetic import is_synthetic
+from luce.optimizations.dflash.decode import DflashSpeculator
 from luce.progress import notice
 
 KERNEL_REPEATS = 5
@@ -30,7 +33,7 @@ def measure_speed(config: Config) -> SpeedResult:
     if device_for(hardware) is None:  # before any download
         raise LuceError(f"cannot time {hardware.name}: no {hardware.backend.upper()} GPU found; leave out hardware=")
     timer = find_timer(config) if config.bench.llama_cpp else None
-    model = fetch(config.model)
+    model = fetch_weights(config)
     build = build_model(model.header, config)
     manifest, bandwidth = build.manifest, _bandwidth(hardware)
     free_before = require_runnable(manifest, build.toolkit).free_bytes
@@ -38,6 +41,7 @@ def measure_speed(config: Config) -> SpeedResult:
 
     began = time.perf_counter()
     with Runner(build, model, pages=plan.pages, slots=plan.slots, threads=hardware.units) as runner:
+        decoder = open_decoder(runner, _steady(config))
         load_seconds = time.perf_counter() - began
         notice("Timing luce.")
         stopwatch = Stopwatch(runner, workload.users)
@@ -46,6 +50,8 @@ def measure_speed(config: Config) -> SpeedResult:
         device = require_runnable(manifest)
         used = None if device.unified_memory else free_before - device.free_bytes or None
         breakdowns = [_breakdown(stopwatch, manifest, workload, rows, bandwidth) for rows in config.bench.kernel_rows]
+        stopwatch.release()
+        speculation = time_speculation(decoder, workload, config) if isinstance(decoder, DflashSpeculator) else None
     theirs = time_llama_cpp(timer, model.path, workload, config) if timer else None
 
     tokens = workload.context * workload.users
@@ -67,6 +73,7 @@ def measure_speed(config: Config) -> SpeedResult:
         ),
         steps=[_step(manifest, workload, rows, bandwidth, ours, theirs) for rows in workload.rows],
         breakdowns=breakdowns,
+        speculation=speculation,
     )
 
 
@@ -77,6 +84,12 @@ def traffic_of(manifest: Manifest, context: int, users: int) -> Traffic:
         kv=users * context * manifest.sizes.kv_page // manifest.limits.page_tokens,
         state=users * manifest.sizes.state_slot,
     )
+
+
+def _steady(config: Config) -> Config:
+    """Every step of speculation is alike, and the drafter stays for the other passes."""
+    ddtree, draft = replace(config.ddtree, adaptive=False), replace(config.draft, residency=Residency.persistent)
+    return replace(config, ddtree=ddtree, draft=draft)
 
 
 def _workload(config: Config) -> Workload:
@@ -105,6 +118,8 @@ def _bandwidth(hardware: HardwareConfig) -> Bandwidth | None:
 def _plan(manifest: Manifest, config: Config, workload: Workload, free_bytes: int) -> MemoryPlan:
     """Just the cache that the workload needs, unless `kv.context` asks for more."""
     longest = max(workload.longest(), workload.context + max(config.bench.kernel_rows, default=0))
+    if config.draft.kind is DraftKind.dflash:
+        longest = max(longest, workload.context + longest_reply(workload, config) + PAGE_TOKENS)
     needed = workload.users * round_up(longest, PAGE_TOKENS)
     kv = replace(config.kv, context=max(needed, config.kv.context or 0))
     serve = replace(config.serve, max_running=workload.users)

@@ -55,8 +55,7 @@ class Stopwatch:
 
     def prefill(self, tokens: int) -> float:
         """Starts every sequence afresh, one after another, and samples each one's first token."""
-        for sequence in self._sequences:
-            self._runner.release(sequence)
+        self.release()
         self._sequences = [self._runner.new_sequence() for _ in range(self._users)]
         chunk = self._runner.manifest.limits.rows
         milliseconds = 0.0
@@ -65,6 +64,10 @@ class Stopwatch:
                 outputs = Outputs.LAST if left <= chunk else Outputs.NONE
                 milliseconds += self._time([self._feed(sequence, min(left, chunk), outputs)])
         return milliseconds
+
+    def release(self) -> None:
+        while self._sequences:
+            self._runner.release(self._sequences.pop(0))
 
     def step(self, rows: int) -> float:
         return self._time([self._feed(sequence, rows, Outputs.ALL) for sequence in self._sequences])

@@ -79,7 +79,7 @@ class Lowering(ABC):
                 return self.plan.scratch(operand.name, operand.nbytes)
             case Table():
                 return self.plan.table(operand.tensor)
-        return operand and self.plan.floats(operand)
+        return self.plan.floats(operand) if operand else None
 
     def _calls(self, steps: Sequence[Step], *, on_outputs: bool = False) -> list[Call]:
         self.on_outputs = on_outputs

@@ -19,5 +19,7 @@ class BenchConfig:
     warmup: NonNegativeInt = 3
     # The step sizes to break down by kernel. One above `batch.outputs` is timed as a chunk of a prompt.
     kernel_rows: list[PositiveInt] = field(default_factory=lambda: [1])
+    # With a drafter, whole steps of speculation are timed too, and this many of their nodes are accepted by force.
+    accepted: NonNegativeInt = 8
     # A llama.cpp source folder with a finished build, or the timer that luce built from one.
     llama_cpp: str | None = None

@@ -1,4 +1,4 @@
-"""How running requests get their next tokens. An optimization may bring a way of its own (see `open_scheduler`)."""
+"""How running requests get their next tokens. An optimization may bring a way of its own (see `open_decoder`)."""
 
 from dataclasses import dataclass
 

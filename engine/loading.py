@@ -10,6 +10,7 @@ from luce.conf import detect
 from luce.conf.detect.device import GIB
 from luce.conf.hardware_schema import Backend
 from luce.conf.schema import Config
+from luce.engine.decoding import Decoder
 from luce.engine.library import NativeError
 from luce.engine.memory import MemoryPlan, plan_memory
 from luce.engine.runner import Runner, Weights
@@ -64,10 +65,14 @@ def open_runner(config: Config, weights: Weights) -> Runner:
     return load_runner(build_model(weights.header, config), config, weights)[0]
 
 
-def open_scheduler(runner: Runner, config: Config) -> Scheduler:
+def open_decoder(runner: Runner, config: Config) -> Decoder:
     """An optimization's `decode.open_decoder(runner, config)` gives a Decoder, or None when it is turned off."""
-    decoders = (open_decoder(runner, config) for open_decoder in hooks("decode", "open_decoder"))
-    return Scheduler(runner, shared_rows=config.serve.shared_prefill_rows, decoder=next(filter(None, decoders), None))
+    decoders = (open_own(runner, config) for open_own in hooks("decode", "open_decoder"))
+    return next(filter(None, decoders), None) or Decoder(runner)
+
+
+def open_scheduler(runner: Runner, config: Config) -> Scheduler:
+    return Scheduler(runner, shared_rows=config.serve.shared_prefill_rows, decoder=open_decoder(runner, config))
 
 
 def _refuse_hopeless(config: Config) -> None:

@@ -90,7 +90,7 @@ class Runner:
         self._model.load_tensor(self._tensor_indices[name], data)
 
     def new_sequence(self) -> Sequence:
-        sequence = Sequence(*self.slots.take(1))
+        sequence = Sequence(self.slots.take(1)[0])
         self._sequences.add(sequence)
         return sequence
 

@@ -79,7 +79,7 @@ class Model:
         if len(prompt) >= context:
             raise ContextOverflow(len(prompt), context)
         self._require_known(options.logit_bias, "logit_bias")
-        sampler = self._sampler | dict(options.sampler)
+        sampler: dict[str, Any] = self._sampler | dict(options.sampler)
         if sampler["temperature"] < _LEAST_TEMPERATURE:
             sampler["temperature"] = 0.0
         if not 0 < sampler["top_k"] < self.tokenizer.vocab:

@@ -1,10 +1,11 @@
 """Takes a point of the search space from its values to a checked time."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from luce.build.builder import Build, build
 from luce.codegen.generate import generate
 from luce.codegen.project import Project
+from luce.conf.draft_schema import DraftConfig, DraftKind
 from luce.conf.schema import Config
 from luce.engine.memory import plan_memory
 from luce.errors import LuceError
@@ -50,6 +51,9 @@ class Judge:
             raise LuceError(f"tune.few_rows={config.tune.few_rows} is more than batch.outputs or batch.rows; lower it")
         project = generate(self._network, config)
         plan_memory(project.manifest, config).require_fit()
+        if config.draft.kind is DraftKind.dflash:
+            # The values must suit the drafter too, but only the model's own kernels are timed.
+            project = generate(self._network, replace(config, draft=DraftConfig()))
         at_run_time = {key: value for key, value in values.items() if not key.startswith(COMPILED)}
         return Candidate(config, project, digest_of([dict(project.files), project.flags, at_run_time]))
 

@@ -19,6 +19,7 @@ from luce.errors import LuceError
 from luce.models.header import Header
 from luce.storage import home, replacing
 from luce.tune.documents import Document
+from luce.tune.space import OPTIMIZATIONS
 from luce.tune.values import Values, require_tunable
 
 PROFILE_VERSION: Final = 1
@@ -89,7 +90,8 @@ def digest_of(data: object) -> str:
 def digests_for(header: Header, hardware: HardwareConfig) -> Digests:
     tensors = {name: [tensor.shape, tensor.type.name] for name, tensor in header.tensors.items()}
     unused = TEMPLATES / ("gpu" if hardware.backend is Backend.cpu else "cpu")
-    paths = sorted(path for path in TEMPLATES.rglob("[!.]*") if path.is_file() and unused not in path.parents)
+    paths = [*TEMPLATES.rglob("[!.]*"), *OPTIMIZATIONS.glob("*/templates/**/[!.]*")]
+    paths = sorted(path for path in paths if path.is_file() and unused not in path.parents)
     templates = [path.read_text(encoding="utf-8") for path in paths]
     return Digests(tensors=digest_of(tensors), templates=digest_of(templates))
 

@@ -49,7 +49,7 @@ class CpuLowering(Lowering):
     def _norm(self, op: Norm) -> Call:
         # Gathered rows move, so they cannot share a buffer with those that they come from.
         assert not self.on_outputs or op.out not in (op.x, op.branch)
-        operands = self.floats(op.x), op.branch and self.floats(op.branch), self.plan.floats(op.weight)
+        operands = self.floats(op.x), self.floats(op.branch) if op.branch else None, self.plan.floats(op.weight)
         spec = specs.NormSpec(op.x.width, op.eps, gather=self.on_outputs)
         return self.plan.call("norm", spec, *operands, self.floats(op.out))
 
@@ -72,7 +72,7 @@ class CpuLowering(Lowering):
     def _attention(self, op: Attention) -> Call:
         shape = (op.heads, op.kv_heads, op.head_dim)
         spec = specs.AttentionSpec(*shape, op.rope, op.gated, op.eps, op.window or 0, op.causal)
-        norms = [weight and self.plan.floats(weight) for weight in (op.q_norm, op.k_norm)]
+        norms = [self.plan.floats(weight) if weight else None for weight in (op.q_norm, op.k_norm)]
         return self.plan.call("attention", spec, self.floats(op.x), *norms, self.cache(op), self.floats(op.out))
 
     def _delta_net(self, op: DeltaNet) -> Call:

@@ -9,6 +9,7 @@ from luce.bench.results import SpeedResult
 from luce.cli.main import main
 from luce.engine.runner import Outputs, Runner
 from support import oracles
+from support.drafters import random_drafter
 from support.tiny import tiny_model
 
 QUICK = ["hardware=cpu", "bench.context=70", "bench.rows=1,5", "bench.repeats=4", "bench.warmup=1"]
@@ -83,6 +84,14 @@ def test_the_report_says_what_is_random_measured_or_left_out(bench):
     assert "GB/s (measured now" in out
     assert "Kernels, rows=1" in out
     assert "set batch.outputs=65" in err
+
+
+@pytest.mark.parametrize(("words", "nodes", "tokens"), [((), 22, 4), (("bench.users=2", "ddtree.budget=5"), 10, 8)])
+def test_a_whole_step_of_speculation_is_timed_with_a_forced_path(bench, model, tmp_path, words, nodes, tokens):
+    words = (RATED, f"draft={random_drafter(tmp_path / 'drafter.gguf', model)}", "bench.accepted=3", *words)
+    step = result_of(bench, *words).speculation
+    assert (step.nodes, step.tokens, len(step.samples_ms), step.ms) == (nodes, tokens, 4, median(step.samples_ms))
+    assert f"{tokens} tokens by force" in bench(*words)[0]
 
 
 def test_llama_cpp_is_timed_on_the_same_workload_and_its_timer_can_be_reused(bench, luce_home):

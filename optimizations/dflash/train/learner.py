@@ -40,7 +40,8 @@ class Learner:
         torch.nn.utils.clip_grad_norm_(self._model.weights.values(), 1.0)
 
         rate = self._train.learning_rate * min(1.0, (step + 1) / _WARM_UP_STEPS, (1 - done) / _COOL_DOWN)
-        for optimiser, factor in ((self._muon, 1.0), (self._adam, _NORM_RATE)):
+        factors: dict[torch.optim.Optimizer, float] = {self._muon: 1.0, self._adam: _NORM_RATE}
+        for optimiser, factor in factors.items():
             optimiser.param_groups[0]["lr"] = rate * factor
             optimiser.step()
             optimiser.zero_grad()

@@ -1,0 +1,51 @@
+"""Times whole steps of speculation as the server runs them. Random tokens cannot be guessed, so paths are forced."""
+
+import random
+import time
+from dataclasses import asdict
+from statistics import median
+
+from luce.bench.results import Speculation
+from luce.bench.timing import Workload
+from luce.conf.schema import Config
+from luce.engine.requests import Request
+from luce.engine.runner import Sampling
+from luce.engine.scheduler import Scheduler
+from luce.optimizations.ddtree.speculator import Speculator
+
+
+def longest_reply(workload: Workload, config: Config) -> int:
+    """Users whose prompts are read first go on for longer, and a tree needs room beyond the last token."""
+    steps = workload.warmup + workload.repeats + 1 + (workload.users - 1) * workload.context // 64
+    return steps * (config.bench.accepted + 1) + config.batch.tree_rows
+
+
+def time_speculation(speculator: Speculator, workload: Workload, config: Config) -> Speculation:
+    runner, chance = speculator.runner, random.Random(0)
+    speculator.forced = 1 + min(config.bench.accepted, speculator.depth, speculator.nodes)
+    scheduler, sampling = Scheduler(runner, decoder=speculator), Sampling(**asdict(config.model.sampler))
+    for user in range(workload.users):
+        prompt = chance.choices(range(runner.manifest.vocab), k=workload.context)
+        scheduler.submit(user, Request(prompt, longest_reply(workload, config), sampling))
+    started: set[int] = set()
+    while len(started) < workload.users:
+        started.update(update.key for update in scheduler.step())
+
+    samples_ms, tokens, drafted = [], [], []
+    for _ in range(1 + workload.warmup + workload.repeats):
+        began = time.perf_counter()
+        updates = scheduler.step()
+        samples_ms.append((time.perf_counter() - began) * 1e3)
+        tokens.append(sum(len(update.tokens) for update in updates))
+        drafted.append(sum(update.drafted for update in updates))
+    for user in range(workload.users):
+        scheduler.cancel(user)
+    timed = slice(-workload.repeats, None)
+    return Speculation(
+        draft=config.draft.name,
+        nodes=drafted[-1] - drafted[-2],
+        tokens=median(tokens[timed]),
+        temperature=sampling.temperature,
+        ms=median(samples_ms[timed]),
+        samples_ms=samples_ms[timed],
+    )
