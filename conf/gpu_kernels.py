@@ -60,7 +60,8 @@ class AttentionBlock:
 class AttentionKernels:
     # How many blocks share the keys of one head, with up to 64 rows.
     splits: Annotated[int, Field(ge=1, le=128)] = 16
-    # For up to 8 rows, and for more.
+    # For up to `few_rows` rows, and for more.
+    few_rows: PositiveInt = 64
     few: AttentionBlock = field(default_factory=lambda: AttentionBlock(query_warps=3, dim_warps=2))
     many: AttentionBlock = field(default_factory=lambda: AttentionBlock(query_warps=6, dim_warps=1))
 

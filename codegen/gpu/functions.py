@@ -12,7 +12,6 @@ from luce.conf.schema import Config
 from luce.errors import LuceError
 
 ANY_ROWS = 2**31 - 1
-FEW_QUERY_ROWS = 8
 MOST_WARPS = 32
 # Of a multiprocessor, which deals its warps out to four quarters; a thread can name at most 255.
 REGISTERS = 65536
@@ -56,7 +55,7 @@ def functions_of(kernel: Kernel, config: Config) -> list[Function]:
     tuning = config.kernels.gpu
     match kernel.spec:
         case specs.Attention(heads=heads):
-            few = _attention(f"{kernel.name}_few", FEW_QUERY_ROWS, heads, tuning.attention.few, config)
+            few = _attention(f"{kernel.name}_few", tuning.attention.few_rows, heads, tuning.attention.few, config)
             many = _attention(f"{kernel.name}_many", ANY_ROWS, heads, tuning.attention.many, config)
             return [many] if few.constants == many.constants else [few, many]
         case specs.Recur(shape=shape):

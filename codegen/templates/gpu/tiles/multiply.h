@@ -20,6 +20,9 @@ struct WarpProduct {
     }
 
 private:
+    // With this many sums, loads that ran far ahead would push them out of their registers.
+    static constexpr bool CROWDED = TILES * GROUPS * SUMS > 8;
+
     static DEVICE const uint8_t* group(const uint8_t* inputs, int g) { return inputs + g * Layout::GROUP * STRIDE; }
 
     static DEVICE float input_scale(const uint8_t* inputs, int g, int sum, int block) {
@@ -30,7 +33,7 @@ private:
     template <class Visit>
     static DEVICE void each_part(Weights (&tiles)[TILES], const uint8_t* inputs, Visit visit) {
         UNROLL for (int part = 0; part < PARTS; part += 2) {
-            if (TILES * GROUPS * SUMS > 8 && part > 0) keep_order();
+            if (CROWDED && part > 0) keep_order();
             Rows rows[TILES][2];
             UNROLL for (int t = 0; t < TILES; t++)
                 UNROLL for (int n = 0; n < 2; n++) rows[t][n] = make_rows(tiles[t].words(part + n));
@@ -66,6 +69,7 @@ private:
                     whole[t][g][i] += times_small(dots[i], tiles[t].group_scale(Layout::own_of_sum(i), part * PER_PART + half));
             }
         });
+        if (CROWDED) keep_order();
         UNROLL for (int t = 0; t < TILES; t++) {
             [[maybe_unused]] Rows mins;
             if constexpr (Format::MIN_SIGN != 0) mins = make_rows(tiles[t].min_words());
