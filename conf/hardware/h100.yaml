@@ -10,3 +10,6 @@ hardware:
   units: 132
   memory_gib: 80
   bandwidth_gbs: 3350
+
+batch: # there is memory to spare, and long prompts gain from fewer passes
+  rows: 2048
