@@ -29,7 +29,8 @@ def plan(memory_gib, *, context=None, trained=262144, backend="cuda", free=None)
 
 def test_the_parts_and_the_largest_context():
     roomy = plan(24)
-    assert roomy.parts == {"weights": 16 * GIB, "kv": 2 * GIB, "state": GIB, "scratch": 256 * MIB, "driver": 768 * MIB}
+    sizes = {"weights": 16 * GIB, "drafter": 0, "kv": 2 * GIB, "state": GIB, "scratch": 256 * MIB, "driver": 768 * MIB}
+    assert roomy.parts == sizes
     assert (roomy.context, roomy.pages, roomy.slots, roomy.largest_context, roomy.problem) == (
         32768,
         512,

@@ -18,7 +18,7 @@ DEVICE = Device(Backend.cuda, "Emulated", "sm_86", 3, 2**30, 2**30)
 NETWORK = network_of(tiny_header("qwen35", types="Q4_K", layers=4))
 
 FAULTS = {
-    "attention's last keys": ("gpu/ops/attention.h", "other <= node[own]", "other > node[own]"),
+    "attention's last keys": ("gpu/ops/attention.h", "other < 0 || (index <", "other < 0 || (index >="),
     "the chunked delta rule": ("gpu/ops/scan.h", "sum *= chunk.to_end[t]", "sum *= -chunk.to_end[t]"),
     "a commit": ("gpu/ops/recur.h", "Spec::COMMIT ? rows[i].node : i", "i"),
     "the draw": ("gpu/ops/draw.h", "VOCAB - 1 - int(", "VOCAB - 1 - 0 * int("),
