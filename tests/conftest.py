@@ -1,5 +1,7 @@
 """Keeps the tests out of the user's LUCE_HOME, skips GPU tests where there is no GPU, and seeds hypothesis."""
 
+import signal
+
 import pytest
 from huggingface_hub import constants
 from hypothesis import settings
@@ -11,6 +13,9 @@ from support.hub import FakeHub
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=40)
 settings.load_profile("seeded")
+
+# A shell starts a background job with Ctrl-C ignored, which the tests and their processes would inherit.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 # The folders of LUCE_HOME that hold only caches, which the whole run shares.
 SHARED = ("builds", "models")

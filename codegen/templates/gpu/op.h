@@ -35,15 +35,18 @@ struct Pass {
 
     DEVICE const Counts& counts() const { return header->counts; }
 
-    // Where each sequence has count(sequence) pieces of work: the one that has piece `index`, which becomes the index
-    // within it. Null beyond the last.
-    template <class Count>
-    DEVICE const luce_sequence* sequence_holding(int& index, Count count) const {
-        for (const luce_sequence* sequence = sequences; sequence < sequences + counts().sequences; sequence++) {
-            if (index < count(*sequence)) return sequence;
-            index -= count(*sequence);
+    // Where the pieces of work of sequence s are numbered from first(s), which never falls: the sequence that would
+    // have piece `index`, which becomes the index within it. The caller checks that it has so many.
+    template <class First>
+    DEVICE const luce_sequence& sequence_holding(int& index, First first) const {
+        int low = 0;
+        for (int high = counts().sequences - 1; low < high;) {
+            int middle = (low + high + 1) / 2;
+            if (first(middle) <= index) low = middle;
+            else high = middle - 1;
         }
-        return nullptr;
+        if (low) index -= first(low);
+        return sequences[low];
     }
 
     DEVICE const luce_adjustment* adjustments() const { return reinterpret_cast<const luce_adjustment*>(pages + header->adjustments_at); }

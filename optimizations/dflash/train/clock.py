@@ -12,7 +12,8 @@ class Clock:
     def __init__(self, seconds: float) -> None:
         self._zero = monotonic() - seconds
         self._last: dict[str, float] = {}
-        self._began = seconds
+        self._took: dict[str, float] = {}
+        self._began = self._asked = seconds
         self.interrupted = False
 
     @property
@@ -20,11 +21,13 @@ class Clock:
         return monotonic() - self._zero
 
     def due(self, task: str, every: float) -> bool:
-        return self.seconds - self._last.get(task, self._began) >= every
+        """Never so often that the task takes over a fifth of the time."""
+        self._asked = self.seconds
+        return self._asked - self._last.get(task, self._began) >= max(every, 4 * self._took.get(task, 0))
 
     def did(self, task: str) -> None:
-        """The wait counts from a task's end, so that a slow one cannot take all the time."""
         self._last[task] = self.seconds
+        self._took[task] = self.seconds - self._asked
 
     def __str__(self) -> str:
         return "{}:{:02}".format(*divmod(int(self.seconds), 60))

@@ -78,14 +78,12 @@ struct Attention {
     static DEVICE void run(const Pass& pass, const Operands& operands, int item, Wait wait) {
         int splits = Out::count(pass.bound), split = item % splits, kv_head = item / splits % Heads::KV_HEADS;
         int block = item / splits / Heads::KV_HEADS;
-        auto blocks_of = [](const luce_sequence& each) { return ceil_div(each.rows * GROUPED, QUERIES); };
-        const luce_sequence* found = pass.sequence_holding(block, blocks_of);
-        if (!found) return wait();
-        const luce_sequence& sequence = *found;
+        const luce_sequence& sequence = pass.sequence_holding(block, [&](int s) { return pass.sequences[s].first_row * GROUPED / QUERIES + s; });
         const int cached = sequence.cached, queries = sequence.rows * GROUPED, first_row = sequence.first_row;
         const bool is_tree = sequence.log_row >= 0;
         // The last queries have the most keys, so they go first.
-        int first_query = (blocks_of(sequence) - 1 - block) * QUERIES;
+        int first_query = (ceil_div(queries, QUERIES) - 1 - block) * QUERIES;
+        if (first_query < 0) return wait();
         int keys = Out::keys_of(sequence, (min(first_query + QUERIES, queries) - 1) / GROUPED);
         if (split * KEYS >= keys) return wait();
         // Turns that lie wholly before every query's window. A split that has no others still gives its weight of zero.

@@ -67,8 +67,7 @@ struct Scan {
         const int index = item / SEQUENCE_BLOCKS, first_column = item % SEQUENCE_BLOCKS * BLOCK_COLUMNS;
         if (index >= pass.counts().sequences || !is_long_chain<Shape>(pass.sequences[index])) return wait();
         const luce_sequence sequence = pass.sequences[index];
-        int first_chunk = 0;
-        for (int earlier = 0; earlier < index; earlier++) first_chunk += Chunks<Shape>::count(pass.sequences[earlier]);
+        const int first_chunk = Chunks<Shape>::first(sequence);
         float* stored = operands.states.column(sequence, first_column);
         Sums<DIM> state;
         if (sequence.cached > 0) state.each([&](float& sum, int column, int key) { sum = stored[column * DIM + key]; });

@@ -73,12 +73,12 @@ struct Solve {
     static DEVICE void run(const Pass& pass, const Operands& operands, int item, Wait wait) {
         const int head = item % Shape::VALUE_HEADS, number = item / Shape::VALUE_HEADS;
         int chunk = number;
-        const luce_sequence* sequence = pass.sequence_holding(chunk, Chunks<Shape>::count);
+        const luce_sequence& sequence = pass.sequence_holding(chunk, [&](int s) { return Chunks<Shape>::first(pass.sequences[s]); });
         wait();
-        if (!sequence) return;
+        if (chunk >= Chunks<Shape>::count(sequence)) return;
 
         Shared& shared = *reinterpret_cast<Shared*>(shared_memory());
-        gather(shared, operands.records.of(*sequence) + size_t(chunk) * N * Record::FLOATS, sequence->rows - chunk * N, head);
+        gather(shared, operands.records.of(sequence) + size_t(chunk) * N * Record::FLOATS, sequence.rows - chunk * N, head);
         __syncthreads();
         meet_keys(shared, shared.chunk.keys, [&](int t, int j, float value) { shared.recalls[t][j] = value; });
         meet_keys(shared, shared.chunk.queries, [&](int t, int j, float value) { entry(shared.chunk.p, t, j) = to_half(value); });

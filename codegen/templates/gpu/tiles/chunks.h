@@ -24,13 +24,15 @@ struct alignas(16) Chunk {
     float from_start[CHUNK_TOKENS], to_end[CHUNK_TOKENS];  // G(t) and D(15, t)
 };
 
-// Chunks lie as [value head][chunk], numbered through the batch's long chains in order.
+// Chunks lie as [value head][chunk], numbered by the rows before them. Each long chain gains a spare one for its end.
 template <class Shape>
 struct Chunks {
     Chunk<Shape::HEAD_DIM>* all;
 
     static DEVICE int count(const luce_sequence& sequence) { return is_long_chain<Shape>(sequence) ? ceil_div(sequence.rows, CHUNK_TOKENS) : 0; }
-    static LUCE_INLINE constexpr int most(int rows) { return rows > Shape::LONG_CHAIN ? rows / CHUNK_TOKENS + rows / Shape::LONG_CHAIN : 0; }
+    static LUCE_INLINE constexpr int before(int row) { return row / CHUNK_TOKENS + row / Shape::LONG_CHAIN; }
+    static DEVICE int first(const luce_sequence& sequence) { return before(sequence.first_row); }
+    static LUCE_INLINE constexpr int most(int rows) { return rows > Shape::LONG_CHAIN ? before(rows) : 0; }
 
     DEVICE Chunk<Shape::HEAD_DIM>* of(int head, int chunk) const { return all + head * most(MAX_ROWS) + chunk; }
 };
