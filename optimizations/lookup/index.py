@@ -37,7 +37,8 @@ class Index:
         runs = [
             (earlier, back)
             for back in range(min(LONGEST // 2, end - size + 1))
-            if (earlier := self._ends.get(tuple(tokens[end - back - size : end - back])))
+            # A run before the very end has been indexed where it stands, which is no earlier occurrence.
+            if len(earlier := self._ends.get(tuple(tokens[end - back - size : end - back]), ())) > bool(back)
         ]
         rarest = sorted(runs, key=lambda run: len(run[0]))[:4]
         starts = {after + back for earlier, back in runs[:1] + rarest for after in earlier[-most:]}

@@ -10,7 +10,8 @@ from luce.engine.runner import Feed, Outputs
 from luce.engine.trees import Growth, Proposal
 from luce.models.families import network_of
 from support.drafters import draft_reference, open_drafter, random_drafter
-from support.targets import CPU, EMULATED, GPUS, row_errors
+from support.oracles import llama_draft
+from support.targets import CPU, EMULATED, GPUS, Target, row_errors
 from support.tiny import tiny_model
 
 VOCAB = 2400  # three stretches, the last one short
@@ -151,3 +152,33 @@ def test_trees_keep_to_their_limits_and_ignore_their_neighbours(drafting, text):
     (seeded,) = drafting.grow(drafting.proposal(sequence, anchor, 12, chain=4))
     assert tuple(draft.chain[:4]) in paths_of(seeded)
     drafting.runner.release(other)
+
+
+@pytest.mark.parametrize("kind", OPTIONS)
+def test_the_chain_and_its_logits_match_llama_cpp(tmp_path, kind):
+    model = tiny_model(tmp_path, "qwen35", layers=4, width=288)
+    path, tokens = random_drafter(tmp_path / "drafter.gguf", model, kind), list(range(100, 123))
+    weights, theirs = open_drafter(path, model), llama_draft(model.path, path, tokens, 77)
+    with Target("cpu").runner(network_of(model.header), model, f"draft={path}") as runner:
+        runner.load_drafter(weights)
+        drafting, sequence = Drafting(runner, weights.drafter, None), runner.new_sequence()
+        runner.forward([Feed(sequence, tokens)])
+        (outcome,) = drafting.grow(drafting.proposal(sequence, 77, weights.drafter.depth, width=1))
+        logits = runner.read("drafted", weights.drafter.block)
+    assert outcome.tokens[1:] == theirs.chain
+    # llama.cpp gives DSpark's logits only with the bias added, which the chain has just shown.
+    assert kind == "dspark" or row_errors(logits, theirs.logits).max() < 0.005
+
+
+@pytest.mark.parametrize("kind", ["dflash2", "dspark"])
+def test_heads_with_quantized_tables_give_the_references_chain(tmp_path, kind):
+    model = tiny_model(tmp_path, "qwen35", vocab=VOCAB)
+    ranks = {"selector_rank" if kind == "dflash2" else "markov_rank": 256}
+    path = random_drafter(tmp_path / "drafter.gguf", model, kind, quant=("Q8_0", "Q4_K", "Q6_K", "Q5_1"), **ranks)
+    weights = open_drafter(path, model)
+    with Target("cpu").runner(network_of(model.header), model, f"draft={path}") as runner:
+        runner.load_drafter(weights)
+        drafting = Drafting(runner, weights.drafter, draft_reference(model, weights, gpu_rounding=True))
+        sequence, anchor, draft = drafting.sequence(30, seed=3)
+        (outcome,) = drafting.grow(drafting.proposal(sequence, anchor, weights.drafter.depth, width=1))
+    assert outcome.tokens == [anchor, *draft.chain]

@@ -1,0 +1,51 @@
+"""What is decided before any compiler runs."""
+
+from dataclasses import replace
+
+import pytest
+
+from luce.codegen.generate import generate
+from luce.conf.compose import load_config
+from luce.errors import LuceError
+from luce.models.families import network_of
+from luce.models.sources import header_for
+from support.tiny import tiny_header
+
+
+@pytest.mark.parametrize(
+    ("settings", "cause"),
+    [
+        ("hardware=rtx3090 kernels.gpu.many.tile_warps=16 kernels.gpu.many.row_warps=4", "64 warps"),
+        ("hardware=rtx2080ti kernels.gpu.many.tile_warps=8 kernels.gpu.many.warp_tiles=4", "shared memory"),
+        ("hardware=h100 kernels.gpu.attention.many.query_warps=16", "registers a thread"),
+    ],
+)
+def test_a_plan_beyond_the_hardware_is_refused(settings, cause):
+    config = load_config(["model=qwen3.6-27b", "draft=none", *settings.split()])
+    with pytest.raises(LuceError, match=cause):
+        generate(network_of(header_for(config.model)), config)
+
+
+@pytest.mark.parametrize("hardware", ["cpu", "rtx3090", "r9700"])
+def test_no_text_of_a_file_reaches_the_source(hardware):
+    text = 'x"; */\n#error planted {{ 7 * 7 }} ]] $(planted)'
+    clean = tiny_header("qwen35", types="Q4_K")
+    table = clean.tensors["token_embd.weight"]
+    metadata = {**clean.metadata, "general.name": text, text: text, "tokenizer.chat_template": text}
+    hostile = replace(clean, metadata=metadata, tensors={**clean.tensors, text: replace(table, name=text)})
+    config = load_config([f"hardware={hardware}", "megakernel.enabled=true"])
+    config.model.name = text
+    try:
+        network = network_of(hostile)
+    except LuceError:
+        network = network_of(replace(hostile, tensors=clean.tensors))
+    assert not [name for name, source in generate(network, config).files.items() if "planted" in name + source]
+
+
+@pytest.mark.parametrize("key", ["block_count", "attention.layer_norm_rms_epsilon", "rope.freq_base"])
+@pytest.mark.parametrize("value", ["1; planted()", float("nan"), [1, "planted"]])
+def test_a_size_that_is_no_number_is_refused(key, value):
+    header = tiny_header("qwen35")
+    assert f"qwen35.{key}" in header.metadata
+    with pytest.raises(LuceError, match=key):
+        network_of(replace(header, metadata={**header.metadata, f"qwen35.{key}": value}))

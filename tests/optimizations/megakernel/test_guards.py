@@ -1,0 +1,48 @@
+"""The Megakernel cannot hang a GPU. Its results are checked with the graph's, in tests/codegen/conformance/."""
+
+from dataclasses import replace
+
+import pytest
+
+from luce.build.builder import build
+from luce.codegen.generate import generate
+from luce.engine.runner import Feed, Runner
+from luce.errors import LuceError
+from luce.models.families import network_of
+from support.emulator import emulate
+from support.targets import MEGAKERNELS
+from support.tiny import tiny_model
+
+INTERPRETER = "megakernel/interpreter.h"
+EMULATED, _, GPU, _ = MEGAKERNELS
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return tiny_model(tmp_path_factory.mktemp("model"), "llama", types="Q8_0", layers=1)
+
+
+def runner_with(target, model, path, right, wrong):
+    patience = f"megakernel.patience_ms={0 if target.emulated else 50}"  # the emulator itself gives up sooner than that
+    config = target.config("megakernel.rows=1", patience, "batch.rows=16", "batch.outputs=16")
+    project = generate(network_of(model.header), config)
+    assert right in project.files[path]
+    project = replace(project, files={**project.files, path: project.files[path].replace(right, wrong)})
+    return Runner(emulate(project) if target.emulated else build(project, config), model, pages=2, slots=1)
+
+
+@pytest.mark.parametrize("target", [EMULATED, GPU])
+def test_a_block_that_never_arrives_is_an_error_and_the_graph_still_runs(target, model):
+    arrival = "if (threadIdx.x == blockDim.x - 1) add_release"
+    with runner_with(target, model, INTERPRETER, arrival, f"if (blockIdx.x != 1) {arrival}") as runner:
+        sequence = runner.new_sequence()
+        with pytest.raises(LuceError, match="waited too long for each other"):
+            runner.forward([Feed(sequence, [5])])
+        assert len(runner.forward([Feed(sequence, [5] * 12)])[0]) == 1
+
+
+@pytest.mark.parametrize("target", [EMULATED, GPU])
+def test_a_block_that_could_not_be_resident_is_refused_at_the_start(target, model):
+    asked = "variant.threads, variant.shared_bytes), "
+    with pytest.raises(LuceError, match="does not fit this GPU"):
+        runner_with(target, model, "megakernel/executor.h", asked, "variant.threads, 1 << 20), ")
