@@ -7,7 +7,7 @@ from collections.abc import Generator
 from contextlib import closing
 
 from luce.cli.shared import add_overrides, split_overrides
-from luce.engine.loading import load_runner, prepare
+from luce.engine.loading import load_runner, open_scheduler, prepare
 from luce.engine.scheduler import Scheduler
 from luce.errors import LuceError
 from luce.progress import notice
@@ -37,7 +37,7 @@ def run(args: argparse.Namespace) -> None:
     model = Model(weights.header, config)
     runner, plan = load_runner(prepared.build, config, weights)
     with runner:
-        chat = _Chat(model, Scheduler(runner), plan.request_context)
+        chat = _Chat(model, open_scheduler(runner, config), plan.request_context)
         if prompt is None:
             chat.converse()
         else:

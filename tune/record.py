@@ -19,11 +19,14 @@ from luce.errors import LuceError
 from luce.models.header import Header
 from luce.storage import home, replacing
 from luce.tune.documents import Document
+from luce.tune.space import OPTIMIZATIONS
 from luce.tune.values import Values, require_tunable
 
 PROFILE_VERSION: Final = 1
 # `profile=none` asks for the defaults.
 NO_PROFILE = "none"
+# The settings that belong to a ModelChoice.
+CHOSEN = ("model.", "draft.")
 
 
 class Speed(BaseModel, frozen=True, extra="forbid"):
@@ -58,8 +61,9 @@ class Measurements(BaseModel, frozen=True, extra="forbid"):
 
 
 class ModelChoice(BaseModel, frozen=True, extra="forbid"):
-    # What `model=` was, and the `model.` settings that went with it.
+    # What `model=` was, what `draft=` was if it was given, and the settings of both that went with them.
     choice: str
+    draft: str | None = None
     settings: Values = {}
 
 
@@ -86,7 +90,8 @@ def digest_of(data: object) -> str:
 def digests_for(header: Header, hardware: HardwareConfig) -> Digests:
     tensors = {name: [tensor.shape, tensor.type.name] for name, tensor in header.tensors.items()}
     unused = TEMPLATES / ("gpu" if hardware.backend is Backend.cpu else "cpu")
-    paths = sorted(path for path in TEMPLATES.rglob("[!.]*") if path.is_file() and unused not in path.parents)
+    paths = [*TEMPLATES.rglob("[!.]*"), *OPTIMIZATIONS.glob("*/templates/**/[!.]*")]
+    paths = sorted(path for path in paths if path.is_file() and unused not in path.parents)
     templates = [path.read_text(encoding="utf-8") for path in paths]
     return Digests(tensors=digest_of(tensors), templates=digest_of(templates))
 
@@ -115,7 +120,7 @@ def read_profile(path: Path) -> tuple[Profile, Document]:
         with document.blaming("values", key):
             require_tunable(key)
     for key in profile.model.settings:
-        if not key.startswith("model."):
+        if not key.startswith(CHOSEN):
             raise LuceError(f"{document.place('model', 'settings', key)}: {key} is not a model's setting; {remedy}")
     return profile, document
 

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from luce.codegen.constants import Constants
 from luce.codegen.gpu import specs
 from luce.codegen.gpu.layout import ATTENTION_KEYS, CHUNK_TOKENS, SPAN, chunk_bytes, row_group
 from luce.codegen.plan import Kernel, ceil_div
@@ -11,12 +12,13 @@ from luce.conf.schema import Config
 from luce.errors import LuceError
 
 ANY_ROWS = 2**31 - 1
-FEW_QUERY_ROWS = 8
 MOST_WARPS = 32
 # Of a multiprocessor, which deals its warps out to four quarters; a thread can name at most 255.
 REGISTERS = 65536
 # What a thread needs beside the sums and operands that a plan counts.
 SPARE_REGISTERS = 24
+# The shared memory in which the warps of a Portable op pool their results.
+TEAM_BYTES = 256
 
 
 @dataclass(frozen=True)
@@ -32,6 +34,8 @@ class Function:
     settings: str = "kernels.gpu"
     # With fewer rows it has no work.
     least_rows: int = 1
+    # The compiler leaves registers for this many on a multiprocessor. Untold, it would spill to make room for more.
+    resident_blocks: int = 1
 
     def require_fit(self, config: Config) -> None:
         registers = min(255, REGISTERS // 4 // 32 // ceil_div(self.warps, 4))
@@ -51,13 +55,15 @@ def functions_of(kernel: Kernel, config: Config) -> list[Function]:
     tuning = config.kernels.gpu
     match kernel.spec:
         case specs.Attention(heads=heads):
-            few = _attention(f"{kernel.name}_few", FEW_QUERY_ROWS, heads, tuning.attention.few, config)
+            few = _attention(f"{kernel.name}_few", tuning.attention.few_rows, heads, tuning.attention.few, config)
             many = _attention(f"{kernel.name}_many", ANY_ROWS, heads, tuning.attention.many, config)
             return [many] if few.constants == many.constants else [few, many]
         case specs.Recur(shape=shape):
             return [_recurrence(kernel.name, shape, config)]
         case specs.OnDelta(shape=shape) if kernel.template in ("solve", "scan"):
             return [_chunked(kernel, shape, config)]
+        case Constants() as spec:
+            return [Function(kernel.name, ANY_ROWS, spec.warps, spec.op_bytes + TEAM_BYTES)]
         case specs.Norm(width=width):
             spans = ceil_div(width, SPAN)
             return [Function(kernel.name, ANY_ROWS, min(tuning.norm_warps, spans), 4 * spans)]

@@ -9,16 +9,12 @@
 // and on every thread, and only then reads its inputs or writes anything. A block may have more warps than an op can
 // use: those still help to copy, and reach every barrier.
 #pragma once
-#include "common/luce.h"
+#include "common/work.h"
 #include "gpu/target.h"
 
 #include "model.h"
 
 constexpr int LOGITS_STRIDE = round_up(VOCAB, 8);
-
-struct Counts {
-    int rows, outputs, sequences;
-};
 
 // The batch, in device memory. Launches are sized for `bound`, so one graph serves every batch up to it.
 struct Pass {
@@ -33,19 +29,24 @@ struct Pass {
     const luce_row* rows;
     const int32_t* outputs;
     const int32_t* pages;
+    // In host memory.
     int32_t* tokens;
+    luce_tree* trees;
 
     DEVICE const Counts& counts() const { return header->counts; }
 
-    // Where each sequence has count(sequence) pieces of work: the one that has piece `index`, which becomes the index
-    // within it. Null beyond the last.
-    template <class Count>
-    DEVICE const luce_sequence* sequence_holding(int& index, Count count) const {
-        for (const luce_sequence* sequence = sequences; sequence < sequences + counts().sequences; sequence++) {
-            if (index < count(*sequence)) return sequence;
-            index -= count(*sequence);
+    // Where the pieces of work of sequence s are numbered from first(s), which never falls: the sequence that would
+    // have piece `index`, which becomes the index within it. The caller checks that it has so many.
+    template <class First>
+    DEVICE const luce_sequence& sequence_holding(int& index, First first) const {
+        int low = 0;
+        for (int high = counts().sequences - 1; low < high;) {
+            int middle = (low + high + 1) / 2;
+            if (first(middle) <= index) low = middle;
+            else high = middle - 1;
         }
-        return nullptr;
+        if (low) index -= first(low);
+        return sequences[low];
     }
 
     DEVICE const luce_adjustment* adjustments() const { return reinterpret_cast<const luce_adjustment*>(pages + header->adjustments_at); }

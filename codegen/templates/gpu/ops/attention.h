@@ -51,6 +51,7 @@ struct Attention {
                         if (!visible(Layout::own_of_sum(i), g * GROUP + Layout::column_of_sum(i))) scores[g][i] = -INFINITY;
             }
             UNROLL for (int own = 0; own < OWN; own++) weigh(scores, own);
+            keep_order();
             UNROLL for (int step = 0; step < KEYS / 16; step++)
                 add_transposed_product(values, sums_as_rows(scores, step), value_tile + 16 * step * STRIDE, STRIDE);
         }
@@ -77,19 +78,20 @@ struct Attention {
     static DEVICE void run(const Pass& pass, const Operands& operands, int item, Wait wait) {
         int splits = Out::count(pass.bound), split = item % splits, kv_head = item / splits % Heads::KV_HEADS;
         int block = item / splits / Heads::KV_HEADS;
-        auto blocks_of = [](const luce_sequence& each) { return ceil_div(each.rows * GROUPED, QUERIES); };
-        const luce_sequence* found = pass.sequence_holding(block, blocks_of);
-        if (!found) return wait();
-        const luce_sequence& sequence = *found;
+        const luce_sequence& sequence = pass.sequence_holding(block, [&](int s) { return pass.sequences[s].first_row * GROUPED / QUERIES + s; });
         const int cached = sequence.cached, queries = sequence.rows * GROUPED, first_row = sequence.first_row;
         const bool is_tree = sequence.log_row >= 0;
         // The last queries have the most keys, so they go first.
-        int first_query = (blocks_of(sequence) - 1 - block) * QUERIES;
-        int keys = cached + (min(first_query + QUERIES, queries) - 1) / GROUPED + 1;
+        int first_query = (ceil_div(queries, QUERIES) - 1 - block) * QUERIES;
+        if (first_query < 0) return wait();
+        int keys = Out::keys_of(sequence, (min(first_query + QUERIES, queries) - 1) / GROUPED);
         if (split * KEYS >= keys) return wait();
-        int turns = ceil_div(ceil_div(keys, KEYS) - split, splits);
+        // Turns that lie wholly before every query's window. A split that has no others still gives its weight of zero.
+        int oldest = Spec::WINDOW ? cached + (is_tree ? 0 : first_query / GROUPED) + 1 - Spec::WINDOW : 0;
+        int skipped = oldest > 0 ? ceil_div(oldest / KEYS - split, splits) : 0;
+        int turns = ceil_div(ceil_div(keys, KEYS) - split, splits) - skipped;
 
-        auto first_key = [&](int turn) { return (turn * splits + split) * KEYS; };
+        auto first_key = [&](int turn) { return ((skipped + turn) * splits + split) * KEYS; };
         auto stage = [&](int turn) { return shared_memory() + unsigned(turn) % Spec::STAGES * 2 * TILE_BYTES; };
         // The threads cover PASS_KEYS keys at a time, so that each keeps to one place within a key.
         constexpr int PER_KEY = DIM / 8, PASS_KEYS = THREADS / PER_KEY;
@@ -112,30 +114,31 @@ struct Attention {
 
         int warp_query = first_query + warp_index() / Spec::DIM_WARPS * 16, first_dim = warp_index() % Spec::DIM_WARPS * WARP_DIM;
         bool has_work = warp_query < min(first_query + QUERIES, queries);
-        int node[OWN], slot[OWN];
+        // Worked out where they are needed: the loop has no registers to spare.
+        auto query_of = [&](int own) { return min(warp_query + Layout::row(own), queries - 1); };
+        auto slot_of = [&](int own) { return (first_row + query_of(own) / GROUPED) * Heads::HEADS + kv_head * GROUPED + query_of(own) % GROUPED; };
         Softmax softmax;
-        UNROLL for (int own = 0; own < OWN; own++) {
-            int query = min(warp_query + Layout::row(own), queries - 1);
-            node[own] = query / GROUPED;
-            slot[own] = (first_row + node[own]) * Heads::HEADS + kv_head * GROUPED + query % GROUPED;
-            softmax.highest[own] = -1e30f;
-        }
+        UNROLL for (int own = 0; own < OWN; own++) softmax.highest[own] = -1e30f;
         if (has_work) {
             UNROLL for (int word = 0; word < 4; word++) {
-                const uint16_t* from = operands.queries + slot[Layout::own_of_word(word)] * DIM + Layout::byte_of_word(word) / 2;
+                const uint16_t* from = operands.queries + slot_of(Layout::own_of_word(word)) * DIM + Layout::byte_of_word(word) / 2;
                 UNROLL for (int step = 0; step < DIM / 16; step++) softmax.queries[step][word] = *reinterpret_cast<const uint32_t*>(from + 16 * step);
             }
         }
 
-        int seen_by_all = cached + (is_tree ? 0 : warp_query / GROUPED);
+        int seen_by_all = is_tree ? cached : Out::keys_of(sequence, warp_query / GROUPED);
+        int within_every_window = Spec::WINDOW ? cached + (warp_query + 15) / GROUPED + 1 - Spec::WINDOW : 0;
         for (int turn = 0; turn < turns; turn++) {
             await_copies<Spec::STAGES - 1>();
             __syncthreads();
             auto visible = [&](int own, int key) {
-                int other = first_key(turn) + key - cached;
-                return other < 0 || (other <= node[own] && (!is_tree || in_lineage(pass.rows[first_row + node[own]], other)));
+                int node = query_of(own) / GROUPED, index = first_key(turn) + key, other = index - cached;
+                const luce_row& row = pass.rows[first_row + node];
+                if (Spec::WINDOW && index <= row.position - Spec::WINDOW) return false;
+                return other < 0 || (index < Out::keys_of(sequence, node) && (!is_tree || in_lineage(row, other)));
             };
-            if (has_work) softmax.add(stage(turn), stage(turn) + TILE_BYTES + 2 * first_dim, first_key(turn) + KEYS > seen_by_all, visible);
+            bool masked = first_key(turn) + KEYS > seen_by_all || (Spec::WINDOW && first_key(turn) < within_every_window);
+            if (has_work) softmax.add(stage(turn), stage(turn) + TILE_BYTES + 2 * first_dim, masked, visible);
             __syncthreads();
             fetch(turn + Spec::STAGES);
         }
@@ -145,7 +148,7 @@ struct Attention {
             float total = warp_sum<Layout::ROW_LANES, Layout::ROW_STEP>(softmax.total[own]);
             if (warp_query + Layout::row(own) >= queries) continue;
             float inverse = total > 0 ? __fdividef(1.f, total) : 0.f;
-            int at = slot[own] * splits + split;
+            int at = slot_of(own) * splits + split;
             if (first_dim + Layout::column_of_sum(0) == 0) operands.out.log_weights[at] = softmax.highest[own] + log2f(total);
             UNROLL for (int g = 0; g < WARP_DIM / GROUP; g++)
                 UNROLL for (int i = 0; i < SUMS; i += 2) {
