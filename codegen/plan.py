@@ -115,6 +115,10 @@ class Plan:
     def placements(self) -> list[Placement]:
         return list(self._placements.values())
 
+    @property
+    def cache_buffers(self) -> list[Buffer]:
+        return [buffer for buffer in self._buffers if buffer.region in (Region.KV, Region.STATE)]
+
     def call(self, template: str, spec: Hashable, *operands: Buffer | None) -> Call:
         kernel = self._kernels.setdefault((template, spec), Kernel(len(self._kernels), template, spec))
         return Call(kernel, operands)

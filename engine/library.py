@@ -11,25 +11,30 @@ from numpy.typing import NDArray
 from luce.codegen.manifest import ABI_VERSION
 from luce.errors import LuceError
 
-MAX_TREE_ROWS = 128
+MAX_TREE_ROWS, MAX_STOPS = 128, 16
 
 # The structs that every step writes are packed by `struct`, several times faster than through ctypes' fields.
 ROW = Struct("=5i16s")  # token, position, sequence, node, parent, lineage
 SAMPLER = Struct("=Qfi5f")  # seed, temperature, top_k, top_p, min_p and the three penalties
-# first_row, rows, cached, slot, first_page, log_row, SAMPLER, first_adjustment, adjustments
-SEQUENCE = Struct(f"=6i{SAMPLER.size}s2i4x")
+# first_row, rows, cached, slot, first_page, log_row, SAMPLER, first_adjustment, adjustments, first_mask
+SEQUENCE = Struct(f"=6i{SAMPLER.size}s3i")
 ADJUSTMENT = Struct("=2if")  # token, seen, bias
-# The addresses of the rows, sequences, outputs, pages and adjustments; then how many there are of each.
-BATCH = Struct("=5Q5i4x")
+# The addresses of the rows, sequences, outputs, pages, adjustments and masks; then how many there are of each.
+BATCH = Struct("=6Q6i")
 STEP = Struct("=3Qi4x")  # the addresses of the blocks, the batch and the trees; verify
+PLACE = Struct("=Qi4x")  # host, number
 TREE = np.dtype(
     [
         ("asked", "i4, i4, i4, i4, i4, f4, f4, i4"),  # block, depth, width, chain, sought, floor, noise, forced
+        ("stops", "i4", MAX_STOPS),
         ("counts", "i4", 3),  # rows, found, accepted
         ("chances", "f4", MAX_TREE_ROWS),
         *((name, "i4", MAX_TREE_ROWS) for name in ("tokens", "parents", "following")),
     ]
 )
+
+# Of a page or a slot of state: its number on the device, or its bytes on the host.
+Place = int | NDArray[np.uint8]
 
 _ARGUMENTS: dict[str, list[type]] = {
     "luce_open": [POINTER(c_int32), POINTER(c_void_p)],
@@ -39,7 +44,8 @@ _ARGUMENTS: dict[str, list[type]] = {
     "luce_commit": [c_void_p, c_void_p],
     "luce_speculate": [c_void_p, c_void_p],
     "luce_hold_drafter": [c_void_p, c_int32],
-    "luce_read": [c_void_p, c_int32, c_int32, c_void_p],
+    "luce_copy": [c_void_p, c_int32, c_char_p, c_char_p],
+    "luce_read": [c_void_p, c_int32, c_int32, c_int32, c_void_p],
     "luce_time_kernels": [c_void_p, c_void_p, POINTER(c_float)],
 }
 
@@ -78,9 +84,13 @@ class NativeModel:
     def hold_drafter(self, held: bool) -> None:
         self._check(self._api.luce_hold_drafter(self._open(), held))
 
-    def read(self, export: int, rows: int, width: int) -> NDArray[np.float32]:
+    def copy(self, to: Place, source: Place, *, is_state: bool) -> None:
+        places = [PLACE.pack(0, at) if isinstance(at, int) else PLACE.pack(at.ctypes.data, 0) for at in (to, source)]
+        self._check(self._api.luce_copy(self._open(), is_state, *places))
+
+    def read(self, export: int, first: int, rows: int, width: int) -> NDArray[np.float32]:
         floats = np.empty((rows, width), np.float32)
-        self._check(self._api.luce_read(self._open(), export, rows, floats.ctypes.data))
+        self._check(self._api.luce_read(self._open(), export, first, rows, floats.ctypes.data))
         return floats
 
     def time_kernels(self, batch: int, kernels: int) -> list[float]:

@@ -75,16 +75,19 @@ void check_pass(const luce_model& model, const luce_batch& batch) {
     require(range_within(0, batch.adjustment_count, int64_t(VOCAB) * options.slots), "too many adjustments");
     for (int i = 0; i < batch.adjustment_count; i++)
         require(below(batch.adjustments[i].token, VOCAB), "an adjusted token is outside the vocabulary");
+    require(range_within(0, batch.mask_count, MAX_OUTPUTS), "too many masks");
     for (int s = 0; s < batch.sequence_count; s++) {
         const luce_sampler& sampler = batch.sequences[s].sampler;
         require(range_within(sampler.first_adjustment, sampler.adjustments, batch.adjustment_count),
                 "a sampler's adjustments are beyond the batch's");
+        int masks = batch.sequences[s].log_row >= 0 ? batch.sequences[s].rows : 1;
+        require(sampler.first_mask == -1 || range_within(sampler.first_mask, masks, batch.mask_count), "a sampler's masks are beyond the batch's");
     }
 }
 
 void check_paths(const luce_options& options, const luce_batch& paths) {
     check_sequences(options, paths);
-    require(paths.output_count == 0 && paths.adjustment_count == 0, "a commit has no outputs or adjustments");
+    require(paths.output_count == 0 && paths.adjustment_count == 0 && paths.mask_count == 0, "a commit draws nothing");
     for (int s = 0; s < paths.sequence_count; s++)
         require(paths.sequences[s].log_row >= 0, "only a pending tree can be committed");
 }
@@ -98,7 +101,7 @@ void check_step(const luce_model& model, const luce_step& step) {
     require(!ACCEPT_CALLS.empty() && !(step.blocks && DRAFT_CALLS.empty()), "this build was made for another kind of draft");
     for (const luce_batch* batch : {step.blocks, step.batch})
         if (batch) check_pass(model, *batch), check_all_rows_are_outputs(*batch);
-    require(!step.blocks || step.blocks->adjustment_count == 0, "blocks have no adjustments");
+    require(!step.blocks || step.blocks->adjustment_count + step.blocks->mask_count == 0, "blocks have no adjustments or masks");
     for (int s = 0; s < step.batch->sequence_count; s++) {
         const luce_sequence& sequence = step.batch->sequences[s];
         const luce_tree& tree = step.trees[s];
@@ -162,11 +165,22 @@ int luce_hold_drafter(luce_model* model, int32_t held) {
     });
 }
 
-int luce_read(luce_model* model, int32_t index, int32_t rows, float* floats) {
+int luce_copy(luce_model* model, int32_t is_state, const luce_place* to, const luce_place* from) {
+    return guarded([&] {
+        for (const luce_place* place : {to, from})
+            require(place->host || below(place->number, is_state ? model->options.slots : model->options.pages), "no such page or slot");
+        require(to->host || from->host ? !(to->host && from->host) : to->number != from->number, "a copy must involve the device, and move");
+        model->backend->copy(is_state ? STATE : KV, *to, *from);
+    });
+}
+
+int luce_read(luce_model* model, int32_t index, int32_t first, int32_t rows, float* floats) {
     return guarded([&] {
         require(below(index, EXPORTS.size()), "no such export");
-        require(range_within(0, rows, EXPORTS[index].most_rows), "more rows than a pass can have");
-        if (rows > 0) model->backend->read(EXPORTS[index], rows, floats);
+        Export from = EXPORTS[index];
+        require(range_within(first, rows, from.most_rows), "more rows than a pass can have");
+        from.at.offset += uint64_t(first) * from.stride * sizeof(float);
+        if (rows > 0) model->backend->read(from, rows, floats);
     });
 }
 

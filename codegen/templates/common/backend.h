@@ -11,6 +11,7 @@ struct Backend {
     virtual void commit(const luce_batch& paths) = 0;
     virtual void speculate(const luce_step& step) = 0;
     virtual void hold_drafter(bool held) = 0;
+    virtual void copy(Region region, const luce_place& to, const luce_place& from) = 0;
     virtual void read(const Export& from, int rows, float* to) = 0;
     // Adds to each kernel's entry.
     virtual void time_kernels(const luce_batch& batch, float* milliseconds) = 0;

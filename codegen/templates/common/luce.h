@@ -7,7 +7,7 @@
 
 #define LUCE_API extern "C" __attribute__((visibility("default")))
 
-enum { LUCE_MAX_TREE_ROWS = 128 };
+enum { LUCE_MAX_TREE_ROWS = 128, LUCE_MAX_STOPS = 16 };
 
 // One token of a sequence's tree. A chain is the tree in which each row's parent is the row before it.
 struct luce_row {
@@ -19,7 +19,7 @@ struct luce_row {
     uint32_t lineage[LUCE_MAX_TREE_ROWS / 32];  // a bit for the node and each ancestor; read for pending trees only
 };
 
-// Bias and penalties change the logits; then temperature, top-k, top-p and min-p apply, in this order.
+// Bias, penalties and a mask change the logits; then temperature, top-k, top-p and min-p apply, in this order.
 struct luce_sampler {
     uint64_t seed;
     float temperature;  // 0 takes the highest score, and of equal ones the lowest token
@@ -27,6 +27,8 @@ struct luce_sampler {
     float top_p, min_p;
     float presence_penalty, frequency_penalty, repetition_penalty;
     int32_t first_adjustment, adjustments;  // a range of the batch's, each token at most once
+    // -1, or the batch's mask for a chain's outputs or for a tree's root. Those of the tree's other nodes follow it.
+    int32_t first_mask;
 };
 
 // A token that has a bias, or that the penalties have seen up to and including the tree's root.
@@ -54,7 +56,8 @@ struct luce_batch {
     const int32_t* outputs;  // the rows that get logits and a sampled token
     const int32_t* pages;
     const luce_adjustment* adjustments;
-    int32_t row_count, sequence_count, output_count, page_count, adjustment_count;
+    const uint32_t* masks;  // each has a bit for every token, set if it may be drawn
+    int32_t row_count, sequence_count, output_count, page_count, adjustment_count, mask_count;
 };
 
 // What a step of speculation is asked for one sequence, and what came of it.
@@ -67,6 +70,7 @@ struct luce_tree {
     float floor;     // but none whose chance is lower than this
     float noise;     // the weight that the sampler's own noise gets in ranking a node's children
     int32_t forced;  // for benchmarks: the path has at least this many nodes, whatever is drawn
+    int32_t stops[LUCE_MAX_STOPS];  // tokens that end the text, and so are never nodes of the path; the rest -1
 
     int32_t rows, found;                 // nodes kept and nodes found, the root included
     int32_t accepted;                    // nodes on the path, the root included
@@ -83,6 +87,12 @@ struct luce_step {
     const luce_batch* batch;
     luce_tree* trees;  // one for each sequence of `batch`
     int32_t verify;    // at 0 the step ends when the trees have grown
+};
+
+// Of one page of the cache or one slot of state: in the host's memory, or if `host` is null, on the device.
+struct luce_place {
+    void* host;
+    int32_t number;
 };
 
 struct luce_options {
@@ -115,9 +125,12 @@ LUCE_API int luce_speculate(luce_model* model, const luce_step* step);
 // Gives up the memory of the drafter's weights, or takes it again, to be loaded anew. No pass runs without it.
 LUCE_API int luce_hold_drafter(luce_model* model, int32_t held);
 
-// The first rows of export `index` of the manifest, as the last pass left it. Export 0 has a row for each output:
+// Copies a slot of state, or else a page. The manifest has their sizes.
+LUCE_API int luce_copy(luce_model* model, int32_t is_state, const luce_place* to, const luce_place* from);
+
+// Rows of export `index` of the manifest, as the last pass left it. Export 0 has a row for each output:
 // the model's own logits, before bias and penalties.
-LUCE_API int luce_read(luce_model* model, int32_t index, int32_t rows, float* floats);
+LUCE_API int luce_read(luce_model* model, int32_t index, int32_t first, int32_t rows, float* floats);
 
 // Runs the batch as luce_forward does, and writes how much of the time went to each kernel of the manifest.
 LUCE_API int luce_time_kernels(luce_model* model, const luce_batch* batch, float* milliseconds);

@@ -34,6 +34,13 @@ struct Export {
     int width, stride, most_rows;
 };
 
+// An array with `bytes` for each page or slot.
+struct CacheBuffer {
+    Address at;
+    uint64_t bytes;
+};
+
+extern const std::vector<CacheBuffer> CACHE_BUFFERS;
 extern const std::vector<TensorSlot> TENSORS;
 extern const std::vector<Call> BODY_CALLS, HEAD_CALLS, COMMIT_CALLS, DRAFT_CALLS, GROW_CALLS, ACCEPT_CALLS;
 extern const std::vector<Export> EXPORTS;
@@ -52,5 +59,17 @@ struct Regions {
 
     void* resolve(Address at) const {
         return at.region == NOWHERE ? nullptr : base[at.region] + at.offset * copies[at.region];
+    }
+
+    // Calls move(to, from, bytes) for each buffer's part of a page or slot. On the host, the parts follow one another.
+    template <class Move>
+    void copy(Region region, const luce_place& to, const luce_place& from, Move move) const {
+        for (const CacheBuffer& buffer : CACHE_BUFFERS) {
+            auto part = [&](const luce_place& place) {
+                return place.host ? static_cast<uint8_t*>(place.host) + buffer.at.offset
+                                  : static_cast<uint8_t*>(resolve(buffer.at)) + place.number * buffer.bytes;
+            };
+            if (buffer.at.region == region) move(part(to), part(from), buffer.bytes);
+        }
     }
 };

@@ -6,6 +6,7 @@
 #pragma once
 #include "common/luce.h"
 #include "common/portable.h"
+#include "model.h"
 
 LUCE_INLINE float adjusted(float logit, int seen, float bias, const luce_sampler& sampler) {
     if (seen > 0) {
@@ -13,6 +14,15 @@ LUCE_INLINE float adjusted(float logit, int seen, float bias, const luce_sampler
         logit -= sampler.presence_penalty + seen * sampler.frequency_penalty;
     }
     return logit + bias;
+}
+
+// The score of a token that a mask forbids. Finite, even divided by the least temperature.
+constexpr float FORBIDDEN = -1e30f;
+
+// The mask of a row that is an output, or null.
+LUCE_INLINE const uint32_t* mask_of(const uint32_t* masks, const luce_sequence& sequence, const luce_row& row) {
+    int first = sequence.sampler.first_mask;
+    return first < 0 ? nullptr : masks + (first + (sequence.log_row >= 0 ? row.node : 0)) * MASK_WORDS;
 }
 
 // Probability relative to the best token's, in fixed point, so that a sum does not depend on its order.

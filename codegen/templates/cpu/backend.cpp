@@ -102,6 +102,8 @@ public:
         else mappings[DRAFT].reset();
     }
 
+    void copy(Region region, const luce_place& to, const luce_place& from) override { regions.copy(region, to, from, memcpy); }
+
     void read(const Export& from, int rows, float* to) override {
         memcpy(to, floats_of(from), size_t(rows) * from.width * sizeof(float));
     }

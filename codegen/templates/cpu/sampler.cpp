@@ -18,7 +18,8 @@ const float* adjust(const luce_batch& batch, int row, const float* logits, float
         for (const luce_row* node = batch.rows + row; node->parent >= 0;
              node = batch.rows + sequence.first_row + node->parent)
             path[depth++] = node->token;
-    if (depth == 0 && sampler.adjustments == 0) return logits;
+    const uint32_t* mask = mask_of(batch.masks, sequence, batch.rows[row]);
+    if (depth == 0 && sampler.adjustments == 0 && !mask) return logits;
     memcpy(room, logits, VOCAB * sizeof(float));
     auto apply = [&](int token, int seen, float bias) {
         room[token] = adjusted(logits[token], seen + std::count(path, path + depth, token), bias, sampler);
@@ -28,6 +29,8 @@ const float* adjust(const luce_batch& batch, int row, const float* logits, float
         const luce_adjustment& adjustment = batch.adjustments[sampler.first_adjustment + i];
         apply(adjustment.token, adjustment.seen, adjustment.bias);
     }
+    for (int token = 0; mask && token < VOCAB; token++)
+        if (!(mask[token / 32] >> token % 32 & 1)) room[token] = FORBIDDEN;
     return room;
 }
 

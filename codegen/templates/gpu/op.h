@@ -18,9 +18,9 @@ constexpr int LOGITS_STRIDE = round_up(VOCAB, 8);
 
 // The batch, in device memory. Launches are sized for `bound`, so one graph serves every batch up to it.
 struct Pass {
-    struct Header {
+    struct alignas(8) Header {
         Counts counts;
-        int adjustments_at;  // in words after `pages`
+        int adjustments_at, masks_at;  // in words after `pages`
     };
 
     Counts bound;
@@ -50,6 +50,7 @@ struct Pass {
     }
 
     DEVICE const luce_adjustment* adjustments() const { return reinterpret_cast<const luce_adjustment*>(pages + header->adjustments_at); }
+    DEVICE const uint32_t* masks() const { return reinterpret_cast<const uint32_t*>(pages + header->masks_at); }
 };
 
 DEVICE bool in_lineage(const luce_row& row, int node) { return row.lineage[node / 32] >> node % 32 & 1; }

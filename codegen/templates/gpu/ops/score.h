@@ -1,4 +1,4 @@
-// The first op of sampling: applies bias and penalties, and finds each span's highest score (scores.h).
+// The first op of sampling: applies bias, penalties and a mask, and finds each span's highest score (scores.h).
 // A block takes one span for each of its warps, and gathers the adjustments of those tokens in shared memory.
 #pragma once
 #include "gpu/tiles/scores.h"
@@ -49,7 +49,10 @@ struct Score {
         Eight scores = Scores::load(operands.scores.logits, output, span);
         int token = span * SPAN + 8 * lane_index(), at = 8 * threadIdx.x;
         if (adjusts && token < VOCAB) {
-            UNROLL for (int i = 0; i < 8; i++) scores[i] = adjusted(scores[i], adjustments.seen[at + i], adjustments.bias[at + i], sequence.sampler);
+            const uint32_t* mask = mask_of(pass.masks(), sequence, row);
+            uint32_t allowed = mask ? mask[token / 32] >> token % 32 : ~0u;
+            UNROLL for (int i = 0; i < 8; i++)
+                scores[i] = allowed >> i & 1 ? adjusted(scores[i], adjustments.seen[at + i], adjustments.bias[at + i], sequence.sampler) : FORBIDDEN;
             scores.store(operands.scores.adjusted + size_t(output) * LOGITS_STRIDE + token);
         }
         float top = -INFINITY;

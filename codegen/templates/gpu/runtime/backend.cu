@@ -11,8 +11,8 @@ __global__ void note_end(uint64_t* moment) { *moment = nanoseconds(); }
 class GpuBackend final : public Backend {
 public:
     explicit GpuBackend(const luce_options& options)
-        : device_{options.device, stream_on(options.device), Regions(options)}, uploader_(options, GraphExecutor::GRAPH_ROWS, VOCAB),
-          block_uploader_(options, GraphExecutor::GRAPH_ROWS, 0), graphs_(device_), added_(added_executors(device_)),
+        : device_{options.device, stream_on(options.device), Regions(options)}, uploader_(options, GraphExecutor::GRAPH_ROWS, true),
+          block_uploader_(options, GraphExecutor::GRAPH_ROWS, false), graphs_(device_), added_(added_executors(device_)),
           moments_(device_memory((BODY_CALLS.size() + HEAD_CALLS.size() + 1) * sizeof(uint64_t))) {
         for (Region region : {WEIGHTS, SCRATCH, KV, STATE, DRAFT}) allocate(region);
     }
@@ -59,6 +59,15 @@ public:
         for (auto& executor : added_) executor->forget();
         if (held) allocate(DRAFT);
         else memory_[DRAFT].reset();
+    }
+
+    void copy(Region region, const luce_place& to, const luce_place& from) override {
+        select_device();
+        auto kind = to.host ? GPU(MemcpyDeviceToHost) : from.host ? GPU(MemcpyHostToDevice) : GPU(MemcpyDeviceToDevice);
+        device_.regions.copy(region, to, from, [&](void* target, const void* source, size_t bytes) {
+            check(GPU(MemcpyAsync)(target, source, bytes, kind, stream()), "copying a prefix");
+        });
+        finish(graphs_);
     }
 
     void read(const Export& from, int rows, float* to) override {

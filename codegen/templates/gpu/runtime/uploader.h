@@ -8,15 +8,16 @@
 
 class Uploader {
 public:
-    // Counts of up to `rounded` get a bound that other batches share. A sequence has at most `adjustments`.
-    Uploader(const luce_options& options, int rounded, int adjustments)
-        : slots_(options.slots), rounded_(rounded), capacity_(capacity(options, adjustments)), host_(new uint8_t[capacity_]),
+    // Counts of up to `rounded` get a bound that other batches share. Only one that `samples` has adjustments and masks.
+    Uploader(const luce_options& options, int rounded, bool samples)
+        : slots_(options.slots), rounded_(rounded), capacity_(capacity(options, samples)), host_(new uint8_t[capacity_]),
           device_(device_memory(capacity_)), tokens_(pinned_memory(MAX_OUTPUTS * sizeof(int32_t))),
           trees_(pinned_memory(options.slots * sizeof(luce_tree))) {}
 
     Pass upload(const luce_batch& batch, const Stream& stream) {
         Pass pass;
         Pass::Header header = {{batch.row_count, batch.output_count, batch.sequence_count}, batch.page_count};
+        header.masks_at = batch.page_count + batch.adjustment_count * sizeof(luce_adjustment) / sizeof(int32_t);
         pass.bound = {bound(batch.row_count, MAX_ROWS), bound(batch.output_count, MAX_OUTPUTS), bound(batch.sequence_count, slots_)};
         used_ = 0;
         pass.header = append(&header, 1, 1);
@@ -25,6 +26,7 @@ public:
         pass.outputs = append(batch.outputs, batch.output_count, pass.bound.outputs);
         pass.pages = append(batch.pages, batch.page_count, batch.page_count);
         append(batch.adjustments, batch.adjustment_count, batch.adjustment_count);
+        append(batch.masks, batch.mask_count * MASK_WORDS, batch.mask_count * MASK_WORDS);
         pass.tokens = reinterpret_cast<int32_t*>(tokens_.get());
         pass.trees = reinterpret_cast<luce_tree*>(trees_.get());
         check(GPU(MemcpyAsync)(device_.get(), host_.get(), used_, GPU(MemcpyHostToDevice), stream.get()), "receiving a batch");
@@ -34,9 +36,10 @@ public:
 private:
     static_assert(sizeof(Pass::Header) % alignof(luce_sequence) == 0);
 
-    static size_t capacity(const luce_options& options, int adjustments) {
-        size_t each_slot = sizeof(luce_sequence) + options.pages * sizeof(int32_t) + adjustments * sizeof(luce_adjustment);
-        return sizeof(Pass::Header) + MAX_ROWS * sizeof(luce_row) + MAX_OUTPUTS * sizeof(int32_t) + options.slots * each_slot;
+    static size_t capacity(const luce_options& options, bool samples) {
+        size_t each_slot = sizeof(luce_sequence) + options.pages * sizeof(int32_t) + samples * VOCAB * sizeof(luce_adjustment);
+        size_t each_output = (1 + samples * MASK_WORDS) * sizeof(int32_t);
+        return sizeof(Pass::Header) + MAX_ROWS * sizeof(luce_row) + MAX_OUTPUTS * each_output + options.slots * each_slot;
     }
 
     // Rounds up to 1, 2, 4 or a multiple of 8, to keep the graphs few.

@@ -13,7 +13,7 @@ struct Scores {
         return sampler.presence_penalty != 0 || sampler.frequency_penalty != 0 || sampler.repetition_penalty != 1;
     }
 
-    static DEVICE bool adjusts(const luce_sampler& sampler) { return sampler.adjustments > 0 || penalises(sampler); }
+    static DEVICE bool adjusts(const luce_sampler& sampler) { return sampler.adjustments > 0 || sampler.first_mask >= 0 || penalises(sampler); }
 
     // This lane's eight values of a span; those beyond the vocabulary can never be drawn.
     static DEVICE Eight load(const float* rows, int output, int span) {

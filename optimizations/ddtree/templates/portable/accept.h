@@ -1,6 +1,7 @@
 // Follows the drawn tokens from each tree's root, and rewrites the batch as those paths, for the commit.
 //
 // Every token that comes out was drawn from the model's own distribution at its place, so any tree gives the same text.
+// A path stops short of a token that ends the text, so the state that it leaves is that of the text's end.
 // One team takes the sequences in turn: it gathers a tree into shared memory, where its leader walks it.
 #pragma once
 #include "common/work.h"
@@ -31,7 +32,12 @@ struct Accept {
         for (int s = 0; s < work.counts.sequences; s++) {
             luce_tree& tree = work.trees[s];
             const int first_row = work.sequences[s].first_row, rows = work.sequences[s].rows, forced = tree.forced;
-            team.each(rows, [&](int i) { nodes[i] = {work.rows[first_row + i].token, work.rows[first_row + i].parent, work.drawn[first_row + i]}; });
+            team.each(rows, [&](int i) {
+                const luce_row& row = work.rows[first_row + i];
+                bool ends = false;
+                UNROLL for (int stop = 0; stop < LUCE_MAX_STOPS; stop++) ends |= row.token == tree.stops[stop];
+                nodes[i] = {row.token, ends ? -1 : row.parent, work.drawn[first_row + i]};
+            });
             team.sync();
             if (team.leads()) {
                 int node = 0, length = 0;
