@@ -107,7 +107,7 @@ class _PeriodicReference(Reference):
         return super().rows(period, which if isinstance(which, slice) else [row % period.shape[0] for row in which])
 
     def multiply(self, x: Floats, matrix: Tensor) -> Floats:
-        return super().multiply(x, _first_period(matrix)).take(np.arange(matrix.shape[0]), axis=1, mode="wrap")
+        return super().multiply(x, _first_period(matrix))[:, np.arange(matrix.shape[0]) % PERIOD]
 
 
 def _first_period(matrix: Tensor) -> Tensor:
