@@ -48,6 +48,17 @@ class ManyRows:
 
 
 @dataclass
+class MiddleRows(ManyRows):
+    """Products of one block of rows, whose blocks are so few that a last wave would leave most of the chip idle.
+
+    The plan takes the number of tile warps, up to `tile_warps`, that fills the waves best.
+    """
+
+    enabled: bool = False
+    row_warps: Warps = 4
+
+
+@dataclass
 class AttentionBlock:
     """query_warps x 16 queries, each summed by dim_warps warps. Splitting a head saves registers and repeats work."""
 
@@ -88,6 +99,7 @@ class Chunks:
 @dataclass
 class GpuKernels:
     few: FewRows = field(default_factory=FewRows)
+    middle: MiddleRows = field(default_factory=MiddleRows)
     many: ManyRows = field(default_factory=ManyRows)
     attention: AttentionKernels = field(default_factory=AttentionKernels)
     recurrence: Recurrence = field(default_factory=Recurrence)

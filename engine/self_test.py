@@ -24,8 +24,8 @@ from luce.progress import notice
 
 # Prime, so that no tile, head or block is a whole number of periods.
 PERIOD = 61
-# One for each function of a product. The first is a long chain, and the tree follows them all.
-PASS_ROWS = (70, 50, 34, 26, 18, 10, 1)
+# One for each function of a product. The first is a long chain, past the slices, and the tree follows them all.
+PASS_ROWS = (260, 70, 50, 34, 26, 18, 10, 1)
 TREE, PATH = (-1, 0, 0, 2), (0, 2, 3)
 # Rounding to int8 alone makes a few hundredths, and a wrong kernel some tenths at least.
 TOLERANCE = 0.1
@@ -51,7 +51,7 @@ def self_test(build: Build, network: Network) -> float:
     """The largest error of a row of logits, relative to the row. Not a number when the kernels gave none."""
     network = _one_branch_of_each_kind(network)
     reference = _PeriodicReference(network)
-    with Runner(build, None, pages=4, slots=1) as runner:
+    with Runner(build, None, pages=8, slots=1) as runner:
         for tensor in {tensor for op in (*network.body, *network.head) for tensor in tensors_of(op)}:
             runner.load_tensor(tensor.name, np.resize(reference.data(tensor.name), tensor.nbytes))
         tokens, positions, found = _exercise(runner)

@@ -34,6 +34,8 @@ class Function:
     settings: str = "kernels.gpu"
     # With fewer rows it has no work.
     least_rows: int = 1
+    # Whether `most_rows` counts only the outputs. The norm before the head reads what all rows left, so it does not.
+    on_outputs: bool = False
     # The compiler leaves registers for this many on a multiprocessor. Untold, it would spill to make room for more.
     resident_blocks: int = 1
 

@@ -1,6 +1,6 @@
 """The GPU functions of a product: one for each group of few rows, and tiled ones beyond."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import accumulate
 
 from gguf import GGMLQuantizationType
@@ -11,9 +11,12 @@ from luce.codegen.gpu.functions import ANY_ROWS, Function
 from luce.codegen.gpu.layout import SPAN, row_group, steps_per_span, tile_bytes
 from luce.codegen.gpu.partition import BlockTiles, blocks_of, partition, ring_bytes, stage_bytes, warp_tiles_for
 from luce.codegen.plan import ceil_div
+from luce.conf.gpu_kernels import ManyRows
 from luce.conf.schema import Config
 
 FEW_ROWS = (8, 16, 24, 32, 48, 64)
+# What a block of many rows spends on its inputs and barriers, counted in tiles.
+IDLE_TILES = 2
 
 
 @dataclass(frozen=True)
@@ -64,7 +67,12 @@ def product_functions(name: str, spec: specs.Product, config: Config) -> list[Pr
             functions.append(_function(f"{name}_rows{rows}", rows, spec, _few_block(spec, rows, config), config))
             if rows >= limit:
                 return functions
-    return [*functions, _function(f"{name}_many", ANY_ROWS, spec, _many_block(spec, config), config)]
+    tuning = config.kernels.gpu
+    if tuning.middle.enabled and (rows := tuning.middle.row_warps * tuning.middle.warp_rows) > FEW_ROWS[-1]:
+        functions.append(_function(f"{name}_middle", rows, spec, _middle_block(spec, rows, config), config))
+        if rows >= limit:
+            return functions
+    return [*functions, _function(f"{name}_many", ANY_ROWS, spec, _many_block(spec, tuning.many, config), config)]
 
 
 def _few_block(spec: specs.Product, rows: int, config: Config) -> Block:
@@ -73,8 +81,19 @@ def _few_block(spec: specs.Product, rows: int, config: Config) -> Block:
     return Block(tiles, warp_tiles, 1, rows, ANY_ROWS, ring_bytes(config), few=True)
 
 
-def _many_block(spec: specs.Product, config: Config) -> Block:
-    many, room = config.kernels.gpu.many, 1024 * config.hardware.shared_kib
+def _middle_block(spec: specs.Product, rows: int, config: Config) -> Block:
+    middle, slices = config.kernels.gpu.middle, spec.result.slices if rows <= spec.result.sliced_rows else 1
+
+    def cost(block: Block) -> int:
+        waves = ceil_div(slices * sum(blocks_of(matrix, block.tiles) for matrix in spec.matrices), config.hardware.units)
+        return waves * (max(block.tiles.values()) + IDLE_TILES)
+
+    shapes = (replace(middle, tile_warps=count) for count in range(middle.tile_warps, 0, -1))
+    return min((_many_block(spec, shape, config) for shape in shapes), key=cost)
+
+
+def _many_block(spec: specs.Product, many: ManyRows, config: Config) -> Block:
+    room = 1024 * config.hardware.shared_kib
     warp_tiles = dict.fromkeys(sorted(matrix.format for matrix in spec.matrices), many.warp_tiles)
     tiles = dict.fromkeys(warp_tiles, many.tile_warps * many.warp_tiles)
     return Block(tiles, warp_tiles, many.row_warps, many.warp_rows, many.stages, room, few=False)
@@ -112,7 +131,8 @@ def _function(name: str, most_rows: int, spec: specs.Product, block: Block, conf
             "warp_groups": block.warp_rows // row_group(hardware.matrix),
         },
         held_registers=max(block.warp_tiles.values()) * block.warp_rows,
-        settings="kernels.gpu.few" if block.few else "kernels.gpu.many",
+        settings="kernels.gpu.few" if block.few else "kernels.gpu.many or .middle",
         resident_blocks=config.kernels.gpu.few.blocks_per_unit if block.few and rows <= 32 else 1,
+        on_outputs=spec.on_outputs,
         parts=tuple(parts),
     )

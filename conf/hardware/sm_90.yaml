@@ -15,5 +15,7 @@ hardware:
 
 kernels:
   gpu:
+    middle: # eight requests with a tree each
+      enabled: true
     many: # 128 outputs by 128 rows in three stages; measured on an H100
       warp_rows: 64

@@ -23,7 +23,7 @@ INSTRUCTIONS = {
     Matrix.wmma_rdna3: ("v_wmma_i32_16x16x16_iu8", "v_wmma_f32_16x16x16_f16"),
     Matrix.wmma_rdna4: ("v_wmma_i32_16x16x16_iu8", "v_wmma_f32_16x16x16_f16"),
 }
-ONLY_FOR_PROMPTS = re.compile(r"(product|attention)_\d+_many|solve_\d+|scan_\d+")
+ONLY_FOR_PROMPTS = re.compile(r"(product|attention)_\d+_(many|middle)|solve_\d+|scan_\d+")
 
 
 def built(*overrides):

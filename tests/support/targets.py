@@ -31,6 +31,7 @@ class Target:
                 f"hardware={self.hardware}",
                 "hardware.units=2" if self.is_cpu else "hardware.units=6",
                 "kernels.gpu.few.min_tiles=2",
+                "kernels.gpu.few.sliced_rows=80",
                 "kernels.gpu.attention.splits=3",
                 *LIMITS,
                 *self.settings,

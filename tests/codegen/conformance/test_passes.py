@@ -71,6 +71,14 @@ def test_chunks_of_every_size_match_the_reference(opened, weights, fresh):
     assert row_errors(logits_of(opened, fresh(), tokens, chunks), expected).max() < ROUNDING
 
 
+@pytest.mark.parametrize("rows", [80, 81])
+def test_the_last_row_of_a_prompt_matches_the_reference_with_and_without_slices(opened, weights, fresh, rows):
+    tokens = text(rows, 20)
+    expected = Reference(network_of(weights.header), weights, gpu_rounding=True).logits(tokens)[-1:]
+    opened.forward([Feed(fresh(), tokens)])
+    assert row_errors(opened.logits(), expected).max() < ROUNDING
+
+
 def test_a_row_is_the_same_alone_and_among_others(opened, fresh):
     prompt, tokens = text(58, 1), text(32, 2)
     together = logits_of(opened, fresh(prompt), tokens, [32])

@@ -73,7 +73,7 @@ public:
     void time_kernels(const luce_batch& batch, float* milliseconds) override {
         Pass pass = begin(batch);
         Executor& executor = executor_for(pass);
-        std::vector<SizedCall> calls = calls_of_pass(pass.bound);
+        std::vector<const Call*> calls = calls_of_pass(pass.bound);
         std::vector<uint64_t> moments(calls.size() + 1);
         uint64_t* noted = reinterpret_cast<uint64_t*>(moments_.get());
         size_t bytes = moments.size() * sizeof(uint64_t);
@@ -84,7 +84,7 @@ public:
         finish(executor);
         for (size_t i = calls.size(); i-- > 0;) {
             if (moments[i] == 0) moments[i] = moments[i + 1];  // a call with no work
-            milliseconds[calls[i].call->kernel] += int64_t(moments[i + 1] - moments[i]) / 1e6f;
+            milliseconds[calls[i]->kernel] += int64_t(moments[i + 1] - moments[i]) / 1e6f;
         }
     }
 

@@ -18,17 +18,11 @@ struct Device {
     }
 };
 
-// A call, with the rows that it works on at most.
-struct SizedCall {
-    const Call* call;
-    int rows;
-};
-
-inline std::vector<SizedCall> calls_of_pass(const Counts& bound) {
-    std::vector<SizedCall> calls;
-    for (const Call& call : BODY_CALLS) calls.push_back({&call, bound.rows});
+inline std::vector<const Call*> calls_of_pass(const Counts& bound) {
+    std::vector<const Call*> calls;
+    for (const Call& call : BODY_CALLS) calls.push_back(&call);
     if (bound.outputs > 0)
-        for (const Call& call : HEAD_CALLS) calls.push_back({&call, bound.outputs});
+        for (const Call& call : HEAD_CALLS) calls.push_back(&call);
     return calls;
 }
 

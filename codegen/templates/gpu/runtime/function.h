@@ -12,7 +12,9 @@ struct Launch {
 
 struct Function {
     void (*entry)(Launch);
-    int most_rows, threads, shared_bytes;
+    int most_rows;
+    bool on_outputs;  // only the rows that are outputs count
+    int threads, shared_bytes;
     int (*items)(const Counts& bound);
 };
 
@@ -29,6 +31,6 @@ DEVICE void run_alone(const Launch& launch) {
 }
 
 template <class Op>
-Function describe(void (*entry)(Launch), int most_rows) {
-    return {entry, most_rows, Op::THREADS, Op::SHARED_BYTES, [](const Counts& bound) { return Op::items(bound); }};
+Function describe(void (*entry)(Launch), int most_rows, bool on_outputs) {
+    return {entry, most_rows, on_outputs, Op::THREADS, Op::SHARED_BYTES, [](const Counts& bound) { return Op::items(bound); }};
 }

@@ -21,7 +21,7 @@ public:
 
     void enqueue(const Pass& pass, uint64_t* moments) override {
         run(&BODY_CALLS, moments != nullptr, pass, [&] {
-            for (SizedCall call : calls_of_pass(pass.bound)) launch_call(call, pass, moments ? moments++ : nullptr);
+            for (const Call* call : calls_of_pass(pass.bound)) launch_call(*call, pass, moments ? moments++ : nullptr);
         });
     }
 
@@ -29,7 +29,7 @@ public:
     void enqueue(const std::vector<Call>& calls, const Pass& pass) {
         if (calls.empty()) return;
         run(&calls, false, pass, [&] {
-            for (const Call& call : calls) launch_call({&call, pass.bound.rows}, pass, nullptr);
+            for (const Call& call : calls) launch_call(call, pass, nullptr);
         });
     }
 
@@ -58,15 +58,15 @@ private:
         check(GPU(GraphLaunch)(graphs_[key].get(), device_.stream.get()), "launching a pass");
     }
 
-    void launch_call(SizedCall sized, const Pass& pass, uint64_t* started) {
-        const Function* function = functions_of(sized.call->kernel).data();
-        while (function->most_rows < sized.rows) function++;
+    void launch_call(const Call& call, const Pass& pass, uint64_t* started) {
+        const Function* function = functions_of(call.kernel).data();
+        while (function->most_rows < (function->on_outputs ? pass.bound.outputs : pass.bound.rows)) function++;
         int blocks = function->items(pass.bound);
         if (blocks == 0) return;
         // Early blocks crowd onto whichever multiprocessors are free first, which costs long kernels more than it saves.
         bool overlap = pass.bound.rows <= GRAPH_ROWS;
         held_calls_ += overlap;
-        Launch arguments = {pass, device_.operands_of(*sized.call), started};
+        Launch arguments = {pass, device_.operands_of(call), started};
         check(launch(function->entry, blocks, function->threads, function->shared_bytes, device_.stream.get(), overlap, arguments), "launching a kernel");
     }
 

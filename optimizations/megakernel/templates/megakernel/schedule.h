@@ -15,9 +15,9 @@ struct Schedule {
 
     Schedule(const Device& device, const Variant& variant, const Counts& bound, int blocks) {
         uint32_t arrivals = 0;
-        for (SizedCall sized : calls_of_pass(bound)) {
-            int kernel = sized.call->kernel, items = variant.items(kernel, bound);
-            instructions.push_back({kernel, int(instructions.size()), items, 0, arrivals, device.operands_of(*sized.call)});
+        for (const Call* call : calls_of_pass(bound)) {
+            int kernel = call->kernel, items = variant.items(kernel, bound);
+            instructions.push_back({kernel, int(instructions.size()), items, 0, arrivals, device.operands_of(*call)});
             arrivals += std::min(items, blocks);
         }
         int edge = 0;
