@@ -55,6 +55,7 @@ class MiddleRows(ManyRows):
     """
 
     enabled: bool = False
+    tile_warps: Warps = 3
     row_warps: Warps = 4
 
 

@@ -85,7 +85,9 @@ def _middle_block(spec: specs.Product, rows: int, config: Config) -> Block:
     middle, slices = config.kernels.gpu.middle, spec.result.slices if rows <= spec.result.sliced_rows else 1
 
     def cost(block: Block) -> int:
-        waves = ceil_div(slices * sum(blocks_of(matrix, block.tiles) for matrix in spec.matrices), config.hardware.units)
+        waves = ceil_div(
+            slices * sum(blocks_of(matrix, block.tiles) for matrix in spec.matrices), config.hardware.units
+        )
         return waves * (max(block.tiles.values()) + IDLE_TILES)
 
     shapes = (replace(middle, tile_warps=count) for count in range(middle.tile_warps, 0, -1))

@@ -21,7 +21,8 @@ struct WarpProduct {
 
 private:
     // With this many sums, loads that ran far ahead would push them out of their registers.
-    static constexpr bool CROWDED = !Format::FLOAT && TILES * GROUPS * SUMS > 8, PACKED = CROWDED && GROUPS >= 8;
+    static constexpr bool CROWDED = !Format::FLOAT && TILES * GROUPS * SUMS > 8;
+    static constexpr int GROUPS_AHEAD = !CROWDED || TILES * GROUPS * SUMS < 32 ? GROUPS : TILES > 1 && Format::BLOCK < 256 ? 1 : 2;
 
     static DEVICE const uint8_t* group(const uint8_t* inputs, int g) { return inputs + g * Layout::GROUP * STRIDE; }
 
@@ -38,7 +39,7 @@ private:
             UNROLL for (int t = 0; t < TILES; t++)
                 UNROLL for (int n = 0; n < 2; n++) rows[t][n] = make_rows(tiles[t].words(part + n));
             UNROLL for (int g = 0; g < GROUPS; g++) {
-                if (PACKED && g == GROUPS / 2) keep_order();
+                if (g > 0 && g % GROUPS_AHEAD == 0) keep_order();
                 Columns columns[2];
                 load_columns(columns, group(inputs, g) + 32 * part, STRIDE);
                 UNROLL for (int t = 0; t < TILES; t++)
