@@ -7,7 +7,7 @@ from collections.abc import Generator
 from contextlib import closing
 
 from luce.cli.shared import add_overrides, split_overrides
-from luce.engine.loading import load_runner, open_scheduler, prepare
+from luce.engine.loading import load_runner, open_prefix_cache, open_scheduler, prepare
 from luce.engine.scheduler import Scheduler
 from luce.errors import LuceError
 from luce.progress import notice
@@ -32,12 +32,14 @@ def run(args: argparse.Namespace) -> None:
     words = [word for word in args.overrides if word not in overrides]
     config = resolve_config(overrides)
     config.serve.max_running = 1  # no memory goes to the state of requests that cannot come
+    config.prefix_cache.disk_gb = 0
     prompt = _prompt(args.prompt, words)
     prepared, weights = prepare(config)
     model = Model(weights.header, config)
     runner, plan = load_runner(prepared.build, config, weights)
     with runner:
-        chat = _Chat(model, open_scheduler(runner, config), plan.request_context)
+        prefixes = open_prefix_cache(runner, prepared) if prompt is None else None
+        chat = _Chat(model, open_scheduler(runner, config, prefixes), plan.request_context)
         if prompt is None:
             chat.converse()
         else:

@@ -11,7 +11,7 @@ from luce.conf.draft_schema import DdtreeConfig, DraftConfig, DraftKind
 from luce.conf.gpu_kernels import GpuKernels
 from luce.conf.hardware_schema import HardwareConfig
 from luce.conf.model_schema import ModelConfig
-from luce.conf.serve_schema import ServeConfig
+from luce.conf.serve_schema import PrefixCacheConfig, ServeConfig
 from luce.conf.train_schema import TrainConfig
 from luce.conf.tune_schema import TuneConfig
 
@@ -88,6 +88,7 @@ class Config:
     kv: KvConfig = field(default_factory=KvConfig)
     toolchain: ToolchainConfig = field(default_factory=ToolchainConfig)
     serve: ServeConfig = field(default_factory=ServeConfig)
+    prefix_cache: PrefixCacheConfig = field(default_factory=PrefixCacheConfig)
     generate: GenerateConfig = field(default_factory=GenerateConfig)
     bench: BenchConfig = field(default_factory=BenchConfig)
     tune: TuneConfig = field(default_factory=TuneConfig)

@@ -5,6 +5,8 @@ from typing import Annotated
 
 from pydantic import Field, NonNegativeInt, PositiveInt
 
+from luce.conf.hardware_schema import Amount
+
 
 @dataclass
 class ServeConfig:
@@ -26,3 +28,22 @@ class ServeConfig:
     stall_seconds: Annotated[float, Field(ge=0.1, le=86400)] = 600.0
     # After SIGTERM, requests in flight have this long to finish.
     drain_seconds: Annotated[float, Field(ge=0, le=86400)] = 5.0
+
+
+@dataclass
+class PrefixCacheConfig:
+    """Budgets are in units of 10^9 bytes, and 0 turns a place off."""
+
+    # It borrows the pages and slots that no request is using. Unset, all of them.
+    device_gb: Amount | None = None
+    ram_gb: Amount = 4.0
+    disk_gb: Amount = 10.0
+    # A shorter text is not kept, and snapshots lie at least this far apart.
+    least_tokens: PositiveInt = 32
+    # The disk is written once the engine has been idle this long, and for at most `shutdown_seconds` when it stops.
+    idle_seconds: Annotated[float, Field(ge=0, le=86400)] = 10.0
+    shutdown_seconds: Annotated[float, Field(ge=0, le=86400)] = 15.0
+
+    @property
+    def is_off(self) -> bool:
+        return self.device_gb == self.ram_gb == 0

@@ -6,12 +6,14 @@ from dataclasses import dataclass, field
 from enum import Enum
 
 import numpy as np
+from numpy.typing import NDArray
 
 from luce.codegen.manifest import Manifest
 from luce.engine.library import ADJUSTMENT, BATCH, MAX_TREE_ROWS, ROW, SEQUENCE
 from luce.engine.sampling import GREEDY, Adjustments, Sampling
 
 CHAIN = -1  # the log row of rows that their own pass commits
+NO_MASK = -1
 _LINEAGE_BYTES = MAX_TREE_ROWS // 8
 
 
@@ -26,7 +28,7 @@ class Tree:
 
 @dataclass(eq=False, slots=True)
 class Sequence:
-    """One text in the cache. Only its Runner changes it."""
+    """One text in the cache. Only its Runner changes it, once the prefix cache has given it a start."""
 
     slot: int
     tokens: list[int] = field(default_factory=list)  # the committed ones
@@ -64,6 +66,8 @@ class Feed:
     parents: abc.Sequence[int] | None = None
     outputs: Outputs = Outputs.LAST
     sampling: Sampling = GREEDY
+    # The tokens that may be drawn, as bits: one row for a chain, and one for each node of a tree.
+    masks: NDArray[np.uint32] | None = None
 
 
 class BatchWriter:
@@ -77,21 +81,22 @@ class BatchWriter:
         pages_view, page_table = _buffer(pages * slots * 4)
         self._outputs, self._pages = outputs_view.cast("i"), pages_view.cast("i")
         self._adjustments, adjustments = _buffer(manifest.vocab * slots * ADJUSTMENT.size)
-        self._addresses = (rows, sequences, outputs, page_table, adjustments)
+        self._masks = np.empty((limits.outputs, -(-manifest.vocab // 32)), np.uint32)
+        self._addresses = (rows, sequences, outputs, page_table, adjustments, self._masks.ctypes.data)
         self._batch, self.address = _buffer(BATCH.size)
         sampled, self.sampled_address = _buffer(limits.outputs * 4)
         self._sampled = sampled.cast("i")
-        self._output_ranges: list[slice] = []
+        self.output_ranges: list[slice] = []
 
     @property
     def output_count(self) -> int:
-        return self._output_ranges[-1].stop if self._output_ranges else 0
+        return self.output_ranges[-1].stop if self.output_ranges else 0
 
     def write_pass(self, feeds: abc.Sequence[Feed]) -> None:
         """Each sequence has its pages by now, and each tree is its sequence's `pending`."""
         rows, outputs, pages, pack_row = self._rows, self._outputs, self._pages, ROW.pack_into
-        self._output_ranges = ranges = []
-        row = output = page = adjustment = 0
+        self.output_ranges = ranges = []
+        row = output = page = adjustment = mask = 0
         for index, feed in enumerate(feeds):
             sequence, tokens, sampling = feed.sequence, feed.tokens, feed.sampling
             count, cached, tree = len(tokens), len(sequence.tokens), sequence.pending
@@ -115,33 +120,37 @@ class BatchWriter:
             ranges.append(slice(first_output, output))
 
             adjustments = self._write_adjustments(adjustment, feed) if sampling.adjusts and output > first_output else 0
+            first_mask = NO_MASK
+            if feed.masks is not None and output > first_output:
+                first_mask, mask = mask, mask + len(feed.masks)
+                self._masks[first_mask:mask] = feed.masks
             log_row = tree.log_row if tree else CHAIN
             SEQUENCE.pack_into(
                 self._sequences, index * SEQUENCE.size,
-                row, count, cached, sequence.slot, page, log_row, sampling.packed, adjustment, adjustments,
+                row, count, cached, sequence.slot, page, log_row, sampling.packed, adjustment, adjustments, first_mask,
             )  # fmt: skip
             pages[page : (page := page + len(sequence.pages))] = sequence.pages
             row += count
             adjustment += adjustments
-        BATCH.pack_into(self._batch, 0, *self._addresses, row, len(feeds), output, page, adjustment)
+        BATCH.pack_into(self._batch, 0, *self._addresses, row, len(feeds), output, page, adjustment, mask)
 
     def write_paths(self, paths: abc.Sequence[tuple[Sequence, Tree, abc.Sequence[int]]]) -> None:
         row = page = 0
         for index, (sequence, tree, path) in enumerate(paths):
             cached = sequence.cached
             place = (row, len(path), cached, sequence.slot, page, tree.log_row)
-            SEQUENCE.pack_into(self._sequences, index * SEQUENCE.size, *place, GREEDY.packed, 0, 0)
+            SEQUENCE.pack_into(self._sequences, index * SEQUENCE.size, *place, GREEDY.packed, 0, 0, NO_MASK)
             self._pages[page : (page := page + len(sequence.pages))] = sequence.pages
             for depth, node in enumerate(path):
                 token, parent = tree.tokens[node], tree.parents[node]
                 ROW.pack_into(self._rows, row * ROW.size, token, cached + depth, index, node, parent, b"")
                 row += 1
-        BATCH.pack_into(self._batch, 0, *self._addresses, row, len(paths), 0, page, 0)
+        BATCH.pack_into(self._batch, 0, *self._addresses, row, len(paths), 0, page, 0, 0)
 
     def sampled(self) -> list[list[int]]:
         """The tokens that the last pass drew, for each of its feeds."""
         tokens = self._sampled[: self.output_count].tolist()
-        return [tokens[outputs] for outputs in self._output_ranges]
+        return [tokens[outputs] for outputs in self.output_ranges]
 
     def _write_tree(self, first_row: int, index: int, cached: int, tree: Tree) -> None:
         lineages: list[int] = []

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from luce.engine.constraints import Constraint, Masks
 from luce.engine.runner import Feed, Runner, Sampling, Sequence
 
 
@@ -15,6 +16,11 @@ class Stream:
     # Tokens proposed for it so far, and how many of them the model confirmed.
     drafted: int = 0
     accepted: int = 0
+    stops: tuple[int, ...] = ()  # tokens that end it
+    constraint: Constraint | None = None
+
+    def next_mask(self) -> Masks | None:
+        return self.constraint.masks() if self.constraint else None
 
 
 class Decoder:
@@ -25,7 +31,10 @@ class Decoder:
 
     def step(self, streams: list[tuple[Stream, Sequence]]) -> list[list[int]]:
         """Each stream's next tokens, of which its sequence then holds all but the last. There is a page for one."""
-        feeds = [Feed(sequence, stream.tokens[-1:], sampling=stream.sampling) for stream, sequence in streams]
+        feeds = [
+            Feed(sequence, stream.tokens[-1:], sampling=stream.sampling, masks=stream.next_mask())
+            for stream, sequence in streams
+        ]
         return self.runner.forward(feeds)
 
     def wake(self) -> None:

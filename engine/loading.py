@@ -1,5 +1,6 @@
 """From a config to a loaded Runner, in two halves: the server prepares once, and each engine process loads."""
 
+import hashlib
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -13,6 +14,8 @@ from luce.conf.schema import Config
 from luce.engine.decoding import Decoder
 from luce.engine.library import NativeError
 from luce.engine.memory import MemoryPlan, plan_memory
+from luce.engine.prefixes.cache import PrefixCache
+from luce.engine.prefixes.files import Files, prefixes_folder
 from luce.engine.runner import Runner, Weights
 from luce.engine.scheduler import Scheduler
 from luce.engine.self_test import require_self_test
@@ -29,6 +32,13 @@ class Prepared:
     config: Config
     build: Build
     weights: Path
+
+    @property
+    def identity(self) -> str:
+        """Names all that a cached prefix depends on beside its tokens: the build, the weights and the drafter."""
+        stat = self.weights.stat()
+        parts = (self.build.directory.name, str(self.weights), stat.st_size, stat.st_mtime_ns, self.config.draft)
+        return hashlib.sha256(ascii(parts).encode()).hexdigest()[:32]
 
 
 def prepare(config: Config) -> tuple[Prepared, ModelFile]:
@@ -71,8 +81,16 @@ def open_decoder(runner: Runner, config: Config) -> Decoder:
     return next(filter(None, decoders), None) or Decoder(runner)
 
 
-def open_scheduler(runner: Runner, config: Config) -> Scheduler:
-    return Scheduler(runner, shared_rows=config.serve.shared_prefill_rows, decoder=open_decoder(runner, config))
+def open_scheduler(runner: Runner, config: Config, prefixes: PrefixCache | None = None) -> Scheduler:
+    decoder = open_decoder(runner, config)
+    return Scheduler(runner, shared_rows=config.serve.shared_prefill_rows, decoder=decoder, prefixes=prefixes)
+
+
+def open_prefix_cache(runner: Runner, prepared: Prepared) -> PrefixCache | None:
+    """A runner can have only one."""
+    settings = prepared.config.prefix_cache
+    files = Files(prefixes_folder()) if settings.disk_gb else None
+    return None if settings.is_off else PrefixCache(runner, settings, prepared.identity, files)
 
 
 def _refuse_hopeless(config: Config) -> None:

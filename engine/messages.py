@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from struct import Struct
 
 from luce.engine.memory import MemoryPlan
+from luce.engine.prefixes.cache import CacheReport
 from luce.engine.requests import Request
 
 LENGTH = Struct("=I")
@@ -19,6 +20,20 @@ class Submit:
 @dataclass(frozen=True)
 class Cancel:
     key: int
+
+
+@dataclass(frozen=True)
+class Stop:
+    """Asks the engine to save its prefixes and to exit."""
+
+
+@dataclass(frozen=True)
+class Report:
+    """How the engine stands. Its counts start again with each process."""
+
+    pages_in_use: int = 0
+    preemptions: int = 0
+    prefixes: CacheReport | None = None
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from typing import Protocol
 
 from luce.engine.loading import Prepared
 from luce.engine.memory import MemoryPlan
-from luce.engine.messages import LENGTH, Cancel, Failed, Ready, Submit, framed
+from luce.engine.messages import LENGTH, Cancel, Failed, Ready, Report, Stop, Submit, framed
 from luce.engine.requests import Request, Update
 from luce.errors import LuceError
 from luce.progress import notice
@@ -37,6 +37,9 @@ class Engine(Protocol):
     @property
     def restarts(self) -> int: ...
 
+    @property
+    def report(self) -> Report: ...
+
     def submit(self, request: Request, listener: Listener) -> int:
         """Returns the key for `cancel`. The listener's last call is an update with a finish, or an EngineDown."""
 
@@ -53,7 +56,7 @@ class EngineProcess:
         self._writer: asyncio.StreamWriter | None = None
         self._heard_at = 0.0
         self._loads = 0
-        self.restarts = 0
+        self.restarts, self.report = 0, Report()
 
     @property
     def plan(self) -> MemoryPlan:
@@ -102,19 +105,31 @@ class EngineProcess:
             )
         self._send(self._prepared)
         tasks = [asyncio.create_task(self._receive(reader, process, on_ready)), asyncio.create_task(self._stalled())]
-        why_down = "the server is shutting down"
         try:
             reason = await next(iter(asyncio.as_completed(tasks)))
-            why_down = f"the engine is restarting: {reason}"
+            self._go_down(f"the engine is restarting: {reason}")
             return reason
+        except asyncio.CancelledError:
+            await self._stop(process)
+            raise
         finally:
-            self._go_down(why_down)
             for task in tasks:
                 task.cancel()
             self._writer.close()
             with suppress(ProcessLookupError):
                 process.kill()
             await process.wait()  # only then is the device's memory free for the next
+
+    async def _stop(self, process: asyncio.subprocess.Process) -> None:
+        """Ends the requests, and gives the engine some time to save its prefixes."""
+        settings, is_ready = self._prepared.config.prefix_cache, self._plan is not None
+        for key in self._listeners:
+            self._send(Cancel(key))
+        self._go_down("the server is shutting down")
+        if is_ready and settings.disk_gb:
+            self._send(Stop())
+            with suppress(TimeoutError):
+                await asyncio.wait_for(process.wait(), settings.shutdown_seconds)
 
     async def _receive(
         self, reader: asyncio.StreamReader, process: asyncio.subprocess.Process, on_ready: Callable[[MemoryPlan], None]
@@ -135,6 +150,8 @@ class EngineProcess:
                     self._plan = plan
                     self._loads += 1
                     on_ready(plan)
+                case Report():
+                    self.report = message
                 case Failed(reason):
                     return reason
 

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from luce.build.builder import Build
 from luce.codegen.manifest import Manifest
 from luce.engine.batch import BatchWriter, Feed, Outputs, Sequence, Tree
-from luce.engine.library import NativeModel
+from luce.engine.library import NativeModel, Place
 from luce.engine.pool import Exhausted, Pool
 from luce.engine.sampling import Sampling
 from luce.engine.trees import Outcome, Proposal, StepWriter
@@ -49,6 +49,7 @@ class Runner:
         self.header: Header | None = None  # of the model's weights, once they are loaded
         self._sequences: set[Sequence] = set()
         self._outputs = 0
+        self._speculated: list[tuple[Feed, Outcome]] = []
         try:
             if weights is not None:
                 self.load(weights)
@@ -118,7 +119,7 @@ class Runner:
         for feed in feeds:
             if feed.parents is None:
                 feed.sequence.tokens += feed.tokens
-        self._outputs = self._batch.output_count
+        self._outputs, self._speculated = self._batch.output_count, []
         return self._batch.sampled()
 
     def speculate(self, proposals: abc.Sequence[Proposal], *, verify: bool = True) -> list[Outcome]:
@@ -134,18 +135,40 @@ class Runner:
         finally:
             _drop_trees(feeds)
         outcomes = [self._step.outcome(index) for index in range(len(feeds))]
-        for feed, outcome in zip(feeds, outcomes, strict=True):
+        self._speculated = list(zip(feeds, outcomes, strict=True))
+        for feed, outcome in self._speculated:
             feed.sequence.tokens += [feed.tokens[0], *outcome.following][:-1]
-        self._outputs = sum(len(outcome.tokens or feed.tokens) for feed, outcome in zip(feeds, outcomes, strict=True))
+        self._outputs = _rows_of(self._speculated)
         return outcomes
 
     def logits(self) -> NDArray[np.float32]:
         """[outputs, vocab] of the last pass, before bias and penalties."""
         return self.read("logits", self._outputs)
 
-    def read(self, export: str, rows: int) -> NDArray[np.float32]:
-        """The first rows of one of the manifest's exports, as the last pass left it."""
-        return self._model.read(list(self.manifest.exports).index(export), rows, self.manifest.exports[export])
+    def logits_drawn(self, index: int) -> list[NDArray[np.float32]]:
+        """Those from which the last call drew each token for this one of its feeds."""
+        if self._speculated:
+            feed, outcome = self._speculated[index]
+            rows = [_rows_of(self._speculated[:index]) + node for node in outcome.path(feed)]
+        else:
+            rows = list(range(self._outputs)[self._batch.output_ranges[index]])
+        return [self.read("logits", 1, row)[0] for row in rows]
+
+    def read(self, export: str, rows: int, first: int = 0) -> NDArray[np.float32]:
+        """Rows of one of the manifest's exports, as the last pass left it."""
+        return self._model.read(list(self.manifest.exports).index(export), first, rows, self.manifest.exports[export])
+
+    def copy(self, to: Place, source: Place, *, is_state: bool) -> None:
+        """A slot of state, or else a page."""
+        size = self.manifest.sizes.state_slot if is_state else self.manifest.sizes.kv_page
+        if any(not isinstance(place, int) and place.nbytes != size for place in (to, source)):
+            raise ValueError(f"a copy on the host must have {size} bytes")
+        self._model.copy(to, source, is_state=is_state)
+
+    def copy_out(self, number: int, *, is_state: bool) -> NDArray[np.uint8]:
+        data = np.zeros(self.manifest.sizes.state_slot if is_state else self.manifest.sizes.kv_page, np.uint8)
+        self._model.copy(data, number, is_state=is_state)
+        return data
 
     def commit(self, paths: abc.Sequence[tuple[Sequence, abc.Sequence[int]]]) -> None:
         """Ends each sequence's pending tree, keeping the nodes of a path from its root. An empty path keeps none."""
@@ -216,6 +239,10 @@ def check_tensors(manifest: Manifest, header: Header, *, drafter: bool = False) 
                 "run `luce build` with model= set to this file"
             )
     return [entry.name for entry in entries]
+
+
+def _rows_of(speculated: abc.Iterable[tuple[Feed, Outcome]]) -> int:
+    return sum(len(outcome.tokens or feed.tokens) for feed, outcome in speculated)
 
 
 def _drop_trees(feeds: abc.Iterable[Feed]) -> None:

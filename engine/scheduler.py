@@ -6,10 +6,13 @@ apart keeps streams on the few-row kernels whatever else arrives, and keeps pref
 
 from collections import deque
 from collections.abc import Generator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from time import perf_counter
 
+from luce.engine.constraints import Grammars
 from luce.engine.decoding import Decoder, Stream
+from luce.engine.logprobs import logprobs_of
+from luce.engine.prefixes.cache import PrefixCache
 from luce.engine.requests import Finish, Request, Update
 from luce.engine.runner import Exhausted, Feed, Outputs, Runner, Sequence
 from luce.progress import notice
@@ -20,15 +23,48 @@ class _Job(Stream):
     key: int
     request: Request
     decoding: bool = False  # whether the cache holds all of `tokens` but the last
+    cached: int = 0
+    snapshots: list[int] = field(default_factory=list)  # the lengths at which the prefix cache wants it next
     prompt_seconds: float = 0.0
     first_token_at: float | None = None  # on the decode clock
+
+    def extend(self, drawn: list[int]) -> tuple[list[int], Finish | None]:
+        """Adds the tokens up to the one that ends the request, and returns those."""
+        request, known, finish = self.request, len(self.tokens), None
+        cap = len(request.prompt) + request.max_tokens
+        for token in drawn:
+            self.tokens.append(token)
+            if token == request.pause.unless:
+                self.most_tokens = cap
+            if token in request.stop_tokens:
+                finish = Finish.STOP
+            elif len(self.tokens) == cap:
+                finish = Finish.LENGTH
+            elif len(self.tokens) == self.most_tokens or token in request.pause.tokens:
+                finish = Finish.PAUSED
+            if finish:
+                break
+        if self.constraint:
+            self.constraint.advance([] if finish else self.tokens[known:])
+            if self.constraint.error:
+                notice(f"A reply's grammar failed: {self.constraint.error.splitlines()[0][:200]}")
+                finish = Finish.BROKEN
+        return self.tokens[known:], finish
 
 
 class Scheduler:
     """`shared_rows` caps a chunk of prompts while streams are running, and with it the pause between their tokens."""
 
-    def __init__(self, runner: Runner, *, shared_rows: int | None = None, decoder: Decoder | None = None) -> None:
-        self._runner, self._decoder = runner, decoder or Decoder(runner)
+    def __init__(
+        self,
+        runner: Runner,
+        *,
+        shared_rows: int | None = None,
+        decoder: Decoder | None = None,
+        prefixes: PrefixCache | None = None,
+    ) -> None:
+        self._runner, self._decoder, self.prefixes = runner, decoder or Decoder(runner), prefixes
+        self._grammars = Grammars(runner.header, runner.manifest.vocab) if runner.header else None
         self._limits = limits = runner.manifest.limits
         self._shared_rows = min(shared_rows or limits.rows, limits.rows)
         self._most_feeds = min(limits.rows, limits.outputs)
@@ -49,18 +85,21 @@ class Scheduler:
             raise ValueError("a request needs a key of its own, a prompt, and room for one token")
         if self._runner.pages_for(len(request.prompt) + request.max_tokens) > self._runner.pages.size:
             raise ValueError("the prompt and max_tokens together are larger than the cache")
-        sampling = replace(request.sampling, generated_from=len(request.prompt))
+        sampling = replace(request.sampling, generated_from=len(request.prompt) - request.continues)
         if not self._jobs:
             self._decoder.wake()
-        most_tokens = len(request.prompt) + request.max_tokens
+        most_tokens = len(request.prompt) + min(request.max_tokens, request.pause.after or request.max_tokens)
         self._jobs[key] = job = _Job(list(request.prompt), sampling, most_tokens, key=key, request=request)
+        job.stops = (*request.pause.tokens, *request.stop_tokens)
+        if request.grammar and self._grammars:
+            job.constraint = self._grammars.constraint(request.grammar)
         self._waiting.append(job)
 
     def cancel(self, key: int) -> None:
         """Frees the request's pages and slot at once. One that has already ended is ignored."""
         job = self._jobs.pop(key, None)
         if job in self._running:
-            self._runner.release(self._running.pop(job))
+            self._release(self._running.pop(job))
         elif job:
             self._waiting.remove(job)
         if job and not self._jobs:
@@ -88,13 +127,26 @@ class Scheduler:
 
     def _admit(self) -> None:
         runner = self._runner
-        while self._waiting and runner.slots.free:
-            job = self._waiting[0]
-            # A spare page for each running request, or the newcomer's prefill would soon be thrown away.
-            if runner.pages_for(len(job.tokens)) + len(self._running) > runner.pages.free:
-                return
-            self._running[self._waiting.popleft()] = sequence = runner.new_sequence()
+        while self._waiting and runner.slots.has(1) and self._has_room_for(job := self._waiting[0]):
+            start = perf_counter()
+            if self.prefixes:
+                sequence, job.snapshots = self.prefixes.resume(job.tokens, job.request.snapshots)
+            else:
+                sequence = runner.new_sequence()
+            self._running[self._waiting.popleft()] = sequence
             runner.reserve(sequence, len(job.tokens))
+            if job.first_token_at is None:
+                job.cached = sequence.cached
+            self._count_prefill([job], start)
+
+    def _has_room_for(self, job: _Job) -> bool:
+        """With a spare page for each running request, or the newcomer's prefill would soon be thrown away."""
+        if self.prefixes:
+            return self.prefixes.has_room_for(job.tokens, len(self._running))
+        return self._runner.pages.has(self._runner.pages_for(len(job.tokens)) + len(self._running))
+
+    def _release(self, sequence: Sequence) -> None:
+        (self.prefixes or self._runner).release(sequence)
 
     def _prefill(self, jobs: list[_Job], room: int) -> list[Update]:
         """The shortest goes first, so a small request is not stuck behind a long prompt."""
@@ -102,7 +154,7 @@ class Scheduler:
         feeds: list[Feed] = []
         for job in jobs[: self._most_feeds]:
             sequence = self._running[job]
-            end = len(job.tokens)
+            end = job.snapshots[0] if job.snapshots else len(job.tokens)
             if end > sequence.cached + room:
                 end = sequence.cached + room
                 edge = end - end % self._limits.page_tokens  # cuts fall on page edges, whoever shares the pass
@@ -110,25 +162,33 @@ class Scheduler:
                     end = edge
                 elif feeds:
                     break
-            outputs = Outputs.LAST if end == len(job.tokens) else Outputs.NONE
-            feeds.append(Feed(sequence, job.tokens[sequence.cached : end], None, outputs, job.sampling))
+            outputs, masks = (Outputs.LAST, job.next_mask()) if end == len(job.tokens) else (Outputs.NONE, None)
+            feeds.append(Feed(sequence, job.tokens[sequence.cached : end], None, outputs, job.sampling, masks))
             room -= end - sequence.cached
 
-        start = perf_counter()
+        start, jobs = perf_counter(), jobs[: len(feeds)]
         sampled = self._runner.forward(feeds)
+        for job, feed in zip(jobs, feeds, strict=True):
+            if self.prefixes and job.snapshots[:1] == [feed.sequence.cached]:
+                self.prefixes.keep(feed.sequence)
+                del job.snapshots[0]
+        self._count_prefill(jobs, start)
+        return self._accept(jobs, sampled)
+
+    def _count_prefill(self, jobs: list[_Job], start: float) -> None:
         seconds = perf_counter() - start
         self._prefill_seconds += seconds
-        for job in jobs[: len(feeds)]:
+        for job in jobs:
             if job.first_token_at is None:
                 job.prompt_seconds += seconds
-        return self._accept(jobs, sampled)
 
     def _decode(self) -> list[Update]:
         jobs = [job for job in list(self._running) if job.decoding and self._make_room(job)]
-        sampled: list[list[int]] = []
+        updates: list[Update] = []
         for first in range(0, len(jobs), self._most_feeds):
-            sampled += self._decoder.step([(job, self._running[job]) for job in jobs[first : first + self._most_feeds]])
-        return self._accept(jobs, sampled)
+            group = jobs[first : first + self._most_feeds]
+            updates += self._accept(group, self._decoder.step([(job, self._running[job]) for job in group]))
+        return updates
 
     def _make_room(self, job: _Job) -> bool:
         """Finds a page for the job's next token at the youngest's expense. False if the job itself had to yield."""
@@ -142,32 +202,29 @@ class Scheduler:
 
     def _preempt_youngest(self) -> None:
         job, sequence = self._running.popitem()
-        notice(f"The cache is full: a request waits, then reads its {sequence.cached} tokens again. Raise kv.context.")
-        self._runner.release(sequence)
+        notice(f"The cache is full, so a request of {sequence.cached} tokens gives way and waits. Raise kv.context.")
+        self._release(sequence)
         job.decoding = False
         self._waiting.appendleft(job)
         self.preemptions += 1
 
     def _accept(self, jobs: list[_Job], sampled: list[list[int]]) -> list[Update]:
-        """Adds each job's new tokens up to the one that ends it, and reports them."""
+        """Reports each job's new tokens. The jobs are those of the runner's last call."""
         now = perf_counter() - self._prefill_seconds
         updates = []
-        for job, tokens in zip(jobs, sampled, strict=False):
+        for index, (job, tokens) in enumerate(zip(jobs, sampled, strict=True)):
             if not tokens:
                 continue
             job.decoding = True
             if job.first_token_at is None:
                 job.first_token_at = now
-            request, known, finish = job.request, len(job.tokens), None
-            for token in tokens:
-                job.tokens.append(token)
-                if token in request.stop_tokens:
-                    finish = Finish.STOP
-                elif len(job.tokens) == job.most_tokens:
-                    finish = Finish.LENGTH
-                if finish:
-                    self.cancel(job.key)
-                    break
+            tokens, finish = job.extend(tokens)
+            logprobs = []
+            if (alternatives := job.request.logprobs) is not None:
+                drawn = zip(self._runner.logits_drawn(index), tokens, strict=False)
+                logprobs = [logprobs_of(logits, token, alternatives) for logits, token in drawn]
+            if finish:
+                self.cancel(job.key)
             times = (job.prompt_seconds * 1e3, (now - job.first_token_at) * 1e3)
-            updates.append(Update(job.key, job.tokens[known:], finish, *times, job.drafted, job.accepted))
+            updates.append(Update(job.key, tokens, finish, *times, job.drafted, job.accepted, job.cached, logprobs))
         return updates

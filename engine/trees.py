@@ -7,7 +7,9 @@ from typing import NamedTuple
 import numpy as np
 
 from luce.engine.batch import Feed
-from luce.engine.library import STEP, TREE
+from luce.engine.library import MAX_STOPS, STEP, TREE
+
+_NO_STOPS = (-1,) * MAX_STOPS
 
 
 class Growth(NamedTuple):
@@ -30,6 +32,8 @@ class Proposal:
     growth: Growth = Growth(0, 0, 0, 0)  # noqa: RUF009 (immutable)
     # For benchmarks: the path has at least this many nodes, whatever is drawn.
     forced: int = 0
+    # Tokens that end the text. Of more than MAX_STOPS, the path may pass through some.
+    stops: abc.Sequence[int] = ()
 
 
 class Outcome(NamedTuple):
@@ -40,6 +44,13 @@ class Outcome(NamedTuple):
     parents: list[int]
     # The drafter's chance for each node that it found beside the root, kept or not, in the order found.
     chances: list[float]
+
+    def path(self, feed: Feed) -> list[int]:
+        """The accepted nodes, of the tree that grew or else of the feed's."""
+        nodes, path = list(zip(self.parents or feed.parents or (), self.tokens or feed.tokens, strict=True)), [0]
+        for token in self.following[:-1]:
+            path.append(nodes.index((path[-1], token)))
+        return path
 
 
 class StepWriter:
@@ -55,12 +66,13 @@ class StepWriter:
         first_row = 0
         for index, proposal in enumerate(proposals):
             self._trees["asked"][index] = (first_row if proposal.block else -1, *proposal.growth, proposal.forced)
+            self._trees["stops"][index] = (*proposal.stops, *_NO_STOPS)[:MAX_STOPS]
             first_row += len(proposal.block or ())
         self._trees["counts"] = 0
         STEP.pack_into(self._step.data, 0, blocks, batch, self._trees.ctypes.data, verify)
 
     def outcome(self, index: int) -> Outcome:
-        _, counts, chances, tokens, parents, following = self._trees[index].item()
+        _, _, counts, chances, tokens, parents, following = self._trees[index].item()
         rows, found, accepted = counts.tolist()
         return Outcome(
             following[:accepted].tolist(), tokens[:rows].tolist(), parents[:rows].tolist(), chances[1:found].tolist()

@@ -1,4 +1,4 @@
-"""The engine's process. Its argument is the socket on which it gets a Prepared model, then Submit and Cancel.
+"""The engine's process. Its argument is the socket on which it gets a Prepared model, then Submit, Cancel and Stop.
 
 It answers with Ready, then with a list of updates after every step, even an empty one, which shows it is alive.
 """
@@ -9,13 +9,16 @@ import socket
 import sys
 import threading
 from contextlib import suppress
-from queue import SimpleQueue
+from queue import Empty, SimpleQueue
+from time import monotonic
 from typing import Any
 
-from luce.engine.loading import Prepared, load_runner, open_scheduler
-from luce.engine.messages import LENGTH, Cancel, Failed, Ready, Submit, framed
+from luce.engine.loading import Prepared, load_runner, open_prefix_cache, open_scheduler
+from luce.engine.messages import LENGTH, Cancel, Failed, Ready, Report, Stop, Submit, framed
 from luce.errors import LuceError
 from luce.models.gguf_file import ModelFile
+
+_REPORT_SECONDS = 1.0
 
 
 def main(descriptor: int) -> None:
@@ -24,7 +27,7 @@ def main(descriptor: int) -> None:
     threading.Thread(target=_listen, args=(server, inbox), daemon=True).start()
     with suppress(ConnectionError):
         try:
-            _work(server, inbox)
+            _Worker(server, inbox).run()
         except (LuceError, OSError) as error:
             server.sendall(framed(Failed(str(error))))
 
@@ -39,19 +42,54 @@ def _listen(server: socket.socket, inbox: SimpleQueue[Any]) -> None:
         os._exit(0)
 
 
-def _work(server: socket.socket, inbox: SimpleQueue[Any]) -> None:
-    prepared: Prepared = inbox.get()
-    runner, plan = load_runner(prepared.build, prepared.config, ModelFile(prepared.weights))
-    scheduler = open_scheduler(runner, prepared.config)
-    server.sendall(framed(Ready(plan)))
-    while True:
-        while not (scheduler.busy and inbox.empty()):
-            match inbox.get():
-                case Submit(key, request):
-                    scheduler.submit(key, request)
-                case Cancel(key):
-                    scheduler.cancel(key)
-        server.sendall(framed(list(map(tuple, scheduler.step()))))  # plain tuples pickle several times faster
+class _Worker:
+    def __init__(self, server: socket.socket, inbox: SimpleQueue[Any]) -> None:
+        self._server, self._inbox = server, inbox
+        prepared: Prepared = inbox.get()
+        self._runner, plan = load_runner(prepared.build, prepared.config, ModelFile(prepared.weights))
+        self._scheduler = open_scheduler(self._runner, prepared.config, open_prefix_cache(self._runner, prepared))
+        self._idle_seconds = prepared.config.prefix_cache.idle_seconds
+        self._reported_at = 0.0
+        self._send(Ready(plan))
+
+    def run(self) -> None:
+        scheduler = self._scheduler
+        while True:
+            while not (scheduler.busy and self._inbox.empty()):
+                match self._inbox.get() if scheduler.busy else self._await_message():
+                    case Submit(key, request):
+                        scheduler.submit(key, request)
+                    case Cancel(key):
+                        scheduler.cancel(key)
+                    case Stop():
+                        self._save(until_interrupted=False)
+                        return
+            self._send(list(map(tuple, scheduler.step())))  # plain tuples pickle several times faster
+            if monotonic() - self._reported_at > _REPORT_SECONDS:
+                self._report()
+
+    def _await_message(self) -> Any:
+        if self._inbox.empty():
+            self._report()
+        with suppress(Empty):
+            return self._inbox.get(timeout=self._idle_seconds)
+        self._save(until_interrupted=True)
+        self._report()
+        return self._inbox.get()
+
+    def _save(self, *, until_interrupted: bool) -> None:
+        for _ in self._scheduler.prefixes.save() if self._scheduler.prefixes else ():
+            if until_interrupted and not self._inbox.empty():
+                return
+
+    def _report(self) -> None:
+        pages, prefixes = self._runner.pages, self._scheduler.prefixes
+        cache = prefixes.report() if prefixes else None
+        self._send(Report(pages.size - pages.available, self._scheduler.preemptions, cache))
+        self._reported_at = monotonic()
+
+    def _send(self, message: object) -> None:
+        self._server.sendall(framed(message))
 
 
 if __name__ == "__main__":

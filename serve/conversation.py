@@ -31,6 +31,16 @@ class Tool:
     name: str
     description: str
     parameters: Json
+    # Its arguments are held to `parameters`.
+    strict: bool = False
+
+
+@dataclass(frozen=True)
+class Shape:
+    """The JSON schema of the answer, and the field that asked for it."""
+
+    schema: Json
+    param: str
 
 
 @dataclass(frozen=True)
@@ -60,3 +70,4 @@ class Conversation:
     prefix: str = ""
     # For the chat template.
     variables: Mapping[str, Any] = field(default_factory=dict)
+    shape: Shape | None = None

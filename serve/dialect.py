@@ -8,7 +8,7 @@ from pydantic_core import to_json
 
 from luce.serve.conversation import Json
 from luce.serve.errors import ApiError
-from luce.serve.events import End, Event
+from luce.serve.events import End, Event, Score
 from luce.serve.fields import Body
 from luce.serve.model import Model, Options
 from luce.serve.prompts import Prompt
@@ -62,6 +62,13 @@ def frame(data: Json) -> bytes:
 
 def named_frame(data: Json) -> bytes:
     return f"event: {data['type']}\n".encode() + frame(data)
+
+
+def score_object(score: Score, *, is_alternative: bool = False) -> Json:
+    """As chat completions and Responses have it."""
+    likeliest = [score_object(other, is_alternative=True) for other in score.likeliest]
+    described = {"token": score.text, "logprob": score.logprob, "bytes": list(score.piece)}
+    return described | ({} if is_alternative else {"top_logprobs": likeliest})
 
 
 def extras(end: End) -> Json:

@@ -64,6 +64,26 @@ class Usage:
 
 
 @dataclass(frozen=True)
+class Score:
+    """A token's bytes and log-probability, and those of the likeliest tokens at its place."""
+
+    piece: bytes
+    logprob: float
+    likeliest: tuple["Score", ...] = ()
+
+    @property
+    def text(self) -> str:
+        return self.piece.decode(errors="replace")
+
+
+@dataclass(frozen=True)
+class Scored:
+    """Of tokens of the answer, whose text comes after this event."""
+
+    scores: tuple[Score, ...]
+
+
+@dataclass(frozen=True)
 class Opened:
     part: Part  # with no text yet
 
@@ -88,6 +108,8 @@ class End:
     stop_string: str | None = None
     # The budget ended the reasoning, not the model.
     reasoning_cut: bool = False
+    # None unless they were asked for.
+    scores: tuple[Score, ...] | None = None
 
     def joined(self, kind: Kind) -> str:
         return "".join(part.text for part in self.parts if part.kind is kind)
@@ -97,4 +119,4 @@ class End:
         return [part for part in self.parts if part.kind is Kind.CALL]
 
 
-Event = Opened | Delta | Closed | End
+Event = Scored | Opened | Delta | Closed | End

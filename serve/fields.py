@@ -5,13 +5,13 @@ Unknown fields are ignored. A known one that promises something about the reply 
 
 from collections.abc import Sequence
 from functools import lru_cache
-from typing import Annotated, Any, ClassVar, Literal, TypeVar
+from typing import Annotated, ClassVar, Literal, TypeVar
 
-from pydantic import BaseModel, Field, StrictBool
+from pydantic import AliasChoices, AliasPath, BaseModel, Field, StrictBool
 
 from luce.progress import notice
-from luce.serve.conversation import Json, Thinking, Tool
-from luce.serve.errors import unsupported
+from luce.serve.conversation import Conversation, Json, Message, Shape, Thinking, Tool, ToolChoice
+from luce.serve.errors import ApiError, unsupported
 from luce.serve.model import Options, SamplerFields
 
 Item = TypeVar("Item")
@@ -21,9 +21,8 @@ Cap = Annotated[int, Field(ge=1)]
 Name = Annotated[str, Field(min_length=1, max_length=256)]
 Stop = Annotated[str, Field(max_length=1024)]
 Stops = Annotated[Items[Stop], Field(max_length=64)]
+Alternatives = Annotated[int, Field(ge=0, le=20)]
 
-NO_GRAMMARS = "luce cannot hold a reply to a format; ask for it in the prompt, or force a call with tool_choice"
-NO_LOGPROBS = "luce does not report log-probabilities; leave it out"
 # The types of parts that a model with eyes or ears would need.
 MEDIA = frozenset({"image", "image_url", "input_image", "input_audio", "audio_url", "video_url", "file", "input_file"})
 
@@ -31,18 +30,13 @@ MEDIA = frozenset({"image", "image_url", "input_image", "input_audio", "audio_ur
 class Fields(BaseModel, extra="allow", allow_inf_nan=False):
     # Each with the values that promise nothing beside null, and the reason to give if it is not the usual one.
     UNSUPPORTED: ClassVar[dict[str, tuple[object, ...]]] = {}
-    REASONS: ClassVar[dict[str, str]] = dict.fromkeys(("logprobs", "top_logprobs"), NO_LOGPROBS) | dict.fromkeys(
-        ("response_format", "format", "output_format", "grammar", "json_schema", "structured_outputs"), NO_GRAMMARS
-    )
+    REASONS: ClassVar[dict[str, str]] = dict.fromkeys(("grammar", "structured_outputs"), "use response_format")
 
-    def refuse_unsupported(self, prefix: str = "") -> None:
+    def refuse_unsupported(self) -> None:
         for name, harmless in self.UNSUPPORTED.items():
             value = (self.model_extra or {}).get(name)
             if value is not None and value not in harmless:
-                raise unsupported(prefix + name, *filter(None, [self.REASONS.get(name)]))
-        for name, value in self:
-            if isinstance(value, Fields):
-                value.refuse_unsupported(f"{prefix}{name}.")
+                raise unsupported(name, *filter(None, [self.REASONS.get(name)]))
 
 
 class ContentPart(BaseModel):
@@ -71,9 +65,7 @@ def refuse_media(content: str | Sequence[ContentPart] | None, param: str) -> Non
 
 
 def tool_of(name: str, description: str | None, parameters: Json | None, *, strict: bool | None) -> Tool:
-    if strict:
-        note_once("Tool {} is strict, but luce does not hold its arguments to the schema.", name)
-    return Tool(name, description or "", parameters or {"type": "object", "properties": {}})
+    return Tool(name, description or "", parameters or {"type": "object", "properties": {}}, bool(strict))
 
 
 def skip_tool(kind: str) -> None:
@@ -97,25 +89,29 @@ class ThinkingSwitch(BaseModel):
     budget_tokens: Annotated[int, Field(ge=0)] | None = None
 
 
-class OutputOptions(Fields):
+class AnswerFormat(BaseModel):
+    """In chat completions the schema lies one level further down, in `json_schema`."""
+
+    type: Literal["text", "json_object", "json_schema"] = "text"
+    given: Json | None = Field(None, validation_alias=AliasChoices("schema", AliasPath("json_schema", "schema")))
+
+    def shape(self, param: str) -> Shape | None:
+        if self.type == "json_schema" and self.given is None:
+            raise ApiError(f"{param}: the schema is missing", param=param)
+        return None if self.type == "text" else Shape({"type": "object"} if self.given is None else self.given, param)
+
+
+class OutputOptions(BaseModel):
     """OpenAI's `reasoning` and `text`, and Anthropic's `output_config`."""
 
-    UNSUPPORTED = {"format": ({"type": "text"},)}
-
+    format: AnswerFormat | None = None
     effort: str | None = None
 
 
 class Body(Fields, SamplerFields):
     """Every dialect takes the sampler's fields, and thinking in every dialect's shape."""
 
-    UNSUPPORTED = {
-        "n": (1,),
-        "response_format": ({}, {"type": "text"}),
-        "grammar": ("",),
-        "json_schema": (),
-        "structured_outputs": (),
-        "top_logprobs": (0,),
-    }
+    UNSUPPORTED = {"n": (1,), "grammar": ("",), "structured_outputs": ()}
 
     stream: bool | None = None
     seed: int | None = None
@@ -126,9 +122,32 @@ class Body(Fields, SamplerFields):
     reasoning_effort: str | None = None
     reasoning: OutputOptions | None = None
     output_config: OutputOptions | None = None
+    text: OutputOptions | None = None
+    response_format: AnswerFormat | None = None
+    output_format: AnswerFormat | None = None
+    json_schema: Json | None = None  # llama.cpp's
 
-    def options_with(self, max_tokens: int | None, stops: Sequence[str] | str | None) -> Options:
+    def shape(self) -> Shape | None:
+        formats = {
+            "response_format": self.response_format,
+            "text.format": self.text.format if self.text else None,
+            "output_config.format": self.output_config.format if self.output_config else None,
+            "output_format": self.output_format,
+        }
+        shapes = [each.shape(param) for param, each in formats.items() if each]
+        return next(filter(None, shapes), None if self.json_schema is None else Shape(self.json_schema, "json_schema"))
+
+    def conversation(
+        self, messages: Sequence[Message], tools: Sequence[Tool], choice: ToolChoice, prefix: str = ""
+    ) -> Conversation:
+        variables = dict(self.chat_template_kwargs.model_extra or {}) if self.chat_template_kwargs else {}
+        return Conversation(messages, tools, choice, self._asked_thinking(), prefix, variables, self.shape())
+
+    def options_with(
+        self, max_tokens: int | None, stops: Sequence[str] | str | None, logprobs: int | None = None
+    ) -> Options:
         return Options(
+            logprobs=logprobs,
             max_tokens=max_tokens,
             sampler=self.model_dump(include=set(SamplerFields.model_fields), exclude_none=True),
             seed=None if self.seed == -1 else self.seed,  # llama.cpp's clients ask for a random seed so
@@ -137,10 +156,7 @@ class Body(Fields, SamplerFields):
             ignore_stop_tokens=bool(self.ignore_eos),
         )
 
-    def variables(self) -> dict[str, Any]:
-        return dict(self.chat_template_kwargs.model_extra or {}) if self.chat_template_kwargs else {}
-
-    def asked_thinking(self) -> Thinking:
+    def _asked_thinking(self) -> Thinking:
         """The template's flag comes before `thinking`, and that before an effort."""
         switch = self.thinking or ThinkingSwitch()
         efforts = [self.reasoning_effort, *(shape.effort for shape in (self.reasoning, self.output_config) if shape)]

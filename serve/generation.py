@@ -1,16 +1,17 @@
 """One reply in the making: the engine's tokens become events, the same however they are grouped."""
 
 from dataclasses import replace
+from operator import add
 
 from luce.conf.model_schema import ThinkingConfig
-from luce.engine.requests import Finish, Request, Update
+from luce.engine.requests import Finish, Grammar, Logprobs, Pause, Request, Update
 from luce.models.tokenizer import Tokenizer
 from luce.progress import notice
 from luce.serve.conversation import Call, Message
 from luce.serve.errors import ApiError
-from luce.serve.events import End, Ending, Event, Kind, Timings, Usage
-from luce.serve.parsing.calls import arguments_of
-from luce.serve.parsing.reader import Reader
+from luce.serve.events import End, Ending, Event, Kind, Score, Scored, Timings, Usage
+from luce.serve.parsing.calls import CLOSE, OPEN, arguments_of
+from luce.serve.parsing.reader import END_THINK, Reader
 from luce.serve.prompts import CLOSING, Prompt
 from luce.serve.transcript import Transcript
 
@@ -18,50 +19,93 @@ from luce.serve.transcript import Transcript
 class Generation:
     """`request` is what the engine should be running.
 
-    To put words in the model's mouth, `feed` replaces it with one whose prompt ends in them. The caller then cancels
-    the old request, and submits the new.
+    To put words in the model's mouth or to start a grammar, `feed` replaces it with one that goes on from there. The
+    caller then cancels the old request and submits the new, which the prefix cache resumes.
     """
 
     def __init__(
         self, prompt: Prompt, request: Request, transcript: Transcript, tokenizer: Tokenizer, thinking: ThinkingConfig
     ) -> None:
-        self.request = request
         self._prompt, self._transcript, self._tokenizer = prompt, transcript, tokenizer
         self._reader, self._decoder = Reader(prompt.syntax, transcript), tokenizer.decoder()
         self._cap = request.max_tokens
         self._tokens: list[int] = []  # drawn and forced
+        self._scores: list[Score] = []
         self._reasoning_tokens = 0
         self._reasoning_cut = False
         self._drawn = 0  # by the current request
         self._earlier = Timings()  # of the requests before it
         self.timings = Timings()
 
-        self._call_is_due = bool(prompt.forced_call) and prompt.syntax.in_reasoning
-        if prompt.forced_call and not self._call_is_due:
+        # Whether the answer's grammar still waits for the reasoning to end.
+        self._is_due = bool(prompt.grammar) and prompt.syntax.in_reasoning
+        self._grammar = Grammar(prompt.grammar, prompt.forced_call) if prompt.grammar else None
+        if not self._is_due:
             self._reader.feed(prompt.forced_call)
         self._closing, self._budget = self._plan_reasoning(thinking)
+        self.request = self._continued(replace(request, snapshots=prompt.snapshots))
 
     def feed(self, update: Update) -> list[Event]:
-        """Raises ApiError if the model would not make a call that was forced."""
-        finish, forced = None, ""
-        for number, token in enumerate(update.tokens, 1):
+        """Raises ApiError if the reply cannot be what was asked for."""
+        if update.finish is Finish.BROKEN:
+            raise ApiError("the schema proved too complex to enforce, as the server's log says; simplify it")
+        finish: Finish | None = None
+        forced, scored = None, len(self._scores)
+        for index, token in enumerate(update.tokens):
             self._drawn += 1
-            finish = update.finish if number == len(update.tokens) else None
-            if finish is Finish.STOP and self._call_is_due:
+            finish = update.finish if index == len(update.tokens) - 1 else None
+            if finish is Finish.STOP and self._is_due:
                 finish, forced = None, CLOSING + self._prompt.forced_call
-            else:
-                self._read(token, is_shown=finish is not Finish.STOP)
-                forced = "" if finish else self._steer()
-            if forced or self._transcript.is_full:
                 break
-        current = Timings(len(self.request.prompt), update.prompt_ms, self._drawn, update.predicted_ms)
-        self.timings = _sum(self._earlier, current)
-        if forced:
+            self._read(token, is_shown=finish is not Finish.STOP)
+            if update.logprobs and finish is not Finish.STOP and self._reasoning_tokens < len(self._tokens):
+                self._scores.append(self._score(update.logprobs[index]))
+            if finish is Finish.PAUSED:
+                finish, forced = None, self._steer() or ""
+            elif not finish:
+                forced = self._steer()
+            if forced is not None or self._transcript.is_full:
+                break
+        self._count(update)
+        if forced is not None and not self._transcript.is_full:
             finish = self._force(forced)
-        if finish or self._transcript.is_full:
-            end = self._end(finish)
-            return [*self._transcript.take_events(), end]
-        return self._transcript.take_events()
+        end = [self._end(finish)] if finish or self._transcript.is_full else []
+        scores = [Scored(tuple(self._scores[scored:]))] if len(self._scores) > scored else []
+        return [*scores, *self._transcript.take_events(), *end]
+
+    def _continued(self, request: Request) -> Request:
+        """The request for the rest of the reply, which pauses wherever `_steer` may have something to say."""
+        done, prompt = len(self._tokens), self._prompt
+        is_awaited = {
+            END_THINK: self._is_due,
+            OPEN: bool(prompt.call_grammar) and not self._grammar,
+            CLOSE: prompt.one_call,
+        }
+        pause = Pause(frozenset(token for token, mark in prompt.marks.items() if is_awaited.get(mark)))
+        if self._reader.in_reasoning or (not done and prompt.syntax.may_reason and prompt.budget != 0):
+            closer = next((token for token, mark in prompt.marks.items() if mark == END_THINK), None)
+            pause = replace(pause, after=max(1, self._budget - done), unless=closer)
+        return replace(
+            request,
+            prompt=prompt.tokens + self._tokens,
+            max_tokens=self._cap - done,
+            grammar=None if self._is_due else self._grammar,
+            pause=pause,
+            continues=done,
+        )
+
+    def _count(self, update: Update) -> None:
+        """What a later request resumes from is this reply's own, and no saving."""
+        read, cached = len(self.request.prompt) - update.cached, 0 if self.request.continues else update.cached
+        current = (read, update.prompt_ms, self._drawn, update.predicted_ms, cached, update.drafted, update.accepted)
+        self.timings = Timings(*map(add, vars(self._earlier).values(), current))
+
+    def _score(self, logprobs: Logprobs) -> Score:
+        def piece(token: int) -> bytes:
+            return self._tokenizer.piece(token, control=True)
+
+        likeliest = tuple(Score(piece(token), logprob) for token, logprob in logprobs.likeliest)
+        return Score(piece(logprobs.token), logprobs.logprob, likeliest)
 
     def _plan_reasoning(self, thinking: ThinkingConfig) -> tuple[str, int]:
         """The text that closes the reasoning by force, and the count of tokens at which it does."""
@@ -83,26 +127,31 @@ class Generation:
         if was_reasoning or self._reader.in_reasoning:
             self._reasoning_tokens = len(self._tokens)
 
-    def _steer(self) -> str:
-        """The text that must come next, if any."""
-        if not self._reader.in_reasoning:
-            return "\n\n" + self._prompt.forced_call if self._call_is_due else ""
-        if len(self._tokens) < self._budget:
+    def _steer(self) -> str | None:
+        """The text that must come next. Even an empty one needs a new request."""
+        prompt = self._prompt
+        if self._reader.in_reasoning:
+            if len(self._tokens) < self._budget:
+                return None
+            notice(f"A reply's reasoning was closed after {len(self._tokens)} tokens, at its budget or near its cap.")
+            self._reasoning_cut = True
+            return self._closing + (prompt.forced_call if self._is_due else "")
+        if self._is_due:
+            return "\n\n" + prompt.forced_call
+        if prompt.call_grammar and not self._grammar and prompt.marks.get(self._tokens[-1]) == OPEN:
+            self._grammar = Grammar(prompt.call_grammar, OPEN)
             return ""
-        notice(f"A reply's reasoning was closed after {len(self._tokens)} tokens, to keep to its budget or its cap.")
-        self._reasoning_cut = True
-        return self._closing + (self._prompt.forced_call if self._call_is_due else "")
+        return None
 
     def _force(self, text: str) -> Finish | None:
-        self._call_is_due = False
-        tokens = self._tokenizer.encode(text)
-        for token in tokens[: self._cap - len(self._tokens)]:
+        if text:
+            self._is_due = False
+        for token in self._tokenizer.encode(text)[: self._cap - len(self._tokens)]:
             self._read(token)
         if len(self._tokens) == self._cap:
             return Finish.LENGTH
         self._earlier, self._drawn = self.timings, 0
-        room = self._cap - len(self._tokens)
-        self.request = replace(self.request, prompt=self._prompt.tokens + self._tokens, max_tokens=room)
+        self.request = self._continued(self.request)
         return None
 
     def _end(self, finish: Finish | None) -> End:
@@ -116,13 +165,10 @@ class Generation:
             ending = Ending.LENGTH
         else:
             ending = Ending.CALLS if calls else Ending.TURN
-        is_declared = bool(calls) and calls[0].name in self._prompt.syntax.schemas
-        if self._prompt.forced_call and ending is not Ending.LENGTH and not is_declared:
-            message = "tool_choice: the model went on to call none of the tools; try again, or name one"
-            raise ApiError(message, status=500, param="tool_choice", code="tool_call_failed")
 
         usage = Usage(len(self._prompt.tokens), self.timings.cache_n, len(self._tokens), self._reasoning_tokens)
-        end = End(ending, tuple(transcript.parts), usage, self.timings, transcript.stop_string, self._reasoning_cut)
+        parts, scores = tuple(transcript.parts), None if self.request.logprobs is None else tuple(self._scores)
+        end = End(ending, parts, usage, self.timings, transcript.stop_string, self._reasoning_cut, scores)
         has_left_reasoning = self._reasoning_tokens < len(self._tokens)
         if (
             self._prompt.remember
@@ -139,7 +185,3 @@ def as_message(end: End) -> Message:
     """The reply as a client would send it back."""
     calls = [Call(part.call_id, part.name, arguments_of(part.text)) for part in end.calls]
     return Message("assistant", end.joined(Kind.TEXT), end.joined(Kind.REASONING), calls)
-
-
-def _sum(first: Timings, second: Timings) -> Timings:
-    return Timings(**{name: value + getattr(second, name) for name, value in vars(first).items()})

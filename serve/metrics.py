@@ -1,9 +1,17 @@
 """The server's counters, for Prometheus and the status page. Reading them never waits for the engine."""
 
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from time import perf_counter
 
-from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
+from prometheus_client import CollectorRegistry, Counter, Histogram, Metric, ProcessCollector
+from prometheus_client.core import CounterMetricFamily as Total
+from prometheus_client.core import GaugeMetricFamily as Level
+from prometheus_client.registry import Collector
 
+from luce.engine.memory import MemoryPlan
+from luce.engine.messages import Report
+from luce.engine.prefixes.cache import CacheReport
 from luce.serve.events import Timings
 
 # Each counter's name and help, and the field of Timings that it adds up.
@@ -28,14 +36,50 @@ class Metrics:
         }
         self.replies = Counter("luce_replies", "Replies, by how they ended", ["ending"], registry=registry)
         self.refusals = Counter("luce_refusals", "Error responses, by status", ["status"], registry=registry)
-        self.restarts = Counter("luce_engine_restarts", "Times the engine's process was replaced", registry=registry)
-        self.memory = Gauge("luce_memory_bytes", "The device memory that was planned", ["part"], registry=registry)
         self.first_token = Histogram(
             "luce_first_token_seconds", "From a request's submission", buckets=_FIRST_TOKEN_BUCKETS, registry=registry
         )
 
-    def gauge(self, name: str, about: str) -> Gauge:
-        return Gauge(f"luce_{name}", about, registry=self.registry)
+
+@dataclass(frozen=True)
+class Live:
+    """How the server stands when it is asked. There is no plan unless it takes requests."""
+
+    plan: MemoryPlan | None
+    running: int
+    waiting: int
+    replay_bytes: int
+    restarts: int
+    report: Report
+
+
+class LiveMetrics(Collector):
+    def __init__(self, read: Callable[[], Live]) -> None:
+        self._read = read
+
+    def collect(self) -> Iterator[Metric]:
+        live = self._read()
+        report, prefixes = live.report, live.report.prefixes or CacheReport({}, 0, {})
+        for family, name, about, value in (
+            (Level, "ready", "1 while requests are being taken", int(bool(live.plan))),
+            (Level, "requests_running", "Requests that are drawing tokens", live.running),
+            (Level, "requests_waiting", "Requests that are queued, or whose prompt is being read", live.waiting),
+            (Level, "pages_in_use", "Pages of the KV cache that requests hold", report.pages_in_use),
+            (Level, "replay_bytes", "Memory that holds the tokens of recent replies", live.replay_bytes),
+            (Total, "engine_restarts", "Times the engine's process was replaced", live.restarts),
+            (Total, "preemptions", "Times a request gave way for want of pages", report.preemptions),
+            (Total, "prefix_evictions", "Pages and states that left the prefix cache", prefixes.evictions),
+        ):
+            yield family(f"luce_{name}", about, value)
+        for family, name, about, label, values in (
+            (Level, "memory_bytes", "Device memory, as planned", "part", live.plan.parts if live.plan else {}),
+            (Level, "prefix_bytes", "The size of the prefix cache", "place", prefixes.bytes),
+            (Total, "prefix_misses", "Prompts that it could not continue", "reason", prefixes.misses),
+        ):
+            metric = family(f"luce_{name}", about, labels=[label])
+            for key, value in values.items():
+                metric.add_metric([key], value)
+            yield metric
 
 
 class Meter:

@@ -15,9 +15,10 @@ from luce.models.chat import ChatTemplate
 from luce.models.header import Header
 from luce.models.synthetic import is_synthetic
 from luce.models.tokenizer import Tokenizer
-from luce.serve.conversation import Conversation
+from luce.serve.conversation import Conversation, Shape
 from luce.serve.errors import ApiError, ContextOverflow, invalid_body
 from luce.serve.generation import Generation
+from luce.serve.grammars import grammar_for
 from luce.serve.prompts import Prompt, Prompter
 from luce.serve.replay import Replays
 from luce.serve.transcript import Transcript
@@ -55,6 +56,8 @@ class Options:
     logit_bias: Mapping[int, float] = field(default_factory=dict)
     stops: Sequence[str] = ()
     ignore_stop_tokens: bool = False
+    # Asks for log-probabilities, with this many alternatives.
+    logprobs: int | None = None
 
 
 class Model:
@@ -76,15 +79,19 @@ class Model:
     def chat_prompt(self, conversation: Conversation) -> Prompt:
         return self._prompter.prompt(conversation)
 
-    def raw_prompt(self, prompt: str | list[int]) -> Prompt:
-        if isinstance(prompt, str):
-            return Prompt(self.tokenizer.encode_prompt(prompt))
-        self._require_known(prompt, "prompt")
-        return Prompt(prompt)
+    def raw_prompt(self, prompt: str | list[int], shape: Shape | None = None) -> Prompt:
+        tokens = self.tokenizer.encode_prompt(prompt) if isinstance(prompt, str) else prompt
+        self._require_known(tokens, "prompt")
+        grammar = grammar_for(shape, None, (), one_call=False) if shape else None
+        return Prompt(tokens, grammar=grammar, snapshots=(len(tokens) - 1,))
 
     def generation(self, prompt: Prompt, options: Options, context: int) -> Generation:
         self._require_known(options.logit_bias, "logit_bias")
         bias = {**options.logit_bias, **dict.fromkeys(prompt.banned_tokens, _BANNED)}
+        if prompt.grammar or prompt.call_grammar:
+            if not self.tokenizer.stop_tokens:
+                raise ApiError("this model has no token that ends a text, so no grammar can hold it")
+            options = replace(options, ignore_stop_tokens=False)  # nothing else may follow what a grammar allows
         request = self._request(prompt.tokens, replace(options, logit_bias=bias), context)
         transcript = Transcript(options.stops, one_call=prompt.one_call)
         return Generation(prompt, request, transcript, self.tokenizer, self._thinking)
@@ -106,6 +113,7 @@ class Model:
             max_tokens=min(options.max_tokens or self._defaults.max_tokens, context - len(prompt)),
             sampling=Sampling(seed=seed, logit_bias=options.logit_bias, **sampler),
             stop_tokens=frozenset() if options.ignore_stop_tokens else self.tokenizer.stop_tokens,
+            logprobs=options.logprobs,
         )
 
     def _require_known(self, tokens: Collection[int], param: str) -> None:

@@ -2,17 +2,18 @@
 
 import uuid
 from collections.abc import Callable, Mapping
-from dataclasses import asdict, dataclass, field
-from itertools import accumulate
+from dataclasses import asdict, dataclass, field, replace
+from itertools import accumulate, groupby
 
 from luce.conf.model_schema import ThinkingConfig
 from luce.models.chat import ChatTemplate
 from luce.models.tokenizer import Tokenizer
 from luce.serve.conversation import Conversation, Json, Message
 from luce.serve.errors import ApiError, unsupported
+from luce.serve.grammars import grammar_for
 from luce.serve.habits import habits_of
 from luce.serve.history import message_object, normalised, tool_object
-from luce.serve.parsing.calls import CLOSE, NOT_IN_NAMES, OPEN
+from luce.serve.parsing.calls import CLOSE, NOT_IN_NAMES, OPEN, CallFormat
 from luce.serve.parsing.reader import END_THINK, THINK, Syntax
 from luce.serve.replay import Replays, digest_of, extended, thoughts_of
 
@@ -28,6 +29,11 @@ class Prompt:
     # The start of a call that the client insists on. It ends the prompt, or else must follow the reasoning.
     forced_call: str = ""
     one_call: bool = False
+    # Of the whole answer; and of calls that the model chooses to make, if a tool is strict.
+    grammar: str | None = None
+    call_grammar: str | None = None
+    # The lengths at which later prompts are likely to part from this one.
+    snapshots: tuple[int, ...] = ()
     banned_tokens: frozenset[int] = frozenset()
     # The markup that has tokens of its own. Some files make them control tokens, which decode to nothing.
     marks: Mapping[int, str] = field(default_factory=dict)
@@ -49,7 +55,8 @@ class Prompter:
         form = habits.calls if conversation.tools and choice.mode != "none" else None
         only_tool = conversation.tools[0].name if len(conversation.tools) == 1 else None
         forced_call = form.opening(choice.name or only_tool) if form and choice.mode == "required" else ""
-        budget = self._budget(conversation)
+        budget, one_call = self._budget(conversation), not choice.parallel or choice.name is not None
+        grammar, call_grammar = _grammars(conversation, form, one_call=one_call)
 
         messages = normalised(conversation.messages, system_in_place=habits.system_in_place, reasons=habits.reasons)
         # The tools are shown even if none may be called, so that the prompt's start stays the same.
@@ -61,15 +68,16 @@ class Prompter:
         is_open = habits.reasons and text.rstrip().endswith(THINK)
         if is_open and budget == 0:  # a template with no switch
             text, is_open = text + CLOSING, False
-        elif forced_call and budget != 0 and not is_open:  # left to open it, the model might answer instead
+        elif grammar and budget != 0 and not is_open:  # left to open it, the model might answer instead
             text, is_open = f"{text}{THINK}\n", True
         text += self._tokenizer.escape(conversation.prefix) + ("" if is_open else forced_call)
 
         def remember(reply: Message, tokens: list[int]) -> None:
             self._replays.put(extended(digests[-1], reply), tokens, thoughts | thoughts_of([*messages, reply]))
 
+        tokens = known + self._tokenizer.encode(text) if known else self._tokenizer.encode_prompt(text)
         return Prompt(
-            known + self._tokenizer.encode(text) if known else self._tokenizer.encode_prompt(text),
+            tokens,
             Syntax(
                 may_reason=habits.reasons and not conversation.prefix,
                 in_reasoning=is_open,
@@ -78,11 +86,24 @@ class Prompter:
             ),
             budget=budget,
             forced_call=forced_call,
-            one_call=not choice.parallel or choice.name is not None,
+            one_call=one_call,
+            grammar=grammar,
+            call_grammar=call_grammar,
+            snapshots=self._snapshots(tokens, messages),
             banned_tokens=self._call_openers if conversation.tools and not form else frozenset(),
             marks=self._marks,
             remember=None if conversation.prefix else remember,
         )
+
+    def _snapshots(self, tokens: list[int], messages: list[Message]) -> tuple[int, ...]:
+        """After the first turn, which has the system text and the tools, and after the last.
+
+        A template that drops old reasoning will also rewrite all that follows the user's last question.
+        """
+        ends = [index for index, token in enumerate(tokens, 1) if token in self._tokenizer.stop_tokens]
+        turns = [role for role, _ in groupby(message.role for message in reversed(messages))]
+        since_question = turns.index("user") if self.habits.reasons and not self.habits.keeps_reasoning else 0
+        return tuple(sorted({*ends[:1], *ends[-1 - since_question :][:1], *ends[-1:]}))
 
     def _render(
         self, messages: list[Message], digests: list[bytes], variables: Json
@@ -129,3 +150,16 @@ class Prompter:
                 raise ApiError("tool_choice: it asks for a tool that is not in `tools`", param="tool_choice")
             if conversation.prefix:
                 raise unsupported("tool_choice", "a call cannot be forced into an answer that has begun; use auto")
+
+
+def _grammars(conversation: Conversation, form: CallFormat | None, *, one_call: bool) -> tuple[str | None, str | None]:
+    choice, shape, tools = conversation.tool_choice, conversation.shape, conversation.tools
+    if shape and conversation.prefix:
+        raise unsupported(shape.param, "an answer that has begun cannot be held to a schema; leave one out")
+    if choice.mode == "required":
+        chosen = [replace(tool, strict=True) for tool in tools if choice.name in (None, tool.name)]
+        return grammar_for(None, form, chosen, one_call=one_call), None
+    if shape:
+        return grammar_for(shape, form, tools, one_call=one_call), None
+    is_strict = form and any(tool.strict for tool in tools)
+    return None, grammar_for(None, form, tools, one_call=one_call) if is_strict else None

@@ -7,12 +7,21 @@ reorder its arguments, templates print `true` as `True`, and text may tokenize i
 import hashlib
 import json
 import threading
+import zlib
 from array import array
 from collections import OrderedDict
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+from zipfile import BadZipFile
 
+import numpy as np
+
+from luce.progress import notice
 from luce.serve.conversation import Message
+from luce.storage import replacing
 
 _ENTRY_BYTES, _THOUGHT_BYTES = 600, 100  # Python's own, beside the tokens
 
@@ -28,7 +37,7 @@ def extended(digest: bytes, message: Message) -> bytes:
 
 
 def thoughts_of(messages: Iterable[Message]) -> frozenset[int]:
-    return frozenset(hash(message.reasoning.strip()) for message in messages if message.reasoning.strip())
+    return frozenset(zlib.crc32(digest_of(text)) for message in messages if (text := message.reasoning.strip()))
 
 
 @dataclass(frozen=True)
@@ -70,3 +79,22 @@ class Replays:
             self.size += replay.bytes
             while self.size > self._capacity:
                 self.size -= self._entries.popitem(last=False)[1].bytes
+
+    def save(self, path: Path) -> None:
+        """Without them, a conversation would not find its prefix again after a restart."""
+        arrays: dict[str, Any] = {}
+        with self._lock:
+            for digest, replay in self._entries.items():
+                arrays[digest.hex()] = np.array(list(replay.thoughts), np.uint32)
+                arrays[f"{digest.hex()}-tokens"] = np.asarray(replay.tokens)
+        try:
+            with replacing(path) as temporary:
+                np.savez(temporary, **arrays)
+        except OSError as error:
+            notice(f"The tokens of recent replies could not be saved: {error}")
+
+    def load(self, path: Path) -> None:
+        """A file that is missing or damaged holds nothing."""
+        with suppress(OSError, ValueError, KeyError, EOFError, RuntimeError, BadZipFile), np.load(path) as arrays:
+            for name in arrays.files[::2]:
+                self.put(bytes.fromhex(name), arrays[f"{name}-tokens"].tolist(), frozenset(arrays[name].tolist()))

@@ -13,6 +13,7 @@ import uvicorn
 from luce.conf.serve_schema import ServeConfig
 from luce.engine.loading import Prepared
 from luce.engine.memory import MemoryPlan
+from luce.engine.prefixes.files import prefixes_folder
 from luce.engine.process import EngineProcess
 from luce.errors import LuceError
 from luce.progress import notice
@@ -64,7 +65,14 @@ def serve(listener: socket.socket, model: Model, prepared: Prepared, props: Json
         if not running.cancelled():
             running.result()
 
-    asyncio.run(both())
+    replays = prefixes_folder() / f"{prepared.identity}.npz" if config.prefix_cache.disk_gb else None
+    if replays:
+        model.replays.load(replays)
+    try:
+        asyncio.run(both())
+    finally:
+        if replays and model.replays.size:
+            model.replays.save(replays)
 
 
 class Server(uvicorn.Server):

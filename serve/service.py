@@ -1,12 +1,14 @@
 """Admits requests to the engine: not too many, and none once the server has begun to stop."""
 
+from contextlib import suppress
+
 from prometheus_client import generate_latest
 
 from luce.conf.serve_schema import ServeConfig
 from luce.engine.memory import MemoryPlan
 from luce.engine.process import Engine, EngineDown
 from luce.serve.errors import ApiError
-from luce.serve.metrics import Meter, Metrics
+from luce.serve.metrics import Live, LiveMetrics, Meter, Metrics
 from luce.serve.model import Model, Options
 from luce.serve.prompts import Prompt
 from luce.serve.reply import Reply
@@ -15,14 +17,10 @@ from luce.serve.reply import Reply
 class Service:
     def __init__(self, model: Model, engine: Engine, settings: ServeConfig) -> None:
         self.model, self.settings, self._engine = model, settings, engine
-        self.metrics = metrics = Metrics()
+        self.metrics = Metrics()
         self.is_draining = False
         self._replies: set[Reply] = set()
-        self._counted_restarts = 0
-        self._ready = metrics.gauge("ready", "1 while requests are being taken")
-        self._running = metrics.gauge("requests_running", "Requests that are drawing tokens")
-        self._waiting = metrics.gauge("requests_waiting", "Requests that are queued, or whose prompt is being read")
-        self._replayed = metrics.gauge("replay_bytes", "Memory that holds the tokens of recent replies")
+        self.metrics.registry.register(LiveMetrics(self._live))
 
     @property
     def plan(self) -> MemoryPlan:
@@ -46,16 +44,11 @@ class Service:
 
     def exposition(self) -> bytes:
         """The metrics, in Prometheus's text format."""
-        running = sum(reply.has_begun for reply in self._replies)
-        self._running.set(running)
-        self._waiting.set(self.in_flight - running)
-        self._replayed.set(self.model.replays.size)
-        self.metrics.restarts.inc(self._engine.restarts - self._counted_restarts)
-        self._counted_restarts = self._engine.restarts
-        try:
-            for part, size in self.plan.parts.items():
-                self.metrics.memory.labels(part).set(size)
-            self._ready.set(1)
-        except EngineDown:
-            self._ready.set(0)
         return generate_latest(self.metrics.registry)
+
+    def _live(self) -> Live:
+        running, plan = sum(reply.has_begun for reply in self._replies), None
+        with suppress(EngineDown):
+            plan = self.plan
+        engine = self._engine
+        return Live(plan, running, self.in_flight - running, self.model.replays.size, engine.restarts, engine.report)

@@ -8,6 +8,7 @@ from weakref import WeakKeyDictionary
 
 from luce.conf.hardware_schema import Backend
 from luce.conf.schema import Config
+from luce.engine.constraints import Constraint
 from luce.engine.decoding import Decoder, Stream
 from luce.engine.runner import Exhausted, Feed, Outputs, Runner, Sequence
 from luce.engine.trees import Growth, Outcome, Proposal
@@ -57,7 +58,8 @@ class Speculator(Decoder, ABC):
         began = perf_counter()
         if any(counts):
             shares = zip(streams, offers, counts, floors, strict=True)
-            outcomes = self.runner.speculate([self._proposal(*stream, *share) for stream, *share in shares])  # type: ignore[arg-type]
+            proposals = [self._proposal(*stream, *share) for stream, *share in shares]  # type: ignore[arg-type]
+            outcomes = self._run(proposals, [stream.constraint for stream, _ in streams])
         else:
             outcomes = [Outcome(tokens, [], [], []) for tokens in super().step(streams)]
         seconds = perf_counter() - began
@@ -76,6 +78,19 @@ class Speculator(Decoder, ABC):
             else:
                 forecast.idle()
         return [outcome.following for outcome in outcomes]
+
+    def _run(self, proposals: list[Proposal], constraints: list[Constraint | None]) -> list[Outcome]:
+        """A grammar needs a mask for each node, so then the trees come to the host between growing and running."""
+        if not any(constraints):
+            return self.runner.speculate(proposals)
+        grown = self.runner.speculate(proposals, verify=False) if any(each.block for each in proposals) else []
+        for proposal, tree in zip(proposals, grown, strict=False):
+            proposal.feed.tokens, proposal.feed.parents, proposal.block = tree.tokens, tree.parents, None
+        for proposal, constraint in zip(proposals, constraints, strict=True):
+            if constraint:
+                proposal.feed.masks = constraint.masks(proposal.feed.tokens, proposal.feed.parents or ())
+        outcomes = self.runner.speculate(proposals)
+        return [tree._replace(following=run.following) for tree, run in zip(grown, outcomes, strict=False)] or outcomes
 
     def _forecast(self, stream: Stream) -> Forecast:
         if stream not in self._forecasts:
@@ -119,10 +134,12 @@ class Speculator(Decoder, ABC):
         root, sampling = stream.tokens[-1], stream.sampling
         if not (nodes and offer.block):
             tokens, parents = [root, *offer.tokens[:nodes]], [-1, *offer.parents[:nodes]]
-            return Proposal(Feed(sequence, tokens, parents, Outputs.ALL, sampling), forced=self.forced)
+            return Proposal(
+                Feed(sequence, tokens, parents, Outputs.ALL, sampling), forced=self.forced, stops=stream.stops
+            )
         chain = max(self.settings.chain, self.forced - 1)
         growth = Growth(
             self._depth(stream), self.width, chain, self.nodes, floor, self.settings.noise * sampling.temperature
         )
         feed = Feed(sequence, [root] * (1 + nodes), range(-1, nodes), Outputs.ALL, sampling)
-        return Proposal(feed, offer.block, growth, self.forced)
+        return Proposal(feed, offer.block, growth, self.forced, stream.stops)

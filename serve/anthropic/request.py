@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, Field
 
 from luce.serve.anthropic.reply import INVALID_JSON, MessagesWriter
-from luce.serve.conversation import Call, Conversation, Json, Message, Tool, ToolChoice
+from luce.serve.conversation import Call, Json, Message, Tool, ToolChoice
 from luce.serve.dialect import DialectBody
 from luce.serve.errors import ApiError
 from luce.serve.fields import Body, Cap, ContentPart, Items, Name, Stops, refuse_media, skip_tool, text_of, tool_of
@@ -98,7 +98,7 @@ class Choice(BaseModel):
 
 
 class MessagesBody(DialectBody):
-    UNSUPPORTED = Body.UNSUPPORTED | {"output_format": (), "mcp_servers": ([],)}
+    UNSUPPORTED = Body.UNSUPPORTED | {"mcp_servers": ([],), "logprobs": (False,), "top_logprobs": (0,)}
 
     messages: Annotated[Items[Turn], Field(min_length=1)]
     system: str | Items[Block] | None = None
@@ -115,9 +115,7 @@ class MessagesBody(DialectBody):
         messages += [message for turn in self.messages for message in turn.messages()]
         prefix = messages.pop().text if last.role == "assistant" and not messages[-1].calls else ""
         choice = (self.tool_choice or Choice()).choice()
-        return model.chat_prompt(
-            Conversation(messages, self._tools(), choice, self.asked_thinking(), prefix, self.variables())
-        )
+        return model.chat_prompt(self.conversation(messages, self._tools(), choice, prefix))
 
     def options(self) -> Options:
         return self.options_with(self.max_tokens, self.stop_sequences)

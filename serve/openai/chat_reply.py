@@ -1,12 +1,13 @@
 """A reply's events in the shapes of chat completions and completions."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from itertools import accumulate
 
 from luce.serve.conversation import Json
-from luce.serve.dialect import Writer, extras, frame
+from luce.serve.dialect import Writer, extras, frame, score_object
 from luce.serve.errors import ApiError
-from luce.serve.events import Delta, End, Ending, Event, Kind, Opened, Part
+from luce.serve.events import Delta, End, Ending, Event, Kind, Opened, Part, Score, Scored
 from luce.serve.model import Model
 
 _FINISH_REASONS = {Ending.TURN: "stop", Ending.STOP_STRING: "stop", Ending.CALLS: "tool_calls", Ending.LENGTH: "length"}
@@ -25,18 +26,22 @@ class CompletionWriter(Writer):
         super().__init__(model, self.ID_PREFIX)
         self.head |= {"object": self.CHUNK, "created": int(time.time())}
         self._streams_usage = streams_usage
+        self._unsent: list[Score] = []
+        self._scored_text = 0
 
     def whole(self, end: End) -> Json:
-        choices = [_choice(self._content(end), end)]
+        choices = [self._choice(self._content(end), end.scores, end)]
         return self.head | {"object": self.WHOLE, "choices": choices, "usage": _usage(end)} | extras(end)
 
     def opening(self, prompt_tokens: int) -> bytes:
         return b""
 
     def frames(self, event: Event) -> Iterator[bytes]:
-        if isinstance(event, End):
+        if isinstance(event, Scored):
+            self._unsent += event.scores
+        elif isinstance(event, End):
             last = self.head | extras(event)
-            yield frame(last | {"choices": [_choice(self._nothing(), event)]})
+            yield frame(last | {"choices": [self._choice(self._nothing(), self._unsent or None, event)]})
             if self._streams_usage:  # unasked, it would break clients that read choices[0]
                 yield frame(last | {"choices": [], "usage": _usage(event)})
             yield b"data: [DONE]\n\n"
@@ -50,7 +55,21 @@ class CompletionWriter(Writer):
         return frame(error_object(error))
 
     def _chunk(self, change: Json) -> bytes:
-        return frame(self.head | {"choices": [_choice(change)]})
+        scores, self._unsent = self._unsent, []
+        return frame(self.head | {"choices": [self._choice(change, scores or None)]})
+
+    def _choice(self, content: Json, scores: Sequence[Score] | None, end: End | None = None) -> Json:
+        logprobs, reason = None if scores is None else self._logprobs(scores), end and _FINISH_REASONS[end.ending]
+        return {"index": 0, **content, "logprobs": logprobs, "finish_reason": reason}
+
+    def _logprobs(self, scores: Sequence[Score]) -> Json:
+        *offsets, self._scored_text = accumulate((len(score.text) for score in scores), initial=self._scored_text)
+        return {
+            "tokens": [score.text for score in scores],
+            "token_logprobs": [score.logprob for score in scores],
+            "top_logprobs": [{other.text: other.logprob for other in score.likeliest[::-1]} for score in scores],
+            "text_offset": offsets,
+        }
 
     def _change(self, event: Event) -> Json | None:
         return {"text": event.text} if isinstance(event, Delta) else None
@@ -85,6 +104,9 @@ class ChatWriter(CompletionWriter):
     def _nothing(self) -> Json:
         return {"delta": {}}
 
+    def _logprobs(self, scores: Sequence[Score]) -> Json:
+        return {"content": list(map(score_object, scores)), "refusal": None}
+
     def _content(self, end: End) -> Json:
         message: Json = {"role": "assistant", "content": end.joined(Kind.TEXT)}
         if reasoning := end.joined(Kind.REASONING):
@@ -96,10 +118,6 @@ class ChatWriter(CompletionWriter):
 
 def _call_object(call: Part) -> Json:
     return {"id": call.call_id, "type": "function", "function": {"name": call.name, "arguments": call.text}}
-
-
-def _choice(content: Json, end: End | None = None) -> Json:
-    return {"index": 0, **content, "logprobs": None, "finish_reason": _FINISH_REASONS[end.ending] if end else None}
 
 
 def _usage(end: End) -> Json:

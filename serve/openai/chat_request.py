@@ -4,10 +4,11 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, Field, StrictInt
 
-from luce.serve.conversation import Call, Conversation, Json, Message, Tool, ToolChoice
+from luce.serve.conversation import Call, Json, Message, Tool, ToolChoice
 from luce.serve.dialect import DialectBody
 from luce.serve.errors import ApiError, unsupported
 from luce.serve.fields import (
+    Alternatives,
     Body,
     Cap,
     ContentPart,
@@ -40,8 +41,8 @@ class _Completing(DialectBody):
     def streams_usage(self) -> bool:
         return bool(self.stream_options and self.stream_options.include_usage)
 
-    def options(self) -> Options:
-        return self.options_with(self.max_completion_tokens or self.max_tokens, self.stop)
+    def options_scoring(self, alternatives: int | None) -> Options:
+        return self.options_with(self.max_completion_tokens or self.max_tokens, self.stop, alternatives)
 
 
 class CalledFunction(BaseModel):
@@ -94,7 +95,6 @@ class ChatBody(_Completing):
     UNSUPPORTED = Body.UNSUPPORTED | {
         "functions": ([],),
         "function_call": ("none", "auto"),
-        "logprobs": (False,),
         "modalities": (["text"],),
         "audio": (),
     }
@@ -104,6 +104,11 @@ class ChatBody(_Completing):
     tool_choice: Literal["auto", "none", "required"] | ChatTool | None = None
     parallel_tool_calls: bool | None = None
     continue_final_message: bool | None = None
+    logprobs: bool | None = None
+    top_logprobs: Alternatives | None = None
+
+    def options(self) -> Options:
+        return self.options_scoring(self.top_logprobs or (0 if self.logprobs else None))
 
     def prompt(self, model: Model) -> Prompt:
         last = len(self.messages) - 1
@@ -112,9 +117,7 @@ class ChatBody(_Completing):
             refuse_media(self.messages[last].content, f"messages[{last}].content")
         messages = [message.message() for message in self.messages]
         prefix = messages.pop().text if self.continue_final_message and messages[last].role == "assistant" else ""
-        return model.chat_prompt(
-            Conversation(messages, self._tools(), self._choice(), self.asked_thinking(), prefix, self.variables())
-        )
+        return model.chat_prompt(self.conversation(messages, self._tools(), self._choice(), prefix))
 
     def writer(self, model: Model) -> ChatWriter:
         return ChatWriter(model, streams_usage=self.streams_usage)
@@ -141,9 +144,13 @@ class ChatBody(_Completing):
 
 
 class CompletionBody(_Completing):
-    UNSUPPORTED = Body.UNSUPPORTED | {"logprobs": (), "echo": (False,), "suffix": ("",), "best_of": (1,)}
+    UNSUPPORTED = Body.UNSUPPORTED | {"echo": (False,), "suffix": ("",), "best_of": (1,)}
 
     given: str | Items[StrictInt] | Items[str] | Items[Items[StrictInt]] = Field(alias="prompt")
+    logprobs: Alternatives | None = None
+
+    def options(self) -> Options:
+        return self.options_scoring(self.logprobs)
 
     def prompt(self, model: Model) -> Prompt:
         prompt: Any = self.given
@@ -151,7 +158,7 @@ class CompletionBody(_Completing):
             if len(prompt) > 1:
                 raise ApiError("prompt: a list of prompts is not supported; send a request for each", param="prompt")
             prompt = prompt[0]
-        return model.raw_prompt(prompt)
+        return model.raw_prompt(prompt, self.shape())
 
     def writer(self, model: Model) -> CompletionWriter:
         return CompletionWriter(model, streams_usage=self.streams_usage)

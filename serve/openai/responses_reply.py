@@ -6,9 +6,9 @@ from itertools import count
 from typing import Any
 
 from luce.serve.conversation import Json
-from luce.serve.dialect import Writer, extras, named_frame
+from luce.serve.dialect import Writer, extras, named_frame, score_object
 from luce.serve.errors import ApiError
-from luce.serve.events import Closed, Delta, End, Ending, Event, Kind, Opened, Part
+from luce.serve.events import Closed, Delta, End, Ending, Event, Kind, Opened, Part, Scored
 from luce.serve.model import Model
 from luce.serve.openai.responses_tools import CUSTOM_PARAMETER, Offered
 from luce.serve.parsing.calls import json_object
@@ -25,13 +25,17 @@ class ResponsesWriter(Writer):
         self._offers = offers
         self._numbers = count()
         self._closed: list[Part] = []
+        self._unsent: list[Json] = []
 
     def whole(self, end: End) -> Json:
         usage, is_cut = end.usage, end.ending is Ending.LENGTH
+        output = [self._item(part, index) for index, part in enumerate(end.parts)]
+        if end.scores is not None and (messages := [item for item in output if item["type"] == "message"]):
+            messages[0]["content"][0]["logprobs"] = list(map(score_object, end.scores))
         outcome = {
             "status": "incomplete" if is_cut else "completed",
             "incomplete_details": {"reason": "max_output_tokens"} if is_cut else None,
-            "output": [self._item(part, index) for index, part in enumerate(end.parts)],
+            "output": output,
             "usage": {
                 "input_tokens": usage.prompt,
                 "output_tokens": usage.reply,
@@ -58,6 +62,8 @@ class ResponsesWriter(Writer):
     def frames(self, event: Event) -> Iterator[bytes]:
         index = len(self._closed)
         match event:
+            case Scored(scores):
+                self._unsent += map(score_object, scores)
             case Opened(part):
                 item = self._item(part, index) | {"status": "in_progress"}
                 item |= {} if part.kind is Kind.CALL else {"content": []}
@@ -65,7 +71,8 @@ class ResponsesWriter(Writer):
                 if part.kind is not Kind.CALL:
                     yield self._item_frame("content_part.added", part, part=_content(part))
             case Delta(part, text) if part.kind is not Kind.CALL:
-                yield self._item_frame(f"{_TEXT_TYPES[part.kind]}.delta", part, delta=text, logprobs=[])
+                logprobs, self._unsent = (self._unsent, []) if part.kind is Kind.TEXT else ([], self._unsent)
+                yield self._item_frame(f"{_TEXT_TYPES[part.kind]}.delta", part, delta=text, logprobs=logprobs)
             case Delta(part, text) if not self._is_custom(part):
                 yield self._item_frame("function_call_arguments.delta", part, delta=text)
             case Closed(part):

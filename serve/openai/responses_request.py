@@ -6,16 +6,15 @@ from typing import Annotated, Literal
 
 from pydantic import BaseModel, Field
 
-from luce.serve.conversation import Call, Conversation, Json, Message, ToolChoice
+from luce.serve.conversation import Call, Json, Message, ToolChoice
 from luce.serve.dialect import DialectBody
 from luce.serve.errors import unsupported
 from luce.serve.fields import (
-    NO_LOGPROBS,
+    Alternatives,
     Body,
     Cap,
     ContentPart,
     Items,
-    OutputOptions,
     note_once,
     refuse_media,
     text_of,
@@ -85,23 +84,20 @@ class ResponsesBody(DialectBody):
     tool_choice: Literal["auto", "none", "required"] | ResponsesTool | None = None
     parallel_tool_calls: bool | None = None
     max_output_tokens: Cap | None = None
-    text: OutputOptions | None = None
+    top_logprobs: Alternatives | None = None
     include: Items[str] | None = None
 
     def prompt(self, model: Model) -> Prompt:
-        if "message.output_text.logprobs" in (self.include or []):
-            raise unsupported("include", NO_LOGPROBS)
         items, last = self._items, len(self._items) - 1
         if (items[last].type, items[last].role) == ("message", "user") and items[last - 1].type not in _RESULTS:
             refuse_media(items[last].content, f"input[{last}].content")
         messages = [Message("system", self.instructions or ""), *filter(None, (item.message() for item in items))]
         tools = [offer.tool for offer in self._offers.values()]
-        return model.chat_prompt(
-            Conversation(_as_turns(messages), tools, self._choice(), self.asked_thinking(), variables=self.variables())
-        )
+        return model.chat_prompt(self.conversation(_as_turns(messages), tools, self._choice()))
 
     def options(self) -> Options:
-        return self.options_with(self.max_output_tokens, None)
+        is_scored = "message.output_text.logprobs" in (self.include or [])
+        return self.options_with(self.max_output_tokens, None, self.top_logprobs or (0 if is_scored else None))
 
     def writer(self, model: Model) -> ResponsesWriter:
         choice = self.tool_choice or "auto"

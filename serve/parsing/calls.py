@@ -36,6 +36,8 @@ class CallFormat:
     read: Callable[[Cursor, Schemas, CallSink], Reading[bool]]
     # The text that commits a model to a call: of the named tool, or of any.
     opening: Callable[[str | None], str]
+    # Lark rules that define `rule` as a call of the named tool, with the arguments of a schema or with any.
+    rules: Callable[[str, str, Json | None], str]
     # Whether the template can show arguments that are not a JSON object.
     shows_raw_arguments: bool
 
@@ -86,3 +88,9 @@ def arguments_of(text: str) -> Json | str:
 
 def as_json(value: Any) -> str:
     return json.dumps(value, ensure_ascii=False)
+
+
+def json_rule(rule: str, schema: Json) -> str:
+    """JSON on one line: free white space would let a model go on for ever."""
+    options = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": ", "coerce_one_of": True}
+    return f"{rule}: %json {json.dumps(schema | {'x-guidance': options})}"

@@ -3,6 +3,7 @@ r"""The calls of Qwen2.5, Qwen3 and Hermes.
 <tool_call>\n{"name": "grep", "arguments": {"text": "TODO"}}\n</tool_call>
 """
 
+from luce.serve.conversation import Json
 from luce.serve.parsing.calls import (
     CLOSE,
     NOT_IN_NAMES,
@@ -12,6 +13,7 @@ from luce.serve.parsing.calls import (
     Schemas,
     as_json,
     json_object,
+    json_rule,
     read_name,
 )
 from luce.serve.parsing.cursor import Cursor, Reading, Sink
@@ -89,4 +91,9 @@ def _opening(name: str | None) -> str:
     return f'{OPEN}\n{{"name": "' + (f'{name}", "arguments":' if name else "")
 
 
-JSON_CALLS = CallFormat("hermes-json", (OPEN,), _read, _opening, shows_raw_arguments=True)
+def _rules(rule: str, name: str, schema: Json | None) -> str:
+    head, tail = as_json(_opening(name) + " "), as_json(f"}}\n{CLOSE}")
+    return f"{rule}: {head} {rule}_json {tail}\n" + json_rule(f"{rule}_json", (schema or {}) | {"type": "object"})
+
+
+JSON_CALLS = CallFormat("hermes-json", (OPEN,), _read, _opening, _rules, shows_raw_arguments=True)

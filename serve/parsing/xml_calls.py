@@ -8,6 +8,7 @@ One newline on each side of a value is markup. Values have no types: those come 
 from luce.serve.parsing.calls import CLOSE, OPEN, CallFormat, CallSink, Schemas, as_json, read_name
 from luce.serve.parsing.cursor import Cursor, Reading, Sink
 from luce.serve.parsing.values import NULLS, parameter_types, typed_json
+from luce.serve.parsing.xml_grammar import xml_rules
 
 _FUNCTION, _PARAMETER = "<function=", "<parameter="
 _VALUE_ENDS = ("\n</parameter>", "</parameter>")
@@ -76,4 +77,4 @@ def _opening(name: str | None) -> str:
     return f"{OPEN}\n{_FUNCTION}{name}>\n" if name else f"{OPEN}\n{_FUNCTION[:-1]}"
 
 
-XML_CALLS = CallFormat("qwen-xml", (OPEN, _FUNCTION), _read, _opening, shows_raw_arguments=False)
+XML_CALLS = CallFormat("qwen-xml", (OPEN, _FUNCTION), _read, _opening, xml_rules, shows_raw_arguments=False)

@@ -60,6 +60,8 @@ function showMetrics(text, capacity) {
 
   const parts = [...text.matchAll(/^luce_memory_bytes\{part="(\w+)"\} (\S+)/gm)].filter((part) => Number(part[2]));
   const planned = size(parts.reduce((sum, part) => sum + Number(part[2]), 0));
+  const places = [...text.matchAll(/^luce_prefix_bytes\{place="(\w+)"\} (\S+)/gm)];
+  showFacts("prefixes", Object.fromEntries(places.map(([, place, bytes]) => [place, size(Number(bytes))])));
   showFacts("memory", {
     ...Object.fromEntries(parts.map(([, name, bytes]) => [name, size(Number(bytes))])),
     total: capacity ? `${planned} of ${size(capacity)}` : planned,

@@ -22,6 +22,22 @@ def test_every_page_is_free_or_has_one_owner(size, actions):
     assert sorted([page for owner in owners for page in owner] + pool.take(pool.free)) == list(range(size))
 
 
+@given(st.lists(st.tuples(st.sampled_from(["take", "share", "give back"]), st.integers(0, 30)), max_size=60))
+def test_a_shared_page_is_free_when_its_last_holder_is_done(actions):
+    pool, holds = Pool(6, "pages"), []
+    for action, index in actions:
+        if action == "take" and pool.free:
+            (page,) = pool.take(1)
+            assert page not in holds
+            holds.append(page)
+        elif action == "share" and holds:
+            holds.append(pool.share(holds[index % len(holds)]))
+        elif holds:
+            pool.give_back([holds.pop(index % len(holds))])
+        assert pool.free == 6 - len(set(holds))
+        assert all(pool.is_shared(page) == (holds.count(page) > 1) for page in holds)
+
+
 def test_used_pages_are_taken_before_untouched_ones():
     pool = Pool(100, "pages")
     pool.give_back(pool.take(3))

@@ -154,15 +154,12 @@ def test_each_turn_of_a_tool_loop_extends_the_tokens_of_the_last(api, dialect, t
     api.service.model = scripted_model(template, api.config)
     opening, write = ("<think>\n", json_call) if "0.6B" in template else ("", xml_call)
     drawn = oddly_tokenized(api, f"{opening}Try a b.\n</think>\n\n{write('grep', exact=True, text='a')}\n")
-    api.engine.says(drawn)
     history, known = list(HELLO), []
-    for _ in range(3):
+    for turn in range(3):
+        api.engine.says(drawn, "A title")
         text = prompt(api, dialect, history)
         tokens = api.engine.requests[-1].prompt
-        assert (
-            tokens[: len(known)] == known
-            and text.count("<tool_response>\nfound") == (len(api.engine.requests) - 1) // 2
-        )
+        assert tokens[: len(known)] == known and text.count("<tool_response>\nfound") == turn
         known = [*tokens, *drawn, END_OF_TURN]
         history += step(dialect, reasoning="Try a b." * resends_reasoning)
         dialect.ask(api)  # a request for a title

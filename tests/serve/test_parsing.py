@@ -1,6 +1,7 @@
 """Reasoning, text and calls are told apart in the same way however the reply is cut into pieces."""
 
 import json
+from itertools import pairwise
 
 import pytest
 from hypothesis import given, settings
@@ -61,7 +62,7 @@ def read_every_way(text, *args, **options):
         (xml_call("grep", text="\n"), [("grep", {"text": "\n"})]),
         (xml_call("grep", text=""), [("grep", {"text": ""})]),
         (xml_call("grep", text="123", exact="True"), [("grep", {"text": "123", "exact": True})]),
-        (xml_call("grep", text="a\n</parameter>\nb</tool_call>"), [("grep", {"text": "a\n</parameter>\nb</tool_call>"})]),
+        (xml_call("grep", text=(marked := "a\n</parameter>\nb</tool_call>")), [("grep", {"text": marked})]),
         (xml_call("grep", limit="many", other=[1]), [("grep", {"limit": "many", "other": [1]})]),
         ("<tool_call><function=grep><parameter=text>a</parameter></tool_call>", [("grep", {"text": "a"})]),
         (xml_call("rm", path="a"), [("rm", {"path": "a"})]),  # the client tells the model that there is no such tool
@@ -74,7 +75,7 @@ def read_every_way(text, *args, **options):
         # Prose
         (f"<think>{CALL} No.</think>Yes.", [[f"{CALL} No."], "Yes."]),
         (f"<think>Draft: {CALL}</think>{xml_call('date')}", [[f"Draft: {CALL}"], ("date", {})]),
-        ("<think><tool_call><function=grep><parameter=text>a</think>b", [["<tool_call><function=grep><parameter=text>a"], "b"]),
+        (f"<think>{(begun := '<tool_call><function=grep><parameter=text>a')}</think>b", [[begun], "b"]),
         ("Use <tool_call> with <function=grep> in it.", None),
         (f"{BARE} is how.", None),
         (BARE.replace("grep", "rm"), None),
@@ -172,7 +173,7 @@ cuts = st.lists(st.integers(0, 400), max_size=12)
 
 def cut_up(text, places):
     edges = [0, *sorted(place % (len(text) + 1) for place in places), len(text)]
-    return [text[start:end] for start, end in zip(edges, edges[1:], strict=False)]
+    return [text[start:end] for start, end in pairwise(edges)]
 
 
 @settings(max_examples=500)
@@ -193,7 +194,9 @@ def without_markup(text):
 
 
 # The XML format has no escapes, so it cannot hold a value in which its own markup goes on after `</parameter>`.
-strings = (st.text() | scraps).filter(lambda text: not any(part.lstrip()[:1] == "<" for part in text.split("</parameter>")[1:]))  # fmt: skip
+strings = (st.text() | scraps).filter(
+    lambda text: not any(part.lstrip()[:1] == "<" for part in text.split("</parameter>")[1:])
+)
 arguments = st.fixed_dictionaries({}, optional={"text": strings, "limit": st.integers(), "exact": st.booleans()})
 
 

@@ -55,6 +55,22 @@ def test_concurrent_requests_get_the_text_that_they_get_alone(server):
     assert len(set(alone)) == 8
 
 
+def test_sigterm_lets_a_reply_finish_and_refuses_new_ones(tmp_path, settings):
+    body = {"prompt": "a", "stream": True, "ignore_eos": True, "max_tokens": 4000}
+    with serving(tmp_path, *settings, "serve.drain_seconds=60") as server:
+        with server.http.stream("POST", "/v1/completions", json=body) as reply:
+            lines = reply.iter_lines()
+            next(lines)
+            engine = server.engine()
+            engine.suspend()
+            server.process.terminate()
+            eventually(lambda: server.http.get("/health").status_code == 503)
+            assert server.http.post("/v1/completions", json=SHORT).status_code == 503
+            engine.resume()
+            assert [line for line in lines if line][-1] == "data: [DONE]"
+        assert server.process.wait(30) == 0 and has_ended(engine)
+
+
 def test_random_weights_are_declared(server):
     assert server.http.get("/v1/models").json()["data"][0]["synthetic_weights"] is True
     assert "random" in server.log.read_text()

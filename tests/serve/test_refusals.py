@@ -9,7 +9,7 @@ from support.dialects import CHAT, HELLO, MESSAGES, RESPONSES, TOOLS, frames
 from support.server import eventually
 
 COMPLETE = "/v1/completions"
-SCHEMA = {"type": "json_schema", "schema": {"type": "object"}}
+SCHEMA = {"type": "json_schema", "schema": {"type": "object", "not": {"required": ["a"]}}}
 IMAGE = [{"role": "user", "content": [{"type": "image"}]}]
 
 
@@ -29,8 +29,9 @@ IMAGE = [{"role": "user", "content": [{"type": "image"}]}]
         (CHAT.route, CHAT.body(tools=TOOLS, tool_choice={"type": "allowed_tools"}), "tool_choice"),
         (CHAT.route, {"functions": [{}]}, "functions"),
         (CHAT.route, {"n": 2}, "n"),
-        (CHAT.route, {"logprobs": True}, "logprobs"),
-        (CHAT.route, {"response_format": {"type": "json_object"}}, "response_format"),
+        (CHAT.route, {"top_logprobs": 21}, "top_logprobs"),
+        (CHAT.route, {"response_format": {"type": "json_schema"}}, "response_format"),
+        (CHAT.route, {"response_format": {"type": "xml"}}, "response_format.type"),
         (CHAT.route, {"max_tokens": 0}, "max_tokens"),
         (CHAT.route, {"temperature": -1}, "temperature"),
         (CHAT.route, {"top_p": float("nan")}, "top_p"),
@@ -47,14 +48,13 @@ IMAGE = [{"role": "user", "content": [{"type": "image"}]}]
         (COMPLETE, {"prompt": [-1]}, "prompt"),
         (COMPLETE, {"prompt": [10**30]}, "prompt"),
         (COMPLETE, {"prompt": ["a", "b"]}, "prompt"),
-        (COMPLETE, {"prompt": "a", "logprobs": 0}, "logprobs"),
+        (COMPLETE, {"prompt": "a", "logprobs": -1}, "logprobs"),
         (COMPLETE, {"prompt": "a", "echo": True}, "echo"),
         (RESPONSES.route, {"input": []}, "input"),
         (RESPONSES.route, {"input": IMAGE}, "input[0].content[0].type"),
         (RESPONSES.route, {"input": [{"type": "item_reference", "id": "a"}]}, "input"),
         (RESPONSES.route, {"previous_response_id": "resp_1"}, "previous_response_id"),
         (RESPONSES.route, {"text": {"format": SCHEMA}}, "text.format"),
-        (RESPONSES.route, {"include": ["message.output_text.logprobs"]}, "include"),
         (RESPONSES.route, {"tools": CHAT.body(tools=TOOLS)["tools"]}, "tools"),
         (RESPONSES.route, {"tool_choice": {"type": "web_search"}}, "tool_choice"),
         (MESSAGES.route, {"messages": IMAGE}, "messages[0].content[0].type"),

@@ -18,7 +18,7 @@ AT_ONCE = {"tools": TOOLS, "reasoning_effort": "none"}
         ("Qwen3-Coder", "qwen-xml", False, False, True),
         ("Qwen-Qwen3-0.6B", "hermes-json", True, False, True),
         ("Qwen-Qwen2.5-7B-Instruct", "hermes-json", False, False, True),
-        ("NousResearch-Hermes-3-Llama-3.1-8B-tool_use", "hermes-json", False, False, False),
+        ("NousResearch-Hermes-3-Llama-3.1-8B-tool_use", "hermes-json", False, False, True),
         ("poolside-Laguna-S-2.1", None, True, False, False),
         ("plain", None, False, False, True),
     ],
@@ -80,13 +80,6 @@ def test_a_forced_call_follows_the_reasoning(api, thought, group, template, open
     assert first.endswith("<think>\n") and second == f"{first}Hm.\n</think>\n\n<tool_call>\n{opening}"
 
 
-@pytest.mark.parametrize("rest", ["al tests are good.", "=rm>\n</function>\n</tool_call>"])
-def test_a_forced_call_that_the_model_spoils_is_an_error(api, dialect, rest):
-    api.engine.says(rest)
-    response = api.post(dialect.route, dialect.body(**AT_ONCE, choice="required"))
-    assert response.status_code == 500 and "tool_choice" in response.json()["error"]["message"]
-
-
 def test_without_parallel_calls_the_reply_ends_at_the_first(api, dialect):
     api.engine.says(f"{CALL}\n{CALL}")
     single = {"tool_choice": {"disable_parallel_tool_use": True}} if dialect is MESSAGES else {}
@@ -103,12 +96,12 @@ def test_a_call_that_is_cut_off_is_never_runnable(api, dialect, stream, by_the_c
     assert said == Said(calls=shown, ending="length")
 
 
-def test_offering_a_huge_or_strict_schema_never_fails(api, dialect, capsys):
+def test_offering_a_huge_or_strict_schema_never_fails(api, dialect):
     name = f"write{type(dialect).__name__}"
     tool = dialect.tool(name, {"type": "object", "properties": {"text": {"type": "string", "maxLength": 524288}}})
     tool.get("function", tool)["strict"] = True
     assert api.post(dialect.route, dialect.body() | {"tools": [tool]}).status_code == 200
-    assert "524288" in api.engine.prompts[0] and f"'{name}' is strict" in capsys.readouterr().err
+    assert "524288" in api.engine.prompts[0]
 
 
 def test_hosted_tools_are_skipped_and_logged(api, dialect, capsys):

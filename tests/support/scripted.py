@@ -19,6 +19,7 @@ from luce.codegen.manifest import Limits, Manifest, Sizes
 from luce.conf.schema import Config
 from luce.engine.loading import Prepared
 from luce.engine.memory import plan_memory
+from luce.engine.messages import Report
 from luce.engine.process import EngineDown
 from luce.engine.requests import Finish, Update
 from luce.models.stand_in import CHAT_TEMPLATE, stand_in_metadata
@@ -72,7 +73,7 @@ class ScriptedEngine:
     After `delay` seconds it gives `group` tokens every `pause` seconds. It ends the turn, or fails with `failure`.
     """
 
-    restarts = 0
+    restarts, report = 0, Report()
 
     def __init__(self, tokenizer, config):
         self._tokenizer, self._config = tokenizer, config

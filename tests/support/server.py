@@ -57,3 +57,8 @@ def serving(folder, *overrides):
     finally:
         process.kill()
         process.wait()
+
+
+def metrics_of(server):
+    lines = (line.rpartition(" ") for line in server.http.get("/metrics").text.splitlines() if line[:1] != "#")
+    return {name: float(value) for name, _, value in lines}

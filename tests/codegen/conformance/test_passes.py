@@ -129,3 +129,13 @@ def test_a_tree_that_is_dropped_leaves_no_trace(opened, fresh):
     np.testing.assert_array_equal(
         logits_of(opened, sequence, tokens, [3]), logits_of(opened, fresh(prompt), tokens, [3])
     )
+
+
+@pytest.mark.parametrize("through_host", [False, True])
+def test_a_copy_of_a_sequence_goes_on_as_it_does(opened, fresh, through_host):
+    original, copy, tokens = fresh(text(66, 21)), fresh(text(65, 22)), text(2, 23)
+    pages = [(to, source, False) for to, source in zip(copy.pages, original.pages, strict=True)]
+    for to, source, is_state in [*pages, (copy.slot, original.slot, True)]:
+        opened.copy(to, opened.copy_out(source, is_state=is_state) if through_host else source, is_state=is_state)
+    copy.tokens[:] = original.tokens
+    np.testing.assert_array_equal(logits_of(opened, copy, tokens, [2]), logits_of(opened, original, tokens, [2]))

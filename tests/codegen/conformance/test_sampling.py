@@ -88,6 +88,20 @@ def test_each_filter_draws_the_defined_token(runner, sequence, sampling):
     assert sampled == [draw(row, sampling, position) for position, row in enumerate(runner.logits())]
 
 
+@pytest.mark.parametrize("sampling", [Sampling(), Sampling(3, temperature=2, top_k=20, top_p=0.9, logit_bias={7: 3})])
+def test_a_mask_for_each_node_leaves_only_its_tokens(runner, sequence, sampling):
+    chances = np.array([0.5, 0.01, 0.001, 0.0, 0.5, 0.002])[:, None]
+    allowed = np.random.default_rng(0).random((6, 3008)) < chances
+    allowed[:, VOCAB - 1] = True
+    masks, other = np.packbits(allowed, axis=1, bitorder="little").view(np.uint32), runner.new_sequence()
+    feeds = [Feed(other, [3, 4], None, Outputs.LAST, sampling, masks[:1])]
+    feeds.append(Feed(sequence, range(5), [-1, 0, 0, 1, 2], Outputs.ALL, sampling, masks[1:]))
+    sampled = runner.forward(feeds)
+    runner.release(other)
+    rows = zip(np.where(allowed[:, :VOCAB], runner.logits(), -1e30), [1, 0, 1, 1, 2, 2], strict=True)
+    assert [*sampled[0], *sampled[1]] == [draw(row, sampling, position) for row, position in rows]
+
+
 def test_the_lowest_of_equal_tokens_is_the_greedy_one(runner, sequence):
     assert runner.forward([Feed(sequence, [0])]) == [[TWINS[0]]]
 

@@ -1,15 +1,17 @@
 """Speculation gives the tokens of plain decoding, whatever is proposed and however it is sampled."""
 
+import re
 from dataclasses import replace
 
 import pytest
 
 from luce.engine.loading import open_scheduler
-from luce.engine.requests import Finish, Request
+from luce.engine.requests import Finish, Grammar, Request
 from luce.engine.runner import Sampling
 from luce.engine.scheduler import Scheduler
 from luce.errors import LuceError
 from luce.models.families import network_of
+from luce.models.tokenizer import Tokenizer
 from support.drafters import random_drafter
 from support.speculation import SHAPES, Scripted, answers, plain_tokens, tokens_of
 from support.targets import CPU, EMULATED, GPUS, MEGAKERNELS
@@ -72,7 +74,10 @@ def test_a_stop_inside_a_block_ends_the_text_there(target, runner, texts):
     request, expected = texts["seeded"]
     stop = next(index for index in (9, 10, 8) if expected[index] not in expected[:index])
     scheduler = scripted(target, runner, expected, SHAPES["all"][0])
+    kept = []
+    scheduler._release = lambda sequence: (kept.extend(sequence.tokens), runner.release(sequence))
     updates = list(scheduler.generate(replace(request, stop_tokens=frozenset({expected[stop]}))))
+    assert kept == PROMPT + expected[:stop]
     assert tokens_of(updates) == expected[: stop + 1] and updates[-1].finish is Finish.STOP
     assert runner.pages.free == runner.pages.size
 
@@ -95,3 +100,19 @@ def test_requests_that_speculate_together_get_the_tokens_that_they_get_alone(tar
     assert all(each[-1].accepted == count - len(each) for each in updates)
     if settings == (FIXED,):
         assert sum(each[-1].accepted for each in updates) > 0
+
+
+@pytest.mark.parametrize("draft", ["drafter", "lookup"])
+def test_a_grammar_and_log_probabilities_are_those_of_plain_decoding(target, runner, files, texts, draft):
+    grammar, count = Grammar("start: /([ab]{2}-)+/"), 7 if target.emulated else 25
+    requests = [replace(each, max_tokens=count, logprobs=2) for each, _ in texts.values()]
+    requests[1:] = [replace(each, grammar=grammar) for each in requests[1:]]
+    alone = [list(Scheduler(runner).generate(each)) for each in requests]
+    config = target.config(f"draft={files[1] if draft == 'drafter' else draft}", "draft.lookup.shortest=1", FIXED)
+    together = answers(open_scheduler(runner, config), requests)
+    assert list(map(tokens_of, together)) == list(map(tokens_of, alone))
+    assert re.fullmatch("([ab]{2}-)+[ab]*", Tokenizer(files[0].header).decode(tokens_of(together[1])))
+    assert together[1][-1].drafted > 0
+    for ours, plain in zip(together, alone, strict=True):
+        found, expected = ([each.logprob for update in run for each in update.logprobs] for run in (ours, plain))
+        assert len(found) == count and found == pytest.approx(expected, abs=0 if target.is_cpu else 0.1)

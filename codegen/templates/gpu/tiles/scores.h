@@ -1,5 +1,5 @@
 // What sampling works on: for each output, its scores in spans of 256 tokens, and the highest score of each span.
-// Scores are the logits themselves unless the sequence has a bias or a penalty.
+// Scores are the logits themselves unless the sequence has a bias, a penalty or a mask.
 #pragma once
 #include "common/sampling.h"
 #include "gpu/tiles/inputs.h"

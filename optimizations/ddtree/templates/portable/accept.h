@@ -35,7 +35,7 @@ struct Accept {
             team.each(rows, [&](int i) {
                 const luce_row& row = work.rows[first_row + i];
                 bool ends = false;
-                UNROLL for (int stop = 0; stop < LUCE_MAX_STOPS; stop++) ends |= row.token == tree.stops[stop];
+                for (int stop = 0; stop < LUCE_MAX_STOPS; stop++) ends |= row.token == tree.stops[stop];
                 nodes[i] = {row.token, ends ? -1 : row.parent, work.drawn[first_row + i]};
             });
             team.sync();

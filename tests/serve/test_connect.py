@@ -1,0 +1,37 @@
+import json
+import subprocess
+import tomllib
+
+import pytest
+
+from luce.cli.main import main
+from luce.serve.connect import SET_UPS
+from luce.serve.records import Endpoint
+from support.engine import SETTINGS
+from support.server import serving
+
+
+def test_it_describes_the_server_that_runs_and_keeps_its_key(tmp_path, weights, capsys):
+    with serving(tmp_path, f"model={weights.path}", *SETTINGS, "kv.context=4096", "serve.api_key=sesame") as server:
+        for client in SET_UPS:
+            assert main(["connect", client]) == 0
+            out, err = capsys.readouterr()
+            assert all(fact in out for fact in (server.url, weights.path.stem, "4096", "LUCE_API_KEY"))
+            assert "sesame" not in out + err
+    assert main(["connect", "codex", "model=qwen3.6-27b", "serve.port=9000"]) == 0
+    out, err = capsys.readouterr()
+    assert "127.0.0.1:9000/v1" in out and "not from a running server" in err
+
+
+def test_an_unknown_client_gets_the_nearest(capsys):
+    assert main(["connect", "claude"]) == 1 and "claude-code" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("name", ["plain", "a \"b' $(exit 3) `c`\nexit 4 é"])
+def test_a_models_name_stays_text(name):
+    server = Endpoint(host="::", port=8000, model=name, context=65536, max_tokens=32768, needs_key=False)
+    assert tomllib.loads(SET_UPS["codex"](server))["model"] == name
+    assert list(json.loads(SET_UPS["opencode"](server).partition("\n")[2])["provider"]["luce"]["models"]) == [name]
+    script = "\n".join([SET_UPS["claude-code"](server), SET_UPS["open-webui"](server)])
+    shown = 'printf %s "$ANTHROPIC_DEFAULT_OPUS_MODEL $OPENAI_API_BASE_URL"'
+    assert subprocess.check_output(["sh", "-c", f"{script}\n{shown}"], text=True) == f"{name} http://[::1]:8000/v1"

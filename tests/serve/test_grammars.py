@@ -1,0 +1,134 @@
+"""What the grammars allow is what the parsers read and the schemas accept, whatever a model would rather write."""
+
+import json
+import random
+from dataclasses import replace
+
+import jsonschema
+import numpy as np
+import pytest
+
+from luce.engine.constraints import Grammars
+from luce.engine.requests import Grammar
+from luce.models.tokenizer import Tokenizer
+from luce.serve.conversation import Tool
+from luce.serve.grammars import grammar_for
+from luce.serve.parsing.json_calls import JSON_CALLS
+from luce.serve.parsing.reader import Reader, Syntax
+from luce.serve.parsing.xml_calls import XML_CALLS
+from luce.serve.transcript import Transcript
+from support.dialects import CHAT, MESSAGES, RESPONSES, TOOLS
+from support.scripted import END_OF_TURN, json_call, marked_metadata, xml_call
+from support.tiny import tiny_header
+
+HEADER = replace(tiny_header("llama"), metadata=marked_metadata("plain"))
+TOKENIZER, GRAMMARS = Tokenizer(HEADER), Grammars(HEADER, 608)
+FORMS = pytest.mark.parametrize(
+    ("form", "write"), [(XML_CALLS, xml_call), (JSON_CALLS, json_call)], ids=["xml", "json"]
+)
+EDIT = {
+    "type": "object",
+    "properties": {
+        "path": {"type": "string", "pattern": "^/[a-c]{1,3}$"},
+        "note": {"type": "string", "minLength": 1, "maxLength": 5},
+        "mode": {"enum": ["add", 'say "hi"']},
+        "line": {"type": "integer", "minimum": 1, "maximum": 99},
+        "range": {"$ref": "#/$defs/range"},
+    },
+    "required": ["path", "line"],
+    "additionalProperties": False,
+    "$defs": {"range": {"type": "array", "items": {"type": "boolean"}, "maxItems": 2}},
+}
+
+
+def allows(grammar, text):
+    constraint = GRAMMARS.constraint(grammar)
+    constraint.advance([*TOKENIZER.encode(text), END_OF_TURN])
+    return not constraint.error
+
+
+def random_text(grammar, seed):
+    constraint, chance, tokens = GRAMMARS.constraint(grammar), random.Random(seed), []
+    while not TOKENIZER.stop_tokens & set(tokens[-1:]):
+        allowed = np.flatnonzero(np.unpackbits(constraint.masks().view(np.uint8), bitorder="little"))
+        tokens.append(int(chance.choice(allowed)))
+        constraint.advance(tokens[-1:])
+    return TOKENIZER.decode(tokens)
+
+
+@FORMS
+@pytest.mark.parametrize("name", [None, "edit"])
+def test_whatever_is_drawn_is_a_valid_call(form, write, name):
+    tools = [
+        Tool("edit", "", EDIT, strict=True),
+        Tool("date", "", {"properties": {}, "additionalProperties": False}, True),
+    ]
+    grammar = Grammar(grammar_for(None, form, tools, one_call=False), form.opening(name))
+    schemas, names = {tool.name: tool.parameters for tool in tools}, set()
+    for seed in range(25):
+        reader = Reader(Syntax(calls=form, schemas=schemas), transcript := Transcript())
+        reader.feed(grammar.written + random_text(grammar, seed))
+        reader.end()
+        assert transcript.parts and name in (None, transcript.parts[0].name)
+        for call in transcript.parts:
+            jsonschema.validate(json.loads(call.text), schemas[call.name])
+            names.add(call.name)
+    assert names == {"edit", "date"}
+
+
+@pytest.mark.parametrize("lark", ['start: "ab"', 'start: "ab"+'])
+def test_a_trees_masks_are_those_of_its_paths_and_leave_no_trace(lark):
+    a, b, c = b"abc"
+    nodes = [(0, -1), (a, 0), (c, 0), (b, 1), (a, 2), *((stop, 3) for stop in TOKENIZER.stop_tokens), (a, 3), (a, 5)]
+    constraint, alone = (GRAMMARS.constraint(Grammar(lark)) for _ in range(2))
+    masks = constraint.masks(*zip(*nodes, strict=True))
+    assert not constraint.error and (constraint.masks() == masks[0]).all()
+    for node in (1, 3):
+        alone.advance([nodes[node][0]])
+        assert (alone.masks() == masks[node]).all()
+
+
+@FORMS
+def test_a_call_as_the_template_writes_it_is_allowed(form, write):
+    tools = [Tool("grep", "", TOOLS["grep"], strict=True), Tool("loose", "", EDIT)]
+    grammar = Grammar(grammar_for(None, form, tools, one_call=True))
+    assert allows(grammar, write("grep", text='  a\n"é"\n', limit=3)) and allows(grammar, write("loose", any=[1]))
+    for wrong in (write("grep", limit="many"), write("rm"), write("grep") + "\n" + write("grep"), "Hello"):
+        assert not allows(grammar, wrong)
+
+
+@FORMS
+@pytest.mark.parametrize(
+    "odd", [{"type": "object", "not": {}}, {"$ref": "#/nowhere"}, {"type": "string", "pattern": "(/"}]
+)
+def test_a_tool_whose_schema_is_beyond_a_grammar_can_still_be_forced(form, write, odd):
+    tool = Tool("odd", "", {"properties": {"a": odd, "b": {"type": "string", "maxLength": 524288}}}, strict=True)
+    assert allows(Grammar(grammar_for(None, form, [tool], one_call=True)), write("odd", a="x", b="y"))
+
+
+@pytest.mark.parametrize(
+    ("dialect", "fields"),
+    [
+        (CHAT, {"response_format": {"type": "json_schema", "json_schema": {"name": "edit", "schema": EDIT}}}),
+        (CHAT, {"json_schema": EDIT}),
+        (RESPONSES, {"text": {"format": {"type": "json_schema", "name": "edit", "schema": EDIT}}}),
+        (MESSAGES, {"output_config": {"format": {"type": "json_schema", "schema": EDIT}}}),
+    ],
+)
+def test_a_schema_holds_from_the_end_of_the_reasoning(api, dialect, fields):
+    api.engine.says("Hm.\n</think>\n\nProse.", answer := '{"path": "/a", "line": 3}')
+    said = dialect.ask(api, reasoning_effort="low", **fields)
+    thinking, answering = api.engine.requests
+    assert (said.reasoning, said.text) == ("Hm.", answer)
+    assert thinking.grammar is None and thinking.pause.tokens == set(TOKENIZER.encode("</think>"))
+    assert allows(answering.grammar, answer) and not allows(answering.grammar, '{"path": "/a"}')
+
+
+def test_a_strict_tool_is_held_from_the_moment_that_it_is_called(api):
+    call = xml_call("edit", path="/a", line=3)
+    api.engine.says("Look.\n\n<tool_call>rubbish", call.removeprefix("<tool_call>"))
+    tool = {"type": "function", "function": {"name": "edit", "parameters": EDIT, "strict": True}}
+    reply = api.post(CHAT.route, CHAT.body(reasoning_effort="none") | {"tools": [tool]}).json()
+    assert CHAT.read(reply).calls == [("edit", {"path": "/a", "line": 3})]
+    free, held = api.engine.requests
+    assert free.grammar is None and not allows(held.grammar, xml_call("edit").removeprefix("<tool_call>"))
