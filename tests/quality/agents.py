@@ -67,7 +67,8 @@ def main():
     if [name for _, name in socket.if_nameindex()] != ["lo"]:
         sys.exit(__doc__)
     subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
-    return int(not all([finishes_a_turn(Path(sys.argv[1], name)) for name in CLIENTS]))
+    finished = [finishes_a_turn(Path(sys.argv[1], name)) for name in CLIENTS]
+    return int(not all(finished))
 
 
 if __name__ == "__main__":
