@@ -105,6 +105,8 @@ class GpuKernels:
     attention: AttentionKernels = field(default_factory=AttentionKernels)
     recurrence: Recurrence = field(default_factory=Recurrence)
     chunks: Chunks = field(default_factory=Chunks)
+    # With this many sums in a thread, the compiler may not reorder across the parts of a product. It saves registers.
+    firm_sums: PositiveInt = 32
     # Warps in a block of the norm, of the draw of a token, and of the other small ops.
     norm_warps: Warps = 20
     draw_warps: Warps = 16

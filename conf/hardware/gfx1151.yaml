@@ -26,5 +26,6 @@ kernels:
       row_warps: 2
       warp_tiles: 1
       warp_rows: 32
-    attention: # and for half a head
+    attention: # and for half a head, or in a step a quarter
+      few: {query_warps: 2, dim_warps: 4}
       many: {query_warps: 4, dim_warps: 2}

@@ -16,6 +16,7 @@ hardware:
 
 kernels:
   gpu:
+    firm_sums: 12 # the compiler for Blackwell spills otherwise
     few: # a slow memory hides the arithmetic of more rows
       balanced_rows: 48
     many: # 128 outputs by 128 rows, as on Hopper, whose shared memory it has

@@ -15,6 +15,7 @@ hardware:
 
 kernels:
   gpu:
+    firm_sums: 12 # the compiler for Blackwell spills otherwise
     few: # the ring leaves room for the small kernels that overlap it
       shared_kib: 88
       balanced_rows: 96

@@ -16,8 +16,8 @@ hardware:
 
 kernels:
   gpu:
-    few: # no asynchronous copy, so three blocks share a multiprocessor's 96 KiB and take turns to load
-      blocks_per_unit: 3
+    few: # no asynchronous copy, so two blocks share a multiprocessor's 96 KiB and take turns to load
+      blocks_per_unit: 2
       shared_kib: 31
       min_tiles: 4
       max_tiles: 8

@@ -43,6 +43,7 @@ inline uint32_t ld_acquire_gpu(const uint32_t* address) {
 
 inline void red_release_gpu_add(uint32_t* address, uint32_t value) { atomicAdd(address, value); }
 
+inline void pmevent() {}
 inline uint64_t globaltimer() { return simt::nanoseconds(); }
 
 inline void griddepcontrol_wait() {

@@ -20,9 +20,11 @@ struct WarpProduct {
     }
 
 private:
-    // With this many sums, loads that ran far ahead would push them out of their registers.
-    static constexpr bool CROWDED = !Format::FLOAT && TILES * GROUPS * SUMS > 8;
-    static constexpr int GROUPS_AHEAD = !CROWDED || TILES * GROUPS * SUMS < 32 ? GROUPS : TILES > 1 && Format::BLOCK < 256 ? 1 : 2;
+    // With many sums, loads that ran far ahead would push them out of their registers.
+    static DEVICE void hold_loads_back() {
+        if constexpr (!Format::FLOAT && TILES * GROUPS * SUMS >= FIRM_SUMS) insist_on_order();
+        else if constexpr (!Format::FLOAT && TILES * GROUPS * SUMS > 8) keep_order();
+    }
 
     static DEVICE const uint8_t* group(const uint8_t* inputs, int g) { return inputs + g * Layout::GROUP * STRIDE; }
 
@@ -34,12 +36,11 @@ private:
     template <class Visit>
     static DEVICE void each_part(Weights (&tiles)[TILES], const uint8_t* inputs, Visit visit) {
         UNROLL for (int part = 0; part < PARTS; part += 2) {
-            if (CROWDED && part > 0) keep_order();
+            if (part > 0) hold_loads_back();
             Rows rows[TILES][2];
             UNROLL for (int t = 0; t < TILES; t++)
                 UNROLL for (int n = 0; n < 2; n++) rows[t][n] = make_rows(tiles[t].words(part + n));
             UNROLL for (int g = 0; g < GROUPS; g++) {
-                if (g > 0 && g % GROUPS_AHEAD == 0) keep_order();
                 Columns columns[2];
                 load_columns(columns, group(inputs, g) + 32 * part, STRIDE);
                 UNROLL for (int t = 0; t < TILES; t++)
@@ -71,7 +72,7 @@ private:
                     whole[t][g][i] += times_small(dots[i], tiles[t].group_scale(Layout::own_of_sum(i), part * PER_PART + half));
             }
         });
-        if (CROWDED) keep_order();
+        hold_loads_back();
         UNROLL for (int t = 0; t < TILES; t++) {
             [[maybe_unused]] Rows mins;
             if constexpr (Format::MIN_SIGN != 0) mins = make_rows(tiles[t].min_words());
