@@ -33,6 +33,8 @@ class FewRows:
     shared_kib: PositiveInt = 144
     # Larger products keep the slices up to this many rows, to fill the chip and round the same.
     sliced_rows: Annotated[int, Field(ge=64)] = 256
+    # With this many sums in a thread, the compiler may not reorder across the parts of a step. That saves registers.
+    firm_sums: PositiveInt = 32
 
 
 @dataclass
@@ -45,6 +47,7 @@ class ManyRows:
     warp_rows: Annotated[int, Field(ge=16, multiple_of=16)] = 32
     # At most; fewer where shared memory is short.
     stages: PositiveInt = 3
+    firm_sums: PositiveInt = 128
 
 
 @dataclass
@@ -105,8 +108,6 @@ class GpuKernels:
     attention: AttentionKernels = field(default_factory=AttentionKernels)
     recurrence: Recurrence = field(default_factory=Recurrence)
     chunks: Chunks = field(default_factory=Chunks)
-    # With this many sums in a thread, the compiler may not reorder across the parts of a product. It saves registers.
-    firm_sums: PositiveInt = 32
     # Warps in a block of the norm, of the draw of a token, and of the other small ops.
     norm_warps: Warps = 20
     draw_warps: Warps = 16

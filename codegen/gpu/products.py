@@ -56,6 +56,7 @@ class Block:
     warp_rows: int
     most_stages: int
     ring_bytes: int
+    firm_sums: int
     few: bool
 
 
@@ -78,7 +79,7 @@ def product_functions(name: str, spec: specs.Product, config: Config) -> list[Pr
 def _few_block(spec: specs.Product, rows: int, config: Config) -> Block:
     tiles = partition(spec.matrices, spec.inputs, [spec.result.slices], rows, config).block_tiles
     warp_tiles = {kind: warp_tiles_for(count, config) for kind, count in tiles.items()}
-    return Block(tiles, warp_tiles, 1, rows, ANY_ROWS, ring_bytes(config), few=True)
+    return Block(tiles, warp_tiles, 1, rows, ANY_ROWS, ring_bytes(config), config.kernels.gpu.few.firm_sums, few=True)
 
 
 def _middle_block(spec: specs.Product, rows: int, config: Config) -> Block:
@@ -98,7 +99,7 @@ def _many_block(spec: specs.Product, many: ManyRows, config: Config) -> Block:
     room = 1024 * config.hardware.shared_kib
     warp_tiles = dict.fromkeys(sorted(matrix.format for matrix in spec.matrices), many.warp_tiles)
     tiles = dict.fromkeys(warp_tiles, many.tile_warps * many.warp_tiles)
-    return Block(tiles, warp_tiles, many.row_warps, many.warp_rows, many.stages, room, few=False)
+    return Block(tiles, warp_tiles, many.row_warps, many.warp_rows, many.stages, room, many.firm_sums, few=False)
 
 
 def _function(name: str, most_rows: int, spec: specs.Product, block: Block, config: Config) -> ProductFunction:
@@ -129,6 +130,7 @@ def _function(name: str, most_rows: int, spec: specs.Product, block: Block, conf
             "matrices": len(spec.matrices),
             "blocks": blocks,
             "few": block.few,
+            "firm_sums": block.firm_sums,
             "row_warps": block.row_warps,
             "warp_groups": block.warp_rows // row_group(hardware.matrix),
         },

@@ -26,7 +26,7 @@ def gpu_project(program: Program, config: Config) -> Project:
     extensions = [added for extend in hooks("generate", "extend_gpu") if (added := extend(plan, config))]
 
     files = {**common.files, **verbatim("gpu/**/*.h", "gpu/**/*.cu")}
-    files["gpu/target.h"] = render("gpu/target.h.j2", hardware=config.hardware, tuning=config.kernels.gpu)
+    files["gpu/target.h"] = render("gpu/target.h.j2", hardware=config.hardware)
     files["functions.cu"] = render("gpu/functions.cu.j2", functions=functions, extensions=extensions)
     units: dict[str, dict[Kernel, Sequence[Function]]] = {}
     for kernel, variants in functions.items():

@@ -16,8 +16,8 @@ hardware:
 
 kernels:
   gpu:
-    firm_sums: 12 # the compiler for Blackwell spills otherwise
     few: # a slow memory hides the arithmetic of more rows
       balanced_rows: 48
+      firm_sums: 12 # or the compiler spills
     many: # 128 outputs by 128 rows, as on Hopper, whose shared memory it has
       warp_rows: 64

@@ -16,10 +16,10 @@ hardware:
 
 kernels:
   gpu:
-    firm_sums: 12 # the compiler for Blackwell spills otherwise
     few: # the ring leaves room for the small kernels that overlap it
       shared_kib: 88
       balanced_rows: 96
+      firm_sums: 12 # or the compiler spills
     many: # 128 outputs by 64 rows is the most that fits twice in 99 KiB
       warp_rows: 32
       stages: 2

@@ -20,6 +20,7 @@ kernels:
       shared_kib: 31
       min_tiles: 4
       balanced_rows: 56
+      firm_sums: 12 # or the compiler spills
     many: # 64 outputs by 48 rows, so that two blocks fit here too
       tile_warps: 4
       row_warps: 1

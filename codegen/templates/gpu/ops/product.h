@@ -72,7 +72,7 @@ struct Product {
 
         int warp_tile = warp_index() / Shape::ROW_WARPS * WARP_TILES, warp_row = warp_index() % Shape::ROW_WARPS * WARP_ROWS;
         bool has_work = warp_tile < tiles && warp_row < rows;
-        WarpProduct<Format, WARP_TILES, Shape::WARP_GROUPS> product;
+        WarpProduct<Format, WARP_TILES, Shape::WARP_GROUPS, Shape::FIRM_SUMS> product;
         uint8_t *stage = ring, *vacant = last;
         auto refill = [&](int step, uint8_t* into) {
             if (step < steps) weights.copy_next(into), inputs.copy_next(into + WEIGHT_BYTES);

@@ -4,7 +4,7 @@
 #pragma once
 #include "gpu/tiles/weights.h"
 
-template <class Format, int TILES, int GROUPS>
+template <class Format, int TILES, int GROUPS, int FIRM_SUMS>
 struct WarpProduct {
     using Weights = Tile<Format>;
     static constexpr int STRIDE = Weights::Encoding::STRIDE, SUMS = Layout::SUMS;
@@ -41,6 +41,7 @@ private:
             UNROLL for (int t = 0; t < TILES; t++)
                 UNROLL for (int n = 0; n < 2; n++) rows[t][n] = make_rows(tiles[t].words(part + n));
             UNROLL for (int g = 0; g < GROUPS; g++) {
+                if (GROUPS >= 8 && g == GROUPS / 2) hold_loads_back();
                 Columns columns[2];
                 load_columns(columns, group(inputs, g) + 32 * part, STRIDE);
                 UNROLL for (int t = 0; t < TILES; t++)
