@@ -23,6 +23,8 @@ class FewRows:
     # A block with fewer tiles is taken to be no faster, so the plan cuts the inputs into slices instead.
     min_tiles: Warps = 8
     max_tiles: Warps = 18
+    # Beyond 32 rows, where more warps leave a thread too few registers for its sums.
+    wide_tiles: Warps = 12
     # With more tiles than this, a warp takes several.
     max_warps: Warps = 18
     # Without asynchronous copies, one block of a multiprocessor computes while the others load.

@@ -20,6 +20,8 @@ from luce.errors import LuceError
 from luce.models import ops
 
 NO_BRANCH = Partials(stride=0)
+# For what the kernels of one op hand each other. No two ops run at once, so all share them.
+_FIRST_ROOM, _SECOND_ROOM = "first room", "second room"
 
 
 class GpuLowering(Lowering):
@@ -51,7 +53,7 @@ class GpuLowering(Lowering):
 
     def sampling(self, logits: ops.Value) -> list[Call]:
         _, scores = self.places[logits.name]
-        adjusted = self.plan.scratch("adjusted scores", scores.nbytes)
+        adjusted = self.plan.scratch(_FIRST_ROOM, scores.nbytes)
         tops = self.plan.scratch("span tops", 4 * self.config.batch.outputs * ceil_div(logits.width, SPAN))
         return [self.plan.call(op, specs.Sampling(logits.width), scores, adjusted, tops) for op in ("score", "draw")]
 
@@ -84,7 +86,7 @@ class GpuLowering(Lowering):
     def _attention(self, op: ops.Attention, out: list[Buffer | None]) -> list[Call]:
         _require_head_size("attention", op.head_dim, range(32, SPAN + 1, 32))
         plan, (source, x), heads, cache = self.plan, self.places[op.x.name], _heads(op), self.cache(op)
-        queries = plan.scratch("queries", 2 * self.rows * op.out.width)
+        queries = plan.scratch(_FIRST_ROOM, 2 * self.rows * op.out.width)
         norms = [plan.floats(norm) if norm else None for norm in (op.q_norm, op.k_norm)]
         rope = specs.Rope(heads, source, op.rope.dims, op.rope.adjacent, log2(op.rope.base), op.eps)
         calls = [plan.call("rope", rope, queries, cache, x, *norms)]
@@ -92,7 +94,7 @@ class GpuLowering(Lowering):
             return calls
         splitting = specs.Splitting(self.config.kernels.gpu.attention.splits, SPLIT_ROWS, op.causal)
         results = op.heads * max(self.rows, splitting.splits * SPLIT_ROWS)
-        splits = plan.scratch("split means", 2 * results * op.head_dim), plan.scratch("split weights", 4 * results)
+        splits = plan.scratch(_SECOND_ROOM, 2 * results * op.head_dim), plan.scratch("split weights", 4 * results)
         attention = specs.Attention(heads, splitting, log2(e) / sqrt(op.head_dim), op.window or 0)
         return [
             *calls,
@@ -108,13 +110,13 @@ class GpuLowering(Lowering):
         stage = specs.DeltaStage(shape, source, op.eps)
         record_bytes = 4 * (2 * op.channels + 4 * op.value_heads)
         records = (
-            plan.scratch("records", self.rows * record_bytes),
+            plan.scratch(_FIRST_ROOM, self.rows * record_bytes),
             plan.allocate(Region.SCRATCH, "tree log", self.config.batch.tree_rows * record_bytes),
         )
         state = plan.allocate(Region.STATE, "state", 4 * op.value_heads * op.head_dim**2)
         history = plan.allocate(Region.STATE, "history", 4 * (op.taps - 1) * op.channels)
         most_chunks = self.rows // CHUNK_TOKENS + self.rows // long_chain
-        chunks = plan.scratch("chunks", op.value_heads * most_chunks * chunk_bytes(op.head_dim))
+        chunks = plan.scratch(_SECOND_ROOM, op.value_heads * most_chunks * chunk_bytes(op.head_dim))
         heads = self.floats(op.out)
         plan.commit.append(plan.call("recur", specs.Recur(shape, commit=True), None, state, history, *records))
         return [

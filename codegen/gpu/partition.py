@@ -85,7 +85,7 @@ def _even_shares(kinds: Sequence[GGMLQuantizationType], rows: int, config: Confi
     # Copies overlap the arithmetic only with stages to spare; without them, other blocks have to.
     room = ring_bytes(config) // (1 if not config.hardware.async_copy else 3 if rows <= TYPICAL_ROWS else 2)
     # More warps would leave a thread too few registers for its sums.
-    limit = min(few.max_tiles, 32 if rows <= TYPICAL_ROWS else 16 if rows <= 32 else min(12, few.max_warps))
+    limit = min(few.max_tiles, 32 if rows <= TYPICAL_ROWS else 16 if rows <= 32 else min(few.wide_tiles, few.max_warps))
     most = {kind: max(1, min(limit, (room - stage_bytes(kind, 0, rows)) // tile_bytes(kind))) for kind in kinds}
     for share in sorted({tiles * span_bytes(kind) for kind in kinds for tiles in range(1, most[kind] + 1)}):
         yield {kind: max(1, min(most[kind], share // span_bytes(kind))) for kind in kinds}

@@ -10,3 +10,8 @@ hardware:
   units: 28
   memory_gib: 12
   bandwidth_gbs: 360
+
+kernels:
+  gpu:
+    few: # so few multiprocessors get large blocks, in which the compiler would spill
+      firm_sums: 12

@@ -19,5 +19,6 @@ kernels:
     few: # a slow memory hides the arithmetic of more rows
       balanced_rows: 48
       firm_sums: 12 # or the compiler spills
+      max_tiles: 16 # likewise
     many: # 128 outputs by 128 rows, as on Hopper, whose shared memory it has
       warp_rows: 64

@@ -20,6 +20,7 @@ kernels:
       shared_kib: 88
       balanced_rows: 96
       firm_sums: 12 # or the compiler spills
+      wide_tiles: 8 # likewise
     many: # 128 outputs by 64 rows is the most that fits twice in 99 KiB
       warp_rows: 32
       stages: 2

@@ -17,6 +17,7 @@ kernels:
   gpu:
     few: # twice Ampere's arithmetic on about the same memory
       balanced_rows: 128
+      firm_sums: 12 # or the compiler spills
     many: # 128 outputs by 64 rows is the most that fits twice in 99 KiB
       warp_rows: 32
       stages: 2

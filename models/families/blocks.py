@@ -12,9 +12,9 @@ def product(x: Value, weights: tuple[Tensor, ...], name: str) -> Product:
     return Product(x, weights, Value(name, sum(matrix.shape[0] for matrix in weights)))
 
 
-def project_in(parts: Parts, weights: tuple[Tensor, ...], name: str) -> Product:
-    """The start of a branch: from the normalised hidden state."""
-    return product(Value("normed", parts.width), weights, name)
+def project_in(parts: Parts, weights: tuple[Tensor, ...]) -> Product:
+    """The start of a branch: from the normalised hidden state. Values of one name share their memory."""
+    return product(Value("normed", parts.width), weights, "projected")
 
 
 def project_out(parts: Parts, layer: int, role: str, x: Value) -> Product:
@@ -38,7 +38,7 @@ def attention(
 
     queries, keys = heads * head_dim, kv_heads * head_dim
     rows = {"attn_q": 2 * queries if gated else queries, "attn_k": keys, "attn_v": keys}
-    qkv = project_in(parts, parts.stacked(layer, "attn_qkv", rows), "qkv")
+    qkv = project_in(parts, parts.stacked(layer, "attn_qkv", rows))
     attend = Attention(
         x=qkv.out,
         heads=heads,
@@ -49,7 +49,7 @@ def attention(
         q_norm=parts.weight(layer, "attn_q_norm", head_dim) if head_norms else None,
         k_norm=parts.weight(layer, "attn_k_norm", head_dim) if head_norms else None,
         eps=parts.eps,
-        out=Value("attended", queries),
+        out=Value("mixed", queries),
     )
     return [qkv, attend, project_out(parts, layer, "attn_output", attend.out)]
 
@@ -57,8 +57,8 @@ def attention(
 def feed_forward(parts: Parts, layer: int) -> list[Op]:
     width = parts.count("feed_forward_length", layer=layer)
     weights = tuple(parts.weight(layer, role, width, parts.width) for role in ("ffn_gate", "ffn_up"))
-    gate_up = project_in(parts, weights, "gate_up")
-    gate = SwiGlu(gate_up.out, Value("activated", width))
+    gate_up = project_in(parts, weights)
+    gate = SwiGlu(gate_up.out, Value("mixed", width))
     return [gate_up, gate, project_out(parts, layer, "ffn_down", gate.out)]
 
 

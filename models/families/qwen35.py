@@ -31,7 +31,7 @@ def delta_net(parts: Parts, layer: int) -> list[Op]:
 
     weights = parts.stacked(layer, "attn_qkv_gate", {"attn_qkv": channels, "attn_gate": values})
     weights += parts.stacked(layer, "ssm_beta_alpha", {"ssm_beta": value_heads, "ssm_alpha": value_heads})
-    inputs = project_in(parts, weights, "delta_inputs")
+    inputs = project_in(parts, weights)
     recur = DeltaNet(
         x=inputs.out,
         key_heads=key_heads,
@@ -42,6 +42,6 @@ def delta_net(parts: Parts, layer: int) -> list[Op]:
         step_bias=parts.tensor(f"blk.{layer}.ssm_dt.bias", value_heads),
         norm=parts.weight(layer, "ssm_norm", head_dim),
         eps=parts.eps,
-        out=Value("recalled", values),
+        out=Value("mixed", values),
     )
     return [inputs, recur, project_out(parts, layer, "ssm_out", recur.out)]

@@ -62,14 +62,14 @@ class DrafterSteps:
         branch = None
         for index, layer in enumerate(drafter.layers):
             steps.append(Norm(self._hidden, branch, layer.attention_norm, drafter.eps, self._normed))
-            qkv = product(self._normed, (layer.q, layer.k, layer.v), "qkv")
+            qkv = product(self._normed, (layer.q, layer.k, layer.v), "projected")
             attention = self._attention(index, layer, qkv.out)
             output = Product(attention.out, (layer.attention_output,), self._branch)
             steps += self._sublayer(qkv, attention, output, layer.attention_convolution)
 
             steps.append(Norm(self._hidden, steps[-1].out, layer.ffn_norm, drafter.eps, self._normed))
-            gate_up = product(self._normed, (layer.gate, layer.up), "gate_up")
-            gate = SwiGlu(gate_up.out, Value("activated", layer.gate.shape[0]))
+            gate_up = product(self._normed, (layer.gate, layer.up), "projected")
+            gate = SwiGlu(gate_up.out, Value("mixed", layer.gate.shape[0]))
             down = Product(gate.out, (layer.down,), self._branch)
             steps += self._sublayer(gate_up, gate, down, layer.ffn_convolution)
             branch = steps[-1].out
@@ -100,7 +100,7 @@ class DrafterSteps:
             q_norm=layer.q_norm,
             k_norm=layer.k_norm,
             eps=drafter.eps,
-            out=Value("attended", drafter.heads * drafter.head_dim),
+            out=Value("mixed", drafter.heads * drafter.head_dim),
             window=layer.window,
             causal=layer.causal,
             cache=f"drafter {index}",

@@ -104,7 +104,7 @@ def test_requests_that_speculate_together_get_the_tokens_that_they_get_alone(tar
 
 @pytest.mark.parametrize("draft", ["drafter", "lookup"])
 def test_a_grammar_and_log_probabilities_are_those_of_plain_decoding(target, runner, files, texts, draft):
-    grammar, count = Grammar("start: /([ab]{2}-)+/"), 7 if target.emulated else 25
+    grammar, count = Grammar("start: /([ab]{2}-){40}/"), 7 if target.emulated else 25
     requests = [replace(each, max_tokens=count, logprobs=2) for each, _ in texts.values()]
     requests[1:] = [replace(each, grammar=grammar) for each in requests[1:]]
     alone = [list(Scheduler(runner).generate(each)) for each in requests]

@@ -22,7 +22,8 @@ struct WarpProduct {
 private:
     // With many sums, loads that ran far ahead would push them out of their registers.
     static DEVICE void hold_loads_back() {
-        if constexpr (!Format::FLOAT && TILES * GROUPS * SUMS >= FIRM_SUMS) insist_on_order();
+        constexpr bool MANY_SCALES = Format::BLOCK < 256 && GROUPS >= 4;
+        if constexpr (!Format::FLOAT && (TILES * GROUPS * SUMS >= FIRM_SUMS || (MANY_SCALES && TILES == 1))) insist_on_order();
         else if constexpr (!Format::FLOAT && TILES * GROUPS * SUMS > 8) keep_order();
     }
 
