@@ -13,6 +13,7 @@ import ninja
 from luce.bench.timing import Times, Workload
 from luce.conf.detect.cpu import usable_cores
 from luce.conf.groups import literal_path
+from luce.conf.context_schema import KvType
 from luce.conf.hardware_schema import Backend
 from luce.conf.schema import Config
 from luce.errors import LuceError
@@ -43,7 +44,11 @@ def time_llama_cpp(timer: Path, model: Path, workload: Workload, config: Config)
     on_cpu = config.hardware.backend is Backend.cpu
     threads = config.hardware.units if on_cpu else usable_cores()
     counts = (threads, workload.context, workload.users, workload.warmup, workload.repeats, *workload.rows)
-    answer = _run([timer, model, "cpu" if on_cpu else "gpu", config.kv.type, *map(str, counts)])
+    # It has no tq3_0, and its flash attention wants one type for both sides.
+    kv_type = KvType.q4_0 if config.kv.types[0] is KvType.tq3_0 else config.kv.types[0]
+    if config.kv.label != kv_type:
+        notice(f"llama.cpp's cache is {kv_type}, the nearest that it has to {config.kv.label}.")
+    answer = _run([timer, model, "cpu" if on_cpu else "gpu", kv_type, *map(str, counts)])
     if answer.returncode:
         raise LuceError(f"llama.cpp failed ({_complaint(answer)}); use another build, or leave out bench.llama_cpp")
     return Times.model_validate_json(answer.stdout)

@@ -61,7 +61,7 @@ def measure_speed(config: Config) -> SpeedResult:
         host=host_for(hardware),
         profile=config.profile,
         build=str(build.directory),
-        kv_type=config.kv.type,
+        kv_type=config.kv.label,
         users=workload.users,
         load_seconds=load_seconds,
         memory=Memory(planned_bytes=plan.parts, used_bytes=used),

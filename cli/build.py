@@ -8,7 +8,7 @@ from luce.cli.shared import add_json, add_overrides, print_json
 from luce.codegen.generate import generate
 from luce.conf.detect.device import GIB
 from luce.conf.schema import Config
-from luce.engine.memory import MemoryPlan, plan_memory
+from luce.engine.memory import MemoryPlan, plan_memory, settle_kv_type
 from luce.models.families import network_of
 from luce.models.sources import header_for
 from luce.tune.profiles import resolve_config
@@ -21,7 +21,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     config = resolve_config(args.overrides)
-    project = generate(network_of(header_for(config.model)), config)
+    network = network_of(header_for(config.model))
+    settle_kv_type(network, config)
+    project = generate(network, config)
     plan = plan_memory(project.manifest, config)
     plan.require_fit()
     built = build(project, config)
@@ -44,7 +46,8 @@ def run(args: argparse.Namespace) -> None:
 def _summary(config: Config, built: Build, plan: MemoryPlan) -> str:
     sizes = [
         ("weights", plan.weights, ""),
-        ("KV cache", plan.kv, f"for {plan.context:,} tokens"),
+        ("drafter", plan.drafter, ""),
+        ("KV cache", plan.kv, f"for {plan.context:,} tokens, in {config.kv.label}"),
         ("state", plan.state, f"for {plan.slots} requests"),
         ("scratch", plan.scratch, ""),
         ("driver", plan.driver, ""),

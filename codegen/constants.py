@@ -6,6 +6,8 @@ from types import SimpleNamespace
 
 from gguf import GGMLQuantizationType
 
+from luce.conf.context_schema import KvType
+
 
 @dataclass(frozen=True)
 class Partials:
@@ -33,6 +35,8 @@ def declarations(values: Mapping[str, object]) -> list[str]:
         match value:
             case GGMLQuantizationType():
                 lines.append(f"using {name.title()} = {value.name};")
+            case KvType():
+                lines.append(f"using {name.title()} = kv::{value.upper()};")
             case bool():
                 lines.append(f"static constexpr bool {name.upper()} = {str(value).lower()};")
             case int():

@@ -7,10 +7,10 @@ from luce.codegen.constants import Constants, Partials
 from luce.codegen.plan import PAGE_TOKENS, Buffer, Call, Export, Plan, Region
 from luce.codegen.program import Portable, Program, Scratch, Step, Table
 from luce.conf.schema import Config
+from luce.models.kv_types import head_bytes
 from luce.models.ops import Attention, Op, Tensor, Value
 
 FLOAT_BYTES = 4
-HALF_BYTES = 2
 
 
 class Lowering(ABC):
@@ -59,7 +59,8 @@ class Lowering(ABC):
     def cache(self, op: Attention) -> Buffer:
         if op.cache in self._caches:
             return self._caches[op.cache]
-        cache = self.plan.allocate(Region.KV, "cache", 2 * op.kv_heads * PAGE_TOKENS * op.head_dim * HALF_BYTES)
+        token_bytes = op.kv_heads * sum(head_bytes(kind, op.head_dim) for kind in self.config.kv.types)
+        cache = self.plan.allocate(Region.KV, "cache", PAGE_TOKENS * token_bytes)
         self.plan.commit.append(self.compaction(op, cache))
         if op.cache:
             self._caches[op.cache] = cache

@@ -55,7 +55,7 @@ def common_project(program: Program, config: Config, plan: Plan) -> Project:
     types = sorted({placement.tensor.type for placement in plan.placements})
     headers = [header_of(kind) for kind in types]
     values = {"plan": plan, "manifest": manifest, "types": types, "headers": headers}
-    files = verbatim("common/*.h", "common/*.cpp", "quants/format.h", *headers) | {
+    files = verbatim("common/*.h", "common/*.cpp", "kv/*.h", "quants/format.h", *headers) | {
         **program.files,
         "model.h": render("common/model.h.j2", abi=ABI_VERSION, **values),
         "program.cpp": render("common/program.cpp.j2", **values),

@@ -1,11 +1,12 @@
 """Every setting of luce, with its type and default."""
 
 from dataclasses import astuple, dataclass, field
-from typing import Annotated, Literal
+from typing import Annotated
 
 from pydantic import Field, PositiveInt
 
 from luce.conf.bench_schema import BenchConfig
+from luce.conf.context_schema import KvConfig
 from luce.conf.cpu_kernels import CpuKernels
 from luce.conf.draft_schema import DdtreeConfig, DraftConfig, DraftKind
 from luce.conf.gpu_kernels import GpuKernels
@@ -47,14 +48,6 @@ class BatchConfig:
     outputs: Annotated[int, Field(ge=1, le=16384)] = 64
     # Rows of token trees that can await their commit.
     tree_rows: Annotated[int, Field(ge=1, le=128)] = 32
-
-
-@dataclass
-class KvConfig:
-    type: Literal["f16"] = "f16"
-    # Tokens of cache, shared by all running requests. Unset, the most that fits, up to `auto_context`.
-    context: PositiveInt | None = None
-    auto_context: PositiveInt = 32768
 
 
 @dataclass

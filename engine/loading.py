@@ -8,12 +8,12 @@ from luce.build.builder import Build, build_model
 from luce.build.runnable import require_runnable
 from luce.codegen.extensions import hooks
 from luce.conf import detect
-from luce.conf.detect.device import GIB
+from luce.conf.detect.device import GIB, Device
 from luce.conf.hardware_schema import Backend
 from luce.conf.schema import Config
 from luce.engine.decoding import Decoder
 from luce.engine.library import NativeError
-from luce.engine.memory import MemoryPlan, plan_memory
+from luce.engine.memory import MemoryPlan, plan_memory, settle_kv_type
 from luce.engine.prefixes.cache import PrefixCache
 from luce.engine.prefixes.files import Files, prefixes_folder
 from luce.engine.runner import Runner, Weights
@@ -45,6 +45,9 @@ def prepare(config: Config) -> tuple[Prepared, ModelFile]:
     """Fetches and builds what is missing. The build is for the file's tensors, whatever the config lists."""
     _refuse_hopeless(config)
     weights = fetch_weights(config)
+    settle_kv_type(
+        network_of(weights.header), config, _usable_bytes(config, detect.devices(config.hardware.backend)[0])
+    )
     return Prepared(config, build_model(weights.header, config), weights.path), weights
 
 
@@ -59,8 +62,7 @@ def fetch_weights(config: Config) -> ModelFile:
 def load_runner(build: Build, config: Config, weights: Weights) -> tuple[Runner, MemoryPlan]:
     """Checks that the device can run the build, has room for it and computes it rightly, then loads."""
     device = require_runnable(build.manifest, build.toolkit)
-    free = device.free_bytes
-    plan = plan_memory(build.manifest, config, min(free, int(config.hardware.memory_gib * GIB) or free))
+    plan = plan_memory(build.manifest, config, _usable_bytes(config, device))
     plan.require_fit()
     if device.backend is not Backend.cpu:
         require_self_test(build, network_of(weights.header), device)
@@ -91,6 +93,10 @@ def open_prefix_cache(runner: Runner, prepared: Prepared) -> PrefixCache | None:
     settings = prepared.config.prefix_cache
     files = Files(prefixes_folder()) if settings.disk_gb else None
     return None if settings.is_off else PrefixCache(runner, settings, prepared.identity, files)
+
+
+def _usable_bytes(config: Config, device: Device) -> int:
+    return min(device.free_bytes, int(config.hardware.memory_gib * GIB) or device.free_bytes)
 
 
 def _refuse_hopeless(config: Config) -> None:

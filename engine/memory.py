@@ -2,12 +2,16 @@
 
 from dataclasses import dataclass
 
+from luce.codegen.generate import generate
 from luce.codegen.manifest import Manifest
 from luce.codegen.plan import ceil_div
+from luce.conf.context_schema import KvType
 from luce.conf.detect.device import GIB
 from luce.conf.hardware_schema import Backend
 from luce.conf.schema import Config
 from luce.errors import LuceError
+from luce.models.ops import Network
+from luce.progress import notice
 
 # Set aside on a GPU for the driver's context, the kernels' code and their graphs.
 DRIVER_BYTES = 768 * 2**20
@@ -89,3 +93,15 @@ def plan_memory(manifest: Manifest, config: Config, free_bytes: int | None = Non
         pages=pages,
         slots=slots,
     )
+
+
+def settle_kv_type(network: Network, config: Config, free_bytes: int | None = None) -> None:
+    """Where `kv.context` is set and `kv.type` is not, sets the most exact type that leaves room for that context."""
+    kv = config.kv
+    if kv.type or not kv.context:
+        return
+    for kv.type in (KvType.f16, KvType.q8_0, KvType.q4_0, KvType.tq3_0):
+        if not plan_memory(generate(network, config).manifest, config, free_bytes).problem:
+            if kv.type is not KvType.f16:
+                notice(f"A context of {kv.context} tokens needs kv.type={kv.type}, which is lossy.")
+            return

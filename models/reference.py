@@ -7,6 +7,8 @@ import numpy as np
 from gguf import GGML_QUANT_SIZES, dequantize
 from numpy.typing import NDArray
 
+from luce.conf.context_schema import KvType
+from luce.models.kv_types import as_cached
 from luce.models.ops import Attention, DeltaNet, Embed, Network, Norm, Op, Product, Rope, SwiGlu, Tensor
 
 Floats = NDArray[np.float32]
@@ -24,9 +26,18 @@ class Reference:
     """Runs one chain of tokens from an empty state, in float32.
 
     With `gpu_rounding`, the inputs of products and of attention are first rounded as the GPU kernels round them.
+    With `kv_types`, keys and values lose what a cache of those types loses.
     """
 
-    def __init__(self, network: Network, weights: Weights, *, gpu_rounding: bool = False) -> None:
+    def __init__(
+        self,
+        network: Network,
+        weights: Weights,
+        *,
+        gpu_rounding: bool = False,
+        kv_types: tuple[KvType, KvType] | None = None,
+    ) -> None:
+        self.kv_types = kv_types
         self.network = network
         self.weights = weights
         self.gpu_rounding = gpu_rounding
@@ -83,7 +94,10 @@ class Reference:
             q = rms(q, op.eps) * self.floats(op.q_norm)
         if op.k_norm:
             k = rms(k, op.eps) * self.floats(op.k_norm)
-        q, k, v = self._half(rotate(q, op.rope)), self._half(rotate(k, op.rope)), self._half(v)
+        q, k = rotate(q, op.rope), rotate(k, op.rope)
+        if self.kv_types:
+            k, v = map(as_cached, (k, v), self.kv_types)
+        q, k, v = map(self._half, (q, k, v))
 
         result, causal = np.empty_like(q), np.tri(len(x), dtype=bool)
         for head in range(op.heads):

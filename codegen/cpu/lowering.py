@@ -40,7 +40,7 @@ class CpuLowering(Lowering):
         return []  # templates/cpu/sampler.cpp has no constants
 
     def compaction(self, op: Attention, cache: Buffer) -> Call:
-        return self.plan.call("commit_attention", specs.CommitAttentionSpec(op.kv_heads, op.head_dim), cache)
+        return self.plan.call("commit_attention", self._cache_spec(op), cache)
 
     def _matrix(self, tensor: Tensor) -> Buffer:
         outputs = tensor.size // tensor.shape[-1]
@@ -69,9 +69,11 @@ class CpuLowering(Lowering):
         weights = map(self._matrix, op.weights)
         return self.plan.call("product", spec, self.floats(op.x), self.floats(op.out), *panels, *weights)
 
+    def _cache_spec(self, op: Attention) -> specs.CacheSpec:
+        return specs.CacheSpec(op.kv_heads, op.head_dim, *self.config.kv.types)
+
     def _attention(self, op: Attention) -> Call:
-        shape = (op.heads, op.kv_heads, op.head_dim)
-        spec = specs.AttentionSpec(*shape, op.rope, op.gated, op.eps, op.window or 0, op.causal)
+        spec = specs.AttentionSpec(op.heads, self._cache_spec(op), op.rope, op.gated, op.eps, op.window or 0, op.causal)
         norms = [self.plan.floats(weight) if weight else None for weight in (op.q_norm, op.k_norm)]
         return self.plan.call("attention", spec, self.floats(op.x), *norms, self.cache(op), self.floats(op.out))
 

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from luce.conf.context_schema import KvType
 from luce.models.ops import Rope
 
 
@@ -59,10 +60,20 @@ class SwiGluSpec:
 
 
 @dataclass(frozen=True)
-class AttentionSpec:
-    heads: int
+class CacheSpec:
     kv_heads: int
     head_dim: int
+    key: KvType
+    value: KvType
+
+    def __str__(self) -> str:
+        return f"{self.kv_heads} KV heads of {self.head_dim}"
+
+
+@dataclass(frozen=True)
+class AttentionSpec:
+    heads: int
+    cache: CacheSpec
     rope: Rope
     gated: bool
     eps: float
@@ -70,16 +81,7 @@ class AttentionSpec:
     causal: bool
 
     def __str__(self) -> str:
-        return f"{'gated ' * self.gated}attention {self.heads}/{self.kv_heads} heads of {self.head_dim}"
-
-
-@dataclass(frozen=True)
-class CommitAttentionSpec:
-    kv_heads: int
-    head_dim: int
-
-    def __str__(self) -> str:
-        return f"commit {self.kv_heads} KV heads of {self.head_dim}"
+        return f"{'gated ' * self.gated}attention {self.heads}/{self.cache.kv_heads} heads of {self.cache.head_dim}"
 
 
 @dataclass(frozen=True)

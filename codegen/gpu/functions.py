@@ -5,11 +5,13 @@ from dataclasses import dataclass, field
 
 from luce.codegen.constants import Constants
 from luce.codegen.gpu import specs
-from luce.codegen.gpu.layout import ATTENTION_KEYS, CHUNK_TOKENS, SPAN, chunk_bytes, row_group
+from luce.codegen.gpu.layout import CHUNK_TOKENS, SPAN, chunk_bytes, row_group
 from luce.codegen.plan import Kernel, ceil_div
+from luce.conf.context_schema import KvType
 from luce.conf.gpu_kernels import AttentionBlock
 from luce.conf.schema import Config
 from luce.errors import LuceError
+from luce.models.kv_types import head_bytes
 
 ANY_ROWS = 2**31 - 1
 MOST_WARPS = 32
@@ -77,19 +79,24 @@ def functions_of(kernel: Kernel, config: Config) -> list[Function]:
 
 
 def _attention(name: str, most_rows: int, heads: specs.Heads, block: AttentionBlock, config: Config) -> Function:
-    stage = 2 * ATTENTION_KEYS * (2 * heads.head_dim + 16)
-    stages = max(1, min(block.stages, 1024 * config.hardware.shared_kib // stage))
+    halves = heads.tile_keys * (2 * heads.head_dim + 16)
+    quantized = [kind for kind in (heads.key, heads.value) if kind not in (KvType.f16, KvType.bf16)]
+    stage = sum(heads.tile_keys * head_bytes(kind, heads.head_dim) for kind in quantized)
+    stage, expanded = stage + (2 - len(quantized)) * halves, len(quantized) * halves
+    stages = max(1, min(block.stages, (1024 * config.hardware.shared_kib - expanded) // stage))
     # A warp's share of a head is whole pairs of groups, and a small head gains nothing from being shared.
     least_share = max(2 * row_group(config.hardware.matrix), 64)
-    dim_warps = max(
-        n for n in (1, 2, 4) if n == 1 or (n <= block.dim_warps and heads.head_dim % (n * least_share) == 0)
-    )
+    shares = [n for n in (1, 2, 4) if n == 1 or heads.head_dim % (n * least_share) == 0]
+    dim_warps, query_warps = max(n for n in shares if n <= block.dim_warps), block.query_warps
+    if heads.head_dim > SPAN:  # its queries alone take half of the registers that a thread of eight warps may have
+        dim_warps = shares[-1]
+        query_warps = min(query_warps, 8 // dim_warps)
     return Function(
         name,
         most_rows,
-        block.query_warps * dim_warps,
-        stages * stage,
-        {"query_warps": block.query_warps, "dim_warps": dim_warps, "stages": stages},
+        query_warps * dim_warps,
+        stages * stage + expanded,
+        {"query_warps": query_warps, "dim_warps": dim_warps, "stages": stages},
         held_registers=heads.head_dim // 4 + heads.head_dim // dim_warps // 2,
         settings="kernels.gpu.attention",
     )

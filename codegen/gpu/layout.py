@@ -11,7 +11,6 @@ SPAN = 256
 TILE_OUTPUTS = 16
 # Bytes of one step of one row of a product's inputs.
 INPUT_STRIDE = {Encoding.Q256: 304, Encoding.Q32: 336, Encoding.FLOAT: 272}
-ATTENTION_KEYS = 32
 # With up to this many rows, attention splits its keys the same way.
 SPLIT_ROWS = 64
 CHUNK_TOKENS = 16
@@ -20,6 +19,11 @@ CHUNK_TOKENS = 16
 def row_group(matrix: Matrix) -> int:
     """How many rows one matrix instruction takes."""
     return 16 if matrix in (Matrix.wmma_rdna3, Matrix.wmma_rdna4) else 8
+
+
+def tile_keys(head_dim: int) -> int:
+    """The tokens that attention takes at a time. With 32 of a larger head, one stage would pass 64 KiB."""
+    return 32 if head_dim <= SPAN else 16
 
 
 def steps_per_span(encoding: Encoding) -> int:

@@ -10,7 +10,7 @@ from math import e, log2, sqrt
 from luce.codegen.constants import Partials
 from luce.codegen.formats import Encoding, encoding_for
 from luce.codegen.gpu import specs
-from luce.codegen.gpu.layout import CHUNK_TOKENS, SPAN, SPLIT_ROWS, chunk_bytes, encoded_bytes, packed_bytes
+from luce.codegen.gpu.layout import CHUNK_TOKENS, SPAN, SPLIT_ROWS, chunk_bytes, encoded_bytes, packed_bytes, tile_keys
 from luce.codegen.gpu.partition import choose_slices
 from luce.codegen.lowering import Lowering
 from luce.codegen.plan import Buffer, Call, Region, ceil_div, round_up
@@ -58,7 +58,7 @@ class GpuLowering(Lowering):
         return [self.plan.call(op, specs.Sampling(logits.width), scores, adjusted, tops) for op in ("score", "draw")]
 
     def compaction(self, op: ops.Attention, cache: Buffer) -> Call:
-        return self.plan.call("compact", specs.OnHeads(_heads(op)), cache)
+        return self.plan.call("compact", specs.OnHeads(self._heads(op)), cache)
 
     def _norm(self, op: ops.Norm, later: Sequence[Step]) -> Call:
         shape, branch = self.places[op.branch.name] if op.branch else (NO_BRANCH, None)
@@ -84,8 +84,8 @@ class GpuLowering(Lowering):
         return [*calls, self.plan.call("product", spec, out, *inputs, *map(self._matrix, op.weights))]
 
     def _attention(self, op: ops.Attention, out: list[Buffer | None]) -> list[Call]:
-        _require_head_size("attention", op.head_dim, range(32, SPAN + 1, 32))
-        plan, (source, x), heads, cache = self.plan, self.places[op.x.name], _heads(op), self.cache(op)
+        _require_head_size("attention", op.head_dim, [*range(32, SPAN + 1, 32), 384, 512])
+        plan, (source, x), heads, cache = self.plan, self.places[op.x.name], self._heads(op), self.cache(op)
         queries = plan.scratch(_FIRST_ROOM, 2 * self.rows * op.out.width)
         norms = [plan.floats(norm) if norm else None for norm in (op.q_norm, op.k_norm)]
         rope = specs.Rope(heads, source, op.rope.dims, op.rope.adjacent, log2(op.rope.base), op.eps)
@@ -127,6 +127,10 @@ class GpuLowering(Lowering):
             plan.call("gate", stage, *self._encoded(op.out, later), heads, x, plan.floats(op.norm)),
         ]
 
+    def _heads(self, op: ops.Attention) -> specs.Heads:
+        shape = (op.heads, op.kv_heads, op.head_dim, op.gated)
+        return specs.Heads(*shape, *self.config.kv.types, tile_keys(op.head_dim))
+
     def _matrix(self, tensor: ops.Tensor) -> Buffer:
         return self.plan.matrix(tensor, packed_bytes(tensor))
 
@@ -153,10 +157,6 @@ def _readers(value: ops.Value, later: Sequence[Step]) -> Iterator[ops.Product | 
             yield step
         if step.out and step.out.name == value.name:
             return
-
-
-def _heads(op: ops.Attention) -> specs.Heads:
-    return specs.Heads(op.heads, op.kv_heads, op.head_dim, op.gated)
 
 
 def _require_head_size(kind: str, size: int, supported: Sequence[int]) -> None:

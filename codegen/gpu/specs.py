@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from gguf import GGMLQuantizationType
 
 from luce.codegen.constants import Partials
+from luce.conf.context_schema import KvType
 
 
 @dataclass(frozen=True)
@@ -13,6 +14,9 @@ class Heads:
     kv_heads: int
     head_dim: int
     gated: bool
+    key: KvType
+    value: KvType
+    tile_keys: int
 
     def __str__(self) -> str:
         return f"{self.heads}/{self.kv_heads} heads of {self.head_dim}"

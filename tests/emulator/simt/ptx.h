@@ -14,6 +14,11 @@ inline uint32_t sub_f16x2(uint32_t a, uint32_t b) {
     return half(0) | half(16);
 }
 
+inline uint32_t mul_f16x2(uint32_t a, uint32_t b) {
+    auto half = [&](int shift) { return uint32_t(cvt_f16_f32(cvt_f32_f16(a >> shift) * cvt_f32_f16(b >> shift))) << shift; };
+    return half(0) | half(16);
+}
+
 inline void cp_async_16(void* shared, const void* global) {
     require_sm(80, "cp.async");
     simt::start_copy(shared, global);

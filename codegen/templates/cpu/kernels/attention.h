@@ -1,28 +1,22 @@
-// Attention over paged halves.
+// Attention over the paged cache of kv.h.
 //
-// A page holds, for each KV head, keys as [dim][token] and then values as [token][dim]. So lanes are tokens for the
-// scores and dims for the result, and each sum runs in one lane, in order. A row gives a weight of exactly zero to what
-// it may not see, which leaves its ancestors in the order that a chain would have them.
+// Lanes are tokens for the scores and dims for the result, so each sum runs in one lane, in order. A row gives a weight
+// of exactly zero to what it may not see, which leaves its ancestors in the order that a chain would have them.
 //
 // First the batch's keys and values are stored. Then a task is a few queries, of one sequence, that share a KV head.
 #pragma once
-#include "cpu/pass.h"
-#include "cpu/vector.h"
+#include "cpu/kernels/kv.h"
 
-// sums[q] += factors[q][i] * halves[i] for each i below `count`: the inner loop of both the scores and the result.
-// `ahead` is what the next call will read.
-template <int QUERIES, int VECTORS>
+// sums[q] += factors[q][i] * (row i of the sheet, from column `first`) for each i below `count`: the inner loop of both
+// the scores and the result. `ahead` is the sheet that will be read next.
+template <int QUERIES, int VECTORS, class Sheet>
 LUCE_INLINE void add_weighted(Floats (&sums)[QUERIES][VECTORS], const float* factors, size_t factor_stride,
-                              const uint16_t* halves, int stride, int count, const uint16_t* ahead) {
-    for (int i = 0; i < count; i++) {
-        Floats vectors[VECTORS];
-        UNROLL for (int v = 0; v < VECTORS; v++)
-            vectors[v] = from_halves(load_in_order<Halves>(halves + i * stride + v * LANES));
-        prefetch<VECTORS * sizeof(Halves)>(ahead + i * stride);
+                              Sheet sheet, int first, int count, const uint8_t* ahead) {
+    sheet.template each_row<VECTORS>(first, count, ahead, [&](int i, const Floats* vectors) __attribute__((always_inline)) {
         UNROLL for (int q = 0; q < QUERIES; q++)
             UNROLL for (int v = 0; v < VECTORS; v++)
                 sums[q][v] = mul_add(vectors[v], splat(factors[q * factor_stride + i]), sums[q][v]);
-    }
+    });
 }
 
 // Turns a row's scores from `first` to `length` into weights, and returns their sum. Those from `oldest` to `end` count.
@@ -52,37 +46,6 @@ inline float softmax(float* scores, int first, int oldest, int end, int length, 
     return sum_of(load<Floats>(lanes));
 }
 
-// One KV head of one sequence.
-template <int KV_HEADS, int DIM>
-struct PagedHead {
-    static constexpr int HALF = PAGE_TOKENS * DIM;
-
-    uint16_t* first;
-    const int32_t* pages;
-
-    PagedHead(uint16_t* cache, const luce_batch& batch, const luce_sequence& sequence, int head)
-        : first(cache + head * 2 * HALF), pages(batch.pages + sequence.first_page) {}
-
-    uint16_t* page_of(int token) const { return first + size_t(pages[token / PAGE_TOKENS]) * KV_HEADS * 2 * HALF; }
-    uint16_t* key(int token) const { return page_of(token) + token % PAGE_TOKENS; }  // its dims are PAGE_TOKENS apart
-    uint16_t* value(int token) const { return page_of(token) + HALF + token % PAGE_TOKENS * DIM; }
-};
-
-// Moves the keys and values of each path to where a chain would have put them.
-template <int KV_HEADS, int DIM>
-void commit_attention(const Pass& pass, uint16_t* cache) {
-    pass.pool.run(pass.batch.sequence_count * KV_HEADS, [&](int task, int) {
-        const luce_sequence& sequence = pass.batch.sequences[task / KV_HEADS];
-        PagedHead<KV_HEADS, DIM> head(cache, pass.batch, sequence, task % KV_HEADS);
-        for (int depth = 0; depth < sequence.rows; depth++) {
-            int from = sequence.cached + pass.batch.rows[sequence.first_row + depth].node, to = sequence.cached + depth;
-            if (from == to) continue;
-            for (int d = 0; d < DIM; d++) head.key(to)[d * PAGE_TOKENS] = head.key(from)[d * PAGE_TOKENS];
-            memmove(head.value(to), head.value(from), DIM * sizeof(uint16_t));
-        }
-    });
-}
-
 template <class Shape>
 struct Attention {
     static constexpr int HEADS = Shape::HEADS, KV_HEADS = Shape::KV_HEADS, DIM = Shape::DIM, GROUP = HEADS / KV_HEADS;
@@ -91,11 +54,11 @@ struct Attention {
                          TURNS = Shape::ROPE_DIMS / 2;
     static constexpr int KEY_VECTORS = VECTOR_REGISTERS / 8,
                          VALUE_VECTORS = DIM % (KEY_VECTORS * LANES) ? 2 : KEY_VECTORS;
-    using Head = PagedHead<KV_HEADS, DIM>;
+    using Head = PagedHead<Shape>;
 
     const Pass& pass;
     const float *x, *q_norm, *k_norm;
-    uint16_t* cache;
+    uint8_t* cache;
     float* out;
 
     // A sequence's queries for one KV head are numbered by row, then by head.
@@ -105,13 +68,14 @@ struct Attention {
 
     void run() const {
         tabulate_rotations();
-        int panels = ceil_div(pass.rows, PAGE_TOKENS);
-        auto store_panel = [&](int task, int) {
-            for (int row = task % panels * PAGE_TOKENS; row < std::min(pass.rows, (task % panels + 1) * PAGE_TOKENS);
-                 row++)
-                store_row(row, task / panels);
-        };
-        pass.pool.run(KV_HEADS * panels, store_panel);
+        // A sequence's rows go to its page p in task p mod panels, so no two threads write to one sheet.
+        int panels = std::min(ceil_div(pass.rows, PAGE_TOKENS), 2 * pass.pool.threads());
+        pass.pool.run(KV_HEADS * panels, [&](int task, int) {
+            for (int row = 0; row < pass.rows; row++) {
+                int token = pass.sequence_of(row).cached + pass.batch.rows[row].node;
+                if ((token / PAGE_TOKENS + pass.batch.rows[row].sequence) % panels == task % panels) store_row(row, token, task / panels);
+            }
+        });
         if constexpr (HEADS > 0) attend_all();
     }
 
@@ -152,7 +116,7 @@ struct Attention {
         });
     }
 
-    void normalise_and_turn(const float* head, const float* weight, size_t row, float* __restrict to) const {
+    void normalise_and_rotate(const float* head, const float* weight, size_t row, float* __restrict to) const {
         if (weight) rms_norm<DIM>(head, weight, Shape::EPS, to);
         else memcpy(to, head, DIM * sizeof(float));
         const float *cosines = pass.rotations.table.data() + 2 * row * TURNS, *sines = cosines + TURNS;
@@ -164,22 +128,13 @@ struct Attention {
         }
     }
 
-    // Saturates, since an infinite value would turn a weight of zero into NaN.
-    static void store_halves(const float* from, uint16_t* to) {
-        for (int d = 0; d < DIM; d += LANES)
-            store(to + d, to_halves(max(min(load<Floats>(from + d), splat(65504.f)), splat(-65504.f))));
-    }
-
-    void store_row(size_t row, int kv_head) const {
-        const luce_sequence& sequence = pass.sequence_of(row);
-        Head head(cache, pass.batch, sequence, kv_head);
-        int token = sequence.cached + pass.batch.rows[row].node;
-        float key[DIM];
-        uint16_t halves[DIM], *to = head.key(token);
-        normalise_and_turn(x + row * WIDTH + KEYS_AT + kv_head * DIM, k_norm, row, key);
-        store_halves(key, halves);
-        for (int d = 0; d < DIM; d++) to[d * PAGE_TOKENS] = halves[d];
-        store_halves(x + row * WIDTH + VALUES_AT + kv_head * DIM, head.value(token));
+    void store_row(size_t row, int token, int kv_head) const {
+        Head head(cache, pass.batch, pass.sequence_of(row), kv_head);
+        float numbers[DIM];
+        normalise_and_rotate(x + row * WIDTH + KEYS_AT + kv_head * DIM, k_norm, row, numbers);
+        head.keys(token).write(token % PAGE_TOKENS, numbers);
+        memcpy(numbers, x + row * WIDTH + VALUES_AT + kv_head * DIM, sizeof numbers);
+        head.values(token).write(token % PAGE_TOKENS, numbers);
     }
 
     template <int QUERIES>
@@ -198,11 +153,15 @@ struct Attention {
         size_t stride = score_stride(length);
 
         float queries[QUERIES * DIM], totals[QUERIES];
-        for (int q = 0; q < QUERIES; q++) normalise_and_turn(query_of(q), q_norm, row_of(q), queries + q * DIM);
+        for (int q = 0; q < QUERIES; q++) {
+            normalise_and_rotate(query_of(q), q_norm, row_of(q), queries + q * DIM);
+            turn_head<typename Shape::Key, DIM>(queries + q * DIM);
+        }
         for (int token = begin; token < length; token += KEY_VECTORS * LANES) {
             Floats sums[QUERIES][KEY_VECTORS] = {};
-            const uint16_t* ahead = token + PAGE_TOKENS < length ? head.key(token + PAGE_TOKENS) : head.value(begin);
-            add_weighted(sums, queries, DIM, head.key(token), PAGE_TOKENS, DIM, ahead);
+            int next = (token / PAGE_TOKENS + 1) * PAGE_TOKENS;
+            const uint8_t* ahead = next < length ? head.keys(next).bytes : head.values(begin).bytes;
+            add_weighted(sums, queries, DIM, head.keys(token), token % PAGE_TOKENS, DIM, ahead);
             UNROLL for (int q = 0; q < QUERIES; q++)
                 UNROLL for (int v = 0; v < KEY_VECTORS; v++)
                     store(scores + q * stride + token + v * LANES, sums[q][v] * (1 / sqrtf(DIM)));
@@ -217,9 +176,9 @@ struct Attention {
                 Floats sums[QUERIES][VALUE_VECTORS];
                 UNROLL for (int q = 0; q < QUERIES; q++)
                     UNROLL for (int v = 0; v < VALUE_VECTORS; v++) sums[q][v] = results[q][first + v];
-                const uint16_t* ahead = head.value(token + PAGE_TOKENS < length ? token + PAGE_TOKENS : token);
-                add_weighted(sums, scores + token, stride, head.value(token) + first * LANES, DIM,
-                             std::min(PAGE_TOKENS, length - token), ahead + first * LANES);
+                const uint8_t* ahead = head.values(token + PAGE_TOKENS < length ? token + PAGE_TOKENS : token).bytes;
+                add_weighted(sums, scores + token, stride, head.values(token), first * LANES,
+                             std::min(PAGE_TOKENS, length - token), ahead);
                 UNROLL for (int q = 0; q < QUERIES; q++)
                     UNROLL for (int v = 0; v < VALUE_VECTORS; v++) results[q][first + v] = sums[q][v];
             }
@@ -227,7 +186,8 @@ struct Attention {
             finish(results[q], totals[q], query_of(q) + DIM, out + (row_of(q) * HEADS + head_of(q)) * DIM);
     }
 
-    __attribute__((noinline)) static void finish(const Floats* result, float total, const float* gate, float* to) {
+    __attribute__((noinline)) static void finish(Floats* result, float total, const float* gate, float* to) {
+        turn_head<typename Shape::Value, DIM, true>(reinterpret_cast<float*>(result));
         for (int d = 0; d < DIM; d += LANES) {
             Floats mean = result[d / LANES] * (1 / total);
             store(to + d, Shape::GATED ? mean * sigmoid(load<Floats>(gate + d)) : mean);

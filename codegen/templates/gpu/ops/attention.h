@@ -3,6 +3,7 @@
 // The queries of a sequence that share a KV head are numbered node * GROUPED + head. A block takes 16 of them for each
 // of its QUERY_WARPS, and one split of the keys, whose tiles pass through STAGES stages of shared memory. DIM_WARPS
 // warps work on the same queries: each finds all the weights, and sums its own part of the values' dimensions.
+// Tiles of another type than f16 arrive as they are cached, and the whole block expands each into halves.
 #pragma once
 #include "gpu/tiles/kv.h"
 
@@ -10,17 +11,20 @@ template <class Spec>
 struct Attention {
     using Heads = typename Spec::Heads;
     using Out = Splits<typename Spec::Splitting>;
-    static constexpr int DIM = Heads::HEAD_DIM, GROUPED = Heads::HEADS / Heads::KV_HEADS, KEYS = Out::KEYS;
+    using Cache = KvCache<Heads>;
+    using Keys = typename Cache::Keys;
+    using Values = typename Cache::Values;
+    static constexpr int DIM = Heads::HEAD_DIM, GROUPED = Heads::HEADS / Heads::KV_HEADS, KEYS = Cache::KEYS;
     static constexpr int QUERIES = 16 * Spec::QUERY_WARPS, WARP_DIM = DIM / Spec::DIM_WARPS;
     static constexpr int THREADS = 32 * Spec::WARPS;
-    // The padding spreads eight keys over all banks.
-    static constexpr int STRIDE = 2 * DIM + 16, TILE_BYTES = KEYS * STRIDE, SHARED_BYTES = Spec::STAGES * 2 * TILE_BYTES;
+    static constexpr int STRIDE = Keys::STRIDE, STAGE_BYTES = Keys::STAGED_BYTES + Values::STAGED_BYTES;
+    static constexpr int SHARED_BYTES = Spec::STAGES * STAGE_BYTES + Keys::EXPANDED_BYTES + Values::EXPANDED_BYTES;
     static constexpr int GROUP = Layout::GROUP, SUMS = Layout::SUMS, OWN = Layout::OWN;
 
     struct Operands {
         Out out;
         const uint16_t* queries;
-        KvCache<Heads> cache;
+        Cache cache;
     };
 
     static LUCE_INLINE int items(const Counts& bound) {
@@ -92,18 +96,13 @@ struct Attention {
         int turns = ceil_div(ceil_div(keys, KEYS) - split, splits) - skipped;
 
         auto first_key = [&](int turn) { return ((skipped + turn) * splits + split) * KEYS; };
-        auto stage = [&](int turn) { return shared_memory() + unsigned(turn) % Spec::STAGES * 2 * TILE_BYTES; };
-        // The threads cover PASS_KEYS keys at a time, so that each keeps to one place within a key.
-        constexpr int PER_KEY = DIM / 8, PASS_KEYS = THREADS / PER_KEY;
+        auto stage = [&](int turn) { return shared_memory() + unsigned(turn) % Spec::STAGES * STAGE_BYTES; };
         auto fetch = [&](int turn) {
-            int key = threadIdx.x / PER_KEY;
-            if (turn < turns && key < PASS_KEYS) {
-                const uint16_t* from = operands.cache.at(pass, sequence, kv_head, first_key(turn)) + 8 * threadIdx.x;
-                uint8_t* to = stage(turn) + key * STRIDE + threadIdx.x % PER_KEY * 16;
-                UNROLL for (int side = 0; side < 2; side++)
-                    UNROLL for (int first = 0; first < KEYS; first += PASS_KEYS)
-                        if (first + PASS_KEYS <= KEYS || first + key < KEYS)
-                            copy_16(to + side * TILE_BYTES + first * STRIDE, from + side * KvCache<Heads>::VALUES_AT + first * DIM);
+            if (turn < turns) {
+                auto tile = [&](bool of_values) { return operands.cache.tile(pass, sequence, of_values, kv_head, first_key(turn)); };
+                const uint8_t *key_tile = tile(false), *value_tile = tile(true);
+                Keys::template fetch<THREADS>(stage(turn), key_tile);
+                Values::template fetch<THREADS>(stage(turn) + Keys::STAGED_BYTES, value_tile);
             }
             close_copies();
         };
@@ -131,6 +130,10 @@ struct Attention {
         for (int turn = 0; turn < turns; turn++) {
             await_copies<Spec::STAGES - 1>();
             __syncthreads();
+            uint8_t* room = shared_memory() + Spec::STAGES * STAGE_BYTES;
+            const uint8_t* key_tile = Keys::template expand<THREADS>(stage(turn), room);
+            const uint8_t* value_tile = Values::template expand<THREADS>(stage(turn) + Keys::STAGED_BYTES, room + Keys::EXPANDED_BYTES);
+            if constexpr (!Keys::IS_HALVES || !Values::IS_HALVES) __syncthreads();
             auto visible = [&](int own, int key) {
                 int node = query_of(own) / GROUPED, index = first_key(turn) + key, other = index - cached;
                 const luce_row& row = pass.rows[first_row + node];
@@ -138,7 +141,7 @@ struct Attention {
                 return other < 0 || (index < Out::keys_of(sequence, node) && (!is_tree || in_lineage(row, other)));
             };
             bool masked = first_key(turn) + KEYS > seen_by_all || (Spec::WINDOW && first_key(turn) < within_every_window);
-            if (has_work) softmax.add(stage(turn), stage(turn) + TILE_BYTES + 2 * first_dim, masked, visible);
+            if (has_work) softmax.add(key_tile, value_tile + 2 * first_dim, masked, visible);
             __syncthreads();
             fetch(turn + Spec::STAGES);
         }

@@ -18,14 +18,16 @@ struct Compact {
     template <class Wait>
     static DEVICE void run(const Pass& pass, const Operands& operands, int item, Wait wait) {
         Unit unit(item);
-        int dim = 8 * lane_index();
         wait();
-        if (unit.row >= pass.counts().sequences || dim >= Spec::Heads::HEAD_DIM) return;
+        if (unit.row >= pass.counts().sequences) return;
         const luce_sequence& sequence = pass.sequences[unit.row];
-        auto place = [&](int node) { return operands.cache.at(pass, sequence, unit.index, sequence.cached + node) + dim; };
+        bool of_values = unit.index >= Spec::Heads::KV_HEADS;
+        auto tile = [&](int index) { return operands.cache.tile(pass, sequence, of_values, unit.index % Spec::Heads::KV_HEADS, index); };
         for (int depth = 0; depth < sequence.rows; depth++) {
-            int node = pass.rows[sequence.first_row + depth].node;
-            if (node != depth) Pack<uint32_t, 4>::load(place(node)).store(place(depth));
+            int from = sequence.cached + pass.rows[sequence.first_row + depth].node, to = sequence.cached + depth;
+            if (from == to) continue;
+            if (of_values) Cache::Values::move(tile(to), to % Cache::KEYS, tile(from), from % Cache::KEYS);
+            else Cache::Keys::move(tile(to), to % Cache::KEYS, tile(from), from % Cache::KEYS);
         }
     }
 };

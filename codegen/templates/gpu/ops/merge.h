@@ -54,18 +54,19 @@ struct Merge {
         Unit unit(item);
         bool has_work = unit.row < pass.counts().rows;
         const luce_row& row = pass.rows[has_work ? unit.row : 0];
-        int splits = In::count(pass.bound), used = min(splits, ceil_div(In::keys_of(pass.sequences[row.sequence], row.node), In::KEYS));
+        int splits = In::count(pass.bound), used = min(splits, ceil_div(In::keys_of(pass.sequences[row.sequence], row.node), Heads::TILE_KEYS));
         wait();
         if (!has_work) return;
         int column = unit.index * SPAN + 8 * lane_index(), head = column / DIM, dim = column % DIM;
         Eight out = {};
+        [[maybe_unused]] Eight gate = {};
         if (column < WIDTH) {
-            [[maybe_unused]] Eight gate;
             if constexpr (Heads::GATED) gate = operands.x.template load<8>(pass, unit.row, (2 * head + 1) * DIM + dim);
             out = mean(operands.splits, size_t(unit.row * Heads::HEADS + head) * splits, used, dim);
-            if constexpr (Heads::GATED) {
-                UNROLL for (int i = 0; i < 8; i++) out[i] *= sigmoid(gate[i]);
-            }
+        }
+        KvCache<Heads>::Values::turn_back(out.at, dim);
+        if constexpr (Heads::GATED) {
+            UNROLL for (int i = 0; i < 8; i++) out[i] *= sigmoid(gate[i]);
         }
         operands.out.store(unit.row, unit.index, out);
     }

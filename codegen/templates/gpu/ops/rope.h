@@ -1,4 +1,4 @@
-// Readies x = [q | k | v] for attention: normalises and turns q and k, writes q as [row][head][HEAD_DIM] halves, and
+// Readies x = [q | k | v] for attention: normalises and rotates q and k, writes q as [row][head][HEAD_DIM] halves, and
 // appends k and v to the cache. A warp takes one head of a row, and a lane every 32nd value of it.
 #pragma once
 #include "gpu/tiles/kv.h"
@@ -10,7 +10,7 @@ struct Rope {
     using Cache = KvCache<Heads>;
     using Unit = WarpPerUnit<Spec::WARPS, Heads::HEADS + Cache::PLANES>;
     static constexpr int THREADS = 32 * Spec::WARPS, SHARED_BYTES = 0;
-    static constexpr int DIM = Heads::HEAD_DIM, EACH = DIM / 32, TURNED = ceil_div(Spec::DIMS, 32);
+    static constexpr int DIM = Heads::HEAD_DIM, EACH = DIM / 32, ROTATED = ceil_div(Spec::DIMS, 32);
     static constexpr int QUERY_STRIDE = Heads::GATED ? 2 * DIM : DIM;
 
     struct Operands {
@@ -23,11 +23,11 @@ struct Rope {
     static LUCE_INLINE int items(const Counts& bound) { return Unit::items(bound.rows); }
 
     // How one value of a head mixes with its partner: value * cosine + partner * sine.
-    struct Turn {
+    struct Rotation {
         int partner;
         float cosine, sine;
 
-        static DEVICE Turn of(int dim, int position) {
+        static DEVICE Rotation of(int dim, int position) {
             if (dim >= Spec::DIMS) return {dim, 1.f, 0.f};
             constexpr int HALF = Spec::DIMS / 2;
             bool second = Spec::ADJACENT ? dim % 2 : dim >= HALF;
@@ -50,15 +50,15 @@ struct Rope {
         const float* norm = is_value ? nullptr : is_query ? operands.q_norm : operands.k_norm;
         const luce_row& row = pass.rows[has_work ? unit.row : 0];
         const luce_sequence& sequence = pass.sequences[row.sequence];
-        uint16_t* out = is_query ? operands.queries + (unit.row * Heads::HEADS + unit.index) * DIM
-                                 : operands.cache.at(pass, sequence, plane, sequence.cached + row.node);
+        int index = sequence.cached + row.node;
+        uint8_t* tile = is_query ? nullptr : operands.cache.tile(pass, sequence, is_value, plane % Heads::KV_HEADS, index);
         float weight[EACH];
-        Turn turns[TURNED];
+        Rotation rotations[ROTATED];
         UNROLL for (int i = 0; i < EACH; i++) weight[i] = norm ? norm[32 * i + lane] : 1.f;
-        UNROLL for (int i = 0; i < TURNED; i++) {
-            turns[i] = Turn::of(32 * i + lane, is_value ? 0 : row.position);
-            weight[i] *= turns[i].cosine;
-            turns[i].sine *= norm ? norm[turns[i].partner] : 1.f;
+        UNROLL for (int i = 0; i < ROTATED; i++) {
+            rotations[i] = Rotation::of(32 * i + lane, is_value ? 0 : row.position);
+            weight[i] *= rotations[i].cosine;
+            rotations[i].sine *= norm ? norm[rotations[i].partner] : 1.f;
         }
         wait();
         if (!has_work) return;
@@ -71,8 +71,13 @@ struct Rope {
             squares = fmaf(value, value, squares);
             values[i] = value * weight[i];
         }
-        UNROLL for (int i = 0; i < TURNED; i++) values[i] = fmaf(input(turns[i].partner), turns[i].sine, values[i]);
+        UNROLL for (int i = 0; i < ROTATED; i++) values[i] = fmaf(input(rotations[i].partner), rotations[i].sine, values[i]);
         float scale = norm ? rsqrtf(fmaf(warp_sum(squares), 1.f / DIM, Spec::EPS)) : 1.f;
-        UNROLL for (int i = 0; i < EACH; i++) out[32 * i + lane] = to_half(within_half(values[i] * scale));
+        UNROLL for (int i = 0; i < EACH; i++) values[i] *= scale;
+        if (is_value) return Cache::Values::write(tile, index % Cache::KEYS, values);
+        if (!is_query) return Cache::Keys::write(tile, index % Cache::KEYS, values);
+        Cache::Keys::turn(values);
+        uint16_t* query = operands.queries + (unit.row * Heads::HEADS + unit.index) * DIM;
+        UNROLL for (int i = 0; i < EACH; i++) query[32 * i + lane] = to_half(within_half(values[i]));
     }
 };

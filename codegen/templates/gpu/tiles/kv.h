@@ -1,19 +1,22 @@
-// One layer's cache of keys and values: [page][keys, values][KV_HEADS][PAGE_TOKENS][HEAD_DIM] halves.
+// One layer's cache: [page][keys, values][KV_HEADS][tile], where a tile holds one head of KEYS tokens (sheets.h).
 #pragma once
-#include "gpu/op.h"
+#include "gpu/tiles/sheets.h"
 
-// Heads gives HEADS, KV_HEADS, HEAD_DIM and GATED.
+// Heads gives HEADS, KV_HEADS, HEAD_DIM, GATED, TILE_KEYS, and the types Key and Value.
 template <class Heads>
 struct KvCache {
     // A token's heads, counting those of its keys and then those of its values.
-    static constexpr int PLANES = 2 * Heads::KV_HEADS;
-    // From a key to its value, in halves.
-    static constexpr int VALUES_AT = Heads::KV_HEADS * PAGE_TOKENS * Heads::HEAD_DIM;
-    uint16_t* halves;
+    static constexpr int PLANES = 2 * Heads::KV_HEADS, KEYS = Heads::TILE_KEYS, TILES = PAGE_TOKENS / KEYS;
+    using Keys = Sheet<typename Heads::Key, Heads::HEAD_DIM, KEYS>;
+    using Values = Sheet<typename Heads::Value, Heads::HEAD_DIM, KEYS>;
+    static constexpr int VALUES_AT = Heads::KV_HEADS * TILES * Keys::BYTES, PAGE_BYTES = VALUES_AT + Heads::KV_HEADS * TILES * Values::BYTES;
+    uint8_t* bytes;
 
-    DEVICE uint16_t* at(const Pass& pass, const luce_sequence& sequence, int plane, int index) const {
+    // The tile that has the token at this index of the sequence's cache.
+    DEVICE uint8_t* tile(const Pass& pass, const luce_sequence& sequence, bool of_values, int kv_head, int index) const {
         size_t page = pass.pages[sequence.first_page + index / PAGE_TOKENS];
-        return halves + ((page * PLANES + plane) * PAGE_TOKENS + index % PAGE_TOKENS) * Heads::HEAD_DIM;
+        int within = kv_head * TILES + unsigned(index) % PAGE_TOKENS / KEYS;
+        return bytes + page * PAGE_BYTES + (of_values ? VALUES_AT + within * Values::BYTES : within * Keys::BYTES);
     }
 };
 
@@ -22,7 +25,6 @@ struct KvCache {
 // Up to SPLIT_ROWS rows the number of splits is fixed, so a row's result does not depend on the rows beside it.
 template <class Splitting>
 struct Splits {
-    static constexpr int KEYS = 32;
     uint16_t* means;
     float* log_weights;
 

@@ -1,0 +1,86 @@
+// The types in which keys and values are cached, as every back end codes them. models/kv_types.py is their reference.
+//
+// A quantized head is first turned, TURN values at a time: signs are flipped, and a Hadamard matrix mixes the rest.
+// That spreads outliers, and keeps dot products, so attention stays in the turned basis: it turns its queries as the
+// keys are, and turns its result back. Each GROUP of values then shares a scale, kept as a half, and
+//
+//     value = scale * level(code)
+//
+// 32 codes lie in BITS words. Those of 8 and 4 bits are the words' fields, in order. Those of 3 bits are four words of
+// nibbles, of which the fourth is spread over the spare bits of the others.
+#pragma once
+#include "common/portable.h"
+
+namespace kv {
+
+struct F16 {
+    static constexpr bool QUANTIZED = false, BRAIN = false;
+    static constexpr int BITS = 16;
+};
+
+struct BF16 : F16 {
+    static constexpr bool BRAIN = true;
+
+    // To nearest even, in the word's upper half.
+    template <class Word>
+    static LUCE_INLINE Word rounded(Word bits) { return bits + 0x7fff + (bits >> 16 & 1); }
+};
+
+// Evenly spaced levels from -ZERO up. The value of largest magnitude gets the first.
+template <int WIDTH>
+struct Even {
+    static constexpr bool QUANTIZED = true, TABLE = false;
+    static constexpr int BITS = WIDTH, FIELD = WIDTH, ZERO = 1 << (WIDTH - 1);
+
+    static LUCE_INLINE constexpr int group(int) { return 32; }
+    static LUCE_INLINE float step(float lowest, float highest) { return (highest > -lowest ? highest : lowest) / -ZERO; }
+    static LUCE_INLINE int code(float steps) { return int(fminf(steps + (ZERO + .5f), 2 * ZERO - 1)); }
+};
+
+using Q8_0 = Even<8>;
+using Q4_0 = Even<4>;
+
+// The Lloyd-Max levels of a normal distribution whose deviation is UNIT. The scale restores the group's length.
+struct TQ3_0 {
+    static constexpr bool QUANTIZED = true, TABLE = true;
+    static constexpr int BITS = 3, FIELD = 4, ZERO = 128, UNIT = 53;
+    // ZERO plus -114 -71 -40 -13, and plus 13 40 71 114.
+    static constexpr uint32_t LOW_LEVELS = 0x7358390e, HIGH_LEVELS = 0xf2c7a88d;
+
+    static LUCE_INLINE constexpr int group(int turn) { return turn; }
+    static LUCE_INLINE float step(float mean_square) { return sqrtf(mean_square) / UNIT; }
+    static LUCE_INLINE int level(int code) { return int((code < 4 ? LOW_LEVELS : HIGH_LEVELS) >> code % 4 * 8 & 255) - ZERO; }
+
+    static LUCE_INLINE int code(float steps) {
+        int outwards = (fabsf(steps) > 26.5f) + (fabsf(steps) > 55.5f) + (fabsf(steps) > 92.5f);
+        return steps > 0 ? 4 + outwards : 3 - outwards;
+    }
+
+    // What word `index` holds of the fourth word of nibbles, and the other way round.
+    template <class Word>
+    static LUCE_INLINE Word spread(Word fourth, int index) { return (fourth << (3 - index)) & 0x88888888; }
+    template <class Word>
+    static LUCE_INLINE Word gathered(Word first, Word second, Word third) {
+        return (first >> 3 & 0x11111111) | (second >> 2 & 0x22222222) | (third >> 1 & 0x44444444);
+    }
+};
+
+// A head of DIM values of one type.
+template <class Type, int DIM>
+struct Head {
+    static constexpr int TURN = DIM % 128 == 0 ? 128 : DIM % 64 == 0 ? 64 : 32;
+    static constexpr float TURN_SCALE = TURN == 128 ? 0.08838834765f : TURN == 64 ? 0.125f : 0.17677669530f;
+
+    static LUCE_INLINE constexpr int group() {
+        if constexpr (Type::QUANTIZED) return Type::group(TURN);
+        else return DIM;
+    }
+
+    static constexpr int GROUP = group(), GROUPS = DIM / GROUP;
+    static constexpr int CODE_BYTES = DIM * Type::BITS / 8, BYTES = CODE_BYTES + (Type::QUANTIZED ? 2 * GROUPS : 0);
+
+    // Whether the turn flips this value's sign: a bit of a multiplicative hash, for an arbitrary but fixed pattern.
+    static LUCE_INLINE bool flips(int dim) { return uint32_t(dim * dim + dim) * 0x9e3779b1u >> 31; }
+};
+
+}  // namespace kv
