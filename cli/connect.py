@@ -10,6 +10,7 @@ from luce.serve.connect import KEY_VARIABLE, SET_UPS
 from luce.serve.records import Endpoint, endpoint_of, running
 from luce.tune.profiles import resolve_config
 
+ACTIONS = tuple(SET_UPS)
 # A coding agent's first request alone can take half of this.
 _AGENT_CONTEXT = 32768
 

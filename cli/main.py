@@ -17,9 +17,15 @@ COMMANDS = {
     "connect": "print the set-up that points a client, such as a coding agent, at the server",
     "build": "generate and compile a model's kernels; needs neither the GPU nor the weights",
     "tune": "search for the fastest settings on this machine, and save them as a profile",
-    "bench": "measure speed",
+    "bench": "measure speed, and grade the answers of any server",
     "draft": "train a DFlash drafter for a model; needs PyTorch",
     "check": "check this machine's GPU, driver, compilers and memory",
+    "models": "list the models and what fits this machine; download or remove them",
+    "profiles": "list, show, compare or remove the profiles that tuning saved",
+    "config": "print the settings that a command would run with",
+    "service": "run the server as a systemd service of this user",
+    "clean": "remove builds and other caches",
+    "completion": "print the script that completes luce's words in bash, zsh or fish",
 }
 
 
@@ -66,7 +72,7 @@ def _dispatch(words: list[str]) -> int:
 
 
 def _usage() -> str:
-    commands = "\n".join(f"  {name:<9}{summary}" for name, summary in COMMANDS.items())
+    commands = "\n".join(f"  {name:<12}{summary}" for name, summary in COMMANDS.items())
     return (
         "usage: luce COMMAND [key=value ...]\n\n"
         "Compiles one language model for one GPU or CPU, and runs it.\n\n"

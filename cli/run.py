@@ -1,7 +1,6 @@
 """luce run"""
 
 import argparse
-import re
 import sys
 from collections.abc import Generator
 from contextlib import closing
@@ -18,9 +17,6 @@ from luce.serve.generation import Generation, as_message
 from luce.serve.model import Model, Options
 from luce.tune.profiles import resolve_config
 
-# No setting's name is one letter or a number, so `E=mc^2` is text.
-_FORMULA = re.compile(r"(\w|[\d.-]+)=")
-
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_overrides(parser, metavar="PROMPT | key=value")
@@ -28,8 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    overrides, _ = split_overrides(word for word in args.overrides if not _FORMULA.match(word))
-    words = [word for word in args.overrides if word not in overrides]
+    overrides, words = split_overrides(args.overrides)
     config = resolve_config(overrides)
     config.serve.max_running = 1  # no memory goes to the state of requests that cannot come
     config.prefix_cache.disk_gb = 0

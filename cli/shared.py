@@ -1,18 +1,41 @@
-"""What the subcommands have in common: `key=value` overrides and `--json`."""
+"""What the subcommands have in common: actions, `key=value` overrides, `--json` and tables."""
 
 import argparse
 import difflib
 import json
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import fields
 
+import yaml
+
 from luce.conf.schema import Config
+from luce.errors import unknown
 
 
 def add_overrides(parser: argparse.ArgumentParser, *, metavar: str = "key=value") -> None:
     """`args.overrides` gets every word that is not an option, wherever it stands."""
     parser.add_argument("overrides", nargs="*", metavar=metavar, help="settings, such as model=smollm2-360m")
+
+
+def add_actions(parser: argparse.ArgumentParser, actions: Mapping[str, str], *, heading: str = "actions") -> None:
+    """Lists them in the help. They arrive in `args.overrides`, since a setting may come first."""
+    parser.formatter_class = argparse.RawDescriptionHelpFormatter
+    parser.epilog = f"{heading}:\n" + table([f"  {name}", summary] for name, summary in actions.items())
+
+
+def take_action(words: Sequence[str], actions: Mapping[str, str]) -> tuple[str, list[str]]:
+    """The action and the words after it. With no words, the first action."""
+    action, *rest = words or list(actions)[:1]
+    if action not in actions:
+        raise unknown("action", action, actions)
+    return action, rest
+
+
+def add_dry_run(
+    parser: argparse.ArgumentParser, summary: str = "say what would be removed, and remove nothing"
+) -> None:
+    parser.add_argument("--dry-run", action="store_true", help=summary)
 
 
 def add_json(parser: argparse.ArgumentParser) -> None:
@@ -22,6 +45,20 @@ def add_json(parser: argparse.ArgumentParser) -> None:
 def print_json(result: Mapping[str, object]) -> None:
     """Paths become strings."""
     print(json.dumps(result, indent=2, default=str))
+
+
+def print_yaml(result: Mapping[str, object]) -> None:
+    print(yaml.safe_dump(result, sort_keys=False, allow_unicode=True, width=float("inf")), end="")
+
+
+def table(rows: Iterable[Sequence[str]]) -> str:
+    cells = list(rows)
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
+
+
+def disk_size(size: int) -> str:
+    return f"{size / 1e9:.2f} GB" if size >= 1e9 else f"{size / 1e6:.1f} MB"
 
 
 def split_overrides(words: Iterable[str]) -> tuple[list[str], list[str]]:
@@ -34,8 +71,11 @@ def split_overrides(words: Iterable[str]) -> tuple[list[str], list[str]]:
 
 
 def _is_override(word: str) -> bool:
-    """True of `model=My Files/a.gguf`, and of a misspelt key so that it is reported, but not of `x=2; and x+1?`."""
+    """True of `model=My Files/a.gguf`, and of a misspelt key so that it is reported, but not of `E=mc^2`."""
     key = re.match(r"\+*([\w-]+)(\.[\w-]+)*=", word)
     if key is None:
         return False
-    return " " not in word or bool(difflib.get_close_matches(key[1], [f.name for f in fields(Config)], cutoff=0.8))
+    if difflib.get_close_matches(key[1].lower(), [section.name for section in fields(Config)], cutoff=0.8):
+        return True
+    # Every setting's name is a word in lower case, which the left side of a formula seldom is.
+    return " " not in word and bool(re.fullmatch(r"[a-z][a-z_-][a-z\d_-]*", key[1]))

@@ -1,4 +1,4 @@
-"""Finds a model's files in the Hugging Face cache, or downloads them into it."""
+"""Finds a model's files in the Hugging Face cache, downloads them into it, or removes them from it."""
 
 import re
 from collections.abc import Iterator
@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from huggingface_hub import errors, hf_hub_download, list_repo_files, snapshot_download
+from huggingface_hub import errors, hf_hub_download, list_repo_files, scan_cache_dir, snapshot_download
 
 from luce.errors import LuceError
 from luce.models.checkpoint import require_importable
@@ -44,16 +44,27 @@ class HubModel:
 
     def cached(self) -> Path | None:
         """The file or the checkpoint's folder, if all of it is on this machine. Never uses the network."""
-        try:
-            # Asking for no file finds the snapshot's folder, however little of the repository it holds.
-            folder = Path(
-                snapshot_download(self.repo, revision=self.revision, local_files_only=True, allow_patterns=[])
-            )
-        except (OSError, errors.HFValidationError):
+        if not (folder := self._snapshot()):
             return None
-        present = [path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()]
+        present = _files_in(folder)
         needed = self.needed(present)
         return _entry(folder / needed[0]) if needed and set(needed) <= set(present) else None
+
+    def remove(self, *, dry_run: bool = False) -> int:
+        """Returns the bytes freed. The repository's other files stay, and so do contents that another revision has."""
+        if not (folder := self._snapshot()):
+            return 0
+        present = _files_in(folder)
+        paths = {folder.resolve() / name for name in self.needed(present) if name in present}
+        cache = scan_cache_dir(folder.parents[2])
+        files = [file for repo in cache.repos for revision in repo.revisions for file in revision.files]
+        own = [file for file in files if file.file_path in paths]
+        if len(own) < len(paths):
+            raise LuceError(f"the cache of {self.repo!r} is damaged; delete {folder.parents[1]} by hand")
+        deletion = cache.delete_files(*own)
+        if not dry_run:
+            deletion.execute()
+        return deletion.expected_freed_size
 
     def download(self) -> Path:
         with self._explained():
@@ -80,6 +91,14 @@ class HubModel:
         index = [INDEX] if weights[0]["count"] else []
         optional = [name for name in self.role.optional if name in offered]
         return [CONFIG, *self.role.required, *index, *optional, *(match[0] for match in weights)]
+
+    def _snapshot(self) -> Path | None:
+        try:
+            # Asking for no file finds the snapshot's folder, however little of the repository it holds.
+            found = snapshot_download(self.repo, revision=self.revision, local_files_only=True, allow_patterns=[])
+        except (OSError, errors.HFValidationError):
+            return None
+        return Path(found)
 
     def _nothing_suits(self, offered: list[str]) -> LuceError:
         if files := sorted({shard_names(name)[0] for name in _models(offered)}):
@@ -110,6 +129,10 @@ class HubModel:
             cause = " ".join(str(error.__cause__ or error).split())[:160]
             remedy = f"check the connection and the disk, or give a local file with {group}=PATH"
             raise LuceError(f"cannot download {self.repo!r} ({cause}); {remedy}") from error
+
+
+def _files_in(folder: Path) -> list[str]:
+    return [path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()]
 
 
 def _models(files: list[str]) -> list[str]:

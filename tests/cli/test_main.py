@@ -53,7 +53,8 @@ def test_ctrl_c_is_one_line(monkeypatch, capsys):
 
 
 def test_free_text_is_told_from_overrides():
-    overrides, text = ["model=My Files/a.gguf", "kv.contxt=1", "modl=a b"], ["x=2; and x+1?", "Is 1+1=2?"]
+    overrides = ["model=My Files/a.gguf", "kv.contxt=1", "modl=a b", "KV.context=1", "temperature=0"]
+    text = ["x=2; and x+1?", "Is 1+1=2?", "E=mc^2", "PV=nRT", "x1=3", "0.5=1/2", "size=2; double it"]
     assert split_overrides([*text, *overrides]) == (overrides, text)
 
 

@@ -1,0 +1,18 @@
+"""`luce config`: prints the composed config."""
+
+import argparse
+
+from luce.cli.shared import add_json, add_overrides, print_json, print_yaml, split_overrides
+from luce.conf.export import plain_settings, selected
+from luce.tune.profiles import resolve_config
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_overrides(parser, metavar="SECTION | KEY | key=value")
+    add_json(parser)
+
+
+def run(args: argparse.Namespace) -> None:
+    overrides, keys = split_overrides(args.overrides)
+    values = plain_settings(resolve_config(overrides))
+    (print_json if args.json else print_yaml)(selected(values, keys) if keys else values)

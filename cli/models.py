@@ -1,0 +1,114 @@
+"""`luce models`"""
+
+import argparse
+from dataclasses import asdict
+from functools import partial
+
+from luce.cli.shared import (
+    add_actions,
+    add_dry_run,
+    add_json,
+    add_overrides,
+    disk_size,
+    print_json,
+    split_overrides,
+    table,
+    take_action,
+)
+from luce.conf import groups
+from luce.conf.compose import FIRST_MODEL, load_config, parse_overrides
+from luce.conf.detect.device import GIB
+from luce.conf.schema import Config
+from luce.engine.catalog import Entry, downloads_of, entry_for
+from luce.engine.loading import fetch_weights
+from luce.errors import LuceError
+from luce.progress import notice
+from luce.serve.records import running
+from luce.tune.profiles import resolve_config
+
+ACTIONS = {
+    "list": "every model's size, whether it is downloaded, and whether it fits (the default)",
+    "download": "fetch the named models and their drafters",
+    "remove": "delete the named models and their drafters from the Hugging Face cache",
+}
+NAMES = "model"
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_overrides(parser, metavar="ACTION | MODEL | key=value")
+    add_actions(parser, ACTIONS)
+    add_dry_run(parser)
+    add_json(parser)
+
+
+def run(args: argparse.Namespace) -> None:
+    overrides, words = split_overrides(args.overrides)
+    action, names = take_action(words, ACTIONS)
+    given = parse_overrides(overrides)
+    names += [given["model"]] if "model" in given else []
+    if args.dry_run and action != "remove":
+        raise LuceError("--dry-run goes with `luce models remove`; leave it out")
+    if action == "list":
+        _list(names, overrides, as_json=args.json)
+        return
+    if not names:
+        raise LuceError(f"name a model, as in `luce models {action} {FIRST_MODEL}`")
+    configs = [_config(name, overrides) for name in dict.fromkeys(names)]
+    if action == "download":
+        _download(configs, as_json=args.json)
+    else:
+        _remove(configs, dry_run=args.dry_run, as_json=args.json)
+
+
+def _config(name: str, overrides: list[str]) -> Config:
+    """Only a named profile applies: a search for the best one would open the weights."""
+    load = resolve_config if "profile" in parse_overrides(overrides) else load_config
+    return load([*overrides, f"model={name}"])
+
+
+def _list(names: list[str], overrides: list[str], *, as_json: bool) -> None:
+    # A fault in the command line ends the command here, while a fault in one config spoils only its own row.
+    hardware = [_config(name, overrides) for name in names or [FIRST_MODEL]][-1].hardware
+    entries = [entry_for(name, partial(_config, name, overrides)) for name in names or groups.names("model")]
+    if as_json:
+        print_json({"hardware": hardware.name, "memory_gib": hardware.memory_gib, "models": list(map(asdict, entries))})
+        return
+    print(f"On {hardware.name}" + (f", with {hardware.memory_gib:.1f} GiB:" if hardware.memory_gib else ":"))
+    print(table([("model", "quant", "draft", "downloaded", "weights", "memory", "fits"), *map(_row, entries)]))
+
+
+def _row(entry: Entry) -> list[str]:
+    sizes = [f"{size / GIB:5.2f} GiB" if size else "-" for size in (entry.weights, entry.memory)]
+    if entry.fits is None:
+        fits = f"unknown: {entry.problem}"
+    elif entry.largest_context:
+        fits = f"{'yes,' if entry.fits else 'only'} up to {entry.largest_context:,} tokens"
+    else:
+        fits = "no"
+    return [entry.name, entry.quant or "-", entry.draft or "-", "yes" if entry.path else "no", *sizes, fits]
+
+
+def _download(configs: list[Config], *, as_json: bool) -> None:
+    paths = {config.model.name: fetch_weights(config).path for config in configs}
+    if as_json:
+        print_json({"paths": paths})
+    else:
+        print(table((name, str(path)) for name, path in paths.items()))
+
+
+def _remove(configs: list[Config], *, dry_run: bool, as_json: bool) -> None:
+    names = [config.model.name for config in configs]
+    if not dry_run and (server := next((server for server in running() if server.model in names), None)):
+        raise LuceError(f"the server on port {server.port} is using {server.model}; stop it first")
+    places = dict.fromkeys(place for config in configs for place in downloads_of(config))
+    checkpoints = [path for place in places if (path := place.cached()) and path.is_dir()]
+    freed = [(place.repo, size) for place in places if (size := place.remove(dry_run=dry_run))]
+    if as_json:
+        print_json({"dry_run": dry_run, "removed": [{"repo": repo, "bytes": size} for repo, size in freed]})
+    elif freed:
+        for repo, size in freed:
+            print(f"{'Would remove' if dry_run else 'Removed'} {disk_size(size)} of {repo}.")
+    else:
+        print(f"No download of {' or '.join(names)} takes any space.")
+    if checkpoints:
+        notice("A copy that luce imported from a checkpoint stays until `luce clean models`.")

@@ -1,0 +1,118 @@
+"""The words that can come next on a command line.
+
+Learning them imports every command and the schema, which is too slow for a key press. So they are kept in a file
+until luce's source, the user's configs or the profiles change.
+"""
+
+import argparse
+import json
+import re
+from collections.abc import Sequence
+from contextlib import suppress
+from enum import Enum
+from importlib import import_module
+from pathlib import Path
+from typing import Any, Literal, TypedDict, get_args, get_origin
+
+from luce.cli.main import COMMANDS
+from luce.storage import home, replacing
+
+
+class _Command(TypedDict):
+    options: list[str]
+    actions: list[str]
+    # The setting whose values may follow the action.
+    names: str | None
+    takes_settings: bool
+
+
+class _Vocabulary(TypedDict):
+    stamps: dict[str, int]
+    commands: dict[str, _Command]
+    # Of every setting; none where the value is a number, a path or free text.
+    values: dict[str, list[str]]
+
+
+def completions(words: Sequence[str]) -> list[str]:
+    """`words` follow `luce`, and the last is unfinished. A result that ends in `=` or `.` is unfinished too."""
+    *before, typed = words
+    offered = _after(before, typed) if before else [*COMMANDS, *(["--help", "--version"] if typed else [])]
+    return sorted({word for word in offered if word.startswith(typed) and word.isprintable()})
+
+
+def _after(before: Sequence[str], typed: str) -> list[str]:
+    if before[0] not in COMMANDS:
+        return []
+    vocabulary = _vocabulary()
+    command, values = vocabulary["commands"][before[0]], vocabulary["values"]
+    if typed.startswith("-"):
+        return command["options"]
+    if "=" in typed:
+        key = typed.partition("=")[0]
+        return [f"{key}={value}" for value in values.get(key, ())]
+    if command["actions"] and not set(before[1:]) & set(command["actions"]):
+        if actions := [action for action in command["actions"] if action.startswith(typed)]:
+            return actions
+    elif names := [name for name in values.get(command["names"] or "", ()) if name.startswith(typed)]:
+        return names
+    if not command["takes_settings"]:
+        return [] if command["names"] else command["actions"]
+    # One level at a time, as with folders: there are hundreds of keys.
+    levels = (re.match(rf"{re.escape(typed)}[^.]*[.=]", f"{key}=") for key in values)
+    return [level[0] for level in levels if level]
+
+
+def _vocabulary() -> _Vocabulary:
+    path, stamps = home() / "completion.json", _stamps()
+    with suppress(OSError, ValueError, LookupError, TypeError):
+        kept: _Vocabulary = json.loads(path.read_bytes())
+        if kept["stamps"] == stamps:
+            return kept
+    learned = _Vocabulary(stamps=stamps, commands={name: _command(name) for name in COMMANDS}, values=_values())
+    with suppress(OSError), replacing(path) as temporary:
+        temporary.write_text(json.dumps(learned), encoding="utf-8")
+    return learned
+
+
+def _stamps() -> dict[str, int]:
+    package = Path(__file__).parent.parent
+    paths = [*package.glob("cli/*.py"), *package.glob("conf/[!_]*"), *home().glob("conf/*"), *home().glob("profiles")]
+    return {str(path): path.stat().st_mtime_ns for path in paths if path.exists()}
+
+
+def _command(name: str) -> _Command:
+    module, parser = import_module(f"luce.cli.{name}"), argparse.ArgumentParser()
+    module.add_arguments(parser)
+    usage = parser.format_usage()
+    return _Command(
+        options=["--help", *re.findall(r"(?m)^  (?:-\w[^,\n]*, )?(--[\w-]+)", parser.format_help())],
+        actions=list(getattr(module, "ACTIONS", None) or getattr(module, "BENCHMARKS", ())),
+        names=getattr(module, "NAMES", None),
+        takes_settings="key=value" in usage,
+    )
+
+
+def _values() -> dict[str, list[str]]:
+    from luce.conf import groups
+    from luce.conf.compose import WEIGHTLESS_DRAFTS
+    from luce.conf.layers import settings
+    from luce.models.layouts import LAYOUTS
+    from luce.tune.record import stored_profiles
+
+    values = {key: _choices(kind) for key, kind in settings().items() if key != "choices"}
+    values |= {group: groups.names(group) for group in groups.GROUPS}
+    values["hardware"].append("auto")
+    values["draft"] += WEIGHTLESS_DRAFTS
+    values["profile"] = [path.stem for path in stored_profiles()]
+    values["model.quant"] = values["draft.quant"] = list(LAYOUTS)
+    return values
+
+
+def _choices(kind: Any) -> list[str]:
+    if kind is bool:
+        return ["true", "false"]
+    if get_origin(kind) is Literal:
+        return [str(value) for value in get_args(kind)]
+    if isinstance(kind, type) and issubclass(kind, Enum):
+        return [str(member.value) for member in kind]
+    return [choice for option in get_args(kind) for choice in _choices(option)]

@@ -1,0 +1,44 @@
+import json
+
+import pytest
+
+from luce.cli.main import main
+from luce.serve import records
+from support.machines import fit
+
+
+@pytest.fixture
+def luce(capsys, monkeypatch):
+    """Runs a command that must succeed, on a machine with no GPU. Returns its output, parsed if it is JSON."""
+    fit(monkeypatch)
+
+    def run(*words):
+        status = main(list(map(str, words)))
+        out, err = capsys.readouterr()
+        assert status == 0, err
+        return json.loads(out) if "--json" in words else out
+
+    return run
+
+
+@pytest.fixture
+def refusal(capsys):
+    """Runs a command that must fail with no output. Returns its last line."""
+
+    def run(*words):
+        status = main(list(map(str, words)))
+        out, err = capsys.readouterr()
+        assert (status, out) == (1, "")
+        return err.splitlines()[-1]
+
+    return run
+
+
+@pytest.fixture
+def serving():
+    """Leaves the note of a running server, with this process for that server."""
+
+    def note(model):
+        records.record(records.Endpoint(host="::1", port=8123, model=model, context=8, max_tokens=8, needs_key=False))
+
+    return note
