@@ -1,1 +1,1 @@
-"""Measurement of speed."""
+"""Measurement of speed and quality."""

@@ -30,6 +30,10 @@ def device_for(hardware: HardwareConfig) -> Device | None:
     return next(iter(detect.devices(hardware.backend)), None)
 
 
+def system_name() -> str:
+    return f"{platform.system()} {platform.release()} {platform.machine()}"
+
+
 def host_for(hardware: HardwareConfig) -> Host:
     device = device_for(hardware)
     return Host(
@@ -39,6 +43,6 @@ def host_for(hardware: HardwareConfig) -> Host:
         arch=hardware.arch,
         units=hardware.units,
         driver=device.driver if device else None,
-        system=f"{platform.system()} {platform.release()} {platform.machine()}",
+        system=system_name(),
         luce=version("luce"),
     )

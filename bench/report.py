@@ -52,10 +52,10 @@ def _steps(result: SpeedResult) -> list[str]:
     for step in result.steps:
         sizes = [str(step.rows), f"{step.context:,}"]
         speeds = [f"{step.ms:.3f}", f"{step.tokens_per_second:,.1f}"]
-        traffic = [f"{step.read_bytes.total / 1e9:.3f}", f"{step.gbs:,.1f}", _optional(step.share_of_limit, ".0%")]
+        traffic = [f"{step.read_bytes.total / 1e9:.3f}", f"{step.gbs:,.1f}", optional(step.share_of_limit, ".0%")]
         theirs = [f"{step.llama_cpp_ms:.3f}", f"{step.llama_cpp_ms / step.ms:.2f}x"] if step.llama_cpp_ms else []
         table.append(sizes + speeds + traffic + theirs)
-    return _aligned(table)
+    return aligned(table)
 
 
 def _breakdown(breakdown: Breakdown) -> list[str]:
@@ -63,21 +63,21 @@ def _breakdown(breakdown: Breakdown) -> list[str]:
     table = [[f"Kernels, rows={breakdown.rows}", "Calls", "ms", "Of step", "Floor ms", "Of limit"]]
     for kernel in breakdown.kernels:
         of_limit = kernel.floor_ms / kernel.ms if kernel.floor_ms and kernel.ms else None
-        times = [f"{kernel.ms:.3f}", f"{kernel.ms / total:.0%}", _optional(kernel.floor_ms, ".3f")]
-        table.append([kernel.name, str(kernel.calls), *times, _optional(of_limit, ".0%")])
-    table.append(["KV and state", "", "", "", _optional(breakdown.cache_floor_ms, ".3f"), ""])
+        times = [f"{kernel.ms:.3f}", f"{kernel.ms / total:.0%}", optional(kernel.floor_ms, ".3f")]
+        table.append([kernel.name, str(kernel.calls), *times, optional(of_limit, ".0%")])
+    table.append(["KV and state", "", "", "", optional(breakdown.cache_floor_ms, ".3f"), ""])
     floor = sum(kernel.floor_ms or 0 for kernel in breakdown.kernels) + (breakdown.cache_floor_ms or 0)
     calls = sum(kernel.calls for kernel in breakdown.kernels)
-    table.append(["Sum", str(calls), f"{total:.3f}", "", _optional(floor, ".3f"), _optional(floor / total, ".0%")])
+    table.append(["Sum", str(calls), f"{total:.3f}", "", optional(floor, ".3f"), optional(floor / total, ".0%")])
     summaries = ["", *(kernel.summary[:SUMMARY_WIDTH] for kernel in breakdown.kernels), "", ""]
-    return [f"{line}  {summary}".rstrip() for line, summary in zip(_aligned(table), summaries, strict=True)]
+    return [f"{line}  {summary}".rstrip() for line, summary in zip(aligned(table), summaries, strict=True)]
 
 
-def _optional(value: float | None, form: str) -> str:
+def optional(value: float | None, form: str) -> str:
     return format(value, form) if value else "-"
 
 
-def _aligned(table: Sequence[Sequence[str]]) -> list[str]:
+def aligned(table: Sequence[Sequence[str]]) -> list[str]:
     """The first column to the left, the others to the right."""
     first, *widths = (max(map(len, column)) for column in zip(*table, strict=True))
     return ["  ".join([name.ljust(first), *map(str.rjust, cells, widths)]) for name, *cells in table]

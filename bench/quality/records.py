@@ -1,0 +1,79 @@
+"""Reads the records of a JSON Lines or Parquet file, which may first be fetched from the hub."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from importlib import import_module
+from pathlib import Path
+from typing import TypeVar
+
+from huggingface_hub import hf_hub_download
+from pydantic import BaseModel, ValidationError
+
+from luce.bench.remote.exchange import one_line
+from luce.errors import LuceError
+
+Record = TypeVar("Record", bound=BaseModel)
+
+
+@dataclass(frozen=True)
+class PublicFile:
+    repo: str
+    revision: str
+    name: str
+
+    def __str__(self) -> str:
+        return f"{self.repo}@{self.revision}/{self.name}"
+
+    def fetch(self, area: str) -> Path:
+        """With a commit for its revision, a file that is in the cache needs no network."""
+        try:
+            return Path(hf_hub_download(self.repo, self.name, repo_type="dataset", revision=self.revision))
+        except Exception as error:  # the hub's client lets through the errors of each transport that it uses
+            cause = one_line(str(error.__cause__ or error), 160)
+            remedy = f"check the connection, or give a local copy with bench.files.{area}=PATH"
+            raise LuceError(f"cannot download {self.repo} ({cause}); {remedy}") from error
+
+
+def read_records(path: Path, shape: type[Record]) -> list[Record]:
+    if not path.is_file():
+        raise LuceError(f"there is no file {str(path)!r}; give a JSON Lines or Parquet file")
+    records = []
+    for place, given in _rows(path) if path.suffix.lower() == ".parquet" else _lines(path):
+        try:
+            records.append(shape.model_validate_json(given) if isinstance(given, str) else shape.model_validate(given))
+        except ValidationError as error:
+            needed = ", ".join(name for name, field in shape.model_fields.items() if field.is_required())
+            raise LuceError(f"{place}: {first_fault(error)}; write one JSON object a line, with {needed}") from error
+    if not records:
+        raise LuceError(f"{path} holds no records; write one JSON object a line")
+    return records
+
+
+def first_fault(error: ValidationError) -> str:
+    first = error.errors()[0]
+    cause = first["msg"].removeprefix("Value error, ")
+    return one_line(f"{'.'.join(map(str, first['loc']))}: {cause}" if first["loc"] else cause)
+
+
+def _lines(path: Path) -> Iterator[tuple[str, object]]:
+    try:
+        text = path.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError as error:
+        number = error.object.count(b"\n", 0, error.start) + 1
+        raise LuceError(f"{path}:{number}: this is not UTF-8 text; save it as UTF-8") from error
+    for number, line in enumerate(text.split("\n"), 1):
+        if record := line.lstrip("\ufeff").strip():  # joined files have a byte order mark at each seam
+            yield f"{path}:{number}", record
+
+
+def _rows(path: Path) -> Iterator[tuple[str, object]]:
+    try:
+        arrow, parquet = import_module("pyarrow"), import_module("pyarrow.parquet")
+    except ImportError as error:
+        raise LuceError(f"{path.name} is Parquet, which needs pyarrow; run `pip install 'luce[datasets]'`") from error
+    try:
+        rows = parquet.ParquetFile(path).read().to_pylist()
+    except (arrow.ArrowException, OSError) as error:
+        raise LuceError(f"{path} is not a whole Parquet file ({one_line(str(error))}); fetch it again") from error
+    for number, row in enumerate(rows, 1):
+        yield f"{path}, row {number}", row

@@ -1,0 +1,1 @@
+"""Talks to any server of OpenAI's or Anthropic's API, and times it."""

@@ -1,0 +1,78 @@
+"""One question to a server and its reply, in no dialect."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from pydantic import BaseModel
+
+from luce.serve.conversation import Json, Message, Tool
+
+_THINK, _END_THINK = "<think>", "</think>"
+# Servers count the marks and line ends of an empty block of reasoning.
+_EMPTY_REASONING_TOKENS = 4
+
+
+@dataclass(frozen=True)
+class Question:
+    messages: Sequence[Message]
+    max_tokens: int
+    tools: Sequence[Tool] = ()
+    # More fields of the request's body.
+    fields: Json = field(default_factory=dict)
+
+
+class RawCall(BaseModel):
+    name: str = ""
+    # As the server sent them, which need not be JSON.
+    arguments: str = ""
+
+
+class Usage(BaseModel):
+    """In tokens; None where the server does not say. `prompt` includes `cached`, and `reply` includes `reasoning`."""
+
+    prompt: int | None = None
+    cached: int | None = None
+    reply: int | None = None
+    reasoning: int | None = None
+
+
+class Reply(BaseModel):
+    text: str = ""
+    reasoning: str = ""
+    calls: list[RawCall] = []
+    # The server's own word for why the reply ended.
+    finish: str | None = None
+    # Why the server gave no reply, or only a part.
+    error: str | None = None
+    usage: Usage = Usage()
+    # llama.cpp's `timings` object, where the server sends one.
+    timings: Json | None = None
+    # Frames that held some of the reply, and the time from sending the request to the first and to the reply's end.
+    pieces: int = 0
+    first_seconds: float | None = None
+    seconds: float | None = None
+
+    @property
+    def answer(self) -> str:
+        """The text without the reasoning that some servers leave in it."""
+        return self._split()[1].strip()
+
+    @property
+    def reasoned(self) -> bool:
+        shown = self.reasoning + self._split()[0]
+        return bool(shown.strip()) or (self.usage.reasoning or 0) > _EMPTY_REASONING_TOKENS
+
+    @property
+    def cut_off(self) -> bool:
+        return self.finish in ("length", "max_tokens")
+
+    def _split(self) -> tuple[str, str]:
+        """The chat template may have opened the reasoning, and the cap may have left it open."""
+        text = self.text.lstrip()
+        reasoning, closed, answer = text.removeprefix(_THINK).partition(_END_THINK)
+        return (reasoning, answer) if closed or text.startswith(_THINK) else ("", text)
+
+
+def one_line(text: str, limit: int = 200) -> str:
+    """A server's or a model's words, made safe to print."""
+    return "".join(letter if letter.isprintable() else "?" for letter in " ".join(text.split()))[:limit]
