@@ -11,9 +11,9 @@ import cmake
 import ninja
 
 from luce.bench.timing import Times, Workload
+from luce.conf.context_schema import KvType
 from luce.conf.detect.cpu import usable_cores
 from luce.conf.groups import literal_path
-from luce.conf.context_schema import KvType
 from luce.conf.hardware_schema import Backend
 from luce.conf.schema import Config
 from luce.errors import LuceError

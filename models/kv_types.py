@@ -1,4 +1,4 @@
-"""What each type of the KV cache keeps of a head, in plain NumPy. codegen/templates/kv/types.h has the kernels' side."""
+"""What each type of the KV cache keeps of a head, in plain NumPy. The kernels follow templates/kv/types.h."""
 
 from math import gcd
 
