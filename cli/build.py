@@ -47,7 +47,8 @@ def _summary(config: Config, built: Build, plan: MemoryPlan) -> str:
     sizes = [
         ("weights", plan.weights, ""),
         ("drafter", plan.drafter, ""),
-        ("KV cache", plan.kv, f"for {plan.context:,} tokens, in {config.kv.label}"),
+        ("scorer", plan.scorer, ""),
+        ("KV cache", plan.kv, f"for {plan.pages * built.manifest.limits.page_tokens:,} tokens, in {config.kv.label}"),
         ("state", plan.state, f"for {plan.slots} requests"),
         ("scratch", plan.scratch, ""),
         ("driver", plan.driver, ""),
@@ -55,7 +56,9 @@ def _summary(config: Config, built: Build, plan: MemoryPlan) -> str:
     ]
     lines = [f"{config.model.name} for {config.hardware.name} ({config.hardware.arch})"]
     lines += [f"  {name:<9}{size / GIB:7.2f} GiB {note}".rstrip() for name, size, note in sizes if size]
-    if plan.largest_context is not None:
+    if plan.cold:
+        lines.append(f"A request of {plan.request_context:,} tokens keeps {plan.cold / GIB:.2f} GiB in host memory")
+    elif plan.largest_context is not None:
         trained = built.manifest.trained_context
         beyond = f" (one request uses at most {trained:,})" if plan.largest_context > trained else ""
         lines.append(f"Largest context that fits: {plan.largest_context:,} tokens{beyond}")

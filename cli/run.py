@@ -10,6 +10,7 @@ from luce.engine.loading import load_runner, open_prefix_cache, open_scheduler, 
 from luce.engine.scheduler import Scheduler
 from luce.errors import LuceError
 from luce.progress import notice
+from luce.serve.compression import compressed
 from luce.serve.conversation import Conversation, Message
 from luce.serve.errors import ContextOverflow
 from luce.serve.events import Closed, Delta, End, Ending, Event, Kind
@@ -82,7 +83,9 @@ class _Chat:
     def answer(self, prompt: str) -> None:
         """Reasoning goes to standard error, so that a pipe gets the answer alone."""
         messages = [*self._history, Message("user", prompt)]
-        generation = self._model.generation(self._model.chat_prompt(Conversation(messages)), Options(), self._context)
+        whole = self._model.chat_prompt(Conversation(messages))
+        shortened = compressed(self._model, whole, self._context, self._scheduler.rankings)
+        generation = self._model.generation(shortened, Options(), self._context)
         with closing(self._events(generation)) as events:
             for event in events:
                 match event:
@@ -107,7 +110,8 @@ class _Chat:
 def _summary(end: End) -> str:
     timings = end.timings
     cut = "; cut short by generate.max_tokens or the context" if end.ending is Ending.LENGTH else ""
+    dropped = f" (PFlash dropped {timings.dropped_n})" if timings.dropped_n else ""
     return (
-        f"Read {timings.prompt_n} tokens at {timings.prompt_per_second:.0f}/s, "
+        f"Read {timings.prompt_n} tokens{dropped} at {timings.prompt_per_second:.0f}/s, "
         f"wrote {timings.predicted_n} at {timings.predicted_per_second:.1f}/s{cut}."
     )

@@ -18,6 +18,10 @@ def generate(network: Network, config: Config) -> Project:
     program = Program(network, list(network.body))
     for extend in hooks("generate", "extend_program"):
         extend(program, config)
+    return generate_program(program, config)
+
+
+def generate_program(program: Program, config: Config) -> Project:
     for step in program.steps():
         _require_runnable(step)
     if config.hardware.backend is Backend.cpu:

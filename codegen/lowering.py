@@ -66,6 +66,10 @@ class Lowering(ABC):
             self._caches[op.cache] = cache
         return cache
 
+    def blocks(self, op: Attention) -> tuple[int, Buffer | None]:
+        """The tokens of a block and the masks, for a sparse op."""
+        return (op.blocks.tokens, self.places[op.blocks.seen.name][1]) if op.blocks else (0, None)
+
     def portable(self, step: Portable) -> Call:
         places = {name: self.places[value.name] for name, value in step.reads.items()}
         layouts = {name: layout for name, (layout, _) in places.items()}

@@ -97,6 +97,8 @@ class ModelConfig:
     quant_overrides: dict[str, dict[str, str]] = field(default_factory=dict)
     # What `draft=` is when it is not given.
     draft: str = "none"
+    # What `pflash.scorer` is when it is not given.
+    scorer: str = "qwen3-0.6b"
     shapes: ShapesConfig = field(default_factory=ShapesConfig)
     hub: HubConfig = field(default_factory=HubConfig)
     sampler: SamplerConfig = field(default_factory=SamplerConfig)

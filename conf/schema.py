@@ -6,7 +6,7 @@ from typing import Annotated
 from pydantic import Field, PositiveInt
 
 from luce.conf.bench_schema import BenchConfig
-from luce.conf.context_schema import KvConfig
+from luce.conf.context_schema import KvConfig, KvFlashConfig, KvFlashPolicy, PflashConfig, PflashMode
 from luce.conf.cpu_kernels import CpuKernels
 from luce.conf.draft_schema import DdtreeConfig, DraftConfig, DraftKind
 from luce.conf.gpu_kernels import GpuKernels
@@ -79,6 +79,8 @@ class Config:
     ddtree: DdtreeConfig = field(default_factory=DdtreeConfig)
     batch: BatchConfig = field(default_factory=BatchConfig)
     kv: KvConfig = field(default_factory=KvConfig)
+    pflash: PflashConfig = field(default_factory=PflashConfig)
+    kvflash: KvFlashConfig = field(default_factory=KvFlashConfig)
     toolchain: ToolchainConfig = field(default_factory=ToolchainConfig)
     serve: ServeConfig = field(default_factory=ServeConfig)
     prefix_cache: PrefixCacheConfig = field(default_factory=PrefixCacheConfig)
@@ -89,6 +91,11 @@ class Config:
     profile: str | None = None
     # What was chosen for each config group, as an override would name it from any folder. Filled in by `load_config`.
     choices: dict[str, str] = field(default_factory=dict)
+
+    @property
+    def needs_scorer(self) -> bool:
+        recalls = self.kvflash.pool and self.kvflash.policy is KvFlashPolicy.relevance
+        return bool(recalls) or self.pflash.mode is not PflashMode.off
 
     def __post_init__(self) -> None:
         if self.draft.kind is not DraftKind.none:

@@ -35,6 +35,8 @@ class Sequence:
     pages: "array[int]" = field(default_factory=lambda: array("i"))
     pending: Tree | None = None
     adjustments: Adjustments | None = None
+    # How many of the tokens are not in its pages, and so are not attended to.
+    skipped: int = 0
 
     @property
     def cached(self) -> int:
@@ -124,10 +126,11 @@ class BatchWriter:
             if feed.masks is not None and output > first_output:
                 first_mask, mask = mask, mask + len(feed.masks)
                 self._masks[first_mask:mask] = feed.masks
-            log_row = tree.log_row if tree else CHAIN
+            log_row, skipped = tree.log_row if tree else CHAIN, sequence.skipped
             SEQUENCE.pack_into(
                 self._sequences, index * SEQUENCE.size,
-                row, count, cached, sequence.slot, page, log_row, sampling.packed, adjustment, adjustments, first_mask,
+                row, count, cached - skipped, skipped, sequence.slot, page, log_row,
+                sampling.packed, adjustment, adjustments, first_mask,
             )  # fmt: skip
             pages[page : (page := page + len(sequence.pages))] = sequence.pages
             row += count
@@ -138,7 +141,7 @@ class BatchWriter:
         row = page = 0
         for index, (sequence, tree, path) in enumerate(paths):
             cached = sequence.cached
-            place = (row, len(path), cached, sequence.slot, page, tree.log_row)
+            place = (row, len(path), cached - sequence.skipped, sequence.skipped, sequence.slot, page, tree.log_row)
             SEQUENCE.pack_into(self._sequences, index * SEQUENCE.size, *place, GREEDY.packed, 0, 0, NO_MASK)
             self._pages[page : (page := page + len(sequence.pages))] = sequence.pages
             for depth, node in enumerate(path):

@@ -16,8 +16,8 @@ MAX_TREE_ROWS, MAX_STOPS = 128, 16
 # The structs that every step writes are packed by `struct`, several times faster than through ctypes' fields.
 ROW = Struct("=5i16s")  # token, position, sequence, node, parent, lineage
 SAMPLER = Struct("=Qfi5f")  # seed, temperature, top_k, top_p, min_p and the three penalties
-# first_row, rows, cached, slot, first_page, log_row, SAMPLER, first_adjustment, adjustments, first_mask
-SEQUENCE = Struct(f"=6i{SAMPLER.size}s3i")
+# first_row, rows, cached, skipped, slot, first_page, log_row, SAMPLER, first_adjustment, adjustments, first_mask
+SEQUENCE = Struct(f"=7i4x{SAMPLER.size}s3i")
 ADJUSTMENT = Struct("=2if")  # token, seen, bias
 # The addresses of the rows, sequences, outputs, pages, adjustments and masks; then how many there are of each.
 BATCH = Struct("=6Q6i")

@@ -16,6 +16,7 @@ from luce.engine.library import NativeError
 from luce.engine.memory import MemoryPlan, plan_memory, settle_kv_type
 from luce.engine.prefixes.cache import PrefixCache
 from luce.engine.prefixes.files import Files, prefixes_folder
+from luce.engine.relevance import Rankings, Scorer
 from luce.engine.runner import Runner, Weights
 from luce.engine.scheduler import Scheduler
 from luce.engine.self_test import require_self_test
@@ -83,9 +84,26 @@ def open_decoder(runner: Runner, config: Config) -> Decoder:
     return next(filter(None, decoders), None) or Decoder(runner)
 
 
+def open_scorer(config: Config) -> Scorer | None:
+    """An optimization's `decode.open_scorer(config)` gives one, or None when nothing needs it."""
+    return next(filter(None, (open_own(config) for open_own in hooks("decode", "open_scorer"))), None)
+
+
 def open_scheduler(runner: Runner, config: Config, prefixes: PrefixCache | None = None) -> Scheduler:
-    decoder = open_decoder(runner, config)
-    return Scheduler(runner, shared_rows=config.serve.shared_prefill_rows, decoder=decoder, prefixes=prefixes)
+    """An optimization's `decode.open_keeper(runner, prefixes, rankings, config)` gives a Keeper, or None."""
+    rankings = None
+    if scorer := open_scorer(config):
+        runner.companions.callback(scorer.close)
+        rankings = Rankings(scorer)
+    keepers = (open_own(runner, prefixes, rankings, config) for open_own in hooks("decode", "open_keeper"))
+    return Scheduler(
+        runner,
+        shared_rows=config.serve.shared_prefill_rows,
+        decoder=open_decoder(runner, config),
+        prefixes=prefixes,
+        keeper=next(filter(None, keepers), None),
+        rankings=rankings,
+    )
 
 
 def open_prefix_cache(runner: Runner, prepared: Prepared) -> PrefixCache | None:

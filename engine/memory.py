@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from luce.codegen.extensions import hooks
 from luce.codegen.generate import generate
 from luce.codegen.manifest import Manifest
 from luce.codegen.plan import ceil_div
@@ -34,10 +35,14 @@ class MemoryPlan:
     largest_context: int | None
     pages: int
     slots: int
+    scorer: int = 0
+    # Of host memory, for the pages of one request that has the whole context and leaves the pool.
+    cold: int = 0
 
     @property
     def parts(self) -> dict[str, int]:
-        return {name: getattr(self, name) for name in ("weights", "drafter", "kv", "state", "scratch", "driver")}
+        names = ("weights", "drafter", "scorer", "kv", "state", "scratch", "driver")
+        return {name: getattr(self, name) for name in names}
 
     @property
     def total(self) -> int:
@@ -50,6 +55,8 @@ class MemoryPlan:
             return None
         parts = ", ".join(f"{name} {size / GIB:.2f}" for name, size in self.parts.items() if size)
         sizes = f"needs {self.total / GIB:.2f} GiB ({parts}), but {self.capacity / GIB:.2f} GiB is available"
+        if self.largest_context and self.cold:
+            return f"with its pools the model {sizes}; lower kvflash.pool or kvflash.pools"
         if self.largest_context:
             return f"a context of {self.context} tokens {sizes}; set kv.context={self.largest_context} or less"
         least = self.total - self.state - self.kv + self.state // self.slots + self.kv // self.pages
@@ -68,17 +75,18 @@ def plan_memory(manifest: Manifest, config: Config, free_bytes: int | None = Non
     capacity = free_bytes if free_bytes is not None else int(config.hardware.memory_gib * GIB) or None
     driver = 0 if manifest.backend is Backend.cpu else DRIVER_BYTES
     state = slots * sizes.state_slot
+    scorer = sum(bytes_of(config) for bytes_of in hooks("decode", "scorer_bytes"))
 
     largest = None
     if capacity is not None:
-        room = max(0, capacity - sizes.weights - sizes.drafter - sizes.scratch - state - driver)
+        room = max(0, capacity - sizes.weights - sizes.drafter - scorer - sizes.scratch - state - driver)
         largest = room // max(sizes.kv_page, 1) * page_tokens
-    context = config.kv.context
+    context, pools = config.kv.context, config.kvflash.pool * config.kvflash.pools
     if context is None:
-        context = min(config.kv.auto_context, manifest.trained_context)
-        if largest is not None:
+        context = manifest.trained_context if pools else min(config.kv.auto_context, manifest.trained_context)
+        if largest is not None and not pools:
             context = min(context, max(largest, page_tokens))
-    pages = ceil_div(context, page_tokens)
+    pages = ceil_div(pools or context, page_tokens)
     return MemoryPlan(
         weights=sizes.weights,
         drafter=sizes.drafter,
@@ -92,6 +100,8 @@ def plan_memory(manifest: Manifest, config: Config, free_bytes: int | None = Non
         largest_context=largest,
         pages=pages,
         slots=slots,
+        scorer=scorer,
+        cold=ceil_div(min(context, manifest.trained_context), page_tokens) * sizes.kv_page if pools else 0,
     )
 
 

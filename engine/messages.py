@@ -6,6 +6,7 @@ from struct import Struct
 
 from luce.engine.memory import MemoryPlan
 from luce.engine.prefixes.cache import CacheReport
+from luce.engine.relevance import Ranking
 from luce.engine.requests import Request
 
 LENGTH = Struct("=I")
@@ -15,6 +16,21 @@ LENGTH = Struct("=I")
 class Submit:
     key: int
     request: Request
+
+
+@dataclass(frozen=True)
+class Rank:
+    """Asks for a Ranked. A Cancel with its key withdraws it."""
+
+    key: int
+    text: str
+    question: str
+
+
+@dataclass(frozen=True)
+class Ranked:
+    key: int
+    answer: Ranking | str  # or why there is none
 
 
 @dataclass(frozen=True)

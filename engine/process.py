@@ -12,7 +12,8 @@ from typing import Protocol
 
 from luce.engine.loading import Prepared
 from luce.engine.memory import MemoryPlan
-from luce.engine.messages import LENGTH, Cancel, Failed, Ready, Report, Stop, Submit, framed
+from luce.engine.messages import LENGTH, Cancel, Failed, Rank, Ranked, Ready, Report, Stop, Submit, framed
+from luce.engine.relevance import Ranking
 from luce.engine.requests import Request, Update
 from luce.errors import LuceError
 from luce.progress import notice
@@ -28,7 +29,7 @@ Listener = Callable[[Update | EngineDown], None]
 
 
 class Engine(Protocol):
-    """All that the server asks of an engine. Every call returns at once."""
+    """All that the server asks of an engine. Every call but `rank` returns at once."""
 
     @property
     def plan(self) -> MemoryPlan:
@@ -45,12 +46,15 @@ class Engine(Protocol):
 
     def cancel(self, key: int) -> None: ...
 
+    async def rank(self, text: str, question: str) -> Ranking: ...
+
 
 class EngineProcess:
     def __init__(self, prepared: Prepared) -> None:
         self._prepared = prepared
         self._keys = itertools.count()
         self._listeners: dict[int, Listener] = {}
+        self._rankings: dict[int, asyncio.Future[Ranking]] = {}
         self._plan: MemoryPlan | None = None
         self._why_down = "the model is loading"
         self._writer: asyncio.StreamWriter | None = None
@@ -65,11 +69,7 @@ class EngineProcess:
         return self._plan
 
     def submit(self, request: Request, listener: Listener) -> int:
-        if self._plan is None:
-            raise EngineDown(self._why_down)
-        if not self._listeners:
-            self._heard_at = asyncio.get_running_loop().time()
-        key = next(self._keys)
+        key = self._new_key()
         self._listeners[key] = listener
         self._send(Submit(key, request))
         return key
@@ -77,6 +77,34 @@ class EngineProcess:
     def cancel(self, key: int) -> None:
         if self._listeners.pop(key, None):
             self._send(Cancel(key))
+
+    async def rank(self, text: str, question: str) -> Ranking:
+        key = self._new_key()
+        self._rankings[key] = asyncio.get_running_loop().create_future()
+        self._send(Rank(key, text, question))
+        try:
+            return await self._rankings[key]
+        finally:
+            del self._rankings[key]
+            self._send(Cancel(key))
+
+    @property
+    def _is_awaited(self) -> bool:
+        return bool(self._listeners or self._rankings)
+
+    def _new_key(self) -> int:
+        if self._plan is None:
+            raise EngineDown(self._why_down)
+        if not self._is_awaited:
+            self._heard_at = asyncio.get_running_loop().time()
+        return next(self._keys)
+
+    def _answer(self, key: int, answer: Ranking | LuceError) -> None:
+        if (future := self._rankings.get(key)) and not future.done():
+            if isinstance(answer, LuceError):
+                future.set_exception(answer)
+            else:
+                future.set_result(answer)
 
     async def run(self, on_ready: Callable[[MemoryPlan], None]) -> None:
         """Keeps an engine alive until cancelled. Raises LuceError if the first one cannot load."""
@@ -123,7 +151,7 @@ class EngineProcess:
     async def _stop(self, process: asyncio.subprocess.Process) -> None:
         """Ends the requests, and gives the engine some time to save its prefixes."""
         settings, is_ready = self._prepared.config.prefix_cache, self._plan is not None
-        for key in self._listeners:
+        for key in (*self._listeners, *self._rankings):
             self._send(Cancel(key))
         self._go_down("the server is shutting down")
         if is_ready and settings.disk_gb:
@@ -146,6 +174,8 @@ class EngineProcess:
                 case list(updates):
                     for fields in updates:
                         self._deliver(Update(*fields))
+                case Ranked(key, answer):
+                    self._answer(key, LuceError(answer) if isinstance(answer, str) else answer)
                 case Ready(plan):
                     self._plan = plan
                     self._loads += 1
@@ -158,7 +188,7 @@ class EngineProcess:
     async def _stalled(self) -> str:
         limit = self._prepared.config.serve.stall_seconds
         loop = asyncio.get_running_loop()
-        while not self._listeners or loop.time() - self._heard_at < limit:
+        while not self._is_awaited or loop.time() - self._heard_at < limit:
             await asyncio.sleep(limit / 4)
         return f"a step took over serve.stall_seconds={limit:g}"
 
@@ -178,6 +208,8 @@ class EngineProcess:
         listeners, self._listeners = self._listeners, {}
         for listener in listeners.values():
             listener(EngineDown(why))
+        for key in self._rankings:
+            self._answer(key, EngineDown(why))
 
 
 def _describe_exit(status: int) -> str:

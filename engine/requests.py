@@ -28,7 +28,7 @@ class Pause:
 
 @dataclass(frozen=True)
 class Request:
-    """The prompt and `max_tokens` together must fit in the cache."""
+    """The prompt and `max_tokens` together must fit in the context."""
 
     prompt: list[int]
     max_tokens: int
@@ -42,6 +42,9 @@ class Request:
     pause: Pause = Pause()
     # Tokens at the prompt's end that are of the same reply, and so count for its penalties.
     continues: int = 0
+    # For a cache that cannot hold it all: the prompt's first tokens, which must stay in view, and what it asks.
+    pinned: int = 0
+    question: str = ""
 
 
 class Finish(StrEnum):

@@ -1,6 +1,7 @@
 """A build, opened on its device: its weights, the sequences in its cache, and the passes that advance them."""
 
 from collections import abc
+from contextlib import ExitStack
 from itertools import pairwise
 from types import TracebackType
 from typing import Protocol, Self
@@ -48,6 +49,7 @@ class Runner:
         self._blocks, self._step = BatchWriter(manifest, pages=pages, slots=slots), StepWriter(slots)
         self.header: Header | None = None  # of the model's weights, once they are loaded
         self._sequences: set[Sequence] = set()
+        self.companions = ExitStack()  # what must be closed before the model is
         self._outputs = 0
         self._speculated: list[tuple[Feed, Outcome]] = []
         try:
@@ -64,6 +66,7 @@ class Runner:
         self.close()
 
     def close(self) -> None:
+        self.companions.close()
         self._model.close()
 
     def load(self, weights: Weights) -> None:
@@ -105,6 +108,7 @@ class Runner:
 
     def reserve(self, sequence: Sequence, tokens: int) -> None:
         """Gives the sequence pages for `tokens` in all, or raises Exhausted. `forward` does this as it needs to."""
+        tokens -= sequence.skipped
         if tokens > len(sequence.pages) * self._page_tokens:
             sequence.pages.extend(self.pages.take(self.pages_for(tokens) - len(sequence.pages)))
 
@@ -204,9 +208,7 @@ class Runner:
         _drop_trees(feeds)
         for feed in feeds:
             sequence = feed.sequence
-            length = len(sequence.tokens) + len(feed.tokens)
-            if length > len(sequence.pages) * self._page_tokens:
-                self.reserve(sequence, length)
+            self.reserve(sequence, len(sequence.tokens) + len(feed.tokens))
             if feed.parents is not None:
                 sequence.pending = Tree(tuple(feed.tokens), tuple(feed.parents), self._free_log_rows(len(feed.tokens)))
         batch.write_pass(feeds)

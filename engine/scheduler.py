@@ -2,6 +2,7 @@
 
 Passes take turns: one advances every running stream, the next reads a chunk of the waiting prompts. Keeping them
 apart keeps streams on the few-row kernels whatever else arrives, and keeps prefill out of their decode time.
+A scorer's passes count as reading.
 """
 
 from collections import deque
@@ -11,8 +12,10 @@ from time import perf_counter
 
 from luce.engine.constraints import Grammars
 from luce.engine.decoding import Decoder, Stream
+from luce.engine.keeper import Keeper
 from luce.engine.logprobs import logprobs_of
 from luce.engine.prefixes.cache import PrefixCache
+from luce.engine.relevance import Rankings
 from luce.engine.requests import Finish, Request, Update
 from luce.engine.runner import Exhausted, Feed, Outputs, Runner, Sequence
 from luce.progress import notice
@@ -62,7 +65,10 @@ class Scheduler:
         shared_rows: int | None = None,
         decoder: Decoder | None = None,
         prefixes: PrefixCache | None = None,
+        keeper: Keeper | None = None,
+        rankings: Rankings | None = None,
     ) -> None:
+        self._keeper, self.rankings = keeper or Keeper(runner, prefixes), rankings
         self._runner, self._decoder, self.prefixes = runner, decoder or Decoder(runner), prefixes
         self._grammars = Grammars(runner.header, runner.manifest.vocab) if runner.header else None
         self._limits = limits = runner.manifest.limits
@@ -77,13 +83,13 @@ class Scheduler:
 
     @property
     def busy(self) -> bool:
-        return bool(self._jobs)
+        return bool(self._jobs or (self.rankings and self.rankings.busy))
 
     def submit(self, key: int, request: Request) -> None:
         """`key` names the request in its updates, and to `cancel`."""
         if key in self._jobs or not request.prompt or request.max_tokens < 1:
             raise ValueError("a request needs a key of its own, a prompt, and room for one token")
-        if self._runner.pages_for(len(request.prompt) + request.max_tokens) > self._runner.pages.size:
+        if not self._keeper.fits(len(request.prompt) + request.max_tokens):
             raise ValueError("the prompt and max_tokens together are larger than the cache")
         sampling = replace(request.sampling, generated_from=len(request.prompt) - request.continues)
         if not self._jobs:
@@ -99,7 +105,7 @@ class Scheduler:
         """Frees the request's pages and slot at once. One that has already ended is ignored."""
         job = self._jobs.pop(key, None)
         if job in self._running:
-            self._release(self._running.pop(job))
+            self._keeper.release(self._running.pop(job))
         elif job:
             self._waiting.remove(job)
         if job and not self._jobs:
@@ -110,8 +116,13 @@ class Scheduler:
         self._admit()
         reading = [job for job in self._running if not job.decoding]
         has_streams = len(reading) < len(self._running)
-        if reading and (self._prefill_is_next or not has_streams):
+        rankings = self.rankings if self.rankings and self.rankings.busy else None
+        if (reading or rankings) and (self._prefill_is_next or not has_streams):
             self._prefill_is_next = False
+            if rankings:
+                start = perf_counter()
+                rankings.step()
+                self._count_prefill(reading, start)
             return self._prefill(reading, self._shared_rows if has_streams else self._limits.rows)
         self._prefill_is_next = True
         return self._decode()
@@ -126,33 +137,19 @@ class Scheduler:
             self.cancel(0)
 
     def _admit(self) -> None:
-        runner = self._runner
-        while self._waiting and runner.slots.has(1) and self._has_room_for(job := self._waiting[0]):
-            start = perf_counter()
-            if self.prefixes:
-                sequence, job.snapshots = self.prefixes.resume(job.tokens, job.request.snapshots)
-            else:
-                sequence = runner.new_sequence()
-            self._running[self._waiting.popleft()] = sequence
-            runner.reserve(sequence, len(job.tokens))
-            if job.first_token_at is None:
-                job.cached = sequence.cached
-            self._count_prefill([job], start)
-
-    def _has_room_for(self, job: _Job) -> bool:
         """With a spare page for each running request, or the newcomer's prefill would soon be thrown away."""
-        if self.prefixes:
-            return self.prefixes.has_room_for(job.tokens, len(self._running))
-        return self._runner.pages.has(self._runner.pages_for(len(job.tokens)) + len(self._running))
-
-    def _release(self, sequence: Sequence) -> None:
-        (self.prefixes or self._runner).release(sequence)
+        waiting, keeper = self._waiting, self._keeper
+        while waiting and self._runner.slots.has(1) and keeper.has_room_for(waiting[0].tokens, len(self._running)):
+            start, job = perf_counter(), waiting.popleft()
+            self._running[job], job.snapshots = keeper.resume(job.tokens, job.request)
+            if job.first_token_at is None:
+                job.cached = self._running[job].cached
+            self._count_prefill([job], start)
 
     def _prefill(self, jobs: list[_Job], room: int) -> list[Update]:
         """The shortest goes first, so a small request is not stuck behind a long prompt."""
-        jobs = sorted(jobs, key=lambda job: len(job.tokens) - self._running[job].cached)
-        feeds: list[Feed] = []
-        for job in jobs[: self._most_feeds]:
+        start, feeds = perf_counter(), dict[_Job, Feed]()
+        for job in sorted(jobs, key=lambda job: len(job.tokens) - self._running[job].cached)[: self._most_feeds]:
             sequence = self._running[job]
             end = job.snapshots[0] if job.snapshots else len(job.tokens)
             if end > sequence.cached + room:
@@ -162,18 +159,19 @@ class Scheduler:
                     end = edge
                 elif feeds:
                     break
+            if (end := self._keeper.reach(sequence, end)) == sequence.cached:
+                continue
             outputs, masks = (Outputs.LAST, job.next_mask()) if end == len(job.tokens) else (Outputs.NONE, None)
-            feeds.append(Feed(sequence, job.tokens[sequence.cached : end], None, outputs, job.sampling, masks))
+            feeds[job] = Feed(sequence, job.tokens[sequence.cached : end], None, outputs, job.sampling, masks)
             room -= end - sequence.cached
 
-        start, jobs = perf_counter(), jobs[: len(feeds)]
-        sampled = self._runner.forward(feeds)
-        for job, feed in zip(jobs, feeds, strict=True):
-            if self.prefixes and job.snapshots[:1] == [feed.sequence.cached]:
-                self.prefixes.keep(feed.sequence)
+        sampled = self._runner.forward(list(feeds.values())) if feeds else []
+        for job, feed in feeds.items():
+            if job.snapshots[:1] == [feed.sequence.cached]:
+                self._keeper.keep(feed.sequence)
                 del job.snapshots[0]
-        self._count_prefill(jobs, start)
-        return self._accept(jobs, sampled)
+        self._count_prefill(list(feeds) or jobs, start)
+        return self._accept(list(feeds), sampled)
 
     def _count_prefill(self, jobs: list[_Job], start: float) -> None:
         seconds = perf_counter() - start
@@ -191,11 +189,10 @@ class Scheduler:
         return updates
 
     def _make_room(self, job: _Job) -> bool:
-        """Finds a page for the job's next token at the youngest's expense. False if the job itself had to yield."""
+        """Finds a page for the job's next token at the youngest's expense. False if the job itself must wait."""
         while job in self._running:
             try:
-                self._runner.reserve(self._running[job], len(job.tokens))
-                return True
+                return self._keeper.reach(self._running[job], len(job.tokens)) == len(job.tokens)
             except Exhausted:
                 self._preempt_youngest()
         return False
@@ -203,7 +200,7 @@ class Scheduler:
     def _preempt_youngest(self) -> None:
         job, sequence = self._running.popitem()
         notice(f"The cache is full, so a request of {sequence.cached} tokens gives way and waits. Raise kv.context.")
-        self._release(sequence)
+        self._keeper.release(sequence)
         job.decoding = False
         self._waiting.appendleft(job)
         self.preemptions += 1

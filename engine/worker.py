@@ -1,4 +1,4 @@
-"""The engine's process. Its argument is the socket on which it gets a Prepared model, then Submit, Cancel and Stop.
+"""The engine's process. Its argument is the socket on which it gets a Prepared model, then Submit, Rank and so on.
 
 It answers with Ready, then with a list of updates after every step, even an empty one, which shows it is alive.
 """
@@ -14,7 +14,8 @@ from time import monotonic
 from typing import Any
 
 from luce.engine.loading import Prepared, load_runner, open_prefix_cache, open_scheduler
-from luce.engine.messages import LENGTH, Cancel, Failed, Ready, Report, Stop, Submit, framed
+from luce.engine.messages import LENGTH, Cancel, Failed, Rank, Ranked, Ready, Report, Stop, Submit, framed
+from luce.engine.relevance import Rankings
 from luce.errors import LuceError
 from luce.models.gguf_file import ModelFile
 
@@ -53,20 +54,32 @@ class _Worker:
         self._send(Ready(plan))
 
     def run(self) -> None:
-        scheduler = self._scheduler
+        scheduler, rankings = self._scheduler, self._scheduler.rankings
         while True:
             while not (scheduler.busy and self._inbox.empty()):
                 match self._inbox.get() if scheduler.busy else self._await_message():
                     case Submit(key, request):
                         scheduler.submit(key, request)
+                    case Rank(key, text, question) if rankings:
+                        rankings.submit(key, text, question)
                     case Cancel(key):
                         scheduler.cancel(key)
+                        if rankings:
+                            rankings.cancel(key)
                     case Stop():
                         self._save(until_interrupted=False)
                         return
             self._send(list(map(tuple, scheduler.step())))  # plain tuples pickle several times faster
+            if rankings and rankings.done:
+                self._send_rankings(rankings)
             if monotonic() - self._reported_at > _REPORT_SECONDS:
                 self._report()
+
+    def _send_rankings(self, rankings: Rankings) -> None:
+        """Those that the server asked for have its numbers as keys."""
+        for key in [key for key in rankings.done if isinstance(key, int)]:
+            answer = rankings.done.pop(key)
+            self._send(Ranked(key, str(answer) if isinstance(answer, LuceError) else answer))
 
     def _await_message(self) -> Any:
         if self._inbox.empty():

@@ -81,6 +81,17 @@ class Rope:
 
 
 @dataclass(frozen=True)
+class Blocks:
+    """`seen` has a 64-bit word for each KV head, whose bit i says that the row sees the i-th run of `tokens` keys.
+
+    The last bit also stands for all later runs. A row must see its own run.
+    """
+
+    tokens: int
+    seen: Value
+
+
+@dataclass(frozen=True)
 class Attention:
     """Grouped-query attention over x = [q | k | v], at scale 1 / sqrt(head_dim).
 
@@ -104,6 +115,8 @@ class Attention:
     causal: bool = True
     # Ops with the same name here share one cache.
     cache: str | None = None
+    # Makes it sparse.
+    blocks: Blocks | None = None
 
 
 @dataclass(frozen=True)

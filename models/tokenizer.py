@@ -70,8 +70,7 @@ class Tokenizer:
 
     def encode(self, text: str, *, control: bool = True) -> list[int]:
         """Without `control`, the spelling of a control token is ordinary text."""
-        if len(text) > MOST_CHARACTERS:
-            raise LuceError(f"the text has {len(text):,} characters; shorten it to {MOST_CHARACTERS:,}")
+        _require_bounded(text)
         tokens: list[int] = []
         for index, piece in enumerate((self._any_special if control else self._any_user_defined).split(text)):
             if index % 2:
@@ -81,6 +80,12 @@ class Tokenizer:
                 [words] = self._words.encode_batch_fast([SURROGATES.sub("\ufffd", piece.replace(BREAK, ""))])
                 tokens += words.ids
         return tokens
+
+    def encode_with_starts(self, text: str) -> tuple[list[int], list[int]]:
+        """With no special tokens at all, and with the index of the character at which each token starts."""
+        _require_bounded(text)
+        [words] = self._words.encode_batch([SURROGATES.sub("\ufffd", text)])
+        return words.ids, [start for start, _ in words.offsets]
 
     def encode_prompt(self, text: str) -> list[int]:
         """`encode`, starting with exactly one BOS if the model wants one."""
@@ -124,6 +129,11 @@ class Decoder:
     def flush(self) -> str:
         """Ends the stream: an unfinished character becomes U+FFFD."""
         return self._utf8.decode(b"", final=True)
+
+
+def _require_bounded(text: str) -> None:
+    if len(text) > MOST_CHARACTERS:
+        raise LuceError(f"the text has {len(text):,} characters; shorten it to {MOST_CHARACTERS:,}")
 
 
 def _splitter(metadata: Mapping[str, Any]) -> Splitter:

@@ -42,6 +42,9 @@ class Timings:
     cache_n: int = 0
     draft_n: int = 0
     draft_n_accepted: int = 0
+    # These are luce's own: the tokens that PFlash took out of the prompt, and its time.
+    dropped_n: int = 0
+    compress_ms: float = 0.0
 
     @property
     def prompt_per_second(self) -> float:

@@ -34,7 +34,7 @@ class Generation:
         self._reasoning_tokens = 0
         self._reasoning_cut = False
         self._drawn = 0  # by the current request
-        self._earlier = Timings()  # of the requests before it
+        self._earlier = Timings(dropped_n=prompt.dropped, compress_ms=prompt.compress_ms)  # of the requests before it
         self.timings = Timings()
 
         # Whether the answer's grammar still waits for the reasoning to end.
@@ -98,7 +98,7 @@ class Generation:
         """What a later request resumes from is this reply's own, and no saving."""
         read, cached = len(self.request.prompt) - update.cached, 0 if self.request.continues else update.cached
         current = (read, update.prompt_ms, self._drawn, update.predicted_ms, cached, update.drafted, update.accepted)
-        self.timings = Timings(*map(add, vars(self._earlier).values(), current))
+        self.timings = Timings(*map(add, vars(self._earlier).values(), vars(Timings(*current)).values()))
 
     def _score(self, logprobs: Logprobs) -> Score:
         def piece(token: int) -> bytes:

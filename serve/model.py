@@ -8,6 +8,7 @@ from typing import Annotated, Any
 from pydantic import AliasChoices, BaseModel, Field, ValidationError
 
 from luce.conf.schema import Config
+from luce.engine.library import MAX_TREE_ROWS
 from luce.engine.requests import Request
 from luce.engine.sampling import Sampling
 from luce.errors import LuceError
@@ -15,11 +16,12 @@ from luce.models.chat import ChatTemplate
 from luce.models.header import Header
 from luce.models.synthetic import is_synthetic
 from luce.models.tokenizer import Tokenizer
+from luce.optimizations.pflash.compressor import Compressor
 from luce.serve.conversation import Conversation, Shape
 from luce.serve.errors import ApiError, ContextOverflow, invalid_body
 from luce.serve.generation import Generation
 from luce.serve.grammars import grammar_for
-from luce.serve.prompts import Prompt, Prompter
+from luce.serve.prompts import Prompt, Prompter, question_in
 from luce.serve.replay import Replays
 from luce.serve.transcript import Transcript
 
@@ -70,7 +72,8 @@ class Model:
         self._prompter = Prompter(ChatTemplate(header), self.tokenizer, self._thinking, self.replays)
         self.habits = self._prompter.habits
         self._sampler = asdict(config.model.sampler)
-        self._defaults = config.generate
+        self._defaults, self._pool = config.generate, config.kvflash.pool
+        self.compressor = Compressor(config.pflash, self.tokenizer)
         try:
             SamplerFields.model_validate(self._sampler)
         except ValidationError as error:
@@ -83,7 +86,8 @@ class Model:
         tokens = self.tokenizer.encode_prompt(prompt) if isinstance(prompt, str) else prompt
         self._require_known(tokens, "prompt")
         grammar = grammar_for(shape, None, (), one_call=False) if shape else None
-        return Prompt(tokens, grammar=grammar, snapshots=(len(tokens) - 1,))
+        source, text = (prompt, prompt) if isinstance(prompt, str) else (None, self.tokenizer.decode(tokens[-256:]))
+        return Prompt(tokens, grammar=grammar, snapshots=(len(tokens) - 1,), source=source, question=question_in(text))
 
     def generation(self, prompt: Prompt, options: Options, context: int) -> Generation:
         self._require_known(options.logit_bias, "logit_bias")
@@ -92,7 +96,10 @@ class Model:
             if not self.tokenizer.stop_tokens:
                 raise ApiError("this model has no token that ends a text, so no grammar can hold it")
             options = replace(options, ignore_stop_tokens=False)  # nothing else may follow what a grammar allows
+        if 0 < self._pool < 2 * prompt.pinned:  # they would leave too little of the pool to slide
+            context = min(context, self._pool - MAX_TREE_ROWS)
         request = self._request(prompt.tokens, replace(options, logit_bias=bias), context)
+        request = replace(request, pinned=prompt.pinned, question=prompt.question)
         transcript = Transcript(options.stops, one_call=prompt.one_call)
         return Generation(prompt, request, transcript, self.tokenizer, self._thinking)
 

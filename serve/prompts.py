@@ -39,6 +39,14 @@ class Prompt:
     marks: Mapping[int, str] = field(default_factory=dict)
     # Takes the reply, and all the tokens up to the one that ended it.
     remember: Callable[[Message, list[int]], None] | None = None
+    # What it was made from, unless that was tokens; and what the user last asked.
+    source: Conversation | str | None = None
+    question: str = ""
+    # The tokens at its start that hold the system text and the tools.
+    pinned: int = 0
+    # What PFlash took out of it, and how long that took.
+    dropped: int = 0
+    compress_ms: float = 0.0
 
 
 class Prompter:
@@ -76,6 +84,8 @@ class Prompter:
             self._replays.put(extended(digests[-1], reply), tokens, thoughts | thoughts_of([*messages, reply]))
 
         tokens = known + self._tokenizer.encode(text) if known else self._tokenizer.encode_prompt(text)
+        snapshots = self._snapshots(tokens, messages)
+        has_preamble = bool(conversation.tools) or messages[0].role == "system"
         return Prompt(
             tokens,
             Syntax(
@@ -89,10 +99,13 @@ class Prompter:
             one_call=one_call,
             grammar=grammar,
             call_grammar=call_grammar,
-            snapshots=self._snapshots(tokens, messages),
+            snapshots=snapshots,
             banned_tokens=self._call_openers if conversation.tools and not form else frozenset(),
             marks=self._marks,
             remember=None if conversation.prefix else remember,
+            source=conversation,
+            question=question_in(next((each.text for each in reversed(messages) if each.role == "user"), "")),
+            pinned=snapshots[0] if has_preamble and snapshots else 0,
         )
 
     def _snapshots(self, tokens: list[int], messages: list[Message]) -> tuple[int, ...]:
@@ -150,6 +163,11 @@ class Prompter:
                 raise ApiError("tool_choice: it asks for a tool that is not in `tools`", param="tool_choice")
             if conversation.prefix:
                 raise unsupported("tool_choice", "a call cannot be forced into an answer that has begun; use auto")
+
+
+def question_in(text: str) -> str:
+    """The end of a message, which is more than a scorer reads."""
+    return text.rstrip()[-2000:]
 
 
 def _grammars(conversation: Conversation, form: CallFormat | None, *, one_call: bool) -> tuple[str | None, str | None]:

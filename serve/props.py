@@ -4,16 +4,13 @@ from collections.abc import Collection
 from dataclasses import asdict
 from importlib.metadata import version
 
-from pydantic_core import to_jsonable_python
-
+from luce.conf.export import plain_settings
 from luce.conf.model_schema import SamplerConfig
 from luce.conf.schema import Config
 from luce.engine.loading import Prepared
 from luce.engine.process import EngineDown
 from luce.serve.conversation import Json
 from luce.serve.service import Service
-
-_HIDDEN = "(hidden)"
 
 
 def fixed_props(prepared: Prepared, host: Json, given: Collection[str]) -> Json:
@@ -26,7 +23,7 @@ def fixed_props(prepared: Prepared, host: Json, given: Collection[str]) -> Json:
         "build": {"id": build.directory.name, "directory": str(build.directory), "toolkit": build.toolkit, **manifest},
         "profile": config.profile,
         "sampler": _sampler(config, given),
-        "settings": _settings(config),
+        "settings": plain_settings(config),
         "host": host,
     }
 
@@ -58,10 +55,3 @@ def _sampler(config: Config, given: Collection[str]) -> Json:
         source = "default" if value == defaults[name] else "config"
         described[name] = {"value": value, "source": "command line" if f"model.sampler.{name}" in given else source}
     return described
-
-
-def _settings(config: Config) -> Json:
-    settings: Json = to_jsonable_python(config, inf_nan_mode="null")
-    for section, key in (("serve", "api_key"), ("tune", "storage")):  # a database's URL may hold its password
-        settings[section][key] = settings[section][key] and _HIDDEN
-    return settings

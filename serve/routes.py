@@ -66,6 +66,8 @@ def _answering(service: Service, schema: type[DialectBody]) -> Callable[[Request
         body, prompt = await _read(service, request, schema)
         writer = body.writer(service.model)
         try:
+            if service.model.compressor.keep(len(prompt.tokens)) < 1:
+                prompt = await while_connected(request.receive, service.compressed(prompt))
             reply = service.start(prompt, body.options())
         except ContextOverflow as error:
             if body.stream and schema is ResponsesBody and "originator" in request.headers:

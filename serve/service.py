@@ -1,5 +1,6 @@
 """Admits requests to the engine: not too many, and none once the server has begun to stop."""
 
+import asyncio
 from contextlib import suppress
 
 from prometheus_client import generate_latest
@@ -7,6 +8,7 @@ from prometheus_client import generate_latest
 from luce.conf.serve_schema import ServeConfig
 from luce.engine.memory import MemoryPlan
 from luce.engine.process import Engine, EngineDown
+from luce.serve.compression import compression_of
 from luce.serve.errors import ApiError
 from luce.serve.metrics import Live, LiveMetrics, Meter, Metrics
 from luce.serve.model import Model, Options
@@ -20,6 +22,7 @@ class Service:
         self.metrics = Metrics()
         self.is_draining = False
         self._replies: set[Reply] = set()
+        self._compressing = 0
         self.metrics.registry.register(LiveMetrics(self._live))
 
     @property
@@ -31,13 +34,23 @@ class Service:
 
     @property
     def in_flight(self) -> int:
-        return len(self._replies)
+        return len(self._replies) + self._compressing
+
+    async def compressed(self, prompt: Prompt) -> Prompt:
+        self._require_room()
+        self._compressing += 1
+        try:
+            compression = await asyncio.to_thread(compression_of, self.model, prompt, self.plan.request_context)
+            if not compression:
+                return prompt
+            ranking = await self._engine.rank(compression.cut.new, compression.cut.question)
+            return await asyncio.to_thread(compression.prompt, ranking)
+        finally:
+            self._compressing -= 1
 
     def start(self, prompt: Prompt, options: Options) -> Reply:
         generation = self.model.generation(prompt, options, self.plan.request_context)
-        if self.in_flight >= self.settings.max_running + self.settings.max_waiting:
-            message = f"serve.max_waiting={self.settings.max_waiting} requests are waiting already; try again shortly"
-            raise ApiError(message, status=429, code="rate_limit_exceeded", headers={"Retry-After": "2"})
+        self._require_room()
         reply = Reply(self._engine, generation, Meter(self.metrics), self._replies.discard)
         self._replies.add(reply)
         return reply
@@ -45,6 +58,11 @@ class Service:
     def exposition(self) -> bytes:
         """The metrics, in Prometheus's text format."""
         return generate_latest(self.metrics.registry)
+
+    def _require_room(self) -> None:
+        if self.in_flight >= self.settings.max_running + self.settings.max_waiting:
+            message = f"serve.max_waiting={self.settings.max_waiting} requests are waiting already; try again shortly"
+            raise ApiError(message, status=429, code="rate_limit_exceeded", headers={"Retry-After": "2"})
 
     def _live(self) -> Live:
         running, plan = sum(reply.has_begun for reply in self._replies), None

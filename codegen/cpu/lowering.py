@@ -73,9 +73,11 @@ class CpuLowering(Lowering):
         return specs.CacheSpec(op.kv_heads, op.head_dim, *self.config.kv.types)
 
     def _attention(self, op: Attention) -> Call:
-        spec = specs.AttentionSpec(op.heads, self._cache_spec(op), op.rope, op.gated, op.eps, op.window or 0, op.causal)
+        block, seen = self.blocks(op)
+        reach = (op.window or 0, op.causal, block)
+        spec = specs.AttentionSpec(op.heads, self._cache_spec(op), op.rope, op.gated, op.eps, *reach)
         norms = [self.plan.floats(weight) if weight else None for weight in (op.q_norm, op.k_norm)]
-        return self.plan.call("attention", spec, self.floats(op.x), *norms, self.cache(op), self.floats(op.out))
+        return self.plan.call("attention", spec, self.floats(op.x), *norms, self.cache(op), self.floats(op.out), seen)
 
     def _delta_net(self, op: DeltaNet) -> Call:
         plan = self.plan

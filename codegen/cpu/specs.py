@@ -79,6 +79,7 @@ class AttentionSpec:
     eps: float
     window: int
     causal: bool
+    block: int
 
     def __str__(self) -> str:
         return f"{'gated ' * self.gated}attention {self.heads}/{self.cache.kv_heads} heads of {self.cache.head_dim}"

@@ -95,10 +95,11 @@ class GpuLowering(Lowering):
         splitting = specs.Splitting(self.config.kernels.gpu.attention.splits, SPLIT_ROWS, op.causal)
         results = op.heads * max(self.rows, splitting.splits * SPLIT_ROWS)
         splits = plan.scratch(_SECOND_ROOM, 2 * results * op.head_dim), plan.scratch("split weights", 4 * results)
-        attention = specs.Attention(heads, splitting, log2(e) / sqrt(op.head_dim), op.window or 0)
+        block, seen = self.blocks(op)
+        attention = specs.Attention(heads, splitting, log2(e) / sqrt(op.head_dim), op.window or 0, block)
         return [
             *calls,
-            plan.call("attention", attention, *splits, queries, cache),
+            plan.call("attention", attention, *splits, queries, cache, seen),
             plan.call("merge", specs.Merge(heads, splitting, source), *out, *splits, x),
         ]
 

@@ -119,6 +119,7 @@ class Attention(OnHeads):
     splitting: Splitting
     log2_scale: float
     window: int
+    block: int
 
 
 @dataclass(frozen=True)

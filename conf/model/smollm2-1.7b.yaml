@@ -1,6 +1,7 @@
 name: smollm2-1.7b
 hub:
   repo: HuggingFaceTB/SmolLM2-1.7B-Instruct
+scorer: smollm2-135m
 quant: Q8_0
 shapes:
   family: llama

@@ -1,6 +1,7 @@
 name: smollm2-135m
 hub:
   repo: HuggingFaceTB/SmolLM2-135M-Instruct
+scorer: smollm2-135m
 quant: Q8_0
 shapes:
   family: llama

@@ -1,6 +1,7 @@
 name: smollm2-360m
 hub:
   repo: HuggingFaceTB/SmolLM2-360M-Instruct
+scorer: smollm2-135m
 quant: Q8_0
 shapes:
   family: llama

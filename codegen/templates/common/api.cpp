@@ -45,7 +45,7 @@ void check_sequences(const luce_options& options, const luce_batch& batch) {
         require(sequence.first_row == next_row && sequence.rows > 0, "the sequences' rows must follow one another");
         require(range_within(next_row, sequence.rows, batch.row_count), "a sequence has rows beyond the batch's");
         require(below(sequence.slot, options.slots), "no such state slot");
-        require(sequence.cached >= 0 && sequence.log_row >= -1, "a sequence has a negative length or log row");
+        require(sequence.cached >= 0 && sequence.skipped >= 0 && sequence.log_row >= -1, "a sequence has a negative length or log row");
         for (int i = 0; i < sequence.rows; i++) {
             const luce_row& row = batch.rows[next_row++];
             require(row.sequence == s && row.node >= i, "a row does not belong where it is");

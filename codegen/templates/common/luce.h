@@ -1,7 +1,7 @@
 // The C interface of every build, whatever its model and hardware.
 //
 // A function that returns int gives 0 on success; otherwise luce_error() says what went wrong.
-// Calls on one model must not overlap.
+// Calls on one model must not overlap, except for luce_copy.
 #pragma once
 #include <stdint.h>
 
@@ -12,7 +12,7 @@ enum { LUCE_MAX_TREE_ROWS = 128, LUCE_MAX_STOPS = 16 };
 // One token of a sequence's tree. A chain is the tree in which each row's parent is the row before it.
 struct luce_row {
     int32_t token;
-    int32_t position;  // for RoPE and for the random draw: the sequence's `cached` plus the row's depth
+    int32_t position;  // for RoPE and for the random draw: the sequence's `skipped` and `cached`, plus the row's depth
     int32_t sequence;  // index into the batch's sequences
     int32_t node;      // index within its tree; the row's keys and values go to cache index `cached + node`
     int32_t parent;    // the parent's node, always lower; -1 for the root
@@ -40,12 +40,14 @@ struct luce_adjustment {
 
 struct luce_sequence {
     int32_t first_row, rows;
-    int32_t cached;      // tokens already committed; at 0 the slot's state counts as zero, whatever it holds
+    int32_t cached;      // committed tokens in its pages; at 0 the slot's state counts as zero, whatever it holds
+    int32_t skipped;     // committed tokens that are not in its pages, and so are not attended to
     int32_t slot;        // of recurrent state
     int32_t first_page;  // where this sequence's page numbers start in the batch's
     // -1: the rows are a chain, and the pass commits them. Otherwise they are a pending tree: the state is left
     // as it was, and what luce_commit needs is logged in rows log_row .. log_row + rows of the tree log.
     int32_t log_row;
+    int32_t unused;
     luce_sampler sampler;
 };
 
@@ -125,7 +127,8 @@ LUCE_API int luce_speculate(luce_model* model, const luce_step* step);
 // Gives up the memory of the drafter's weights, or takes it again, to be loaded anew. No pass runs without it.
 LUCE_API int luce_hold_drafter(luce_model* model, int32_t held);
 
-// Copies a slot of state, or else a page. The manifest has their sizes.
+// Copies a slot of state, or else a page. The manifest has their sizes. Other threads may call it, even during a pass,
+// on pages that no other call is writing.
 LUCE_API int luce_copy(luce_model* model, int32_t is_state, const luce_place* to, const luce_place* from);
 
 // Rows of export `index` of the manifest, as the last pass left it. Export 0 has a row for each output:

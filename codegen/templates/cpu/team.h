@@ -40,6 +40,7 @@ void run_in_teams(const Pass& pass, const Operand* at) {
     Counts counts = {batch.row_count, batch.output_count, batch.sequence_count};
     Work work = {counts, const_cast<luce_sequence*>(batch.sequences), const_cast<luce_row*>(batch.rows), pass.drawn, pass.trees};
     int items = Op::items(counts), share = ceil_div(items, 4 * pass.pool.threads());
+    if (items == 0) return;
     pass.pool.run(ceil_div(items, share), [&](int task, int) {
         typename Op::Shared shared;
         Team<typename Op::Shared> team = {work, shared};

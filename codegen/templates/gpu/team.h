@@ -30,7 +30,7 @@ private:
     template <class T>
     static DEVICE T across(T value, int mask) {
         if constexpr (sizeof(T) == 4) return shuffle_xor(value, mask);
-        else return uint64_t(shuffle_xor(uint32_t(value >> 32), mask)) << 32 | shuffle_xor(uint32_t(value), mask);
+        else return shuffle_wide(value, mask);
     }
 
     template <class T, class Combine>

@@ -11,6 +11,10 @@ DEVICE uint8_t* shared_memory() { return reinterpret_cast<uint8_t*>(dynamic_shar
 DEVICE int lane_index() { return threadIdx.x % 32; }
 DEVICE int warp_index() { return threadIdx.x / 32; }
 
+DEVICE uint64_t shuffle_wide(uint64_t value, int mask) {
+    return uint64_t(shuffle_xor(uint32_t(value >> 32), mask)) << 32 | shuffle_xor(uint32_t(value), mask);
+}
+
 // Reductions over each run of LANES lanes, or over lanes that lie STEP apart in it. Every lane gets the result.
 template <int LANES = 32, int STEP = 1, class T>
 DEVICE T warp_sum(T value) {

@@ -60,6 +60,8 @@ struct Attention {
     const float *x, *q_norm, *k_norm;
     uint8_t* cache;
     float* out;
+    // With Shape::BLOCK, the runs of so many keys that each [row][KV head] sees.
+    const uint64_t* seen;
 
     // A sequence's queries for one KV head are numbered by row, then by head.
     struct Task {
@@ -147,10 +149,19 @@ struct Attention {
         auto query_of = [&](int q) { return x + row_of(q) * WIDTH + head_of(q) * QUERY_STRIDE; };
         Head head(cache, pass.batch, sequence, kv_head);
         auto end_of = [&](int q) { return sequence.cached + (Shape::CAUSAL ? pass.batch.rows[row_of(q)].node + 1 : sequence.rows); };
-        auto oldest_of = [&](int q) { return Shape::WINDOW ? std::max(0, pass.batch.rows[row_of(q)].position + 1 - Shape::WINDOW) : 0; };
+        auto oldest_of = [&](int q) { return Shape::WINDOW ? std::max(0, pass.batch.rows[row_of(q)].position - sequence.skipped + 1 - Shape::WINDOW) : 0; };
         int length = end_of(QUERIES - 1), begin = length;
         for (int q = 0; q < QUERIES; q++) begin = std::min(begin, oldest_of(q) / PAGE_TOKENS * PAGE_TOKENS);
         size_t stride = score_stride(length);
+        auto sees = [&](int q, int token) {
+            if constexpr (Shape::BLOCK > 0) return bool(seen[row_of(q) * KV_HEADS + kv_head] >> std::min(token / Shape::BLOCK, 63) & 1);
+            return true;
+        };
+        auto any_sees = [&](int token) {
+            bool any = false;
+            for (int q = 0; q < QUERIES; q++) any |= sees(q, token);
+            return any;
+        };
 
         float queries[QUERIES * DIM], totals[QUERIES];
         for (int q = 0; q < QUERIES; q++) {
@@ -161,10 +172,10 @@ struct Attention {
             Floats sums[QUERIES][KEY_VECTORS] = {};
             int next = (token / PAGE_TOKENS + 1) * PAGE_TOKENS;
             const uint8_t* ahead = next < length ? head.keys(next).bytes : head.values(begin).bytes;
-            add_weighted(sums, queries, DIM, head.keys(token), token % PAGE_TOKENS, DIM, ahead);
+            if (any_sees(token)) add_weighted(sums, queries, DIM, head.keys(token), token % PAGE_TOKENS, DIM, ahead);
             UNROLL for (int q = 0; q < QUERIES; q++)
                 UNROLL for (int v = 0; v < KEY_VECTORS; v++)
-                    store(scores + q * stride + token + v * LANES, sums[q][v] * (1 / sqrtf(DIM)));
+                    store(scores + q * stride + token + v * LANES, sees(q, token) ? sums[q][v] * (1 / sqrtf(DIM)) : splat(-INFINITY));
         }
         for (int q = 0; q < QUERIES; q++)
             totals[q] = softmax(scores + q * stride, begin, oldest_of(q), end_of(q), round_up(length, LANES),
@@ -172,7 +183,7 @@ struct Attention {
 
         Floats results[QUERIES][DIM / LANES] = {};
         for (int token = begin; token < length; token += PAGE_TOKENS)
-            for (int first = 0; first < DIM / LANES; first += VALUE_VECTORS) {
+            for (int first = 0; first < DIM / LANES && any_sees(token); first += VALUE_VECTORS) {
                 Floats sums[QUERIES][VALUE_VECTORS];
                 UNROLL for (int q = 0; q < QUERIES; q++)
                     UNROLL for (int v = 0; v < VALUE_VECTORS; v++) sums[q][v] = results[q][first + v];

@@ -4,8 +4,10 @@
 // of its QUERY_WARPS, and one split of the keys, whose tiles pass through STAGES stages of shared memory. DIM_WARPS
 // warps work on the same queries: each finds all the weights, and sums its own part of the values' dimensions.
 // Tiles of another type than f16 arrive as they are cached, and the whole block expands each into halves.
+// With Spec::BLOCK, the splits share only the tiles that some query of the block sees (sparse.h).
 #pragma once
 #include "gpu/tiles/kv.h"
+#include "gpu/tiles/sparse.h"
 
 template <class Spec>
 struct Attention {
@@ -25,6 +27,7 @@ struct Attention {
         Out out;
         const uint16_t* queries;
         Cache cache;
+        const uint64_t* seen;
     };
 
     static LUCE_INLINE int items(const Counts& bound) {
@@ -93,9 +96,14 @@ struct Attention {
         // Turns that lie wholly before every query's window. A split that has no others still gives its weight of zero.
         int oldest = Spec::WINDOW ? cached + (is_tree ? 0 : first_query / GROUPED) + 1 - Spec::WINDOW : 0;
         int skipped = oldest > 0 ? ceil_div(oldest / KEYS - split, splits) : 0;
-        int turns = ceil_div(ceil_div(keys, KEYS) - split, splits) - skipped;
+        Sparse<Spec::BLOCK, KEYS, Heads::KV_HEADS> sparse = {operands.seen, kv_head};
+        if constexpr (Spec::BLOCK > 0) {
+            wait();
+            sparse.gather(first_row + first_query / GROUPED, first_row + (min(first_query + QUERIES, queries) - 1) / GROUPED);
+        }
+        int turns = ceil_div(sparse.tiles_below(keys) - split, splits) - skipped;
 
-        auto first_key = [&](int turn) { return ((skipped + turn) * splits + split) * KEYS; };
+        auto first_key = [&](int turn) { return sparse.tile((skipped + turn) * splits + split) * KEYS; };
         auto stage = [&](int turn) { return shared_memory() + unsigned(turn) % Spec::STAGES * STAGE_BYTES; };
         auto fetch = [&](int turn) {
             if (turn < turns) {
@@ -108,7 +116,7 @@ struct Attention {
         };
         int fetched = 0;
         for (; fetched < Spec::STAGES && first_key(fetched) + KEYS <= cached; fetched++) fetch(fetched);
-        wait();
+        if constexpr (Spec::BLOCK == 0) wait();
         for (; fetched < Spec::STAGES; fetched++) fetch(fetched);
 
         int warp_query = first_query + warp_index() / Spec::DIM_WARPS * 16, first_dim = warp_index() % Spec::DIM_WARPS * WARP_DIM;
@@ -134,13 +142,15 @@ struct Attention {
             const uint8_t* key_tile = Keys::template expand<THREADS>(stage(turn), room);
             const uint8_t* value_tile = Values::template expand<THREADS>(stage(turn) + Keys::STAGED_BYTES, room + Keys::EXPANDED_BYTES);
             if constexpr (!Keys::IS_HALVES || !Values::IS_HALVES) __syncthreads();
+            const int start = first_key(turn);
             auto visible = [&](int own, int key) {
-                int node = query_of(own) / GROUPED, index = first_key(turn) + key, other = index - cached;
+                int node = query_of(own) / GROUPED, index = start + key, other = index - cached;
                 const luce_row& row = pass.rows[first_row + node];
-                if (Spec::WINDOW && index <= row.position - Spec::WINDOW) return false;
+                if (Spec::WINDOW && index <= row.position - sequence.skipped - Spec::WINDOW) return false;
+                if (!sparse.sees(first_row + node, start)) return false;
                 return other < 0 || (index < Out::keys_of(sequence, node) && (!is_tree || in_lineage(row, other)));
             };
-            bool masked = first_key(turn) + KEYS > seen_by_all || (Spec::WINDOW && first_key(turn) < within_every_window);
+            bool masked = start + KEYS > seen_by_all || (Spec::WINDOW && start < within_every_window) || !sparse.all_see(start);
             if (has_work) softmax.add(key_tile, value_tile + 2 * first_dim, masked, visible);
             __syncthreads();
             fetch(turn + Spec::STAGES);

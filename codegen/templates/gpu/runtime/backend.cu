@@ -13,8 +13,10 @@ public:
     explicit GpuBackend(const luce_options& options)
         : device_{options.device, stream_on(options.device), Regions(options)}, uploader_(options, GraphExecutor::GRAPH_ROWS, true),
           block_uploader_(options, GraphExecutor::GRAPH_ROWS, false), graphs_(device_), added_(added_executors(device_)),
-          moments_(device_memory((BODY_CALLS.size() + HEAD_CALLS.size() + 1) * sizeof(uint64_t))) {
+          moments_(device_memory((BODY_CALLS.size() + HEAD_CALLS.size() + 1) * sizeof(uint64_t))),
+          copy_stream_(stream_on(options.device)) {
         for (Region region : {WEIGHTS, SCRATCH, KV, STATE, DRAFT}) allocate(region);
+        finish(graphs_);
     }
 
     void load_tensor(const TensorSlot& tensor, const uint8_t* data) override {
@@ -65,9 +67,9 @@ public:
         select_device();
         auto kind = to.host ? GPU(MemcpyDeviceToHost) : from.host ? GPU(MemcpyHostToDevice) : GPU(MemcpyDeviceToDevice);
         device_.regions.copy(region, to, from, [&](void* target, const void* source, size_t bytes) {
-            check(GPU(MemcpyAsync)(target, source, bytes, kind, stream()), "copying a prefix");
+            check(GPU(MemcpyAsync)(target, source, bytes, kind, copy_stream_.get()), "copying from the cache");
         });
-        finish(graphs_);
+        check(GPU(StreamSynchronize)(copy_stream_.get()), "copying from the cache");
     }
 
     void read(const Export& from, int rows, float* to) override {
@@ -135,6 +137,8 @@ private:
     GraphExecutor graphs_;
     std::vector<std::unique_ptr<Executor>> added_;
     DeviceMemory moments_;
+    // Of its own, so that a copy holds up no pass. Every call ends with its stream idle, which orders the two.
+    Stream copy_stream_;
 };
 
 }  // namespace

@@ -57,7 +57,7 @@ struct Grow {
         for (int way = 0, depth = 0; found <= limits.sought; found++) {
             float* children = frontier + (found - 1) * WAYS;
             if (depth < limits.depth)
-                offer_children(team, candidates[depth], way, nodes[found - 1].weight, children, limits.noise, sequence.sampler.seed, sequence.cached + depth);
+                offer_children(team, candidates[depth], way, nodes[found - 1].weight, children, limits.noise, sequence.sampler.seed, sequence.skipped + sequence.cached + depth);
             else team.each(WAYS, [&, children](int child) { children[child] = -INFINITY; });
             team.sync();
 
@@ -93,9 +93,9 @@ struct Grow {
         }
     }
 
-    static LUCE_INLINE luce_row row_of(const Node* nodes, int index, int sequence, int cached) {
+    static LUCE_INLINE luce_row row_of(const Node* nodes, int index, int sequence, int root_position) {
         const Node& node = nodes[index];
-        luce_row row = {node.token, cached + node.depth, sequence, node.row, index ? nodes[node.parent].row : -1, {}};
+        luce_row row = {node.token, root_position + node.depth, sequence, node.row, index ? nodes[node.parent].row : -1, {}};
         for (int above = index; above >= 0; above = nodes[above].parent)
             for (int word = 0; word < LUCE_MAX_TREE_ROWS / 32; word++)
                 row.lineage[word] |= uint32_t(nodes[above].row / 32 == word) << nodes[above].row % 32;
@@ -127,7 +127,7 @@ struct Grow {
             team.sync();
             team.each(found, [&](int i) { tree.chances[i] = expf(nodes[i].weight); });
             team.each(rows, [&](int i) {
-                luce_row row = row_of(nodes, i, s, sequence.cached);
+                luce_row row = row_of(nodes, i, s, sequence.skipped + sequence.cached);
                 work.rows[first_row + row.node] = row;
                 tree.tokens[row.node] = row.token, tree.parents[row.node] = row.parent;
             });

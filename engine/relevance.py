@@ -1,0 +1,64 @@
+"""Asks which parts of a text bear on a question. An optimization brings the scorer (see `open_scorer`)."""
+
+from collections.abc import Generator
+from typing import NamedTuple, Protocol
+
+from luce.errors import LuceError
+
+
+class Ranking(NamedTuple):
+    """Cell i is the characters from edges[i] to edges[i + 1]. `order` lists the cells, the best first."""
+
+    edges: list[int]
+    order: list[int]
+
+
+class Scorer(Protocol):
+    def rank(self, text: str, question: str) -> Generator[None, None, Ranking]:
+        """Runs one pass for each step of the generator. It ranks one text at a time."""
+
+    def close(self) -> None: ...
+
+
+class Rankings:
+    """The texts that wait for the scorer, first come first served."""
+
+    def __init__(self, scorer: Scorer) -> None:
+        self._scorer = scorer
+        self._waiting: dict[object, Generator[None, None, Ranking]] = {}
+        self.done: dict[object, Ranking | LuceError] = {}
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._waiting)
+
+    def submit(self, key: object, text: str, question: str) -> None:
+        """The answer will be in `done`, for whoever asked to take."""
+        self._waiting[key] = self._scorer.rank(text, question)
+
+    def cancel(self, key: object) -> None:
+        self.done.pop(key, None)
+        if work := self._waiting.pop(key, None):
+            work.close()
+
+    def step(self) -> None:
+        key, work = next(iter(self._waiting.items()))
+        try:
+            return next(work)
+        except StopIteration as end:
+            self.done[key] = end.value
+        except LuceError as error:
+            self.done[key] = error
+        del self._waiting[key]
+
+    def rank(self, text: str, question: str) -> Ranking:
+        """For a caller that has the scorer to itself."""
+        self.submit(self, text, question)
+        try:
+            while self not in self.done:
+                self.step()
+            if isinstance(ranking := self.done[self], LuceError):
+                raise ranking
+            return ranking
+        finally:
+            self.cancel(self)

@@ -1,0 +1,39 @@
+"""Gives the engine a scorer, for PFlash or for KVFlash's choice by relevance."""
+
+from luce.build.builder import Build, build
+from luce.codegen.plan import ceil_div
+from luce.conf.schema import Config
+from luce.models.families import network_of
+from luce.models.gguf_file import ModelFile
+from luce.models.ops import Network
+from luce.models.sources import fetch as fetch_model
+from luce.models.sources import header_for
+from luce.optimizations.pflash.program import QUESTION, scorer_config, scorer_project
+from luce.optimizations.pflash.scorer import WindowScorer
+
+
+def fetch(config: Config, target: Network) -> None:
+    if config.needs_scorer:
+        _prepared(scorer_config(config))
+
+
+def open_scorer(config: Config) -> WindowScorer | None:
+    if not config.needs_scorer:
+        return None
+    own = scorer_config(config)
+    return WindowScorer(*_prepared(own), own)
+
+
+def scorer_bytes(config: Config) -> int:
+    """Of the device's memory. Needs neither the weights nor a compiler."""
+    if not config.needs_scorer:
+        return 0
+    own = scorer_config(config)
+    manifest = scorer_project(network_of(header_for(own.model)), own).manifest
+    sizes, pages = manifest.sizes, ceil_div(own.pflash.window + QUESTION, manifest.limits.page_tokens)
+    return sizes.weights + sizes.scratch + sizes.state_slot + pages * sizes.kv_page
+
+
+def _prepared(own: Config) -> tuple[Build, ModelFile]:
+    weights = fetch_model(own.model)
+    return build(scorer_project(network_of(weights.header), own), own), weights

@@ -1,0 +1,74 @@
+"""Runs the scorer over a text, a window at a time, with the question after each. Its cost is linear in the text."""
+
+import uuid
+from collections.abc import Generator
+from contextlib import suppress
+
+from luce.build.builder import Build
+from luce.codegen.plan import ceil_div, round_up
+from luce.conf.schema import Config
+from luce.engine.relevance import Ranking
+from luce.engine.runner import Feed, Outputs, Runner, Weights
+from luce.errors import LuceError
+from luce.models.chat import ChatTemplate
+from luce.models.header import Header
+from luce.models.tokenizer import Tokenizer
+from luce.optimizations.pflash.program import CELL, LEAD, MOST_TOKENS, ORDER, QUESTION
+
+
+class WindowScorer:
+    """`config` is the scorer's own."""
+
+    def __init__(self, build: Build, weights: Weights, config: Config) -> None:
+        self._tokenizer, self._window = Tokenizer(weights.header), config.pflash.window
+        opening, closing = _markup(weights.header)
+        self._opening = self._tokenizer.encode_prompt(opening)[: LEAD // 2]
+        self._closing = self._tokenizer.encode(closing)[-QUESTION // 4 :]
+        [*_, self._filler] = self._tokenizer.encode("\n")
+        pages = ceil_div(self._window + QUESTION, build.manifest.limits.page_tokens)
+        self._runner = Runner(build, weights, pages=pages, slots=1, threads=config.hardware.units)
+
+    def close(self) -> None:
+        self._runner.close()
+
+    def rank(self, text: str, question: str) -> Generator[None, None, Ranking]:
+        tokens, starts = self._tokenizer.encode_with_starts(text)
+        if len(tokens) > MOST_TOKENS:
+            raise LuceError(f"the scorer ranks at most {MOST_TOKENS} tokens, not {len(tokens)}; shorten the prompt")
+        if not tokens:
+            return Ranking([0], [])
+        asked = [*self._tokenizer.encode(f"\n\n{question}", control=False), *self._closing][-QUESTION:]
+        # Windows of equal size, since a short one would share the same attention among fewer tokens.
+        size = round_up(ceil_div(len(tokens), ceil_div(len(tokens), self._window - LEAD)), CELL)
+        for start in range(0, len(tokens), size):
+            before = [self._filler] * LEAD + tokens[max(0, start - LEAD) : start]
+            window = [*self._opening, *before[len(self._opening) - LEAD :], *tokens[start : start + size]]
+            yield from self._read(tokens[:start], window, asked, is_last=start + size >= len(tokens))
+        cells, width = ceil_div(len(tokens), CELL), self._runner.manifest.exports[ORDER]
+        order = self._runner.read(ORDER, ceil_div(cells, width)).reshape(-1)[:cells]
+        return Ranking([*starts[::CELL], len(text)], order.astype(int).tolist())
+
+    def _read(
+        self, skipped: list[int], window: list[int], question: list[int], *, is_last: bool
+    ) -> Generator[None, None, None]:
+        runner, rows = self._runner, self._runner.manifest.limits.rows
+        sequence = runner.new_sequence()
+        sequence.tokens, sequence.skipped = skipped, len(skipped)
+        try:
+            for start in range(0, len(window), rows):
+                runner.forward([Feed(sequence, window[start : start + rows], outputs=Outputs.NONE)])
+                yield
+            chain = range(-1, len(question) - 1)
+            runner.forward([Feed(sequence, question, chain, Outputs.LAST if is_last else Outputs.NONE)])
+        finally:
+            runner.release(sequence)
+
+
+def _markup(header: Header) -> tuple[str, str]:
+    """What comes before a user's message, and between it and the answer. A base model has none."""
+    mark = uuid.uuid4().hex
+    with suppress(LuceError):
+        text = ChatTemplate(header).render([{"role": "user", "content": mark}], enable_thinking=False)
+        opening, _, closing = text.partition(mark)
+        return opening, closing
+    return "", "\n"
