@@ -21,7 +21,7 @@ from luce.errors import LuceError, unknown
 from luce.progress import notice
 from luce.tune.profiles import resolve_config
 
-BENCHMARKS = {
+ACTIONS = {
     "speed": "time a build against the memory limit, or with bench.url a server",
     "quality": "grade a server's answers",
     "report": "compare the runs that follow, or all",
@@ -32,14 +32,14 @@ Shown = tuple[BaseModel, str]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("benchmark", help="; ".join(f"{name}: {summary}" for name, summary in BENCHMARKS.items()))
+    parser.add_argument("benchmark", help="; ".join(f"{name}: {summary}" for name, summary in ACTIONS.items()))
     add_overrides(parser, metavar="RUN | key=value")
     add_json(parser)
 
 
 def run(args: argparse.Namespace) -> None:
-    if args.benchmark not in BENCHMARKS:
-        raise unknown("benchmark", args.benchmark, BENCHMARKS)
+    if args.benchmark not in ACTIONS:
+        raise unknown("benchmark", args.benchmark, ACTIONS)
     result, text = _speed(args.overrides) if args.benchmark == "speed" else _quality(args.benchmark, args.overrides)
     if args.json:
         print_json(result.model_dump(mode="json"))

@@ -86,7 +86,7 @@ def _command(name: str) -> _Command:
     usage = parser.format_usage()
     return _Command(
         options=["--help", *re.findall(r"(?m)^  (?:-\w[^,\n]*, )?(--[\w-]+)", parser.format_help())],
-        actions=list(getattr(module, "ACTIONS", None) or getattr(module, "BENCHMARKS", ())),
+        actions=list(getattr(module, "ACTIONS", ())),
         names=getattr(module, "NAMES", None),
         takes_settings="key=value" in usage,
     )
