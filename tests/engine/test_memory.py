@@ -30,7 +30,7 @@ def plan(memory_gib, *, context=None, trained=262144, backend="cuda", free=None)
 def test_the_parts_and_the_largest_context():
     roomy = plan(24)
     sizes = {"weights": 16 * GIB, "drafter": 0, "kv": 2 * GIB, "state": GIB, "scratch": 256 * MIB, "driver": 768 * MIB}
-    assert roomy.parts == sizes
+    assert roomy.parts == sizes | {"scorer": 0}
     assert (roomy.context, roomy.pages, roomy.slots, roomy.largest_context, roomy.problem) == (
         32768,
         512,

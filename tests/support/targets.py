@@ -41,7 +41,9 @@ class Target:
 
     def build(self, network, *overrides):
         config = self.config(*overrides)
-        project = generate(network, config)
+        return self.compile(generate(network, config), config)
+
+    def compile(self, project, config):
         return emulate(project) if self.emulated else build(project, config)
 
     def runner(self, network, weights, *overrides):
