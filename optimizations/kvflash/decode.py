@@ -86,7 +86,7 @@ class Pager(Keeper):
         excess = self.runner.pages_for(length - sequence.skipped - self._seen)
         if excess > -self._recent:
             paged.residence.copy_out()
-        if excess > 0 and not paged.residence.evict(excess, spared=max(1, self._recent // 2)):
+        if excess > 0 and not paged.residence.evict(excess, spared=self._recent):
             return cached
         # What a prompt frees, it takes back at once, so that no other request can.
         self.runner.reserve(sequence, sequence.skipped + self._pool if sequence.skipped else length)

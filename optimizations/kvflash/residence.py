@@ -51,11 +51,11 @@ class Residence:
             self._copies.append(self._copier.submit(self._runner.copy_out, pages[index - absent], is_state=False))
 
     def evict(self, count: int, spared: int) -> bool:
-        """Frees the oldest pages, then the least relevant, but not the last `spared`. False if it must wait."""
+        """Frees the oldest pages, then the least relevant, and only then the last `spared`. False if it must wait."""
         self.copy_out()
         resident, recalled = self.resident, set(self.recalled)
         by_age = [index for index in resident[self.pinned : -spared] if index not in recalled]
-        victims = [*by_age, *reversed(self.recalled)][:count]
+        victims = [*by_age, *reversed(self.recalled), *resident[self.pinned :][-spared:]][:count]
         if not _are_done([self._copies[index] for index in victims]):
             return False
         pages = self._sequence.pages

@@ -2,11 +2,15 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from luce.codegen.generate import generate
 from luce.codegen.manifest import Limits, Manifest, Sizes
+from luce.conf.compose import load_config
 from luce.conf.hardware_schema import HardwareConfig
 from luce.conf.schema import Config, KvConfig
-from luce.engine.memory import plan_memory
+from luce.engine.memory import plan_memory, settle_kv_type
 from luce.errors import LuceError
+from luce.models.families import network_of
+from luce.models.sources import header_for
 
 MIB, GIB = 2**20, 2**30
 
@@ -72,3 +76,31 @@ def test_the_largest_context_fits_and_one_more_token_does_not(free):
 def test_a_model_that_does_not_fit_gives_the_numbers_and_a_remedy(memory_gib, context, remedy):
     with pytest.raises(LuceError, match=rf"^the model does not fit.*weights 16.00.*{memory_gib:.2f} GiB.*{remedy}"):
         plan(memory_gib, context=context).require_fit()
+
+
+def planned(*overrides):
+    config = load_config(["model=qwen3.6-27b", "hardware=rtx3090", *overrides])
+    network = network_of(header_for(config.model))
+    settle_kv_type(network, config)
+    return config.kv.label, plan_memory(generate(network, config).manifest, config)
+
+
+@pytest.mark.parametrize(("context", "kind"), [(16384, "f16"), (65536, "q8_0"), (131072, "q4_0"), (180000, "tq3_0")])
+def test_the_most_exact_kv_type_that_fits_the_context_is_taken(context, kind):
+    found, plan = planned(f"kv.context={context}")
+    assert (found, plan.problem) == (kind, None)
+
+
+def test_a_kv_type_that_was_asked_for_stays_though_it_does_not_fit():
+    kind, plan = planned("kv.context=131072", "kv.type=f16")
+    assert kind == "f16" and "set kv.context=" in plan.problem
+
+
+def test_the_27b_with_its_drafter_and_a_scorer_fits_24_gb_at_128k():
+    _, plan = planned("kv.context=131072", "pflash.mode=always")
+    assert plan.problem is None and plan.drafter > GIB and plan.scorer > GIB / 4
+
+
+def test_with_a_pool_only_host_memory_grows_with_the_context():
+    (_, short), (kind, long) = (planned(f"kv.context={context}", "kvflash.pool=8192") for context in (65536, 262144))
+    assert (kind, long.total, long.cold, long.problem) == ("f16", short.total, 4 * short.cold, None)

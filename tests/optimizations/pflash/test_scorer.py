@@ -1,0 +1,118 @@
+"""The scorer's kernels against NumPy: which blocks attention sees, and how the cells are ranked."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from luce.engine.relevance import Rankings
+from luce.engine.runner import Feed, Outputs, Runner
+from luce.errors import LuceError
+from luce.models.families import network_of
+from luce.models.ops import Attention
+from luce.models.reference import Reference, rms, rotate
+from luce.optimizations.pflash.program import CELL, LEAD, MARGIN, scorer_config, scorer_project
+from luce.optimizations.pflash.scorer import WindowScorer
+from support.targets import CPU, EMULATED, GPUS, row_errors
+from support.tiny import tiny_model
+
+BLOCK, NEAR, SAMPLES, QUERIES, ALPHA = 64, 4, 16, 4, 0.95
+SETTINGS = ("pflash.window=640", f"pflash.alpha={ALPHA}", f"pflash.queries={QUERIES}", "pflash.layers=0.75")
+TEXT = "".join(np.random.default_rng(0).choice([*"abcdefghijklmnop  \n"], 850))
+
+
+def softmax(logits):
+    weights = np.exp(logits - logits.max(axis=-1, keepdims=True))
+    return weights / weights.sum(axis=-1, keepdims=True)
+
+
+class ScorerReference(Reference):
+    """Three layers, of which the last only weighs. The rows from `window` on are the question, which sees all."""
+
+    def __init__(self, weights, tokens, window, alpha=ALPHA):
+        super().__init__(network_of(weights.header), weights)
+        self.window, self.alpha, self.paid = window, alpha, 0
+        values, last = {}, [op for op in self.network.body if isinstance(op, Attention)][2]
+        norm, product = self.network.head
+        for op in (*self.network.body[: self.network.body.index(last) + 1], replace(norm, branch=None), product):
+            values[op.out.name] = self.apply(op, values, tokens)
+        self.last_logits = values[product.out.name][-1]
+
+    def attention(self, op, x):
+        q, k, v = np.split(x.reshape(len(x), -1, op.head_dim).swapaxes(0, 1), [op.heads, -op.kv_heads])
+        q, k = rms(q, op.eps) * self.floats(op.q_norm) * op.head_dim**-0.5, rms(k, op.eps) * self.floats(op.k_norm)
+        causal, shared = np.tri(len(x), dtype=bool), np.arange(op.heads) // (op.heads // op.kv_heads)
+        self.paid = np.maximum(self.paid, softmax(np.where(causal, q @ k[shared].mT, -np.inf))[:, -QUERIES:])
+        turned = rotate(q, op.rope)
+        seen = np.stack([self.seen(op, turned[shared == head], k[head]) for head in range(op.kv_heads)])
+        weights = softmax(np.where(causal & seen[shared], turned @ rotate(k, op.rope)[shared].mT, -np.inf))
+        return (weights @ v[shared]).swapaxes(0, 1).reshape(len(x), -1)
+
+    def seen(self, op, q, k):
+        """A block's mean key stands at each of the block's positions in turn."""
+        whole = len(k) // BLOCK * BLOCK
+        means = k[:whole].reshape(-1, BLOCK, op.head_dim).mean(axis=1).repeat(BLOCK, axis=0)
+        at_edges = rotate(np.pad(means, [(0, 1), (0, 0)])[None], op.rope)[0, :whole]
+        later = rotate(np.pad(means, [(1, 0), (0, 0)])[None], op.rope)[0, 1:]
+        means = (at_edges + later).reshape(-1, BLOCK, op.head_dim).mean(axis=1) / 2
+        seen = np.ones((len(k), len(k)), bool)
+        for first in range((NEAR + 1) * BLOCK, self.window, BLOCK):
+            rows, samples = min(BLOCK, self.window - first), np.arange(SAMPLES)
+            queries = q[samples % len(q), first + (2 * samples + 1) * rows // (2 * SAMPLES)]
+            promise = softmax(queries @ means[1 : first // BLOCK - NEAR + 1].T).sum(axis=0)
+            for block in 1 + np.flatnonzero(promise < self.alpha * promise.max()):
+                seen[first : first + rows, block * BLOCK : (block + 1) * BLOCK] = False
+        return seen
+
+    def cell_scores(self):
+        best = self.paid.max(axis=0)[:, : self.window]
+        return [best[:, start - MARGIN : start + CELL + MARGIN].mean() for start in range(LEAD, self.window, CELL)]
+
+
+@pytest.fixture(scope="module")
+def weights(tmp_path_factory):
+    return tiny_model(tmp_path_factory.mktemp("scorer"), "qwen3", layers=4, width=64, ffn=64, head_dim=32)
+
+
+@pytest.fixture(scope="module", params=[CPU, EMULATED[0], EMULATED[3], *GPUS])
+def built(request, weights):
+    target = request.param
+    config = scorer_config(target.config(f"pflash.scorer={weights.path}", *SETTINGS))
+    return target.compile(scorer_project(network_of(weights.header), config), config), config
+
+
+def test_attention_sees_the_promising_blocks_and_no_others(built, weights):
+    tokens = np.random.default_rng(0).integers(600, size=630).tolist()
+    with Runner(built[0], weights, pages=12, slots=1, threads=2) as runner:
+        sequence = runner.new_sequence()
+        for start in range(0, len(tokens), 192):
+            runner.forward([Feed(sequence, tokens[start : start + 192], outputs=Outputs.LAST)])
+        found = runner.logits()[-1]
+    sparse, dense = (ScorerReference(weights, tokens, len(tokens), alpha).last_logits for alpha in (ALPHA, 0))
+    assert row_errors(found, sparse) < 0.003 < 0.015 < row_errors(dense, sparse)
+
+
+def test_cells_of_all_windows_are_ranked_by_the_attention_of_the_question(built, weights, monkeypatch):
+    scorer, windows, read = WindowScorer(built[0], weights, built[1]), [], WindowScorer._read
+
+    def recorded(self, skipped, window, question, is_last):
+        windows.append((window, question))
+        return read(self, skipped, window, question, is_last=is_last)
+
+    monkeypatch.setattr(WindowScorer, "_read", recorded)
+    ranking = Rankings(scorer).rank(TEXT, "What is it?")
+    scorer.close()
+
+    references = [ScorerReference(weights, window + question, len(window)) for window, question in windows]
+    scores = np.concatenate([reference.cell_scores() for reference in references])
+    assert len(windows) == 2
+    assert sorted(ranking.order) == list(range(len(scores)))
+    assert (ranking.edges[0], ranking.edges[-1], len(ranking.edges)) == (0, len(TEXT), len(scores) + 1)
+    # Cells that all but tie may change places.
+    assert np.diff(scores[ranking.order]).max() < 0.01 * np.ptp(scores)
+
+
+def test_a_window_beyond_the_scorers_training_is_refused(weights):
+    config = scorer_config(CPU.values[0].config(f"pflash.scorer={weights.path}"))
+    with pytest.raises(LuceError, match=r"trained on 4096 tokens; set pflash.window=3968 or less"):
+        scorer_project(network_of(weights.header), config)
