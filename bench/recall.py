@@ -16,6 +16,14 @@ class Haystack(StrEnum):
     prose = "prose"
     code = "code"
 
+    def text(self) -> str:
+        if self is Haystack.prose:
+            from pydoc_data.topics import topics
+
+            return "\n\n".join(topics.values())
+        origins = [spec.origin for name in _SOURCE_MODULES if (spec := find_spec(name))]
+        return "\n\n".join(Path(origin).read_text(encoding="utf-8") for origin in origins if origin)
+
 
 @dataclass(frozen=True)
 class Case:
@@ -34,7 +42,7 @@ class Case:
 
 def recall_cases(haystack: Haystack, characters: int, count: int, *, facts: int = 1, seed: int = 0) -> list[Case]:
     """The fact that is asked for lies at evenly spaced depths. Any others are alike, and lie anywhere."""
-    text, rng, cases = _text(haystack), random.Random(f"{haystack} {facts} {seed}"), []
+    text, rng, cases = haystack.text(), random.Random(f"{haystack} {facts} {seed}"), []
     text *= characters // len(text) + 2
     for index in range(count):
         start = text.index("\n\n", rng.randrange(len(text) - characters - 10_000))
@@ -47,12 +55,3 @@ def recall_cases(haystack: Haystack, characters: int, count: int, *, facts: int 
         question = f"According to the text above, what is the door code of the {places[0]}?"
         cases.append(Case("\n".join(lines), question, str(numbers[0]), depths[0]))
     return cases
-
-
-def _text(haystack: Haystack) -> str:
-    if haystack is Haystack.prose:
-        from pydoc_data.topics import topics
-
-        return "\n\n".join(topics.values())
-    origins = [spec.origin for name in _SOURCE_MODULES if (spec := find_spec(name))]
-    return "\n\n".join(Path(origin).read_text(encoding="utf-8") for origin in origins if origin)

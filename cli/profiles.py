@@ -9,7 +9,7 @@ from luce.cli.shared import add_actions, add_json, print_json, print_yaml, table
 from luce.conf.export import dotted
 from luce.errors import LuceError, unknown
 from luce.progress import notice
-from luce.tune.record import Profile, read_profile, stored_profiles
+from luce.tune.record import REPORT_SUFFIX, Profile, read_profile, stored_profiles
 
 ACTIONS = {
     "list": "every profile's model, machine and date (the default)",
@@ -107,6 +107,7 @@ def _remove(paths: list[Path], *, as_json: bool) -> None:
         raise LuceError("name the profiles to remove, as in `luce profiles remove coding`")
     for path in paths:
         path.unlink()
+        path.with_suffix(REPORT_SUFFIX).unlink(missing_ok=True)
     if as_json:
         print_json({"removed": [path.stem for path in paths]})
     else:

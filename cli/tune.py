@@ -15,22 +15,27 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     tuned = tune(args.overrides)
     if args.json:
-        found = {"name": tuned.name, "path": tuned.path, "speedup": tuned.speedup, "study": tuned.study}
-        print_json(tuned.profile.model_dump(mode="json") | found | {"verdicts": tuned.verdicts})
+        found = {"name": tuned.name, "path": tuned.path, "report": tuned.report, "speedup": tuned.speedup}
+        stages = {name: {"study": each.study, "verdicts": each.verdicts} for name, each in tuned.stages.items()}
+        print_json(tuned.profile.model_dump(mode="json") | found | {"stages": stages})
     else:
         print(_summary(tuned))
 
 
 def _summary(tuned: Tuned) -> str:
-    measurements = tuned.profile.measurements
-    lines = [f"Defaults  {measurements.defaults}"]
+    measurements, lines = tuned.profile.measurements, []
+    for name, figures in (("kernels", measurements), ("serving", measurements.serving)):
+        if figures:
+            verdicts = ", ".join(f"{count} {verdict}" for verdict, count in tuned.stages[name].verdicts.items())
+            lines += [f"{name.capitalize()}: {verdicts}", f"  Defaults  {figures.defaults}"]
+            lines += [f"  Tuned     {figures.tuned}"] if figures.tuned != figures.defaults else []
     if measurements.beat_defaults:
-        lines += [
-            f"Tuned     {measurements.tuned}",
-            f"{tuned.speedup:.2f} times as fast with {describe(tuned.changes)}",
-        ]
+        where = f" on {measurements.serving.workload!r}" if measurements.serving else ""
+        lines.append(f"{tuned.speedup:.2f} times as fast{where} with {describe(tuned.changes)}")
     else:
         lines.append("No candidate beat the defaults beyond the noise, so the profile holds the defaults.")
-    lines.append("Candidates: " + ", ".join(f"{count} {verdict}" for verdict, count in tuned.verdicts.items()))
+    if measurements.serving and measurements.serving.losses:
+        lines.append(f"It is lossy by {measurements.serving.losses}: {measurements.serving.quality}.")
+    lines.append(f"Report: {tuned.report}")
     lines.append(f"Saved {tuned.path}; use it with `luce serve profile={tuned.name}`.")
     return "\n".join(lines)

@@ -7,6 +7,8 @@ from pydantic import Field, PositiveInt
 
 from luce.conf.hardware_schema import Amount
 
+Share = Annotated[float, Field(ge=0, le=1)]
+
 
 @dataclass
 class ObjectiveWeights:
@@ -22,15 +24,40 @@ class ObjectiveWeights:
 
 
 @dataclass
+class QualityBudget:
+    """What a lossy setting may lose, beside the same model without it."""
+
+    # The mean KL divergence of the next token's distribution, in nats.
+    max_kl: Amount = 0.02
+    # Of the buried facts that the exact model finds, the share that must still be found.
+    min_recall: Share = 0.9
+    # The length of each text that they are measured on, and the number of texts with buried facts.
+    tokens: Annotated[int, Field(ge=128)] = 1536
+    cases: PositiveInt = 10
+
+
+@dataclass
 class TuneConfig:
-    # The search ends when the study holds this many trials, or after this long.
+    # A stage ends when its study holds this many trials. Both together search for at most this long.
     trials: PositiveInt = 40
     minutes: Amount = 5.0
+    # The part of that time which is kept for the serving stage. 0 leaves that stage out.
+    serving_share: Share = 0.5
+    # What the serving stage runs: a workload's name or a file of prompts, of which the first `requests` are used.
+    workload: str = "chat"
+    requests: PositiveInt = 4
+    # The most tokens in a reply, where a request has no cap of its own.
+    reply_tokens: PositiveInt = 96
+    # The longest prompt of `agent` and `long-context`. Unset, 2,048 on a CPU and 16,384 on a GPU.
+    long_tokens: Annotated[int, Field(ge=256)] | None = None
+    # Whether lossy KV types are searched.
+    lossy: bool = False
+    quality: QualityBudget = field(default_factory=QualityBudget)
     # An Optuna storage URL. Unset, a file under LUCE_HOME.
     storage: str | None = None
-    # A YAML file that maps config keys to their choices, in place of the one in conf/tune/space/.
+    # A YAML file that maps config keys to their choices, in place of the shipped ones.
     space: str | None = None
-    # What a trial times: a prompt of `context` tokens, then `repeats` steps of one row and of `few_rows`.
+    # What a trial of the kernels times: a prompt of `context` tokens, then `repeats` steps of one row and of `few_rows`.
     context: PositiveInt = 512
     few_rows: PositiveInt = 16
     repeats: PositiveInt = 10

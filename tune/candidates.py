@@ -1,5 +1,8 @@
 """Takes a point of the search space from its values to a checked time."""
 
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
 from luce.build.builder import Build, build
@@ -7,12 +10,14 @@ from luce.codegen.generate import generate
 from luce.codegen.project import Project
 from luce.conf.draft_schema import DraftConfig, DraftKind
 from luce.conf.schema import Config
-from luce.engine.memory import plan_memory
+from luce.engine.memory import MemoryPlan, plan_memory
 from luce.errors import LuceError
 from luce.models.families import network_of
 from luce.models.gguf_file import ModelFile
+from luce.tune.isolation import TrialFailed
 from luce.tune.record import Speed, digest_of
-from luce.tune.trial import Evidence, TrialFailed, run_trial
+from luce.tune.study import Outcome, Verdict
+from luce.tune.trial import Evidence, run_trial
 from luce.tune.values import COMPILED, Values, with_values
 
 
@@ -24,6 +29,7 @@ class WrongResults(TrialFailed):
 class Candidate:
     config: Config
     project: Project
+    plan: MemoryPlan
     # Equal for two candidates when the device would do just the same for both.
     digest: str
 
@@ -31,36 +37,73 @@ class Candidate:
         return build(self.project, self.config)
 
 
-class Judge:
-    """Holds the defaults' logits, which every other candidate must reproduce."""
+def candidate_for(config: Config, model: ModelFile, values: Values, *, drafts: bool = True) -> Candidate:
+    """Raises a LuceError for values that cannot work, without compiling anything."""
+    config, network = with_values(config, values), network_of(model.header)
+    if config.tune.few_rows > min(config.batch.outputs, config.batch.rows):
+        raise LuceError(f"tune.few_rows={config.tune.few_rows} is more than batch.outputs or batch.rows; lower it")
+    project = generate(network, config)
+    plan = plan_memory(project.manifest, config)
+    plan.require_fit()
+    if config.draft.kind is DraftKind.dflash and not drafts:
+        project = generate(network, replace(config, draft=DraftConfig()))
+    at_run_time = {key: value for key, value in values.items() if not key.startswith(COMPILED)}
+    return Candidate(config, project, plan, digest_of([dict(project.files), project.flags, at_run_time]))
+
+
+class Judge(ABC):
+    """A stage's way to try a candidate. It has run the defaults, whose logits every other candidate must reproduce."""
+
+    defaults: Candidate
+    defaults_outcome: Outcome
+
+    def __init__(self, config: Config, model: ModelFile) -> None:
+        self.config, self.model = config, model
+
+    @abstractmethod
+    def generate(self, values: Values) -> Candidate:
+        """Raises a LuceError for values that cannot work."""
+
+    @abstractmethod
+    def assess(self, candidate: Candidate, compiled: Build) -> Outcome:
+        """Raises TrialFailed."""
+
+    def require_same(self, evidence: Evidence, reference: Evidence) -> None:
+        if fault := evidence.fault(reference, self.config.tune.tolerance):
+            raise WrongResults(f"is wrong: {fault}")
+
+
+@contextmanager
+def trying_defaults() -> Iterator[None]:
+    try:
+        yield
+    except TrialFailed as failure:
+        remedy = "check them with `luce bench speed`, or give other settings"
+        raise LuceError(f"the trial of the default settings {failure}; {remedy}") from failure
+
+
+class KernelJudge(Judge):
+    """The values must suit the drafter too, but only the model's own kernels are timed."""
 
     def __init__(self, config: Config, model: ModelFile, defaults: Values) -> None:
-        self._config, self._model, self._network = config, model, network_of(model.header)
+        super().__init__(config, model)
         self.defaults = self.generate(defaults)
-        try:
-            self._reference = run_trial(self.defaults.compile(), model.path, self.defaults.config)
-            self.defaults_speed = self._checked(self._reference)
-        except TrialFailed as failure:
-            remedy = "check them with `luce bench speed`, or give other settings to start from"
-            raise LuceError(f"the trial of the default settings {failure}; {remedy}") from failure
+        with trying_defaults():
+            self.defaults_speed, self._reference = run_trial(self.defaults.compile(), model.path, self.defaults.config)
+            self.require_same(self._reference, self._reference)
+        self.defaults_outcome = self._outcome(self.defaults_speed)
 
     def generate(self, values: Values) -> Candidate:
-        """Raises a LuceError for values that cannot work, without compiling anything."""
-        config = with_values(self._config, values)
-        if config.tune.few_rows > min(config.batch.outputs, config.batch.rows):
-            raise LuceError(f"tune.few_rows={config.tune.few_rows} is more than batch.outputs or batch.rows; lower it")
-        project = generate(self._network, config)
-        plan_memory(project.manifest, config).require_fit()
-        if config.draft.kind is DraftKind.dflash:
-            # The values must suit the drafter too, but only the model's own kernels are timed.
-            project = generate(self._network, replace(config, draft=DraftConfig()))
-        at_run_time = {key: value for key, value in values.items() if not key.startswith(COMPILED)}
-        return Candidate(config, project, digest_of([dict(project.files), project.flags, at_run_time]))
+        return candidate_for(self.config, self.model, values, drafts=False)
 
     def time(self, candidate: Candidate, compiled: Build) -> Speed:
-        return self._checked(run_trial(compiled, self._model.path, candidate.config))
+        speed, evidence = run_trial(compiled, self.model.path, candidate.config)
+        self.require_same(evidence, self._reference)
+        return speed
 
-    def _checked(self, evidence: Evidence) -> Speed:
-        if fault := evidence.fault(self._reference, self._config.tune.tolerance):
-            raise WrongResults(f"is wrong: {fault}")
-        return evidence.speed
+    def assess(self, candidate: Candidate, compiled: Build) -> Outcome:
+        return self._outcome(self.time(candidate, compiled))
+
+    def _outcome(self, speed: Speed) -> Outcome:
+        score = speed.score(self.config.tune.weights)
+        return Outcome(verdict=Verdict.timed, detail=str(speed), score=score, accepted=True)

@@ -12,7 +12,7 @@ from luce.models.sources import header_for
 from luce.progress import notice
 from luce.tune.documents import Document
 from luce.tune.record import NO_PROFILE, Digests, Profile, digests_for, profile_path, read_profile, stored_profiles
-from luce.tune.values import Values
+from luce.tune.values import DRAFTING, Values
 
 
 def resolve_config(overrides: Sequence[str] = ()) -> Config:
@@ -68,9 +68,11 @@ class _Stored:
         same_device = there.device == here.device if here.device else there.hardware == here.hardware
         return same_device and there.arch == here.arch
 
-    def apply(self, overrides: Sequence[str], model: Values) -> Config:
-        given = parse_overrides(overrides)
+    def apply(self, overrides: Sequence[str], model: Values, draft: str) -> Config:
+        given, serving = parse_overrides(overrides), self.profile.measurements.serving
         values = {key: value for key, value in self.profile.values.items() if key not in given}
+        if serving and serving.draft != draft:
+            values = {key: value for key, value in values.items() if not key.startswith(DRAFTING)}
         try:
             config = load_config(overrides, layer=model | values)
         except LuceError as error:
@@ -78,6 +80,11 @@ class _Stored:
             raise LuceError(f"{self.document.place('values', key)}: {error}") from error
         config.profile = self.name
         return config
+
+    @property
+    def is_lossy(self) -> bool:
+        serving = self.profile.measurements.serving
+        return bool(serving and serving.losses)
 
     def report_staleness(self, now: Digests) -> None:
         for part, what in (
@@ -101,7 +108,7 @@ def _with_named(stored: _Stored, overrides: Sequence[str]) -> Config:
         foreign = f"profile {stored.name!r} was tuned on {stored.profile.host}, not on {here}"
         notice(f"{stored.document.place('host')}: {foreign}; using {config.model.name} with the default settings.")
         return config
-    config = stored.apply(overrides, model)
+    config = stored.apply(overrides, model, config.draft.name)
     notice(f"Using profile {stored.name!r} with {config.model.name}.")
     stored.report_staleness(digests_for(header_for(config.model), config.hardware))
     return config
@@ -114,8 +121,11 @@ def _with_best(overrides: Sequence[str]) -> Config:
         usable = [stored for stored in local if stored.profile.digests.tensors == now.tensors]
         usable.sort(key=lambda s: (s.profile.digests != now, s.profile.measurements.tuned.score(defaults.tune.weights)))
         for stored in usable:
+            if stored.is_lossy:
+                notice(f"Passing over profile {stored.name!r}, which is lossy; profile={stored.name} asks for it.")
+                continue
             try:
-                config = stored.apply(overrides, {})
+                config = stored.apply(overrides, {}, defaults.draft.name)
             except LuceError as error:
                 notice(f"Passing over {error}")
                 continue

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Final, Literal
 
 import yaml
-from pydantic import BaseModel, PositiveFloat, TypeAdapter
+from pydantic import BaseModel, NonNegativeFloat, PositiveFloat, TypeAdapter
 
 from luce.bench.host import Host
 from luce.codegen.formats import TEMPLATES
@@ -25,6 +25,8 @@ from luce.tune.values import Values, require_tunable
 PROFILE_VERSION: Final = 1
 # `profile=none` asks for the defaults.
 NO_PROFILE = "none"
+# A report lies beside its profile.
+REPORT_SUFFIX = ".html"
 # The settings that belong to a ModelChoice.
 CHOSEN = ("model.", "draft.")
 
@@ -48,6 +50,48 @@ class Speed(BaseModel, frozen=True, extra="forbid"):
         return f"{steps}, prefill {self.prefill_tokens_per_second:,.0f} tok/s"
 
 
+class Pace(BaseModel, frozen=True, extra="forbid"):
+    """Of a workload's requests, in the mean. `reply_tokens` is their cap, so a reply that ends early gains nothing."""
+
+    first_token_ms: PositiveFloat
+    token_ms: NonNegativeFloat
+    reply_tokens: PositiveFloat
+    tokens_per_step: PositiveFloat
+
+    @property
+    def request_ms(self) -> float:
+        """The score; lower is better."""
+        return self.first_token_ms + self.token_ms * (self.reply_tokens - 1)
+
+    def __str__(self) -> str:
+        rest = f", then {1e3 / self.token_ms:,.1f} tok/s at {self.tokens_per_step:.2f} a step" if self.token_ms else ""
+        return f"first token {self.first_token_ms:,.1f} ms{rest}"
+
+
+class Quality(BaseModel, frozen=True, extra="forbid"):
+    """Beside the exact model. `recall` is None when that one finds no fact either."""
+
+    kl: float = 0.0
+    recall: float | None = 1.0
+
+    def __str__(self) -> str:
+        return f"KL {self.kl:.2g}, recall {'unknown' if self.recall is None else format(self.recall, '.0%')}"
+
+
+class Serving(BaseModel, frozen=True, extra="forbid", coerce_numbers_to_str=True):
+    """The defaults and the profile's values on a workload, with the drafter running."""
+
+    workload: str
+    draft: str
+    requests: int
+    trials: int
+    defaults: Pace
+    tuned: Pace
+    # The lossy settings, as they would be typed, and what they lose.
+    losses: str
+    quality: Quality
+
+
 class Measurements(BaseModel, frozen=True, extra="forbid"):
     date: datetime
     random_weights: bool
@@ -58,6 +102,13 @@ class Measurements(BaseModel, frozen=True, extra="forbid"):
     # Of the profile's values. Unless `beat_defaults`, those are the defaults.
     tuned: Speed
     beat_defaults: bool
+    serving: Serving | None = None
+
+    def speedup(self, weights: ObjectiveWeights) -> float:
+        """On the workload, or else in the kernels' score."""
+        if self.serving:
+            return self.serving.defaults.request_ms / self.serving.tuned.request_ms
+        return self.defaults.score(weights) / self.tuned.score(weights)
 
 
 class ModelChoice(BaseModel, frozen=True, extra="forbid"):
@@ -106,6 +157,10 @@ def profile_path(name: str) -> Path:
             f"{name!r} cannot name a profile; use up to 60 letters, digits, '-', '_' and '.', as in profile=coding"
         )
     return home() / "profiles" / f"{name}.yaml"
+
+
+def report_path(name: str) -> Path:
+    return profile_path(name).with_suffix(REPORT_SUFFIX)
 
 
 def read_profile(path: Path) -> tuple[Profile, Document]:

@@ -3,7 +3,7 @@
 import time
 from collections import deque
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import optuna
 
@@ -14,8 +14,8 @@ from luce.conf.schema import Config
 from luce.errors import LuceError
 from luce.progress import notice
 from luce.tune.candidates import Candidate, Judge, WrongResults
+from luce.tune.isolation import TrialFailed
 from luce.tune.study import Outcome, Study, Verdict
-from luce.tune.trial import TrialFailed
 from luce.tune.values import describe
 
 CORES_FOR_A_BUILD = 4
@@ -38,25 +38,23 @@ class _Queued:
 
 
 class Search:
-    def __init__(self, study: Study, judge: Judge, config: Config) -> None:
-        self._study, self._judge, self._config = study, judge, config
+    def __init__(self, study: Study, judge: Judge) -> None:
+        self._study, self._judge = study, judge
         self._queue: deque[_Queued] = deque()
         # Trials that await the outcome of a queued one with the same source, by its digest.
         self._twins: dict[str, list[optuna.Trial]] = {}
-        self._outcomes = {outcome.digest: outcome for _, outcome in study.outcomes()}
-        self._spent = study.spent()
 
-    def run(self) -> None:
-        """However short the budget, the defaults' trial is recorded."""
-        tune, depth = self._config.tune, builds_ahead(self._config) + 1
-        deadline = time.monotonic() + tune.minutes * 60
-        if self._spent:
-            notice(f"Resuming {self._study.name}, which holds {self._spent} of tune.trials={tune.trials} trials.")
+    def run(self, seconds: float) -> None:
+        """However short the time, the defaults' trial is recorded."""
+        study, config = self._study, self._judge.config
+        deadline, depth, most = time.monotonic() + seconds, builds_ahead(config) + 1, config.tune.trials
+        if spent := study.spent():
+            notice(f"Resuming {study.name}, which holds {spent} of tune.trials={most} trials.")
         compilers = ThreadPoolExecutor(depth)
         try:
-            while not self._spent or time.monotonic() < deadline:
-                has_room = len(self._queue) < depth and self._spent + len(self._queue) < tune.trials
-                if has_room and (trial := self._study.propose()):
+            while not (spent := study.spent()) or time.monotonic() < deadline:
+                has_room = len(self._queue) < depth and spent + len(self._queue) < most
+                if has_room and (trial := study.propose()):
                     self._admit(trial, compilers)
                 elif self._queue:
                     self._finish(self._queue.popleft())
@@ -64,16 +62,16 @@ class Search:
                     break
         finally:
             compilers.shutdown(cancel_futures=True)
-        self._study.abandon_running()
+        study.abandon_running()
 
     def _admit(self, trial: optuna.Trial, compilers: ThreadPoolExecutor) -> None:
         try:
             candidate = self._judge.generate(trial.params)
         except LuceError as refusal:
-            self._record(trial, Outcome(Verdict.refused, str(refusal)))
+            self._record(trial, Outcome(verdict=Verdict.refused, detail=str(refusal)))
             return
-        if candidate.digest in self._outcomes:
-            self._study.record(trial, replace(self._outcomes[candidate.digest], verdict=Verdict.same))
+        if same := [outcome for _, outcome in self._study.outcomes() if outcome.digest == candidate.digest]:
+            self._record_twin(trial, same[0])
         elif candidate.digest in self._twins:
             self._twins[candidate.digest].append(trial)
         else:
@@ -82,25 +80,28 @@ class Search:
 
     def _finish(self, queued: _Queued) -> None:
         digest = queued.candidate.digest
-        outcome = self._outcomes[digest] = replace(self._outcome_of(queued), digest=digest)
-        self._spent += 1
+        outcome = self._outcome_of(queued).model_copy(update={"digest": digest})
         self._record(queued.trial, outcome)
         for twin in self._twins.pop(digest):
-            self._study.record(twin, replace(outcome, verdict=Verdict.same))
+            self._record_twin(twin, outcome)
 
     def _outcome_of(self, queued: _Queued) -> Outcome:
-        judge, weights = self._judge, self._config.tune.weights
+        if queued.candidate.digest == self._judge.defaults.digest:
+            return self._judge.defaults_outcome
         try:
-            is_defaults = queued.candidate.digest == judge.defaults.digest
-            speed = judge.defaults_speed if is_defaults else judge.time(queued.candidate, queued.compiled.result())
+            return self._judge.assess(queued.candidate, queued.compiled.result())
         except LuceError as error:
-            return Outcome(Verdict.failed, f"did not build: {error}")
+            return Outcome(verdict=Verdict.failed, detail=f"did not build: {error}")
         except TrialFailed as failure:
-            return Outcome(Verdict.wrong if isinstance(failure, WrongResults) else Verdict.failed, str(failure))
-        score = speed.score(weights)
-        return Outcome(Verdict.timed, f"{judge.defaults_speed.score(weights) / score:.3f}x; {speed}", score)
+            verdict = Verdict.wrong if isinstance(failure, WrongResults) else Verdict.failed
+            return Outcome(verdict=verdict, detail=str(failure))
+
+    def _record_twin(self, trial: optuna.Trial, outcome: Outcome) -> None:
+        self._study.record(trial, outcome.model_copy(update={"verdict": Verdict.same}))
 
     def _record(self, trial: optuna.Trial, outcome: Outcome) -> None:
         self._study.record(trial, outcome)
-        label = "Refused" if outcome.verdict is Verdict.refused else f"Trial {self._spent}"
-        notice(f"{label} ({describe(self._study.space.changes(trial.params)) or 'defaults'}): {outcome.detail}")
+        label = "Refused" if outcome.verdict is Verdict.refused else f"Trial {self._study.spent()}"
+        usual = self._judge.defaults_outcome.score
+        gain = f"{usual / outcome.score:.3f}x; " if usual and outcome.score else ""
+        notice(f"{label} ({describe(self._study.space.changes(trial.params)) or 'defaults'}): {gain}{outcome.detail}")

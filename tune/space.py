@@ -2,30 +2,58 @@
 
 import random
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import combinations, product
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any, Literal
 
-from pydantic import Field, TypeAdapter
+from pydantic import BaseModel, BeforeValidator, Field, TypeAdapter
 
 from luce import conf, optimizations
 from luce.conf.groups import literal_path
 from luce.conf.hardware_schema import Backend
 from luce.conf.schema import Config
 from luce.tune.documents import Document
-from luce.tune.values import Value, Values, require_tunable, value_of, with_values
+from luce.tune.values import KERNELS, Value, Values, require_known, require_tunable, value_of, with_values
 
 SPACES = Path(conf.__file__).parent / "tune" / "space"
 OPTIMIZATIONS = Path(optimizations.__file__).parent
-_CHOICES = TypeAdapter(dict[str, Annotated[list[Value], Field(min_length=1)]])
+Choices = Annotated[list[Value], Field(min_length=1)]
+
+
+class Declared(BaseModel, frozen=True, extra="forbid"):
+    """A setting's entry in a space's file, where a plain list stands for `choices`."""
+
+    choices: Choices
+    # It is searched when all of these settings have one of the listed values, unless any of those has.
+    when: dict[str, list[Value]] = {}
+    unless: dict[str, list[Value]] = {}
+    # What a change costs beside time. Such a change must win a race of its own, and the command line fixes the setting.
+    trades: Literal["memory", "quality"] | None = None
+    # With quality: the values under which nothing is lost. The model is compared with itself under the first of each.
+    exact: dict[str, Choices] = {}
+
+    def applies_to(self, config: Config) -> bool:
+        wanted = all(value_of(config, key) in values for key, values in self.when.items())
+        return wanted and not any(value_of(config, key) in values for key, values in self.unless.items())
+
+
+def _as_mapping(entry: Any) -> Any:
+    return entry if isinstance(entry, dict) else {"choices": entry}
+
+
+_ENTRIES = TypeAdapter(dict[str, Annotated[Declared, BeforeValidator(_as_mapping)]])
 
 
 @dataclass(frozen=True)
 class Space:
-    """The choices for each dotted key. The first is the value that the search starts from."""
+    """The choices for each dotted key. The first is the default."""
 
     choices: Mapping[str, list[Value]]
+    # What the user would try first, where that is not the default.
+    start: Values = field(default_factory=dict)
+    # The keys that trade memory or quality for time.
+    trading: frozenset[str] = frozenset()
 
     @property
     def defaults(self) -> Values:
@@ -33,6 +61,13 @@ class Space:
 
     def changes(self, values: Values) -> Values:
         return {key: values[key] for key, default in self.defaults.items() if values[key] != default}
+
+    def without_trades(self, values: Values) -> Values:
+        return values | {key: default for key, default in self.defaults.items() if key in self.trading}
+
+    def of_stage(self, *, kernels: bool) -> "Space":
+        choices = {key: listed for key, listed in self.choices.items() if key.startswith(KERNELS) == kernels}
+        return Space(choices, {key: self.start[key] for key in choices if key in self.start}, self.trading)
 
     def around(self, centre: Values) -> Iterator[Values]:
         """Every other point of the space: those that differ in one key, then in two, and so on, shuffled."""
@@ -46,16 +81,52 @@ class Space:
                     yield centre | dict(zip(keys, values, strict=True))
 
 
-def load_space(config: Config) -> Space:
-    """`tune.space`, or else the back end's space and each optimization's, with the config's own values put first."""
-    name = "cpu.yaml" if config.hardware.backend is Backend.cpu else "gpu.yaml"
-    shipped = [SPACES / name, *sorted(OPTIMIZATIONS.glob(f"*/space/{name}"))]
-    choices = {}
-    for path in [literal_path(config.tune.space)] if config.tune.space else shipped:
-        document = Document(path, "correct the file")
-        for key, listed in document.parse(_CHOICES).items():
-            with document.blaming(key):
-                require_tunable(key)
-                typed = [value_of(with_values(config, {key: choice}), key) for choice in listed]
-            choices[key] = list(dict.fromkeys([value_of(config, key), *typed]))
-    return Space(choices)
+class Declarations:
+    """What the shipped files declare for a back end, and which settings are searched: theirs, or `tune.space`'s."""
+
+    def __init__(self, config: Config) -> None:
+        names = ("any.yaml", "cpu.yaml" if config.hardware.backend is Backend.cpu else "gpu.yaml")
+        folders = [SPACES, *sorted(OPTIMIZATIONS.glob("*/space"))]
+        paths = [folder / name for folder in folders for name in names if (folder / name).exists()]
+        shipped = {key: found for path in paths for key, found in _read(path).items()}
+        own = _read(literal_path(config.tune.space)) if config.tune.space else None
+        offered = shipped if own is None else own
+        self._searched = {key: found for key, found in offered.items() if found[0].applies_to(config)}
+        # A file of the user's cannot take a setting's gate away.
+        declared = [(key, entry) for entries in (shipped, own or {}) for key, (entry, _) in entries.items()]
+        self._trading = frozenset(key for key, entry in declared if entry.trades)
+        self.lossy = {key: entry.exact for key, entry in declared if entry.trades == "quality"}
+        self.exact = {key: values for exact in self.lossy.values() for key, values in exact.items()}
+
+    def losses(self, config: Config) -> Values:
+        """The settings that make this config lossy."""
+        keys: list[str] = []
+        for key, exact in self.lossy.items():
+            if inexact := [other for other, values in exact.items() if value_of(config, other) not in values]:
+                keys += [*inexact, key]
+        return {key: value for key in keys if (value := value_of(config, key)) is not None}
+
+    def starts(self, given: Mapping[str, object]) -> set[str]:
+        """The keys of the command line that only say where the search starts. All others are fixed."""
+        return {key for key in given if key in self._searched and key not in self._trading}
+
+    def space(self, defaults: Config, given: Values) -> Space:
+        start, choices = {key: given[key] for key in self.starts(given)}, {}
+        for key, (entry, document) in self._searched.items():
+            if key in start or key not in given:
+                with document.blaming(key):
+                    typed = [value_of(with_values(defaults, {key: choice}), key) for choice in entry.choices]
+                default = value_of(defaults, key)
+                choices[key] = list(dict.fromkeys([default, *typed, start.get(key, default)]))
+        return Space(choices, start, self._trading)
+
+
+def _read(path: Path) -> dict[str, tuple[Declared, Document]]:
+    document = Document(path, "correct the file")
+    entries = document.parse(_ENTRIES)
+    for key, entry in entries.items():
+        with document.blaming(key):
+            require_tunable(key)
+            for other in (*entry.when, *entry.unless, *entry.exact):
+                require_known(other)
+    return {key: (entry, document) for key, entry in entries.items()}

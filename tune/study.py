@@ -1,64 +1,96 @@
-"""An Optuna study that resumes, and that proposes no point twice."""
+"""An Optuna study that resumes, that several workers may share, and that proposes no point twice."""
 
 import platform
+from collections import Counter
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from enum import StrEnum
+from typing import Any
 
 import filelock
 import optuna
-import sqlalchemy
 from optuna.distributions import CategoricalDistribution
+from optuna.exceptions import UpdateFinishedTrialError
 from optuna.trial import FrozenTrial, TrialState
+from pydantic import BaseModel
 
 from luce.errors import LuceError
 from luce.storage import home
-from luce.tune.record import digest_of
+from luce.tune.database import Database
+from luce.tune.record import Quality, digest_of
 from luce.tune.space import Space
 from luce.tune.values import Values
 
 STUDY_VERSION = 1
 RANDOM_TRIALS = 6
+# The trials that count as the faster ones, in judging which settings mattered.
+FASTER_SHARE = 0.3
 
 
 class Verdict(StrEnum):
     timed = "timed"
     failed = "failed"  # did not compile, crashed or hung
     wrong = "wrong"
+    lossy = "lossy"  # beyond the quality budget
     refused = "refused"  # by the generator or the memory plan
     same = "same"  # as an earlier candidate, in all that the device runs
 
 
 # The other verdicts take no compile and no run, and do not count towards `tune.trials`.
-COSTLY = (Verdict.timed, Verdict.failed, Verdict.wrong)
+COSTLY = (Verdict.timed, Verdict.failed, Verdict.wrong, Verdict.lossy)
+_ENDED = (TrialState.COMPLETE, TrialState.PRUNED)
 
 
-@dataclass(frozen=True)
-class Outcome:
+class Outcome(BaseModel, frozen=True):
     verdict: Verdict
     detail: str
+    # Milliseconds. A candidate that is too lossy has one too, but can never be the best.
     score: float | None = None
     # Of the candidate's source.
     digest: str | None = None
+    memory_bytes: int | None = None
+    quality: Quality = Quality()
+    accepted: bool = False
+
+
+@dataclass(frozen=True)
+class History:
+    """What a study holds, for reading once it is closed."""
+
+    study: str
+    # Each trial's changes to the defaults, and its outcome.
+    trials: list[tuple[Values, Outcome]]
+    # Each setting's share in telling the faster trials from the rest. Empty while the trials are too few.
+    importances: dict[str, float]
+
+    @property
+    def spent(self) -> int:
+        return sum(outcome.verdict in COSTLY for _, outcome in self.trials)
+
+    @property
+    def verdicts(self) -> Counter[Verdict]:
+        return Counter(outcome.verdict for _, outcome in self.trials)
 
 
 class Study:
     def __init__(self, study: optuna.Study, space: Space) -> None:
         self.name, self._study, self.space = study.study_name, study, space
         self._distributions = {key: CategoricalDistribution(choices) for key, choices in space.choices.items()}
+        self._worker = digest_of([platform.node(), str(home())])
         self.abandon_running()
 
     def abandon_running(self) -> None:
-        """Ends this machine's unfinished trials, whose points may then be proposed again."""
+        """Ends this worker's unfinished trials, whose points may then be proposed again."""
         for trial in self._trials(TrialState.RUNNING):
-            if trial.user_attrs.get("node", platform.node()) == platform.node():
-                self._study.tell(trial.number, state=TrialState.FAIL)
+            if trial.user_attrs.get("worker", self._worker) == self._worker:
+                self._study.tell(trial.number, state=TrialState.FAIL, skip_if_finished=True)
 
     def outcomes(self) -> list[tuple[Values, Outcome]]:
-        return [(trial.params, _outcome(trial)) for trial in self._trials(TrialState.COMPLETE, TrialState.PRUNED)]
+        return [(trial.params, Outcome.model_validate(trial.user_attrs["outcome"])) for trial in self._trials(*_ENDED)]
 
     def spent(self) -> int:
+        """By all workers."""
         return sum(outcome.verdict in COSTLY for _, outcome in self.outcomes())
 
     def best(self) -> Values:
@@ -66,67 +98,84 @@ class Study:
         timed = self._trials(TrialState.COMPLETE)
         return min(timed, key=lambda trial: trial.values).params if timed else self.space.defaults
 
+    def history(self) -> History:
+        importances = {}
+        if len({trial.value for trial in self._trials(TrialState.COMPLETE)}) >= RANDOM_TRIALS:
+            evaluator = optuna.importance.PedAnovaImportanceEvaluator(target_quantile=FASTER_SHARE)
+            importances = optuna.importance.get_param_importances(self._study, evaluator=evaluator)
+        trials = [(self.space.changes(values), outcome) for values, outcome in self.outcomes()]
+        return History(self.name, trials, importances)
+
+    def note(self, key: str) -> Any:
+        """What any worker has left under this key, or None."""
+        return self._study.user_attrs.get(key)
+
+    def leave_note(self, key: str, data: Any) -> None:
+        self._study.set_user_attr(key, data)
+
     def propose(self) -> optuna.Trial | None:
-        """The defaults; then by turns an untried neighbour of the best point, and the sampler's choice.
+        """The defaults and the start; then by turns an untried neighbour of the best point, and the sampler's choice.
 
         With many keys and few trials, the sampler alone seldom comes near good defaults. None once all are tried.
         """
-        tried = [trial.params for trial in self._trials(TrialState.COMPLETE, TrialState.PRUNED, TrialState.RUNNING)]
-        if self.space.defaults not in tried:
-            return self._ask(self.space.defaults)
-        if len(tried) % 2 == 0:
-            trial = self._ask(None)
-            if trial.params not in tried:
+        space, may_sample = self.space, True
+        while True:
+            tried = [trial.params for trial in self._trials(*_ENDED, TrialState.RUNNING)]
+            values = next((each for each in (space.defaults, space.defaults | space.start) if each not in tried), None)
+            if values is None and not (may_sample and len(tried) % 2 == 0):
+                values = next((each for each in space.around(self.best()) if each not in tried), None)
+                if values is None:
+                    return None
+            if trial := self._ask(values):
                 return trial
-            self._study.tell(trial, state=TrialState.FAIL)
-        untried = next((values for values in self.space.around(self.best()) if values not in tried), None)
-        return None if untried is None else self._ask(untried)
+            may_sample = False
 
     def record(self, trial: optuna.Trial, outcome: Outcome) -> None:
-        trial.set_user_attr("outcome", [outcome.verdict, outcome.detail, outcome.digest])
         # The sampler learns to avoid what was pruned, and ignores what failed.
-        state = TrialState.PRUNED if outcome.score is None else TrialState.COMPLETE
-        self._study.tell(trial, outcome.score, state)
+        score, state = (outcome.score, TrialState.COMPLETE) if outcome.accepted else (None, TrialState.PRUNED)
+        with suppress(UpdateFinishedTrialError):  # a worker that started meanwhile took it for its own
+            trial.set_user_attr("outcome", outcome.model_dump(mode="json"))
+            self._study.tell(trial, score, state, skip_if_finished=True)
 
-    def _ask(self, values: Values | None) -> optuna.Trial:
+    def _ask(self, values: Values | None) -> optuna.Trial | None:
+        """None if the point turns out to have a trial already, which may be another worker's."""
         if values is not None:
             self._study.enqueue_trial(values)
-        trial = self._study.ask(dict(self._distributions))
-        trial.set_user_attr("node", platform.node())
-        return trial
+        with suppress(UpdateFinishedTrialError):
+            trial = self._study.ask(dict(self._distributions))
+            trial.set_user_attr("worker", self._worker)
+            earlier = [each for each in self._trials(*_ENDED, TrialState.RUNNING) if each.number < trial.number]
+            if all(each.system_attrs.get("fixed_params", each.params) != trial.params for each in earlier):
+                return trial
+            self._study.tell(trial, state=TrialState.FAIL, skip_if_finished=True)
+        return None
 
     def _trials(self, *states: TrialState) -> list[FrozenTrial]:
         return self._study.get_trials(deepcopy=False, states=states)
 
 
 @contextmanager
-def open_study(storage_url: str | None, space: Space, conditions: object) -> Iterator[Study]:
-    """The study of this space under these conditions: JSON of all else that decides a trial's score."""
-    folder = home() / "studies"
-    folder.mkdir(parents=True, exist_ok=True)
-    lock = filelock.FileLock(folder / "tuning.lock")
+def tuning_alone() -> Iterator[None]:
+    (home() / "studies").mkdir(parents=True, exist_ok=True)
+    lock = filelock.FileLock(home() / "studies" / "tuning.lock")
     try:
         lock.acquire(blocking=False)
     except filelock.Timeout as error:
         raise LuceError("another `luce tune` is running, and would spoil the times; wait for it to end") from error
     try:
-        name = f"luce-{STUDY_VERSION}-{digest_of([conditions, space.choices])}"
-        path = folder / f"{name}.db"
-        url = storage_url or sqlalchemy.URL.create("sqlite", database=str(path)).render_as_string()
-        optuna.logging.set_verbosity(optuna.logging.ERROR)
-        sampler = optuna.samplers.TPESampler(n_startup_trials=RANDOM_TRIALS)
-        try:
-            study = optuna.create_study(storage=url, sampler=sampler, study_name=name, load_if_exists=True)
-        except (sqlalchemy.exc.SQLAlchemyError, optuna.exceptions.OptunaError, ImportError, ValueError) as error:
-            cause = str(error).splitlines()[0]
-            if storage_url:
-                raise LuceError(f"cannot open tune.storage ({cause}); give a URL like sqlite:///study.db") from error
-            raise LuceError(f"cannot open the study {path} ({cause}); delete it to start afresh") from error
-        yield Study(study, space)
+        yield
     finally:
         lock.release()
 
 
-def _outcome(trial: FrozenTrial) -> Outcome:
-    verdict, detail, digest = trial.user_attrs["outcome"]
-    return Outcome(Verdict(verdict), detail, trial.value, digest)
+@contextmanager
+def open_study(storage: str | None, space: Space, conditions: object) -> Iterator[Study]:
+    """The study of this space under these conditions: JSON of all else that decides a trial's score."""
+    name = f"luce-{STUDY_VERSION}-{digest_of([conditions, space.choices])}"
+    file = home() / "studies" / f"{name}.db"
+    file.parent.mkdir(parents=True, exist_ok=True)
+    optuna.logging.set_verbosity(optuna.logging.ERROR)
+    database = Database(storage, file)
+    study = database.open(name, optuna.samplers.TPESampler(n_startup_trials=RANDOM_TRIALS))
+    with database.explaining():
+        yield Study(study, space)

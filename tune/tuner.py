@@ -1,9 +1,9 @@
 """`luce tune` from end to end: search, race, save."""
 
 import re
-from collections import Counter
+import time
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from pathlib import Path
 
@@ -13,13 +13,18 @@ from luce.conf.detect.cpu import runnable_archs
 from luce.conf.groups import literal_path
 from luce.conf.hardware_schema import Backend, HardwareConfig
 from luce.conf.schema import Config
+from luce.engine.loading import fetch_weights
+from luce.engine.memory import settle_kv_type
 from luce.errors import LuceError
-from luce.models.sources import fetch
+from luce.models.families import network_of
 from luce.models.synthetic import is_synthetic
 from luce.progress import notice
-from luce.tune.candidates import Judge
+from luce.serve.model import Model
+from luce.tune.candidates import candidate_for
+from luce.tune.conditions import kernel_conditions, serving_conditions
+from luce.tune.database import parse_storage
 from luce.tune.profiles import model_layer, without_profile
-from luce.tune.race import RaceResult, race
+from luce.tune.quality import Gate
 from luce.tune.record import (
     CHOSEN,
     PROFILE_VERSION,
@@ -27,72 +32,106 @@ from luce.tune.record import (
     Measurements,
     ModelChoice,
     Profile,
+    Serving,
     digests_for,
     profile_path,
     read_profile,
     write_profile,
 )
-from luce.tune.search import Search
-from luce.tune.space import load_space
-from luce.tune.study import Study, Verdict, open_study
-from luce.tune.trial import TrialFailed
-from luce.tune.values import TUNABLE, Values, describe, value_of
+from luce.tune.report import write_report
+from luce.tune.serving import ServingJudge
+from luce.tune.space import Declarations
+from luce.tune.stages import tune_kernels, tune_serving
+from luce.tune.study import History, open_study, tuning_alone
+from luce.tune.values import TUNABLE, Values, value_of
+from luce.tune.workloads import load_workload
 
 
 @dataclass(frozen=True)
 class Tuned:
     name: str
     path: Path
+    report: Path
     profile: Profile
     # The profile's values that are not the defaults.
     changes: Values
-    # Of the weighted mean of the times, in the race.
+    # In the last race: on the workload, or else of the kernels' score.
     speedup: float
-    study: str
-    verdicts: Counter[Verdict]
+    stages: dict[str, History]
 
 
 def tune(overrides: Sequence[str]) -> Tuned:
-    """The search starts from the defaults with the overrides applied, never from a profile's values."""
+    """A profile's earlier values play no part."""
     given = parse_overrides(overrides)
     name = given.get("profile")
     inherited = _model_of(name, overrides) if name else {}
-    config = load_config(without_profile(overrides), layer=inherited)
-    require_present(config.hardware)
-    space = load_space(config)
-    choice = _model_choice(config, {**inherited, **given})
-    fixed = {key: value_of(config, key) for key in given if key.startswith(TUNABLE)}
-    model = fetch(config.model)
-    digests, host = digests_for(model.header, config.hardware), host_for(config.hardware)
+    asked = load_config(without_profile(overrides), layer=inherited)
+    require_present(asked.hardware)
+    if asked.tune.storage:
+        parse_storage(asked.tune.storage)  # before any download
+    model = fetch_weights(asked)
+    declarations = Declarations(replace(asked, model=replace(asked.model, synthetic=is_synthetic(model.header))))
+    starts = declarations.starts(given)
+    config = load_config([f"{key}={given[key]}" for key in given if key not in {"profile", *starts}], layer=inherited)
+    settle_kv_type(network_of(model.header), config)
+    settings = {key: value_of(asked, key) for key in given if key.startswith(TUNABLE)}
+    fixed = {key: value for key, value in settings.items() if key not in starts}
+    space = declarations.space(config, settings)
+    kernel_space, serving_space = space.of_stage(kernels=True), space.of_stage(kernels=False)
+    context = candidate_for(config, model, {}).plan.request_context
+    workload = load_workload(config, Model(model.header, config), context) if config.tune.serving_share else None
+    digests = digests_for(model.header, config.hardware)
+    conditions, seconds = kernel_conditions(config, digests, fixed), config.tune.minutes * 60
+    kept = seconds * config.tune.serving_share if serving_space.choices else 0
 
-    with open_study(config.tune.storage, space, _conditions(config, digests, fixed)) as study:
-        judge = Judge(config, model, space.defaults)
-        Search(study, judge, config).run()
-        best = study.best()
-        result = _race(judge, study, best, config)
-    values, speed = (best, result.challenger) if result.won else (space.defaults, result.defaults)
+    serving, began = None, time.monotonic()
+    with tuning_alone():
+        notice("Tuning the kernels.")
+        with open_study(config.tune.storage, kernel_space, conditions) as study:
+            kernels = tune_kernels(study, config, model, seconds - kept)
+            stages, values = {"kernels": study.history()}, kernels.values | serving_space.defaults
+        if workload:
+            notice(f"Tuning the serving on {workload.name!r}, with draft={config.draft.name}.")
+            left = max(kept, seconds - (time.monotonic() - began))
+            conditions = [conditions, kernels.values, serving_conditions(config, model, workload)]
+            with open_study(config.tune.storage, serving_space, conditions) as study:
+                judge = ServingJudge(config, model, values, workload, Gate(config, model, declarations, context))
+                result = tune_serving(study, judge, kernels.values, kernel_space.defaults, left)
+                stages["serving"], values = study.history(), result.values
+                serving = Serving(
+                    workload=workload.name,
+                    draft=config.draft.name,
+                    requests=len(workload.requests),
+                    trials=study.spent(),
+                    defaults=result.defaults,
+                    tuned=result.tuned,
+                    losses=result.losses,
+                    quality=result.quality,
+                )
+
+    changes = space.changes(values)
     measurements = Measurements(
         date=datetime.now(UTC).replace(microsecond=0),
         random_weights=is_synthetic(model.header),
         context=config.tune.context,
         few_rows=config.tune.few_rows,
-        trials=study.spent(),
-        defaults=result.defaults,
-        tuned=speed,
-        beat_defaults=result.won,
+        trials=stages["kernels"].spent,
+        defaults=kernels.defaults,
+        tuned=kernels.tuned if kernel_space.changes(values) else kernels.defaults,
+        beat_defaults=bool(changes),
+        serving=serving,
     )
     profile = Profile(
         version=PROFILE_VERSION,
-        model=choice,
+        model=_model_choice(config, {**inherited, **given}),
         values=fixed | values,
         measurements=measurements,
-        host=host,
+        host=host_for(config.hardware),
         digests=digests,
     )
     name = name or _default_name(config, digests)
-    speedup = result.defaults.score(config.tune.weights) / speed.score(config.tune.weights)
-    verdicts = Counter(outcome.verdict for _, outcome in study.outcomes())
-    return Tuned(name, write_profile(name, profile), profile, space.changes(values), speedup, study.name, verdicts)
+    path, report = write_profile(name, profile), write_report(name, profile, changes, stages, config)
+    return Tuned(name, path, report, profile, changes, measurements.speedup(config.tune.weights), stages)
 
 
 def require_present(hardware: HardwareConfig) -> None:
@@ -129,37 +168,12 @@ def _model_of(name: str, overrides: Sequence[str]) -> Values:
 
 
 def _model_choice(config: Config, given: Values) -> ModelChoice:
-    settings = {key: value for key, value in given.items() if key.startswith(CHOSEN)}
+    settings = {key: value for key, value in given.items() if key.startswith(CHOSEN) and not key.startswith(TUNABLE)}
     for key in ("model.source", "draft.source"):
         if (source := settings.get(key)) and (path := literal_path(str(source))).exists():
             settings[key] = str(path)
     draft = config.choices["draft"] if {"draft", "draft.source"} & given.keys() else None
     return ModelChoice(choice=config.choices["model"], draft=draft, settings=settings)
-
-
-def _conditions(config: Config, digests: Digests, fixed: Values) -> object:
-    """All that decides a trial's score, apart from the space. Two machines with equal conditions may share a study."""
-    tune = config.tune
-    hardware = asdict(config.hardware) | {"memory_gib": round(config.hardware.memory_gib)}
-    model = [digests.model_dump(), asdict(config.kernels), asdict(config.batch), fixed]
-    objective = [tune.context, tune.few_rows, asdict(tune.weights), tune.tolerance]
-    return [host_for(config.hardware).device, hardware, model, objective]
-
-
-def _race(judge: Judge, study: Study, best: Values, config: Config) -> RaceResult:
-    walkover = RaceResult(judge.defaults_speed, judge.defaults_speed, won=False)
-    defaults, challenger = judge.defaults, judge.generate(best)
-    if challenger.digest == defaults.digest:
-        return walkover
-    notice(f"Racing {describe(study.space.changes(best))} against the defaults.")
-    defaults_build, challenger_build = defaults.compile(), challenger.compile()
-    try:
-        return race(
-            lambda: judge.time(defaults, defaults_build), lambda: judge.time(challenger, challenger_build), config.tune
-        )
-    except TrialFailed as failure:
-        notice(f"A run of the race {failure}.")
-        return walkover
 
 
 def _default_name(config: Config, digests: Digests) -> str:

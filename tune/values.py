@@ -14,13 +14,22 @@ Values = dict[str, Value]
 
 # These reach only the generated source, so candidates that differ in them but give the same text are one.
 COMPILED = ("kernels.", "megakernel.", "batch.")
+# The first stage searches these, and the second all others.
+KERNELS = ("kernels.", "megakernel.", "hardware.units")
+# These suit only the drafter that they were tuned with.
+DRAFTING = ("ddtree.", "draft.block", "draft.residency", "draft.lookup.")
 # Profiles get passed around, so they cannot name a compiler to run or an address to listen on.
-TUNABLE = (*COMPILED, "kv.", "hardware.units")
+TUNABLE = (*KERNELS, *DRAFTING, "batch.", "kv.", "pflash.", "prefix_cache.")
+
+
+def require_known(key: str) -> None:
+    if key not in settings():
+        raise unknown("setting", key, settings())
 
 
 def require_tunable(key: str) -> None:
     tunable = [name for name in settings() if name.startswith(TUNABLE)]
-    if key in tunable:
+    if key in tunable or key.startswith("pflash.curve."):
         return
     if key in settings():
         raise LuceError(f"{key} cannot be tuned or kept in a profile; give it on the command line")
@@ -28,6 +37,9 @@ def require_tunable(key: str) -> None:
 
 
 def value_of(config: Config, key: str) -> Value:
+    if key not in settings():
+        mapping, _, entry = key.rpartition(".")
+        return next((value for name, value in attrgetter(mapping)(config).items() if str(name) == entry), None)
     value: Value = attrgetter(key)(config)
     return value.value if isinstance(value, Enum) else value
 

@@ -1,28 +1,21 @@
 """The status page in Chromium."""
 
 import re
-import shutil
 
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
 from luce.engine.messages import Report
 from luce.engine.prefixes.cache import CacheReport
+from support.browser import browser_page
 
 pytestmark = pytest.mark.toolchain
 
 
 @pytest.fixture
 def page(api):
-    """Fails if the page asks another server for anything, or if its script does."""
-    chromium = shutil.which("chromium")
-    assert chromium, "install Chromium with .ci/install-toolchains"
-    with sync_playwright() as playwright:
-        page, urls, errors = playwright.chromium.launch(executable_path=chromium).new_page(), [], []
-        page.on("request", lambda request: urls.append(request.url))
-        page.on("pageerror", errors.append)
+    with browser_page(api.url) as page:
         yield page
-    assert not errors and urls and all(url.startswith(api.url) for url in urls)
 
 
 def test_it_shows_the_server_and_answers_a_prompt_as_text(api, page, monkeypatch):

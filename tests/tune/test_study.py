@@ -12,10 +12,10 @@ from luce.conf.detect.device import Device
 from luce.conf.hardware_schema import Backend
 from luce.conf.tune_schema import ObjectiveWeights, TuneConfig
 from luce.errors import LuceError
-from luce.tune.race import race
+from luce.tune.race import beats, median_of, race
 from luce.tune.record import Speed
-from luce.tune.space import Space, load_space
-from luce.tune.study import Outcome, Verdict, open_study
+from luce.tune.space import Declarations, Space
+from luce.tune.study import Outcome, Verdict, open_study, tuning_alone
 from luce.tune.trial import Evidence
 from luce.tune.tuner import require_present
 
@@ -27,7 +27,12 @@ def speed(ms):
 
 
 def timed(values):
-    return Outcome(Verdict.timed, "", score=values["a"] + values["b"] + (values["c"] == "x"))
+    score = values["a"] + values["b"] + (values["c"] == "x")
+    return Outcome(verdict=Verdict.timed, detail="", score=score, accepted=True)
+
+
+def load_space(config, **given):
+    return Declarations(config).space(config, given)
 
 
 @pytest.mark.parametrize("hardware", ["cpu", "rtx3090"])
@@ -35,6 +40,35 @@ def test_the_shipped_spaces_offer_valid_choices(hardware):
     space = load_space(load_config([f"hardware={hardware}"]))
     assert space.choices
     assert all(len(choices) > 1 for choices in space.choices.values())
+
+
+@pytest.mark.parametrize(
+    ("words", "keys"),
+    [
+        (["draft=lookup"], {"ddtree.budget", "ddtree.width", "draft.lookup.shortest"}),
+        (["draft=smollm2-135m-dflash"], {"ddtree.budget", "draft.block", "draft.residency"}),
+        (["tune.lossy=true"], {"kv.type"}),
+        (["tune.workload=agent"], {"batch.rows", "kv.context", "prefix_cache.ram_gb"}),
+        (["pflash.mode=auto"], {"pflash.keep", "pflash.threshold"}),
+    ],
+)
+def test_a_setting_is_searched_only_where_it_matters(words, keys):
+    plain = ["model=smollm2-135m", "hardware=cpu", "draft=none"]
+    assert not keys & load_space(load_config(plain)).choices.keys()
+    assert keys <= load_space(load_config([*plain, *words])).choices.keys()
+
+
+@pytest.mark.parametrize(
+    ("words", "losses"),
+    [
+        (["kv.type=f16", "pflash.keep=0.1"], {}),
+        (["kv.value_type=q4_0"], {"kv.value_type": "q4_0"}),
+        (["kv.type=q8_0"], {"kv.type": "q8_0"}),
+    ],
+)
+def test_only_the_settings_in_force_count_as_lossy(words, losses):
+    config = load_config(["hardware=cpu", *words])
+    assert Declarations(config).losses(config) == losses
 
 
 def test_a_space_starts_from_the_configs_own_values(tmp_path):
@@ -80,7 +114,7 @@ def test_a_study_resumes_only_under_the_same_conditions(tmp_path, monkeypatch):
 
 
 def test_two_searches_do_not_run_at_once():
-    with open_study(None, SPACE, 1), pytest.raises(LuceError, match="another `luce tune`"), open_study(None, SPACE, 2):
+    with tuning_alone(), pytest.raises(LuceError, match="another `luce tune`"), tuning_alone():
         pass
 
 
@@ -112,19 +146,20 @@ def test_the_score_follows_the_weights():
     ],
 )
 def test_a_challenger_wins_only_beyond_the_noise(defaults, challenger, won):
-    result = race(map(speed, defaults).__next__, map(speed, challenger).__next__, TuneConfig())
-    assert result.won is won
-    assert result.challenger.one_row_ms == pytest.approx(np.median(challenger))
+    slow, fast = race([map(speed, defaults).__next__, map(speed, challenger).__next__], 4)
+    assert beats([run.one_row_ms for run in fast], [run.one_row_ms for run in slow], TuneConfig()) is won
+    assert median_of(fast).one_row_ms == pytest.approx(np.median(challenger))
 
 
 def test_a_machine_that_speeds_up_does_not_hand_over_the_race():
-    clock = map(speed, range(20, 0, -1)).__next__
-    assert not race(clock, clock, TuneConfig()).won
+    clock = iter(range(20, 0, -1)).__next__
+    first, second = race([clock, clock], 4)
+    assert sum(first) == sum(second)
 
 
 def test_one_bad_row_or_token_is_a_fault():
     logits = np.random.default_rng(0).normal(size=(18, 500)).astype(np.float32)
-    reference = Evidence(speed(1), logits, logits.argmax(axis=1).tolist())
+    reference = Evidence(logits, logits.argmax(axis=1).tolist())
     assert replace(reference, logits=logits * 1.01).fault(reference, 0.05) is None
     for bad_row, cause in ((logits[5] * 1.1, "off by 10"), (np.nan, "not finite")):
         spoilt = logits.copy()

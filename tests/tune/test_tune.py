@@ -1,6 +1,5 @@
-"""`luce tune` from end to end, on a tiny model."""
+"""`luce tune` from end to end through the stage of the kernels, on a tiny model."""
 
-import json
 import re
 import subprocess
 import sys
@@ -15,7 +14,9 @@ from luce.tune import candidates, search
 from luce.tune.profiles import resolve_config
 from luce.tune.values import with_values
 from support.tiny import tiny_model
+from support.tuning import searching, tuned
 
+PANEL = "kernels.cpu.panel_rows"
 FORWARD = "model->backend->forward(*batch, tokens);"
 # The planted kernels are chosen by the thread count at run time, so that one build holds them all.
 SLOW, FAST, WRONG, CRASHES, HANGS, REFUSED, SLOWER = range(1, 8)
@@ -30,15 +31,8 @@ PLANTED = f"""
 
 @pytest.fixture
 def settings(tmp_path):
-    """The words of a quick search through `space`."""
     model = tiny_model(tmp_path, "llama", types="Q8_0", layers=1)
-    quick = ["hardware=cpu", "hardware.units=1", "tune.context=8", "tune.few_rows=4", "tune.repeats=3"]
-
-    def words(space):
-        (tmp_path / "space.yaml").write_text(json.dumps(space))
-        return ["tune", f"model={model.path}", f"tune.space={tmp_path / 'space.yaml'}", "tune.race_rounds=2", *quick]
-
-    return words
+    return lambda space: [*searching(tmp_path, model.path, space), "tune.serving_share=0"]
 
 
 @pytest.fixture
@@ -56,17 +50,10 @@ def planted(monkeypatch):
     monkeypatch.setattr(candidates, "generate", plant)
 
 
-def tuned(capsys, words):
-    status = main([*words, "--json"])
-    out, err = capsys.readouterr()
-    assert status == 0, err
-    return json.loads(out), err
-
-
 def test_the_fastest_right_candidate_is_saved_and_then_used(settings, planted, capsys):
     words = settings({"hardware.units": [WRONG, CRASHES, FAST, HANGS, REFUSED]})
     result, log = tuned(capsys, [*words, "profile=coding", "tune.trial_seconds=4", "batch.tree_rows=32"])
-    assert result["verdicts"] == {"timed": 2, "wrong": 1, "failed": 2, "refused": 1}
+    assert result["stages"]["kernels"]["verdicts"] == {"timed": 2, "wrong": 1, "failed": 2, "refused": 1}
     assert f"(hardware.units={WRONG}): is wrong" in log
     assert f"(hardware.units={CRASHES}): crashed" in log
     assert f"(hardware.units={HANGS}): took more than" in log
@@ -101,15 +88,15 @@ def test_candidates_with_the_same_source_cost_no_trial(settings, monkeypatch, ca
     run_trial = candidates.run_trial
     monkeypatch.setattr(candidates, "run_trial", lambda *job: runs.append(job) or run_trial(*job))
     monkeypatch.setattr(search, "builds_ahead", lambda config: ahead)
-    ignoring = lambda network, config: generate(network, with_values(config, {"batch.tree_rows": 32}))  # noqa: E731
+    ignoring = lambda network, config: generate(network, with_values(config, {PANEL: 32}))  # noqa: E731
     monkeypatch.setattr(candidates, "generate", ignoring)
-    result, _ = tuned(capsys, settings({"batch.tree_rows": [8, 16]}))
-    assert result["verdicts"] == {"timed": 1, "same": 2}
+    result, _ = tuned(capsys, settings({PANEL: [48, 96]}))
+    assert result["stages"]["kernels"]["verdicts"] == {"timed": 1, "same": 2}
     assert len(runs) == 1
 
 
 def test_a_killed_study_resumes_with_its_finished_trials(settings, capsys):
-    words = [*settings({"kv.auto_context": [100, 200, 300, 400, 500]}), "tune.trials=4"]
+    words = [*settings({"hardware.units": [2, 3, 4, 5, 6]}), "tune.trials=4"]
     command = [sys.executable, "-c", "from luce.cli.main import main; main()", *words]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
         finished = next(line for line in process.stderr if line.startswith("Trial 2"))
@@ -118,7 +105,7 @@ def test_a_killed_study_resumes_with_its_finished_trials(settings, capsys):
     assert "holds 2 of tune.trials=4" in log
     assert re.findall(r"Trial (\d)", log) == ["3", "4"]
     assert re.search(r"\(.*?\): ", finished)[0] not in log
-    assert result["verdicts"] == {"timed": 4}
+    assert result["stages"]["kernels"]["verdicts"] == {"timed": 4}
 
 
 @pytest.mark.parametrize(

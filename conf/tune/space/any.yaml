@@ -1,0 +1,24 @@
+kv.type:
+  choices: [f16, q8_0, q4_0, tq3_0]
+  when: {tune.lossy: [true]}
+  trades: quality
+  exact: {kv.type: [f16, null], kv.key_type: [f16, null], kv.value_type: [f16, null]}
+
+batch.rows:
+  choices: [256, 512, 2048, 4096]
+  unless: {tune.workload: [chat, code]} # their prompts fit any chunk
+  trades: memory
+
+# These three pay only where conversations come back, and outgrow the cache.
+kv.context:
+  choices: [65536, 131072]
+  unless: {tune.workload: [chat, code, long-context]}
+  trades: memory
+prefix_cache.ram_gb:
+  choices: [8]
+  unless: {tune.workload: [chat, code, long-context]}
+  trades: memory
+prefix_cache.least_tokens:
+  choices: [128, 512]
+  unless: {tune.workload: [chat, code, long-context]}
+  trades: memory

@@ -1,0 +1,7 @@
+# With its root, each of these trees fills a size of step. Rows are cheap on a GPU, so they go further.
+ddtree.budget:
+  choices: [7, 15, 23, 31, 47, 63]
+  unless: {draft.kind: [none], model.synthetic: [true]}
+ddtree.chain:
+  choices: [4, 8]
+  when: {draft.kind: [dflash], model.synthetic: [false]}

@@ -1,0 +1,6 @@
+draft.lookup.shortest:
+  choices: [1, 3, 4]
+  when: {draft.kind: [lookup], model.synthetic: [false]}
+draft.lookup.matches:
+  choices: [2, 4, 16]
+  when: {draft.kind: [lookup], model.synthetic: [false]}
