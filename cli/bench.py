@@ -3,9 +3,11 @@
 import argparse
 import asyncio
 from dataclasses import replace
+from functools import partial
 
 from pydantic import BaseModel
 
+from luce.bench.loss import loss_tables, measure_loss
 from luce.bench.quality import store
 from luce.bench.quality.comparison import compare
 from luce.bench.quality.grading import grade_server, regrade
@@ -13,7 +15,7 @@ from luce.bench.quality.report import quality_report
 from luce.bench.remote.speed import measure_remote_speed, remote_speed_report
 from luce.bench.report import speed_report
 from luce.bench.speed import measure_speed
-from luce.cli.shared import add_json, add_overrides, print_json, split_overrides
+from luce.cli.shared import add_json, add_overrides, print_json, split_overrides, table
 from luce.conf.bench_schema import BenchConfig
 from luce.conf.compose import parse_overrides
 from luce.conf.layers import Layer, checked, parse_value
@@ -23,6 +25,7 @@ from luce.tune.profiles import resolve_config
 
 ACTIONS = {
     "speed": "time a build against the memory limit, or with bench.url a server",
+    "loss": "measure what quantized KV, PFlash and KVFlash lose",
     "quality": "grade a server's answers",
     "report": "compare the runs that follow, or all",
     "regrade": "score the runs that follow again, or all",
@@ -40,7 +43,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     if args.benchmark not in ACTIONS:
         raise unknown("benchmark", args.benchmark, ACTIONS)
-    result, text = _speed(args.overrides) if args.benchmark == "speed" else _quality(args.benchmark, args.overrides)
+    measure = {"speed": _speed, "loss": _loss}.get(args.benchmark, partial(_quality, args.benchmark))
+    result, text = measure(args.overrides)
     if args.json:
         print_json(result.model_dump(mode="json"))
     else:
@@ -57,6 +61,12 @@ def _speed(overrides: list[str]) -> Shown:
         settings = replace(settings, user_counts=[settings.users])
     remote = asyncio.run(measure_remote_speed(settings))
     return remote, remote_speed_report(remote)
+
+
+def _loss(overrides: list[str]) -> Shown:
+    result = measure_loss(resolve_config(overrides))
+    title = f"{result.model}{' with random weights' if result.random_weights else ''} on {result.host}"
+    return result, "\n\n".join([title, *map(table, loss_tables(result))])
 
 
 def _quality(action: str, words: list[str]) -> Shown:

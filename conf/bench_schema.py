@@ -5,6 +5,8 @@ from typing import Annotated, Literal
 
 from pydantic import Field, NonNegativeInt, PositiveInt
 
+from luce.conf.context_schema import KvType, Share
+
 Seconds = Annotated[float, Field(ge=0.01, le=86400)]
 
 
@@ -61,7 +63,23 @@ class QualityBench:
 
 
 @dataclass
+class LossBench:
+    """An empty list leaves its part out."""
+
+    # The rough length of each text.
+    tokens: Annotated[int, Field(ge=256, le=2**17)] = 3072
+    # Of prose and of code, so many texts for each number of facts in a text.
+    cases: Annotated[int, Field(ge=1, le=1000)] = 10
+    facts: list[Annotated[int, Field(ge=1, le=9)]] = field(default_factory=lambda: [1, 4])
+    kv_types: list[KvType] = field(default_factory=lambda: list(KvType)[1:])
+    # Values of pflash.keep and of kvflash.pool.
+    keeps: list[Share] = field(default_factory=lambda: [0.1, 0.25, 0.5])
+    pools: list[Annotated[int, Field(ge=1024, multiple_of=64)]] = field(default_factory=lambda: [1024])
+
+
+@dataclass
 class BenchConfig(RemoteBench, QualityBench):
+    loss: LossBench = field(default_factory=LossBench)
     # The step sizes to time: tokens of one sequence, each with its logits and a sampled token.
     rows: Annotated[list[PositiveInt], Field(min_length=1)] = field(default_factory=lambda: [1, 4, 8, 16, 24, 32, 64])
     # Tokens of the prompt that is read, and timed, before the steps of each size.

@@ -24,7 +24,7 @@ class Rankings:
     """The texts that wait for the scorer, first come first served."""
 
     def __init__(self, scorer: Scorer) -> None:
-        self._scorer = scorer
+        self.scorer = scorer
         self._waiting: dict[object, Generator[None, None, Ranking]] = {}
         self.done: dict[object, Ranking | LuceError] = {}
 
@@ -34,7 +34,7 @@ class Rankings:
 
     def submit(self, key: object, text: str, question: str) -> None:
         """The answer will be in `done`, for whoever asked to take."""
-        self._waiting[key] = self._scorer.rank(text, question)
+        self._waiting[key] = self.scorer.rank(text, question)
 
     def cancel(self, key: object) -> None:
         self.done.pop(key, None)

@@ -1,24 +1,44 @@
 """The gate for lossy settings: what they lose beside the exact model, and whether that is within the budget."""
 
+from dataclasses import dataclass
 from functools import cached_property, partial
 
 import numpy as np
 from numpy.typing import NDArray
 
+from luce.bench.probes import ask, cases_for, mean_kl, predictions
+from luce.bench.recall import Haystack
+from luce.bench.session import open_session
 from luce.build.builder import Build
+from luce.codegen.plan import ceil_div
 from luce.conf.schema import Config
 from luce.engine.loading import Prepared
 from luce.errors import LuceError
 from luce.models.gguf_file import ModelFile
 from luce.tune.candidates import Candidate, candidate_for
 from luce.tune.isolation import TrialFailed, isolated
-from luce.tune.probes import Findings, probe
 from luce.tune.record import Quality
 from luce.tune.space import Declarations
 from luce.tune.values import Values, describe
 
 # A probe reads a dozen long texts, so it may take as long as this many trials.
 PROBE_TRIALS = 4
+
+
+@dataclass(frozen=True)
+class Findings:
+    logits: NDArray[np.float32]
+    # The numbers of the cases that were answered rightly.
+    facts: frozenset[int]
+
+
+def probe(prepared: Prepared, tokens: int) -> Findings:
+    prepared.config.pflash.threshold = 1  # these texts stand in for the longer ones that it lets through
+    count = ceil_div(prepared.config.tune.quality.cases, len(Haystack))
+    with open_session(prepared) as session:
+        cases = [case for haystack in Haystack for case in cases_for(session.model.tokenizer, haystack, tokens, count)]
+        facts = frozenset(number for number, case in enumerate(cases) if ask(session, case)[0])
+        return Findings(predictions(session, tokens), facts)
 
 
 class Gate:
@@ -64,14 +84,3 @@ class Gate:
     def _probe(self, candidate: Candidate, compiled: Build) -> Findings:
         work = partial(probe, Prepared(candidate.config, compiled, self._model.path), self._tokens)
         return isolated(work, self._config.tune.trial_seconds * PROBE_TRIALS)
-
-
-def mean_kl(expected: NDArray[np.float32], found: NDArray[np.float32]) -> float:
-    """In nats, over rows of logits."""
-
-    def log_softmax(logits: NDArray[np.float32]) -> NDArray[np.float64]:
-        shifted = logits.astype(np.float64) - logits.max()
-        return np.asarray(shifted - np.log(np.exp(shifted).sum()))
-
-    pairs = zip(map(log_softmax, expected), map(log_softmax, found), strict=True)
-    return float(np.mean([np.sum(np.exp(p) * (p - q)) for p, q in pairs]))

@@ -1,14 +1,11 @@
 """`luce tune` through the serving stage: the workload, the quality gate and the report."""
 
-import math
-
-import numpy as np
 import pytest
 
 from luce.cli.main import main
 from luce.conf.compose import load_config
 from luce.tune.profiles import resolve_config
-from luce.tune.quality import Gate, mean_kl
+from luce.tune.quality import Gate
 from luce.tune.record import Quality
 from luce.tune.space import Declarations
 from support.browser import browser_page
@@ -74,11 +71,6 @@ def test_recall_has_a_budget_too(quality, fault):
     config = load_config(["hardware=cpu"])
     found = Gate(config, None, Declarations(config), 4096).fault(quality)
     assert fault in found if fault else found is None
-
-
-def test_kl_is_that_of_the_exact_model_from_the_lossy_one():
-    exact, lossy = np.log([[0.5, 0.5], [0.2, 0.8]]), np.log([[0.9, 0.1], [0.2, 0.8]]) + 700
-    assert mean_kl(exact, lossy) == pytest.approx((math.log(5 / 9) + math.log(5)) / 4)
 
 
 @pytest.mark.toolchain

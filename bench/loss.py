@@ -1,0 +1,134 @@
+"""`luce bench loss`: what each lossy way to a long context loses, beside the exact model and beside chance."""
+
+import random
+from collections.abc import Generator, Iterator
+from dataclasses import dataclass, replace
+from statistics import median
+from typing import Literal
+
+from pydantic import BaseModel
+
+from luce.bench.host import Host, host_for
+from luce.bench.probes import ask, cases_for, mean_kl, predictions
+from luce.bench.recall import Case, Haystack
+from luce.bench.session import Session, open_session
+from luce.conf.context_schema import KvConfig, KvFlashPolicy, KvType, PflashMode
+from luce.conf.draft_schema import DraftConfig
+from luce.conf.schema import Config
+from luce.engine.loading import prepare
+from luce.engine.relevance import Ranking, Scorer
+from luce.progress import bar, notice
+
+
+class Recall(BaseModel, frozen=True):
+    setting: str
+    # By the kind of case, whether each one's fact was found, from the shallowest to the deepest.
+    found: dict[str, list[bool]]
+    # Medians. The tokens are those that the model read.
+    prompt_tokens: float
+    first_token_ms: float
+
+
+class LossResult(BaseModel, frozen=True):
+    version: Literal[1] = 1
+    model: str
+    random_weights: bool
+    host: Host
+    # From f16, by KV type.
+    kl: dict[KvType, float]
+    # The exact model's comes first.
+    recall: list[Recall]
+
+
+@dataclass(frozen=True)
+class _Shuffled:
+    """The scorer's cells in a random order."""
+
+    scorer: Scorer
+
+    def rank(self, text: str, question: str) -> Generator[None, None, Ranking]:
+        edges, order = yield from self.scorer.rank(text, question)
+        return Ranking(edges, random.Random(text).sample(sorted(order), len(order)))
+
+    def close(self) -> None:
+        self.scorer.close()
+
+
+def measure_loss(config: Config) -> LossResult:
+    settings = config.bench.loss
+    exact = replace(
+        config,
+        draft=DraftConfig(),
+        kv=KvConfig(KvType.f16, context=2 * settings.tokens),
+        pflash=replace(config.pflash, mode=PflashMode.off, curve={}),
+        kvflash=replace(config.kvflash, pool=0),
+    )
+    with open_session(prepare(exact)[0]) as session:
+        model = session.model
+        expected = [predictions(session, settings.tokens) for _ in settings.kv_types[:1]]
+        cases = {
+            f"{haystack}, {facts}": cases_for(model.tokenizer, haystack, settings.tokens, settings.cases, facts)
+            for facts in settings.facts
+            for haystack in Haystack
+        }
+        recall = [_recall(session, "exact", cases)] if cases else []
+    kl = {}
+    for kind in settings.kv_types:
+        with open_session(prepare(replace(exact, kv=replace(exact.kv, type=kind)))[0]) as session:
+            kl[kind] = mean_kl(expected[0], predictions(session, settings.tokens))
+        notice(f"kv.type={kind}: KL {kl[kind]:.2g}")
+    for setting, lossy, by_chance in _lossy_configs(exact) if cases else ():
+        with open_session(prepare(lossy)[0]) as session:
+            if by_chance and (rankings := session.scheduler.rankings):
+                rankings.scorer = _Shuffled(rankings.scorer)
+            recall.append(_recall(session, setting, cases))
+    return LossResult(
+        model=model.name, random_weights=model.synthetic, host=host_for(config.hardware), kl=kl, recall=recall
+    )
+
+
+def _lossy_configs(exact: Config) -> Iterator[tuple[str, Config, bool]]:
+    """Each with its name, and whether chance takes the scorer's place."""
+    settings = exact.bench.loss
+    for keep in settings.keeps:
+        config = replace(exact, pflash=replace(exact.pflash, mode=PflashMode.always, keep=keep))
+        yield f"PFlash, keep {keep:g}", config, False
+        yield f"random chunks, keep {keep:g}", config, True
+    for pool in settings.pools:
+        for policy in KvFlashPolicy:
+            config = replace(exact, kvflash=replace(exact.kvflash, pool=pool, policy=policy))
+            yield f"KVFlash by {policy}, pool {pool}", config, False
+        yield f"random pages, pool {pool}", config, True
+
+
+def _recall(session: Session, setting: str, cases: dict[str, list[Case]]) -> Recall:
+    found: dict[str, list[bool]] = {kind: [] for kind in cases}
+    replies = []
+    with bar(setting, sum(map(len, cases.values())), unit="case") as advance:
+        for kind, listed in cases.items():
+            for case in listed:
+                is_found, reply = ask(session, case)
+                found[kind].append(is_found)
+                replies.append(reply)
+                advance(1)
+    notice(f"{setting}: found {sum(map(sum, found.values()))} of {len(replies)} facts")
+    return Recall(
+        setting=setting,
+        found=found,
+        prompt_tokens=median(reply.end.usage.prompt for reply in replies),
+        first_token_ms=median(reply.first_token_ms for reply in replies),
+    )
+
+
+def loss_tables(result: LossResult) -> Iterator[list[list[str]]]:
+    if result.kl:
+        yield [["KV type", "KL from f16"], *([kind, f"{kl:.2g}"] for kind, kl in result.kl.items())]
+    if result.recall:
+        exact = result.recall[0].found
+        rows = [["Found in text, facts:", *exact, "Of the exact model's", "Tokens", "First token, s"]]
+        for each in result.recall:
+            counts = [f"{sum(found)}/{len(found)}" for found in each.found.values()]
+            kept = [now for kind in exact for then, now in zip(exact[kind], each.found[kind], strict=True) if then]
+            cost = [f"{each.prompt_tokens:.0f}", f"{each.first_token_ms / 1e3:.2f}"]
+            rows.append([each.setting, *counts, f"{sum(kept)}/{len(kept)}", *cost])
+        yield rows
