@@ -57,7 +57,7 @@ class TuneConfig:
     storage: str | None = None
     # A YAML file that maps config keys to their choices, in place of the shipped ones.
     space: str | None = None
-    # What a trial of the kernels times: a prompt of `context` tokens, then `repeats` steps of one row and of `few_rows`.
+    # A trial of the kernels times a prompt of `context` tokens, then `repeats` steps of one row and of `few_rows`.
     context: PositiveInt = 512
     few_rows: PositiveInt = 16
     repeats: PositiveInt = 10

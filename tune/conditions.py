@@ -2,6 +2,7 @@
 
 import hashlib
 from dataclasses import asdict
+from typing import Any
 
 from luce.bench.host import host_for
 from luce.conf.schema import Config
@@ -26,8 +27,8 @@ def serving_conditions(config: Config, model: ModelFile, workload: Workload) -> 
     weights = hashlib.sha256()
     for name in model.header.tensors:
         weights.update(model.data(name).reshape(-1)[:SAMPLED_BYTES].tobytes())
-    sections = [config.draft, config.ddtree, config.model.sampler, config.model.thinking, config.tune.quality]
-    sections += [config.kv, config.pflash, config.kvflash]
+    sections: list[Any] = [config.draft, config.ddtree, config.model.sampler, config.model.thinking]
+    sections += [config.tune.quality, config.kv, config.pflash, config.kvflash]
     requests = [body.model_dump(mode="json") for body in workload.requests]
     limits = [config.tune.reply_tokens, config.serve.max_running]
     return [weights.hexdigest(), [asdict(section) for section in sections], requests, limits]

@@ -37,9 +37,10 @@ class Database:
     @contextmanager
     def explaining(self, *others: type[Exception]) -> Iterator[None]:
         """Turns the database's faults into one line."""
+        faults: tuple[type[Exception], ...] = (SQLAlchemyError, optuna.exceptions.OptunaError, *others)
         try:
             yield
-        except (SQLAlchemyError, optuna.exceptions.OptunaError, *others) as error:
+        except faults as error:
             origin = error.__cause__ if isinstance(error.__cause__, SQLAlchemyError | ImportError) else error
             cause = self._without_password(str(origin)).partition("\n")[0]
             if self._file:
