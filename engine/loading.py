@@ -66,7 +66,7 @@ def load_runner(build: Build, config: Config, weights: Weights) -> tuple[Runner,
     plan = plan_memory(build.manifest, config, _usable_bytes(config, device))
     plan.require_fit()
     if device.backend is not Backend.cpu:
-        require_self_test(build, network_of(weights.header), device)
+        require_self_test(build, network_of(weights.header), config.kv, device)
     try:
         return Runner(build, weights, pages=plan.pages, slots=plan.slots, threads=config.hardware.units), plan
     except NativeError as error:

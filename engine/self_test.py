@@ -1,8 +1,8 @@
 """Checks a build against the NumPy reference on the device at hand, once, before it serves anything.
 
 The build's own kernels run at their real sizes, but on few and simple weights. One branch of each kind gets random
-ones; the rest keep the zeros that a GPU build starts with, and so add nothing. A matrix repeats its first rows, so
-the reference multiplies only those.
+ones in turn, so that no other drowns its faults; the rest hold the zeros that a GPU build starts with, and add nothing.
+A matrix repeats its first rows, so the reference multiplies only those.
 """
 
 import hashlib
@@ -14,31 +14,32 @@ import numpy as np
 from numpy.typing import NDArray
 
 from luce.build.builder import Build
+from luce.conf.context_schema import KvConfig
 from luce.conf.detect.device import Device
 from luce.engine.runner import Feed, Outputs, Runner
 from luce.errors import LuceError
-from luce.models.ops import Embed, Network, Norm, Op, Product, Tensor, tensors_of
+from luce.models.ops import Embed, Network, Norm, Product, Tensor, tensors_of
 from luce.models.reference import Floats, Reference
 from luce.models.synthetic import random_vector, random_weights
 from luce.progress import notice
 
 # Prime, so that no tile, head or block is a whole number of periods.
 PERIOD = 61
-# One for each function of a product. The first is a long chain, past the slices, and the tree follows them all.
-PASS_ROWS = (260, 70, 50, 34, 26, 18, 10, 1)
+# First so few rows that every key counts, then a size for each function of a product. The tree follows them all.
+PASS_ROWS = (3, 260, 70, 50, 34, 26, 18, 10, 1)
 TREE, PATH = (-1, 0, 0, 2), (0, 2, 3)
 # Rounding to int8 alone makes a few hundredths, and a wrong kernel some tenths at least.
 TOLERANCE = 0.1
 
 
-def require_self_test(build: Build, network: Network, device: Device) -> None:
+def require_self_test(build: Build, network: Network, kv: KvConfig, device: Device) -> None:
     """A pass is remembered beside the build, for this model of GPU and this driver."""
     identity = f"{device.name} {device.arch} {device.driver}"
     passed = build.directory / f"passed-{hashlib.sha256(identity.encode()).hexdigest()[:12]}"
     if passed.exists():
         return
     notice(f"Testing the kernels on {device.name}, once.")
-    error = self_test(build, network)
+    error = self_test(build, network, kv)
     if not error < TOLERANCE:
         raise LuceError(
             f"this build computes wrong numbers on {device.name} (an error of {error:.2f} against the reference); "
@@ -47,16 +48,26 @@ def require_self_test(build: Build, network: Network, device: Device) -> None:
     passed.touch()
 
 
-def self_test(build: Build, network: Network) -> float:
-    """The largest error of a row of logits, relative to the row. Not a number when the kernels gave none."""
-    network = _one_branch_of_each_kind(network)
-    reference = _PeriodicReference(network)
+def self_test(build: Build, network: Network, kv: KvConfig) -> float:
+    """The largest error of a row of logits, relative to the row. It stops at the first branch that fails."""
+    worst = 0.0
+    loaded: set[Tensor] = set()
     with Runner(build, None, pages=8, slots=1) as runner:
-        for tensor in {tensor for op in (*network.body, *network.head) for tensor in tensors_of(op)}:
-            runner.load_tensor(tensor.name, np.resize(reference.data(tensor.name), tensor.nbytes))
-        tokens, positions, found = _exercise(runner)
-    expected = reference.logits(tokens)[positions]
-    return float(np.max(np.linalg.norm(found - expected, axis=1) / np.linalg.norm(expected, axis=1)))
+        for alone in _each_kind_of_branch_alone(network):
+            reference = _PeriodicReference(alone, kv)
+            tensors = {tensor for op in (*alone.body, *alone.head) for tensor in tensors_of(op)}
+            for tensor in loaded - tensors:
+                runner.load_tensor(tensor.name, np.zeros(tensor.nbytes, np.uint8))
+            for tensor in tensors - loaded:
+                runner.load_tensor(tensor.name, np.resize(reference.data(tensor.name), tensor.nbytes))
+            loaded = tensors
+            tokens, positions, found = _exercise(runner)
+            expected = reference.logits(tokens, positions)
+            error = float(np.max(np.linalg.norm(found - expected, axis=1) / np.linalg.norm(expected, axis=1)))
+            if not error < TOLERANCE:
+                return error
+            worst = max(worst, error)
+    return worst
 
 
 def _exercise(runner: Runner) -> tuple[list[int], list[int], Floats]:
@@ -79,24 +90,29 @@ def _exercise(runner: Runner) -> tuple[list[int], list[int], Floats]:
     if len(TREE) <= min(limits.rows, limits.tree_rows):
         feed(len(TREE), TREE)
         feed(1)
+    runner.release(sequence)
     return sequence.tokens, positions, np.array(rows)
 
 
-def _one_branch_of_each_kind(network: Network) -> Network:
+def _each_kind_of_branch_alone(network: Network) -> Iterator[Network]:
     """A branch is a Norm and the ops up to the next. Those with matrices of equal shapes and types share kernels."""
-    starts = [index for index, op in enumerate(network.body) if isinstance(op, Norm)]
-    kinds: dict[object, Sequence[Op]] = {}
-    for start, end in pairwise([*starts, len(network.body)]):
-        branch = network.body[start:end]
-        kinds.setdefault(tuple((tensor.shape, tensor.type) for op in branch for tensor in tensors_of(op)), branch)
-    return replace(network, body=(*network.body[: starts[0]], *(op for branch in kinds.values() for op in branch)))
+    norms = {index: op for index, op in enumerate(network.body) if isinstance(op, Norm)}
+    last_norm, logits = network.head
+    kinds = set()
+    for start, end in pairwise([*norms, len(network.body)]):
+        branch = (replace(norms[start], branch=None), *network.body[start + 1 : end])
+        kind = tuple((tensor.shape, tensor.type) for op in branch for tensor in tensors_of(op))
+        if kind not in kinds:
+            kinds.add(kind)
+            head = (replace(last_norm, branch=branch[-1].out), logits)
+            yield replace(network, body=(*network.body[: min(norms)], *branch), head=head)
 
 
 class _PeriodicReference(Reference):
     """Makes up the weights, of which `data` gives one period."""
 
-    def __init__(self, network: Network) -> None:
-        super().__init__(network, self, gpu_rounding=True)
+    def __init__(self, network: Network, kv: KvConfig) -> None:
+        super().__init__(network, self, gpu_rounding=True, kv_types=kv.types)
         self._periods = dict(_periods(network))
 
     def data(self, name: str) -> NDArray[np.uint8]:
@@ -115,9 +131,9 @@ def _first_period(matrix: Tensor) -> Tensor:
 
 
 def _periods(network: Network) -> Iterator[tuple[str, NDArray[np.uint8]]]:
-    rng = np.random.default_rng(0)
     for op in (*network.body, *network.head):
         for tensor in tensors_of(op):
+            rng = np.random.default_rng(list(tensor.name.encode()))
             if len(tensor.shape) == 1:
                 yield tensor.name, random_vector(rng, tensor)
             else:

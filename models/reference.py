@@ -42,10 +42,14 @@ class Reference:
         self.weights = weights
         self.gpu_rounding = gpu_rounding
 
-    def logits(self, tokens: Sequence[int]) -> Floats:
-        """One row for each token."""
+    def logits(self, tokens: Sequence[int], positions: Sequence[int] | None = None) -> Floats:
+        """One row for each token, or for those at `positions`."""
         values: Values = {}
-        for op in (*self.network.body, *self.network.head):
+        for op in self.network.body:
+            values[op.out.name] = self.apply(op, values, tokens)
+        if positions is not None:
+            values = {name: rows[list(positions)] for name, rows in values.items()}
+        for op in self.network.head:
             values[op.out.name] = self.apply(op, values, tokens)
         return values[self.network.head[1].out.name]
 

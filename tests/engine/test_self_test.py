@@ -3,6 +3,7 @@ from dataclasses import replace
 import pytest
 
 from luce.codegen.generate import generate
+from luce.conf.context_schema import KvConfig
 from luce.conf.detect.device import Device
 from luce.conf.hardware_schema import Backend
 from luce.engine import self_test
@@ -16,8 +17,10 @@ from support.tiny import tiny_header
 DEVICE = Device(Backend.cuda, "Emulated", "sm_86", 3, 2**30, 2**30)
 # Two of each layer, so that the second ones are left as zeros.
 NETWORK = network_of(tiny_header("qwen35", types="Q4_K", layers=4))
+KV = KvConfig()
 
 FAULTS = {
+    "attention's later splits": ("gpu/ops/merge.h", "start + n < used ?", "start + n == 0 ?"),
     "attention's last keys": ("gpu/ops/attention.h", "other < 0 || (index <", "other < 0 || (index >="),
     "the chunked delta rule": ("gpu/ops/scan.h", "sum *= chunk.to_end[t]", "sum *= -chunk.to_end[t]"),
     "a commit": ("gpu/ops/recur.h", "Spec::COMMIT ? rows[i].node : i", "i"),
@@ -32,12 +35,12 @@ def project():
 
 def test_a_right_build_passes_and_is_tested_once_for_each_driver(project, monkeypatch):
     build = emulate(project)
-    require_self_test(build, NETWORK, DEVICE)
+    require_self_test(build, NETWORK, KV, DEVICE)
 
     monkeypatch.setattr(self_test, "self_test", lambda *_: 1.0)
-    require_self_test(build, NETWORK, DEVICE)
+    require_self_test(build, NETWORK, KV, DEVICE)
     with pytest.raises(LuceError, match="wrong numbers"):
-        require_self_test(build, NETWORK, replace(DEVICE, driver="newer"))
+        require_self_test(build, NETWORK, KV, replace(DEVICE, driver="newer"))
 
 
 @pytest.mark.parametrize("fault", FAULTS)
@@ -46,10 +49,15 @@ def test_a_wrong_kernel_is_refused(project, fault):
     assert right in project.files[path]
     build = emulate(replace(project, files={**project.files, path: project.files[path].replace(right, wrong)}))
     with pytest.raises(LuceError, match="wrong numbers on Emulated"):
-        require_self_test(build, NETWORK, DEVICE)
+        require_self_test(build, NETWORK, KV, DEVICE)
     assert not list(build.directory.glob("passed-*"))
+
+
+def test_what_the_cache_loses_is_not_an_error():
+    network, config = network_of(tiny_header("llama", layers=1)), Target("sm_86").config("kv.type=tq3_0")
+    assert self_test.self_test(emulate(generate(network, config)), network, config.kv) < TOLERANCE / 2
 
 
 @pytest.mark.parametrize("target", GPUS)
 def test_a_gpu_passes(target):
-    assert self_test.self_test(target.build(NETWORK), NETWORK) < TOLERANCE / 2
+    assert self_test.self_test(target.build(NETWORK), NETWORK, KV) < TOLERANCE / 2
