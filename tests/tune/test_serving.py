@@ -26,7 +26,7 @@ def settings(tmp_path, model):
 
 
 def test_a_kv_type_over_the_quality_budget_is_rejected(settings, capsys):
-    result, log = tuned(capsys, settings({"kv.type": ["q8_0", "tq3_0"]}, "tune.quality.max_kl=1e-4"))
+    result, log = tuned(capsys, settings({"kv.type": ["q8_0", "tq3_0"]}, "tune.quality.max_kl=1e-3"))
     assert result["stages"]["serving"]["verdicts"] == {"timed": 2, "lossy": 1}
     [rejection] = [line for line in log.splitlines() if "is over tune.quality.max_kl" in line]
     assert "(kv.type=tq3_0)" in rejection

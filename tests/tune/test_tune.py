@@ -9,6 +9,7 @@ import pytest
 
 from luce.cli.main import main
 from luce.codegen.generate import generate
+from luce.conf.compose import load_config
 from luce.errors import LuceError
 from luce.tune import candidates, search
 from luce.tune.profiles import resolve_config
@@ -19,10 +20,11 @@ from support.tuning import searching, tuned
 PANEL = "kernels.cpu.panel_rows"
 FORWARD = "model->backend->forward(*batch, tokens);"
 # The planted kernels are chosen by the thread count at run time, so that one build holds them all.
-SLOW, FAST, WRONG, CRASHES, HANGS, REFUSED, SLOWER = range(1, 8)
+# Any other count is slow.
+FAST, WRONG, CRASHES, HANGS, REFUSED, SLOWER = range(1001, 1007)
 PLANTED = f"""
     int variant = model->options.threads;
-    if (variant == {SLOW} || variant == {SLOWER}) usleep(variant == {SLOW} ? 30000 : 90000);
+    if (variant < {FAST} || variant == {SLOWER}) usleep(variant < {FAST} ? 30000 : 90000);
     if (variant == {CRASHES}) abort();
     if (variant == {HANGS}) sleep(600);
     if (variant != {WRONG} || batch->sequences[0].cached == 0) {FORWARD}
@@ -33,6 +35,11 @@ PLANTED = f"""
 def settings(tmp_path):
     model = tiny_model(tmp_path, "llama", types="Q8_0", layers=1)
     return lambda space: [*searching(tmp_path, model.path, space), "tune.serving_share=0"]
+
+
+@pytest.fixture
+def default_units():
+    return load_config(["hardware=cpu"]).hardware.units
 
 
 @pytest.fixture
@@ -69,17 +76,17 @@ def test_the_fastest_right_candidate_is_saved_and_then_used(settings, planted, c
     assert (bench["profile"], bench["host"]["units"]) == ("coding", FAST)
 
 
-def test_the_defaults_are_saved_when_nothing_beats_them(settings, planted, capsys):
-    result, _ = tuned(capsys, settings({"hardware.units": [SLOWER]}))
-    assert result["values"] == {"hardware.units": SLOW}
+def test_from_a_poor_start_the_defaults_are_saved_when_nothing_beats_them(settings, planted, default_units, capsys):
+    result, _ = tuned(capsys, [*settings({"hardware.units": [SLOWER]}), f"hardware.units={SLOWER}"])
+    assert result["values"] == {"hardware.units": default_units}
     assert (result["measurements"]["beat_defaults"], result["speedup"]) == (False, 1)
-    assert resolve_config([f"profile={result['name']}", "hardware=cpu"]).hardware.units == SLOW
+    assert resolve_config([f"profile={result['name']}", "hardware=cpu"]).hardware.units == default_units
 
 
-def test_a_winner_that_loses_the_race_is_not_saved(settings, planted, capsys):
+def test_a_winner_that_loses_the_race_is_not_saved(settings, planted, default_units, capsys):
     result, log = tuned(capsys, [*settings({"hardware.units": [FAST]}), "tune.min_gain=1000000"])
     assert "Racing" in log
-    assert result["values"] == {"hardware.units": SLOW}
+    assert result["values"] == {"hardware.units": default_units}
 
 
 @pytest.mark.parametrize("ahead", [0, 3])
@@ -96,7 +103,7 @@ def test_candidates_with_the_same_source_cost_no_trial(settings, monkeypatch, ca
 
 
 def test_a_killed_study_resumes_with_its_finished_trials(settings, capsys):
-    words = [*settings({"hardware.units": [2, 3, 4, 5, 6]}), "tune.trials=4"]
+    words = [*settings({"hardware.units": [1, 2, 3, 4, 5]}), "tune.trials=4"]
     command = [sys.executable, "-c", "from luce.cli.main import main; main()", *words]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
         finished = next(line for line in process.stderr if line.startswith("Trial 2"))

@@ -9,7 +9,7 @@ from luce.errors import LuceError
 from luce.serve.model import Model
 from luce.tune.prompt_files import question, read_prompts
 from luce.tune.workloads import load_workload
-from support.tiny import tiny_header
+from support.tiny import tiny_model
 
 PROMPTS = ["Où est le café ?", "2 + 2 = {x}"]
 LINES = {
@@ -19,18 +19,24 @@ LINES = {
 }
 
 
-def workload(*words, context=8192):
-    config = load_config(["hardware=cpu", *words])
-    return load_workload(config, Model(tiny_header("llama"), config), context)
+@pytest.fixture(scope="module")
+def workload(tmp_path_factory):
+    header = tiny_model(tmp_path_factory.mktemp("model"), "llama", layers=1).header
+
+    def load(*words, context=8192):
+        config = load_config(["hardware=cpu", *words])
+        return load_workload(config, Model(header, config), context)
+
+    return load
 
 
 @pytest.mark.parametrize("name", ["chat", "code", "agent", "long-context"])
-def test_a_named_workload_has_as_many_different_requests_as_are_asked_for(name):
+def test_a_named_workload_has_as_many_different_requests_as_are_asked_for(workload, name):
     requests = workload(f"tune.workload={name}", "tune.requests=3").requests
     assert len({body.model_dump_json() for body in requests}) == 3
 
 
-def test_each_turn_of_the_agent_continues_the_one_before():
+def test_each_turn_of_the_agent_continues_the_one_before(workload):
     first, second = workload("tune.workload=agent", "tune.requests=2").requests
     assert second.messages[: len(first.messages)] == first.messages
 
@@ -53,12 +59,12 @@ def test_a_file_reads_the_same_however_it_was_saved(tmp_path, name, shape):
         (json.dumps({"prompt": "long " * 100}).encode(), "context"),
     ],
 )
-def test_a_fault_names_the_file_and_line(tmp_path, line, cause):
+def test_a_fault_names_the_file_and_line(workload, tmp_path, line, cause):
     (tmp_path / "mine.jsonl").write_bytes(b'{"prompt": "a"}\n\n' + line)
     with pytest.raises(LuceError, match=rf"mine\.jsonl:3: .*{cause}"):
         workload(f"tune.workload={tmp_path / 'mine.jsonl'}", context=200)
 
 
-def test_an_unknown_workload_lists_the_known_ones():
+def test_an_unknown_workload_lists_the_known_ones(workload):
     with pytest.raises(LuceError, match="chat, code, agent, long-context"):
         workload("tune.workload=chats")

@@ -70,12 +70,12 @@ def test_every_pattern_of_acceptance_gives_the_same_tokens(target, runner, texts
         assert updates[-1].accepted == 24 - 24 // each_step and updates[-1].finish is Finish.LENGTH
 
 
-def test_a_stop_inside_a_block_ends_the_text_there(target, runner, texts):
+def test_a_stop_inside_a_block_ends_the_text_there(target, runner, texts, monkeypatch):
     request, expected = texts["seeded"]
     stop = next(index for index in (9, 10, 8) if expected[index] not in expected[:index])
     scheduler = scripted(target, runner, expected, SHAPES["all"][0])
-    kept = []
-    scheduler._release = lambda sequence: (kept.extend(sequence.tokens), runner.release(sequence))
+    kept, release = [], runner.release
+    monkeypatch.setattr(runner, "release", lambda sequence: (kept.extend(sequence.tokens), release(sequence)))
     updates = list(scheduler.generate(replace(request, stop_tokens=frozenset({expected[stop]}))))
     assert kept == PROMPT + expected[:stop]
     assert tokens_of(updates) == expected[: stop + 1] and updates[-1].finish is Finish.STOP
