@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from luce.errors import LuceError
 from luce.models.families import network_of
-from luce.models.ops import Attention, DeltaNet, Norm, Product, Tensor
+from luce.models.ops import Attention, DeltaNet, Norm, Product, SwiGlu, Tensor
 from support.tiny import SHAPES, tiny_header
 
 
@@ -48,7 +48,7 @@ def test_settings_may_differ_by_layer():
     header = with_settings(tiny_header("llama"), {"feed_forward_length": [512, 256], "attention.head_count": [4, 4]})
     narrow = [(f"blk.1.ffn_{role}.weight", (256, 256)) for role in ("gate", "up", "down")]
     body = network_of(with_tensors(header, *narrow)).body
-    assert [op.out.width for op in body if op.out.name == "activated"] == [512, 256]
+    assert [op.out.width for op in body if isinstance(op, SwiGlu)] == [512, 256]
 
 
 def test_the_list_of_recurrent_layers_wins_over_the_interval():
