@@ -26,11 +26,16 @@ int main() {
     std::iota(indices.begin(), indices.end(), 0);
     std::vector<luce_row> rows;
     for (int i = 0; i < count; i++) rows.push_back({tokens[i], i, 0, i, i - 1, {}});
-    luce_sequence sequence = {0, count, 0, 0, 0, -1, {}};
-    luce_batch batch = {rows.data(), &sequence, indices.data(), indices.data(), nullptr, count, 1, count, options.pages, 0};
+    luce_sequence sequence = {};
+    sequence.rows = count;
+    sequence.log_row = sequence.sampler.first_mask = -1;
+    luce_batch batch = {rows.data(), &sequence, indices.data(), indices.data()};
+    batch.row_count = batch.output_count = count;
+    batch.sequence_count = 1;
+    batch.page_count = options.pages;
     std::vector<float> logits(size_t(count) * VOCAB);
     check(luce_forward(model, &batch, tokens.data()) == 0);
-    check(luce_read(model, 0, count, logits.data()) == 0);
+    check(luce_read(model, 0, 0, count, logits.data()) == 0);
     std::fwrite(logits.data(), sizeof(float), logits.size(), stdout);
     luce_close(model);
 }
