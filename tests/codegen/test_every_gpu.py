@@ -4,11 +4,13 @@ import re
 
 import pytest
 
-from luce.build.builder import build_model
+from luce.build import builder
 from luce.conf.compose import load_config
 from luce.conf.groups import names
 from luce.conf.hardware_schema import Backend, Matrix
+from luce.models.families import network_of
 from luce.models.sources import header_for
+from luce.optimizations.pflash.program import scorer_config, scorer_project
 from support.disassembly import disassemble
 
 pytestmark = pytest.mark.toolchain
@@ -28,7 +30,7 @@ ONLY_FOR_PROMPTS = re.compile(r"(product|attention)_\d+_(many|middle)|solve_\d+|
 
 def built(*overrides):
     config = load_config(overrides)
-    build = build_model(header_for(config.model), config)
+    build = builder.build_model(header_for(config.model), config)
     code = disassemble(build)
     assert [name for name in INSTRUCTIONS[config.hardware.matrix] if name not in code] == []
     assert config.hardware.backend is Backend.hip or ("LDGSTS" in code) == config.hardware.async_copy
@@ -44,8 +46,14 @@ def test_the_27b_compiles_without_spills_in_its_steps(hardware):
 
 
 @pytest.mark.parametrize("hardware", ["rtx3090", "rx7900xtx", "r9700"])
-def test_the_megakernel_compiles(hardware):
-    resources = built(
-        "model=qwen3.5-0.8b", f"hardware={hardware}", "megakernel.enabled=true", "batch.rows=16", "batch.outputs=16"
-    )
+def test_the_megakernel_compiles_with_a_quantized_cache(hardware):
+    model = ["model=qwen3.5-0.8b", "model.quant=Q4_K_M", "kv.key_type=q4_0", "kv.value_type=tq3_0"]
+    resources = built(*model, f"hardware={hardware}", "megakernel.enabled=true", "batch.rows=16", "batch.outputs=16")
     assert any(name.startswith("megakernel") and used.registers > 0 for name, used in resources.items())
+
+
+@pytest.mark.parametrize("hardware", ["rtx3090", "r9700"])
+def test_the_scorer_compiles(hardware):
+    config = scorer_config(load_config(["model=qwen3.6-27b", f"hardware={hardware}", "pflash.mode=auto"]))
+    build = builder.build(scorer_project(network_of(header_for(config.model)), config), config)
+    assert INSTRUCTIONS[config.hardware.matrix][-1] in disassemble(build)
