@@ -62,6 +62,7 @@ def measure_loss(config: Config) -> LossResult:
         kv=KvConfig(KvType.f16, context=2 * settings.tokens),
         pflash=replace(config.pflash, mode=PflashMode.off, curve={}),
         kvflash=replace(config.kvflash, pool=0),
+        prefix_cache=replace(config.prefix_cache, device_gb=0, ram_gb=0),
     )
     with open_session(prepare(exact)[0]) as session:
         model = session.model
