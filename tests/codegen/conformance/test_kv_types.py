@@ -43,7 +43,7 @@ def test_a_chain_loses_what_the_reference_loses(case):
     network, on_gpu = network_of(weights.header), not target.is_cpu
     expected = Reference(network, weights, gpu_rounding=on_gpu, kv_types=types).logits(TOKENS)
     found = logits_of(runner, runner.new_sequence(), TOKENS, [3, 1, 66, 1, 9])
-    # q8_0, the least of the quantized types, moves these logits by 0.005, and tq3_0 by 0.15.
+    # The bound is below what any type but f16 does to these logits: 0.003 for bf16, 0.008 for q8_0, 0.3 for tq3_0.
     assert row_errors(found, expected).mean() < 0.002
 
 
