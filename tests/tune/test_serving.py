@@ -26,6 +26,7 @@ def settings(tmp_path, model):
 
 
 def test_a_kv_type_over_the_quality_budget_is_rejected(settings, capsys):
+    # The budget lies between this model's KL with q8_0, 0.0002, and with tq3_0, 0.04.
     result, log = tuned(capsys, settings({"kv.type": ["q8_0", "tq3_0"]}, "tune.quality.max_kl=1e-3"))
     assert result["stages"]["serving"]["verdicts"] == {"timed": 2, "lossy": 1}
     [rejection] = [line for line in log.splitlines() if "is over tune.quality.max_kl" in line]
