@@ -27,7 +27,8 @@ def gpu_project(program: Program, config: Config) -> Project:
 
     files = {**common.files, **verbatim("gpu/**/*.h", "gpu/**/*.cu")}
     files["gpu/target.h"] = render("gpu/target.h.j2", hardware=config.hardware)
-    files["functions.cu"] = render("gpu/functions.cu.j2", functions=functions, extensions=extensions)
+    values = {"functions": functions, "extensions": extensions, "tuning": config.kernels.gpu}
+    files["functions.cu"] = render("gpu/functions.cu.j2", **values)
     units: dict[str, dict[Kernel, Sequence[Function]]] = {}
     for kernel, variants in functions.items():
         files[f"kernels/{kernel.name}.h"] = kernel_header(kernel, variants)

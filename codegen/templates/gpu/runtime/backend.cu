@@ -11,8 +11,8 @@ __global__ void note_end(uint64_t* moment) { *moment = nanoseconds(); }
 class GpuBackend final : public Backend {
 public:
     explicit GpuBackend(const luce_options& options)
-        : device_{options.device, stream_on(options.device), Regions(options)}, uploader_(options, GraphExecutor::GRAPH_ROWS, true),
-          block_uploader_(options, GraphExecutor::GRAPH_ROWS, false), graphs_(device_), added_(added_executors(device_)),
+        : device_{options.device, stream_on(options.device), Regions(options)}, uploader_(options, GRAPH_ROWS, true),
+          block_uploader_(options, GRAPH_ROWS, false), graphs_(device_), added_(added_executors(device_)),
           moments_(device_memory((BODY_CALLS.size() + HEAD_CALLS.size() + 1) * sizeof(uint64_t))),
           copy_stream_(stream_on(options.device)) {
         for (Region region : {WEIGHTS, SCRATCH, KV, STATE, DRAFT}) allocate(region);

@@ -9,8 +9,6 @@
 
 class GraphExecutor final : public Executor {
 public:
-    static constexpr int GRAPH_ROWS = 64;
-
     explicit GraphExecutor(const Device& device) : device_(device) {
         for (int kernel = 0; kernel < KERNEL_COUNT; kernel++)
             for (const Function& function : functions_of(kernel))
@@ -64,8 +62,8 @@ private:
         int blocks = function->items(pass.bound);
         if (blocks == 0) return;
         // Early blocks crowd onto whichever multiprocessors are free first, which costs long kernels more than it saves.
-        bool overlap = pass.bound.rows <= GRAPH_ROWS;
-        held_calls_ += overlap;
+        bool overlap = pass.bound.rows <= OVERLAP_ROWS;
+        held_calls_ += pass.bound.rows <= GRAPH_ROWS;
         Launch arguments = {pass, device_.operands_of(call), started};
         check(launch(function->entry, blocks, function->threads, function->shared_bytes, device_.stream.get(), overlap, arguments), "launching a kernel");
     }
