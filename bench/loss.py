@@ -2,7 +2,7 @@
 
 import random
 from collections.abc import Generator, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from statistics import median
 from typing import Literal
 
@@ -16,7 +16,7 @@ from luce.conf.context_schema import KvConfig, KvFlashPolicy, KvType, PflashMode
 from luce.conf.draft_schema import DraftConfig
 from luce.conf.schema import Config
 from luce.engine.loading import prepare
-from luce.engine.relevance import Ranking, Scorer
+from luce.engine.relevance import Ranking
 from luce.progress import bar, notice
 
 
@@ -40,18 +40,18 @@ class LossResult(BaseModel, frozen=True):
     recall: list[Recall]
 
 
-@dataclass(frozen=True)
-class _Shuffled:
-    """The scorer's cells in a random order."""
+class _Chance:
+    """A scorer that ranks cells of about the real one's size in a random order."""
 
-    scorer: Scorer
+    CELL_CHARACTERS = 128
 
     def rank(self, text: str, question: str) -> Generator[None, None, Ranking]:
-        edges, order = yield from self.scorer.rank(text, question)
-        return Ranking(edges, random.Random(text).sample(sorted(order), len(order)))
+        yield
+        starts = range(0, len(text), self.CELL_CHARACTERS)
+        return Ranking([*starts, len(text)], random.Random(text).sample(range(len(starts)), len(starts)))
 
     def close(self) -> None:
-        self.scorer.close()
+        pass
 
 
 def measure_loss(config: Config) -> LossResult:
@@ -81,7 +81,7 @@ def measure_loss(config: Config) -> LossResult:
     for setting, lossy, by_chance in _lossy_configs(exact) if cases else ():
         with open_session(prepare(lossy)[0]) as session:
             if by_chance and (rankings := session.scheduler.rankings):
-                rankings.scorer = _Shuffled(rankings.scorer)
+                rankings.scorer = _Chance()
             recall.append(_recall(session, setting, cases))
     return LossResult(
         model=model.name, random_weights=model.synthetic, host=host_for(config.hardware), kl=kl, recall=recall

@@ -114,6 +114,5 @@ class GpuKernels:
     norm_warps: Warps = 20
     draw_warps: Warps = 16
     small_warps: Warps = 4
-    # Passes of up to so many rows replay a graph; and, with dependent launch, start a kernel before the last has ended.
-    graph_rows: Annotated[int, Field(ge=64, le=256)] = 64
-    overlap_rows: PositiveInt = 64
+    # Passes of up to so many rows replay a graph. Each size of pass that occurs is recorded once.
+    graph_rows: Annotated[int, Field(ge=64, le=256)] = 128

@@ -27,7 +27,7 @@ def gpu_project(program: Program, config: Config) -> Project:
 
     files = {**common.files, **verbatim("gpu/**/*.h", "gpu/**/*.cu")}
     files["gpu/target.h"] = render("gpu/target.h.j2", hardware=config.hardware)
-    values = {"functions": functions, "extensions": extensions, "tuning": config.kernels.gpu}
+    values = {"functions": functions, "extensions": extensions, "graph_rows": config.kernels.gpu.graph_rows}
     files["functions.cu"] = render("gpu/functions.cu.j2", **values)
     units: dict[str, dict[Kernel, Sequence[Function]]] = {}
     for kernel, variants in functions.items():

@@ -1,4 +1,4 @@
-"""SmolLM2 with its own drafter and with lookups: fewer steps, and the same tokens."""
+"""SmolLM2 with its own drafter and with lookups: fewer steps, and the same tokens, but for ties on a GPU."""
 
 import pytest
 
@@ -9,16 +9,36 @@ from luce.engine.runner import Sampling
 from luce.engine.scheduler import Scheduler
 from luce.models.chat import ChatTemplate
 from luce.models.tokenizer import Tokenizer
-from support.speculation import SHAPES, Scripted, plain_tokens, tokens_of
+from support.sampling import draw, is_tie
+from support.speculation import SHAPES, Scripted, tokens_of
 
 SETTINGS = ["model=smollm2-135m", "draft=smollm2-135m-dflash", "ddtree.adaptive=false", "batch.tree_rows=96"]
 QUESTION = "Add a docstring to this function:\n\ndef mean(values):\n    return sum(values) / len(values)"
 SAMPLINGS = [Sampling(), Sampling(seed=5, temperature=0.8, top_p=0.95, repetition_penalty=1.05)]
+# In logits, as docs/kernels.md states it for a tree's side branches on a GPU.
+TIE_MARGIN = 0.5
+
+
+class Plain:
+    """A request's reply in plain decoding, with the logits that each token was drawn from."""
+
+    def __init__(self, runner, request):
+        self.request, self.tokens, self.logits = request, [], []
+        for update in Scheduler(runner).generate(request):
+            self.tokens += update.tokens
+            self.logits += runner.logits_drawn(0)
+
+    def draw_at(self, index):
+        return self.logits[index], self.request.sampling, len(self.request.prompt) + index - 1, self.tokens[:index]
+
+    def parts_at_a_tie(self, tokens):
+        index = next(index for index, token in enumerate(tokens) if token != self.tokens[index])
+        return is_tie(*self.draw_at(index), tokens[index], TIE_MARGIN)
 
 
 @pytest.fixture(scope="module", params=["cpu", pytest.param("auto", marks=pytest.mark.gpu, id="gpu-auto")])
 def opened(request):
-    """The runner, a function from settings to its config, and requests with their tokens in plain decoding."""
+    """The runner, a function from settings to its config, and plain replies."""
 
     def config(*settings):
         return load_config([*SETTINGS, "batch.outputs=96", "kv.context=512", f"hardware={request.param}", *settings])
@@ -27,25 +47,33 @@ def opened(request):
     prompt = ChatTemplate(weights.header).encode(Tokenizer(weights.header), [{"role": "user", "content": QUESTION}])
     with load_runner(prepared.build, config(), weights)[0] as runner:
         open_scheduler(runner, config())
-        requests = [Request(prompt, 49, sampling) for sampling in SAMPLINGS]
-        yield runner, config, [(each, plain_tokens(runner, each)) for each in requests]
+        yield runner, config, [Plain(runner, Request(prompt, 49, sampling)) for sampling in SAMPLINGS]
+
+
+def test_the_runner_up_is_seldom_a_tie(opened):
+    for plain in opened[2]:
+        assert [draw(*plain.draw_at(index)) for index in range(49)] == plain.tokens
+        rivals = [
+            next(t for t in (-row).argsort() if t != own) for row, own in zip(plain.logits, plain.tokens, strict=True)
+        ]
+        assert sum(plain.parts_at_a_tie([*plain.tokens[:index], rivals[index]]) for index in range(49)) < 10
 
 
 @pytest.mark.parametrize("setting", ["ddtree.budget=0", "ddtree.budget=22", "ddtree.budget=64", "draft=lookup"])
 def test_drafts_save_steps_and_change_nothing(opened, setting):
-    runner, config, texts = opened
-    accepted = 0
-    for request, expected in texts:
-        updates = list(open_scheduler(runner, config(setting)).generate(request))
-        assert tokens_of(updates) == expected
+    runner, config, replies = opened
+    accepted, may_tie = 0, runner.manifest.backend != "cpu" and setting != "ddtree.budget=0"
+    for plain in replies:
+        updates = list(open_scheduler(runner, config(setting)).generate(plain.request))
+        assert tokens_of(updates) == plain.tokens or (may_tie and plain.parts_at_a_tie(tokens_of(updates)))
         accepted += updates[-1].accepted
     assert accepted >= 8
 
 
 @pytest.mark.parametrize("shape", SHAPES)
 def test_forced_patterns_change_nothing(opened, shape):
-    runner, config, texts = opened
-    for request, expected in texts:
+    runner, config, replies = opened
+    for request, expected in ((plain.request, plain.tokens) for plain in replies):
         decoder = Scripted(runner, config("draft=lookup"), [*request.prompt, *expected], SHAPES[shape][0])
         updates = list(Scheduler(runner, decoder=decoder).generate(request))
         assert tokens_of(updates) == expected and len(updates) == 1 + 48 // SHAPES[shape][1]

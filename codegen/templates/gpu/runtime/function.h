@@ -21,8 +21,8 @@ struct Function {
 // In order of most_rows.
 const std::vector<Function>& functions_of(int kernel);
 
-// Passes of up to so many rows replay a graph, and overlap their kernels.
-extern const int GRAPH_ROWS, OVERLAP_ROWS;
+// Passes of up to so many rows replay a graph.
+extern const int GRAPH_ROWS;
 
 template <class Op>
 DEVICE void run_alone(const Launch& launch) {

@@ -62,8 +62,8 @@ private:
         int blocks = function->items(pass.bound);
         if (blocks == 0) return;
         // Early blocks crowd onto whichever multiprocessors are free first, which costs long kernels more than it saves.
-        bool overlap = pass.bound.rows <= OVERLAP_ROWS;
-        held_calls_ += pass.bound.rows <= GRAPH_ROWS;
+        bool overlap = pass.bound.rows <= GRAPH_ROWS;
+        held_calls_ += overlap;
         Launch arguments = {pass, device_.operands_of(call), started};
         check(launch(function->entry, blocks, function->threads, function->shared_bytes, device_.stream.get(), overlap, arguments), "launching a kernel");
     }

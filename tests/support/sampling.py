@@ -1,0 +1,43 @@
+"""The definition of a draw in common/sampling.h, written again in NumPy."""
+
+import numpy as np
+
+
+def scramble(x):
+    x = (x ^ x >> 30) * np.uint64(0xBF58476D1CE4E5B9)
+    x = (x ^ x >> 27) * np.uint64(0x94D049BB133111EB)
+    return x ^ x >> 31
+
+
+def probabilities(logits, sampling, seen=()):
+    counts = np.bincount(np.array(seen, int), minlength=len(logits))
+    scores = logits.astype(np.float64)
+    repeated = np.where(scores > 0, scores / sampling.repetition_penalty, scores * sampling.repetition_penalty)
+    scores = np.where(counts, repeated - sampling.presence_penalty - counts * sampling.frequency_penalty, scores)
+    scores[list(sampling.logit_bias)] += list(sampling.logit_bias.values())
+    if sampling.temperature == 0:
+        return (np.arange(len(logits)) == scores.argmax()).astype(float)
+    mass = np.exp((scores - scores.max()) / sampling.temperature)
+    if 0 < sampling.top_k < len(logits):
+        mass[mass < np.sort(mass)[-sampling.top_k]] = 0
+    if sampling.top_p < 1:
+        ordered = np.sort(mass)[::-1]
+        mass[mass < ordered[np.searchsorted(ordered.cumsum(), sampling.top_p * mass.sum())]] = 0
+    mass[mass < sampling.min_p] = 0
+    return mass / mass.sum()
+
+
+def draw(logits, sampling, position, seen=()):
+    key = scramble(np.array([(sampling.seed + 0x9E3779B97F4A7C15) % 2**64], np.uint64))
+    bits = scramble(key ^ (np.arange(len(logits), dtype=np.uint64) | np.uint64(position << 32)))
+    noise = -np.log(-np.log1p(-((bits >> 32) + 0.5) / 2**32))
+    with np.errstate(divide="ignore"):
+        return int((np.log(probabilities(logits, sampling, seen)) + noise).argmax())
+
+
+def is_tie(logits, sampling, position, seen, other, margin):
+    """Whether `other` is drawn once its logit and that of the drawn token have moved `margin` towards each other."""
+    moved = logits.copy()
+    moved[draw(logits, sampling, position, seen)] -= margin / 2
+    moved[other] += margin / 2
+    return draw(moved, sampling, position, seen) == other
