@@ -4,12 +4,23 @@ from enum import StrEnum
 from functools import cache
 from pathlib import Path
 
-from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
+import numpy as np
+from gguf import GGML_QUANT_SIZES, GGMLQuantizationType, quants
 
 from luce.errors import LuceError
 from luce.models.ops import Tensor
 
 TEMPLATES = Path(__file__).parent / "templates"
+# The bytes of a packed block on a GPU and on a CPU, where they are not the file's. A GPU spells out the eighth sign
+# that some types leave implied, a CPU keeps the levels that a codebook gives, and both widen MXFP4's scale.
+_PACKED_BYTES = {
+    GGMLQuantizationType.IQ2_XXS: (70, 102),
+    GGMLQuantizationType.IQ2_XS: (78, 106),
+    GGMLQuantizationType.IQ2_S: (82, 106),
+    GGMLQuantizationType.IQ3_XXS: (102, 134),
+    GGMLQuantizationType.IQ3_S: (110, 134),
+    GGMLQuantizationType.MXFP4: (18, 18),
+}
 
 
 class Encoding(StrEnum):
@@ -23,6 +34,20 @@ class Encoding(StrEnum):
 def encoding_for(weights: GGMLQuantizationType) -> Encoding:
     block, _ = GGML_QUANT_SIZES[weights]
     return {256: Encoding.Q256, 32: Encoding.Q32, 1: Encoding.FLOAT}[block]
+
+
+def packed_block_bytes(kind: GGMLQuantizationType, *, on_cpu: bool) -> int:
+    return _PACKED_BYTES[kind][on_cpu] if kind in _PACKED_BYTES else GGML_QUANT_SIZES[kind][1]
+
+
+@cache
+def codebook_of(kind: GGMLQuantizationType) -> tuple[int, ...]:
+    """Words of four magnitudes. Most types have none."""
+    traits = getattr(quants, kind.name, None)
+    if traits is None or traits.grid_hex is None:
+        return ()
+    traits.init_grid()
+    return tuple(traits.grid.astype(np.uint8).reshape(-1).view("<u4").tolist())
 
 
 @cache

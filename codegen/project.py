@@ -8,7 +8,7 @@ from pathlib import Path
 
 import jinja2
 
-from luce.codegen.formats import TEMPLATES, header_of
+from luce.codegen.formats import TEMPLATES, codebook_of, header_of
 from luce.codegen.manifest import ABI_VERSION, KernelEntry, Limits, Manifest, Sizes, TensorEntry
 from luce.codegen.plan import PAGE_TOKENS, Plan, Region
 from luce.codegen.program import Program
@@ -60,6 +60,9 @@ def common_project(program: Program, config: Config, plan: Plan) -> Project:
         "model.h": render("common/model.h.j2", abi=ABI_VERSION, **values),
         "program.cpp": render("common/program.cpp.j2", **values),
     }
+    for kind in filter(codebook_of, types):
+        book = render("quants/book.h.j2", name=kind.name, words=codebook_of(kind))
+        files |= {f"quants/books/{kind.name.lower()}.h": book, **verbatim("quants/codebook.h")}
     return Project(files, manifest)
 
 

@@ -93,7 +93,8 @@ class ModelConfig:
     # One of llama.cpp's stock layouts, such as Q4_K_M, Q8_0 or BF16. Unset, a checkpoint is imported at Q8_0 and
     # a repository of GGUF files gives its Q4_K_M.
     quant: str | None = None
-    # Where the published file of a layout departs from the stock one: layout -> tensor role -> type.
+    # Where the published file of a layout departs from the stock one: layout -> tensor role -> type, or runs
+    # of types by layer, such as "Q6_K*2 Q4_K".
     quant_overrides: dict[str, dict[str, str]] = field(default_factory=dict)
     # What `draft=` is when it is not given.
     draft: str = "none"

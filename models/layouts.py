@@ -1,8 +1,9 @@
 """llama.cpp's stock quant layouts: which type each matrix gets in a file called Q4_K_M, Q8_0 and so on."""
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
+from itertools import chain, repeat
 
 from gguf import GGML_QUANT_SIZES
 from gguf import GGMLQuantizationType as Type
@@ -20,7 +21,10 @@ LAYOUTS = {
     "Q5_K_M": Type.Q5_K,
 }
 # What serves for a matrix whose rows are no multiple of 256.
-SMALL_BLOCKS = {Type.Q4_K: Type.Q5_0, Type.Q5_K: Type.Q5_1, Type.Q6_K: Type.Q8_0, Type.IQ4_XS: Type.IQ4_NL}
+SMALL_BLOCKS = {
+    **{Type.Q2_K: Type.Q4_0, Type.Q3_K: Type.Q4_0, Type.Q4_K: Type.Q5_0, Type.Q5_K: Type.Q5_1, Type.Q6_K: Type.Q8_0},
+    **dict.fromkeys((Type.IQ2_XXS, Type.IQ2_XS, Type.IQ2_S, Type.IQ3_XXS, Type.IQ3_S, Type.IQ4_XS), Type.IQ4_NL),
+}
 VALUE_ROLES = ("attn_v", "attn_qkv")
 
 
@@ -42,27 +46,37 @@ def retype(header: Header, choose: Callable[[Tensor], Type]) -> Header:
 def with_layout(
     header: Header, layout: str, overrides: Mapping[str, str] | None = None, *, setting: str = "model.quant"
 ) -> Header:
-    """`overrides` fixes the type of some roles, as llama-quantize's --tensor-type does. Errors name `setting`."""
-    if layout not in LAYOUTS:
+    """`overrides` fixes the types of some roles, as llama-quantize's --tensor-type does. Errors name `setting`."""
+    stock = layout.removeprefix("UD-") if overrides else layout
+    if stock not in LAYOUTS:
         raise unknown(setting, layout, LAYOUTS)
     matrices = [tensor for tensor in header.tensors.values() if is_matrix(tensor)]
-    roles, fixed = {role_of(matrix) for matrix in matrices}, {}
-    for role, name in (overrides or {}).items():
+    roles, fixed = {role_of(matrix) for matrix in matrices}, dict[str, Type]()
+    for role, runs in (overrides or {}).items():
         if role not in roles:
             raise unknown("tensor role", role, roles)
-        if name not in Type.__members__:
-            raise unknown("quant type", name, Type.__members__)
-        fixed[role] = Type[name]
+        fixed |= zip((matrix.name for matrix in matrices if role_of(matrix) == role), _in_turn(runs), strict=False)
 
-    usual, types = LAYOUTS[layout], {}
+    usual, types = LAYOUTS[stock], {}
     if usual not in UNIFORM:
         types["output.weight" if "output.weight" in header.tensors else "token_embd.weight"] = Type.Q6_K
     for group in (VALUE_ROLES, ("ffn_down",)):
         members = [matrix for matrix in matrices if role_of(matrix) in group]
         # A matrix with a fixed type counts towards the total, but takes no turn.
-        for turn, matrix in enumerate(matrix for matrix in members if role_of(matrix) not in fixed):
+        for turn, matrix in enumerate(matrix for matrix in members if matrix.name not in fixed):
             types[matrix.name] = _sensitive_type(header, usual, group, turn, len(members))
-    return retype(header, lambda m: _fitting(m, fixed.get(role_of(m), types.get(m.name, usual)), setting))
+    return retype(header, lambda m: _fitting(m, fixed.get(m.name, types.get(m.name, usual)), setting))
+
+
+def _in_turn(runs: str) -> Iterator[Type]:
+    """`Q6_K*2 Q5_K Q4_K` gives two Q6_K, one Q5_K, and then Q4_K for ever."""
+    repeats = []
+    for run in runs.split() or [runs]:
+        name, count = match.groups() if (match := re.fullmatch(r"(\w+)\*([0-9]{1,4})", run)) else (run, 1)
+        if name not in Type.__members__:
+            raise unknown("quant type", name, Type.__members__)
+        repeats.append(repeat(Type[name], int(count)))
+    return chain(*repeats, repeat(Type[name]))
 
 
 def _sensitive_type(header: Header, usual: Type, group: tuple[str, ...], turn: int, count: int) -> Type:

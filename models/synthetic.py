@@ -39,7 +39,10 @@ SCALES = {
     Type.Q5_0: Scales(),
     Type.IQ4_NL: Scales(),
     Type.IQ4_XS: Scales(),
+    **dict.fromkeys((Type.IQ2_XXS, Type.IQ2_XS, Type.IQ2_S, Type.IQ3_XXS, Type.IQ3_S, Type.MXFP4), Scales()),
+    Type.Q3_K: Scales(offset=108),
     Type.Q6_K: Scales(offset=208),
+    Type.Q2_K: Scales(offset=80, shift=1.5),
     Type.Q4_1: Scales(shift=-7.5),
     Type.Q5_1: Scales(shift=-15.5),
     Type.Q4_K: Scales(shift=7.5),
@@ -98,6 +101,8 @@ def _random_blocks(rng: np.random.Generator, kind: Type, scales: NDArray[np.floa
     blocks = rng.integers(256, size=(len(scales), GGML_QUANT_SIZES[kind][1]), dtype=np.uint8)
     layout = SCALES[kind]
     fields = np.outer(scales, [1] if layout.shift is None else [1, layout.shift]).astype(np.float16).view(np.uint8)
+    if kind is Type.MXFP4:  # its scale is one byte of exponent
+        fields = np.rint(128 + np.log2(np.abs(scales))).astype(np.uint8)[:, None]
     blocks[:, layout.offset : layout.offset + fields.shape[1]] = fields
     return blocks
 

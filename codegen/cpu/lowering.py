@@ -2,8 +2,10 @@
 
 from collections.abc import Sequence
 
+from gguf import GGML_QUANT_SIZES
+
 from luce.codegen.cpu import specs
-from luce.codegen.formats import Encoding, encoding_for
+from luce.codegen.formats import Encoding, encoding_for, packed_block_bytes
 from luce.codegen.lowering import FLOAT_BYTES, Lowering
 from luce.codegen.plan import Buffer, Call, Region, ceil_div, round_up
 from luce.codegen.program import Program, Step
@@ -43,8 +45,9 @@ class CpuLowering(Lowering):
         return self.plan.call("commit_attention", self._cache_spec(op), cache)
 
     def _matrix(self, tensor: Tensor) -> Buffer:
-        outputs = tensor.size // tensor.shape[-1]
-        return self.plan.matrix(tensor, tensor.nbytes // outputs * round_up(outputs, self._tile))
+        outputs, blocks = tensor.size // tensor.shape[-1], tensor.shape[-1] // GGML_QUANT_SIZES[tensor.type][0]
+        row_bytes = blocks * packed_block_bytes(tensor.type, on_cpu=True)
+        return self.plan.matrix(tensor, row_bytes * round_up(outputs, self._tile))
 
     def _norm(self, op: Norm) -> Call:
         # Gathered rows move, so they cannot share a buffer with those that they come from.

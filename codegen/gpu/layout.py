@@ -2,7 +2,7 @@
 
 from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
 
-from luce.codegen.formats import Encoding, encoding_for
+from luce.codegen.formats import Encoding, codebook_of, encoding_for, packed_block_bytes
 from luce.codegen.plan import ceil_div
 from luce.conf.hardware_schema import Matrix
 from luce.models.ops import Tensor
@@ -32,8 +32,12 @@ def steps_per_span(encoding: Encoding) -> int:
 
 def tile_bytes(kind: GGMLQuantizationType) -> int:
     """One step of 16 outputs. Floats of every width are kept as halves."""
-    block, block_bytes = GGML_QUANT_SIZES[kind]
-    return TILE_OUTPUTS * (SPAN if block == 1 else SPAN // block * block_bytes)
+    block, _ = GGML_QUANT_SIZES[kind]
+    return TILE_OUTPUTS * (SPAN if block == 1 else SPAN // block * packed_block_bytes(kind, on_cpu=False))
+
+
+def book_bytes(kind: GGMLQuantizationType) -> int:
+    return 4 * len(codebook_of(kind))
 
 
 def span_bytes(kind: GGMLQuantizationType) -> int:

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from gguf import GGMLQuantizationType
 
 from luce.codegen.formats import Encoding, encoding_for
-from luce.codegen.gpu.layout import INPUT_STRIDE, SPAN, TILE_OUTPUTS, span_bytes, tile_bytes
+from luce.codegen.gpu.layout import INPUT_STRIDE, SPAN, TILE_OUTPUTS, book_bytes, span_bytes, tile_bytes
 from luce.codegen.gpu.specs import Matrix
 from luce.codegen.plan import ceil_div, round_up
 from luce.conf.schema import Config
@@ -20,6 +20,8 @@ MOST_SLICES = 8
 TYPICAL_ROWS = 24
 # A tile's step takes about as long as reading one of Q4_K, however few bytes the block has.
 TILE_STEP_BYTES = 2304
+# A type with fewer bytes in a tile than this takes as long, since it has more to unpack.
+LEAST_TILE_BYTES = 2176
 # Filling and draining a block's ring of stages, in spans.
 RAMP_SPANS = 2
 # Unpacking a tile costs about as much as multiplying it with this many rows.
@@ -67,7 +69,7 @@ def partition(matrices: Sequence[Matrix], inputs: int, slices: Sequence[int], ro
         padded = (
             0 if encoding_for(kind) is Encoding.FLOAT else round_up(tiles, SCHEDULERS * warp_tiles_for(tiles, config))
         )
-        return max(least_step, tiles * span_bytes(kind), padded * span_bytes(kind) * arithmetic)
+        return max(least_step, tiles * _span_cost(kind), padded * _span_cost(kind) * arithmetic)
 
     def cost(choice: Partition) -> float:
         waves = ceil_div(choice.slices * sum(blocks_of(m, choice.block_tiles) for m in matrices), units)
@@ -79,6 +81,10 @@ def partition(matrices: Sequence[Matrix], inputs: int, slices: Sequence[int], ro
     return min((Partition(count, tiles) for count in slices for tiles in shares), key=cost)
 
 
+def _span_cost(kind: GGMLQuantizationType) -> int:
+    return max(span_bytes(kind), LEAST_TILE_BYTES)
+
+
 def _even_shares(kinds: Sequence[GGMLQuantizationType], rows: int, config: Config) -> Iterator[BlockTiles]:
     """Tiles for a block of each type, such that all blocks read about as many bytes; the smallest first."""
     few = config.kernels.gpu.few
@@ -86,6 +92,7 @@ def _even_shares(kinds: Sequence[GGMLQuantizationType], rows: int, config: Confi
     room = ring_bytes(config) // (1 if not config.hardware.async_copy else 3 if rows <= TYPICAL_ROWS else 2)
     # More warps would leave a thread too few registers for its sums.
     limit = min(few.max_tiles, 32 if rows <= TYPICAL_ROWS else 16 if rows <= 32 else min(few.wide_tiles, few.max_warps))
-    most = {kind: max(1, min(limit, (room - stage_bytes(kind, 0, rows)) // tile_bytes(kind))) for kind in kinds}
-    for share in sorted({tiles * span_bytes(kind) for kind in kinds for tiles in range(1, most[kind] + 1)}):
-        yield {kind: max(1, min(most[kind], share // span_bytes(kind))) for kind in kinds}
+    free = {kind: room - stage_bytes(kind, 0, rows) - book_bytes(kind) for kind in kinds}
+    most = {kind: max(1, min(limit, free[kind] // tile_bytes(kind))) for kind in kinds}
+    for share in sorted({tiles * _span_cost(kind) for kind in kinds for tiles in range(1, most[kind] + 1)}):
+        yield {kind: max(1, min(most[kind], share // _span_cost(kind))) for kind in kinds}

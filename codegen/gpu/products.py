@@ -8,7 +8,7 @@ from gguf import GGMLQuantizationType
 from luce.codegen.formats import encoding_for
 from luce.codegen.gpu import specs
 from luce.codegen.gpu.functions import ANY_ROWS, Function
-from luce.codegen.gpu.layout import SPAN, row_group, steps_per_span, tile_bytes
+from luce.codegen.gpu.layout import SPAN, book_bytes, row_group, steps_per_span, tile_bytes
 from luce.codegen.gpu.partition import BlockTiles, blocks_of, partition, ring_bytes, stage_bytes, warp_tiles_for
 from luce.codegen.plan import ceil_div
 from luce.conf.gpu_kernels import ManyRows
@@ -113,10 +113,11 @@ def _function(name: str, most_rows: int, spec: specs.Product, block: Block, conf
                 first, blocks = blocks, blocks + blocks_of(matrix, block.tiles)
                 placed.append(Placed(operand, matrix.outputs, columns[operand], first, blocks))
         steps = ceil_div(spans * steps_per_span(encoding_for(kind)), spec.result.slices if block.few else 1)
-        stage, overhang = stage_bytes(kind, tiles, rows), -tiles % block.warp_tiles[kind] * tile_bytes(kind)
-        stages = min(block.most_stages, steps + 1, (block.ring_bytes - overhang) // stage) if hardware.async_copy else 1
+        stage = stage_bytes(kind, tiles, rows)
+        beside = book_bytes(kind) + -tiles % block.warp_tiles[kind] * tile_bytes(kind)
+        stages = min(block.most_stages, steps + 1, (block.ring_bytes - beside) // stage) if hardware.async_copy else 1
         parts.append(Part(kind, tiles, block.warp_tiles[kind], max(stages, 1), tuple(placed)))
-        shared_bytes = max(shared_bytes, max(stages, 1) * stage + overhang)
+        shared_bytes = max(shared_bytes, max(stages, 1) * stage + beside)
     if block.few and hardware.dependent_launch and blocks * spec.result.slices <= hardware.units:
         # Blocks that start early would pair up on the first free multiprocessors, unless no two fit on one.
         shared_bytes = max(shared_bytes, 1024 * (hardware.shared_kib // 2 + 1))

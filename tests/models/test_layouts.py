@@ -38,6 +38,16 @@ def test_q4_k_m_has_the_type_counts_of_the_published_file(name, counts):
     assert Counter(t.type.name for t in configured(name, "model.quant=Q4_K_M").tensors.values()) == counts
 
 
+def test_qwen38_has_the_mix_of_the_published_file():
+    header = configured("qwen3.8-27b")
+    assert Counter(tensor.type.name for tensor in header.tensors.values()) == {
+        **{"F32": 353, "Q8_0": 96, "Q6_K": 2},  # without the MTP block's 7, 2 and 6
+        **{"Q5_K": 51, "Q4_K": 55, "IQ4_XS": 211, "IQ3_S": 46, "IQ3_XXS": 17, "Q3_K": 9},
+        **{"IQ2_S": 7, "IQ2_XS": 2, "IQ4_NL": 1, "Q2_K": 1},
+    }
+    assert header.nbytes - header.tensors["token_embd.weight"].nbytes == pytest.approx(13.345e9, rel=0.002)
+
+
 @pytest.mark.parametrize(
     ("name", "usual", "millions"),
     [
@@ -73,6 +83,8 @@ def test_stock_layouts_match_the_quantizer(float_model, tmp_path, layout):
         ("Q4_KM", {}, "did you mean 'Q4_K_M'"),
         ("Q8_0", {"ffn_dwon": "F16"}, "did you mean 'ffn_down'"),
         ("Q8_0", {"ffn_down": "BF17"}, "did you mean 'BF16'"),
+        ("Q8_0", {"ffn_down": "F16*two BF16"}, "unknown quant type 'F16.two'"),
+        ("Q8_0", {"ffn_down": ""}, "unknown quant type ''"),
     ],
 )
 def test_misspellings_get_the_nearest_name(float_model, layout, overrides, message):

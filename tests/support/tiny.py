@@ -14,8 +14,8 @@ from luce.models.shapes import float_header
 from luce.models.synthetic import write_synthetic
 
 FLOAT_TYPES = ("F32", "F16", "BF16")
-BLOCK_32_TYPES = ("Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "IQ4_NL")
-BLOCK_256_TYPES = ("Q4_K", "Q5_K", "Q6_K", "IQ4_XS")
+BLOCK_32_TYPES = ("Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "IQ4_NL", "MXFP4")
+BLOCK_256_TYPES = ("Q4_K", "Q5_K", "Q6_K", "IQ4_XS", "Q2_K", "Q3_K", "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S")
 ALL_TYPES = FLOAT_TYPES + BLOCK_32_TYPES + BLOCK_256_TYPES
 
 _COMMON = ShapesConfig(layers=2, width=256, ffn=512, heads=4, kv_heads=2, head_dim=64, vocab=608, context=4096)

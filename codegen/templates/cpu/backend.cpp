@@ -58,10 +58,10 @@ public:
         with_format(tensor.type, [&](auto format) {
             using F = decltype(format);
             if (tensor.form == Form::PACKED) {
-                size_t bytes = tile_bytes<F>(tensor.inputs);
+                size_t filed = tensor.file_bytes / tensor.outputs * TILE, packed = tile_bytes<F>(tensor.inputs);
                 pool.run(ceil_div(tensor.outputs, TILE), [&](int tile, int) {
-                    pack_tile<F>(data + tile * bytes, std::min(TILE, tensor.outputs - tile * TILE), tensor.inputs,
-                                 to + tile * bytes);
+                    pack_tile<F>(data + tile * filed, std::min(TILE, tensor.outputs - tile * TILE), tensor.inputs,
+                                 to + tile * packed);
                 });
             } else if constexpr (F::FLOAT) {
                 for (size_t i = 0; i < tensor.file_bytes / F::BYTES; i++)

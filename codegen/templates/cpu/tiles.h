@@ -1,4 +1,5 @@
-// The packed layout of a matrix, for any format in quants/. It is the file's size, but for padding the last tile.
+// The packed layout of a matrix, for any format in quants/. It is the file's size, but for padding the last tile,
+// and for the types that formats.py lists: a codebook's entries are looked up once, here, and kept as codes.
 //
 // A tile is TILE outputs, one for each lane of TILE_VECTORS vectors, and its blocks follow one another. So a product
 // reads memory straight through, and never adds across lanes. Within a block each part is an array over the outputs:
@@ -19,7 +20,8 @@ constexpr int RUN = 32, RUN_QUADS = RUN / 4;
 
 template <class F>
 LUCE_INLINE constexpr size_t tile_bytes(int inputs) {
-    return size_t(inputs / F::BLOCK) * F::BYTES * TILE;
+    if constexpr (F::FLOAT) return size_t(inputs) * F::BYTES * TILE;
+    else return size_t(inputs / F::BLOCK) * (F::HEADER_BYTES + F::BLOCK * F::BITS / 8) * TILE;
 }
 
 // Calls visit(word, shift, low, mask) for each plane: bits `mask << low` of a quad's codes lie in `word`, from `shift`.
@@ -52,7 +54,7 @@ LUCE_INLINE Floats load_floats(const uint8_t* at) {
 template <class F>
 class PackedBlock {
 public:
-    static_assert(F::BYTES == F::HEADER_BYTES + F::BLOCK * F::BITS / 8 && F::HEADER_BYTES % 2 == 0);
+    static_assert(F::HEADER_BYTES % 2 == 0);
     static constexpr int GROUPS = F::BLOCK / F::GROUP;
     // Levels that fill a byte are kept the way that the vector path multiplies them.
     static constexpr int LEVEL_BITS = F::TABLE ? 8 : F::BITS;
@@ -63,7 +65,8 @@ public:
         codes = block + F::HEADER_BYTES * TILE + 4 * LANES * vector;
         Halves halves[F::HEADER_BYTES / 2];
         UNROLL for (int i = 0; i < F::HEADER_BYTES / 2; i++) halves[i] = load_in_order<Halves>(header + 2 * i * TILE);
-        block_scale = from_halves(halves[F::SCALE_AT / 2]);
+        Halves scale = halves[F::SCALE_AT / 2];
+        block_scale = (F::BRAIN_SCALE ? Floats(widen(scale) << 16) : from_halves(scale)) * F::UNIT;
         if constexpr (F::MIN_SIGN != 0) block_min = from_halves(halves[F::MIN_AT / 2]) * float(F::MIN_SIGN);
         if constexpr (GROUPS > 1) read_groups(halves);
     }
@@ -93,8 +96,8 @@ public:
 
     // Writes one output's block from the file into its lane of a packed block.
     static void pack(const uint8_t* source, uint8_t* block, int output) {
-        for (int at = 0; at < F::HEADER_BYTES; at += 2)
-            memcpy(block + at * TILE + 2 * output, source + F::HEADER_AT + at, 2);
+        UNROLL for (int at = 0; at < F::HEADER_BYTES; at++)
+            block[at / 2 * 2 * TILE + 2 * output + at % 2] = header_byte<F>(source, at);
         uint8_t* to = block + F::HEADER_BYTES * TILE + 4 * output;
         UNROLL for (int run = 0; run < F::BLOCK / RUN; run++) {
             uint8_t bytes[RUN];
@@ -145,7 +148,7 @@ void pack_tile(const uint8_t* source, int outputs, int inputs, uint8_t* tile) {
     for (size_t b = 0; b < blocks; b++)
         for (int output = 0; output < outputs; output++) {
             const uint8_t* from = source + (output * blocks + b) * F::BYTES;
-            uint8_t* block = tile + b * F::BYTES * TILE;
+            uint8_t* block = tile + b * tile_bytes<F>(F::BLOCK);
             if constexpr (F::FLOAT) memcpy(block + output * F::BYTES, from, F::BYTES);
             else PackedBlock<F>::pack(from, block, output);
         }
@@ -155,7 +158,7 @@ void pack_tile(const uint8_t* source, int outputs, int inputs, uint8_t* tile) {
 template <class F>
 void unpack_row(const uint8_t* matrix, int output, int inputs, float* out) {
     const uint8_t* at = matrix + output / TILE * tile_bytes<F>(inputs);
-    for (int first = 0; first < inputs; first += F::BLOCK, at += F::BYTES * TILE) {
+    for (int first = 0; first < inputs; first += F::BLOCK, at += tile_bytes<F>(F::BLOCK)) {
         if constexpr (F::FLOAT) {
             out[first] = F::value(at + output % TILE * F::BYTES);
         } else {

@@ -28,9 +28,9 @@ DEVICE float warp_max(float value) {
     return value;
 }
 
-// COUNT values that move as one wide load or store.
+// COUNT values that move in loads and stores as wide as their size allows.
 template <class T, int COUNT>
-struct alignas(sizeof(T) * COUNT < 16 ? sizeof(T) * COUNT : 16) Pack {
+struct alignas(sizeof(T) * COUNT % 16 ? sizeof(T) * (COUNT & -COUNT) : 16) Pack {
     T at[COUNT];
 
     DEVICE T& operator[](int i) { return at[i]; }

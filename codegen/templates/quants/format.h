@@ -1,18 +1,21 @@
 // How a GGUF weight type is described to the back ends, which pack and multiply it without knowing it by name.
 //
 // A block of BLOCK weights takes BYTES bytes: a code of BITS bits for each weight, and HEADER_BYTES of scales from
-// offset HEADER_AT. With g the weight's group of GROUP,
+// offset HEADER_AT. A type whose scales lie otherwise has an OWN_HEADER, which header_byte() puts together. With g the
+// weight's group of GROUP,
 //
-//     weight = scale * scales[g] * level(code) + MIN_SIGN * min * mins[g]
+//     weight = UNIT * scale * scales[g] * level(code) + MIN_SIGN * min * mins[g]
 //
-// `scale` and `min` are halves at SCALE_AT and MIN_AT within the header. Blocks of 256 have small integer scales and
-// mins for their groups, which scales() and mins() give four at a time, a signed byte each; in blocks of 32 they are 1.
+// `scale` and `min` are halves at SCALE_AT and MIN_AT within the header; a BRAIN_SCALE is a bfloat16. Blocks of 256
+// have small integer scales and mins for their groups, which scales() and mins() give four at a time, a signed byte
+// each; in blocks of 32 they are 1.
 // level(code) is code - ZERO, or byte `code` of the table that levels() gives four at a time.
 #pragma once
 #include "common/portable.h"
 
 struct Quantized {
-    static constexpr bool FLOAT = false, TABLE = false;
+    static constexpr bool FLOAT = false, TABLE = false, CODEBOOK = false, OWN_HEADER = false, BRAIN_SCALE = false;
+    static constexpr float UNIT = 1;
     static constexpr int GROUP = 32, ZERO = 0, HEADER_AT = 0, SCALE_AT = 0, MIN_AT = 2, MIN_SIGN = 0;
 };
 
@@ -32,6 +35,12 @@ LUCE_INLINE float half_bits_to_float(uint16_t half) {
 LUCE_INLINE int nibble_of_32(const uint8_t* bytes, int k) { return bytes[k % 16] >> k / 16 * 4 & 15; }
 
 LUCE_INLINE int bit_of(const uint8_t* bytes, int k) { return bytes[k / 8] >> k % 8 & 1; }
+
+// Weight k of 256 in 64 bytes: each 32 bytes hold four runs of 32.
+LUCE_INLINE int two_bits_of_256(const uint8_t* bytes, int k) { return bytes[k / 128 * 32 + k % 32] >> k / 32 % 4 * 2 & 3; }
+
+// Takes 32 from each byte of six bits, with no borrow between them.
+LUCE_INLINE uint32_t less_32(uint32_t bytes) { return (bytes + 0x60606060) ^ 0x80808080; }
 
 // The header of Q4_K and Q5_K: two halves, then eight 6-bit scales and eight 6-bit mins in three words.
 struct SixBitGroups : Quantized {
@@ -59,6 +68,12 @@ struct NonLinear4 : Quantized {
     }
 };
 
+template <class F>
+LUCE_INLINE uint8_t header_byte(const uint8_t* block, int i) {
+    if constexpr (F::OWN_HEADER) return F::header_byte(block, i);
+    else return block[F::HEADER_AT + i];
+}
+
 // Weight `index` of a matrix that lies as in its file. Slow: for the few rows that no product reads.
 template <class F>
 LUCE_INLINE float weight_as_filed(const uint8_t* matrix, size_t index) {
@@ -67,12 +82,13 @@ LUCE_INLINE float weight_as_filed(const uint8_t* matrix, size_t index) {
         return F::value(block);
     } else {
         uint32_t header[ceil_div(F::HEADER_BYTES, 4)] = {};
-        for (int i = 0; i < F::HEADER_BYTES; i++) header[i / 4] |= uint32_t(block[F::HEADER_AT + i]) << i % 4 * 8;
+        for (int i = 0; i < F::HEADER_BYTES; i++) header[i / 4] |= uint32_t(header_byte<F>(block, i)) << i % 4 * 8;
         auto half_at = [&](int at) { return half_bits_to_float(uint16_t(header[at / 4] >> at % 4 * 8)); };
         auto byte_of = [](uint32_t word, int i) { return int8_t(word >> i % 4 * 8); };
         int k = index % F::BLOCK, code = F::code(block, k), level = code - F::ZERO;
         if constexpr (F::TABLE) level = byte_of(F::levels(code / 4), code);
-        float scaled = half_at(F::SCALE_AT) * level, offset = 0;
+        float scale = F::BRAIN_SCALE ? bits_as<float>(header[0] << 16) : half_at(F::SCALE_AT);
+        float scaled = F::UNIT * scale * level, offset = 0;
         if constexpr (F::MIN_SIGN != 0) offset = F::MIN_SIGN * half_at(F::MIN_AT);
         if constexpr (F::BLOCK == 256) {
             int group = k / F::GROUP;

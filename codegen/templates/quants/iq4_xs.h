@@ -12,6 +12,6 @@ struct IQ4_XS : NonLinear4 {
         low = (low | low << 8) & 0x00ff00ff;
         low = (low | low << 4) & 0x0f0f0f0f;
         high = (high << 4 | high << 10 | high << 16 | high << 22) & 0x30303030;
-        return ((low | high) + 0x60606060) ^ 0x80808080;  // takes 32 from each byte, with no borrow between them
+        return less_32(low | high);
     }
 };

@@ -49,6 +49,12 @@ def test_the_27b_drafters_have_their_published_size_with_no_file(fake_hub, model
     assert (fake_hub.downloads, capsys.readouterr().err) == ([], "")
 
 
+def test_qwen38s_drafter_has_its_published_size():
+    drafter = drafter_for(*configured("model=qwen3.8-27b"))
+    assert (len(tensors_in(drafter)), sum(tensor.size for tensor in tensors_in(drafter))) == (81, 1_924_404_480)
+    assert masks(drafter) == [(2048, False)] * 5
+
+
 @pytest.mark.parametrize(
     ("draft", "expected", "said"),
     [

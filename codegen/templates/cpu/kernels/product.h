@@ -105,7 +105,7 @@ LUCE_INLINE void add_block(const uint8_t* at, const Inputs<F>* x, int rows, Tile
         if (rows >= PREFETCH_ROWS) prefetch<tile_bytes<F>(Inputs<F>::WIDTH)>(at + PREFETCH_BYTES);
         sweep(UnpackedFloats<F>(at), x, rows, sums);
     } else {
-        constexpr int RUNS = F::BLOCK / RUN, RUN_BYTES = F::BYTES * TILE / RUNS;
+        constexpr int RUNS = F::BLOCK / RUN, RUN_BYTES = tile_bytes<F>(F::BLOCK) / RUNS;
         PackedBlock<F> blocks[TILE_VECTORS];
         UNROLL for (int v = 0; v < TILE_VECTORS; v++) blocks[v].open(at, v);
         TileSums unscaled[PANEL_ROWS];

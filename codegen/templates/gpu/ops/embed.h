@@ -40,7 +40,7 @@ struct Embed {
         if (unit.row >= pass.counts().rows) return;
         int token = pass.rows[unit.row].token;
         Weights tile;
-        tile.open(operands.table + (size_t(unit.index) * ceil_div(Spec::TOKENS, 16) + token / 16) * Weights::BYTES);
+        tile.open(operands.table + (size_t(unit.index) * ceil_div(Spec::TOKENS, 16) + token / 16) * Weights::BYTES, book_of<Format>());
         UNROLL for (int part = 0; part < PARTS; part++) {
             Words levels = tile.words(part);
             UNROLL for (int word = 0; word < 4; word++) {

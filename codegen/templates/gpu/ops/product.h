@@ -2,6 +2,7 @@
 //
 // A block takes a run of tiles, a run of rows and one slice of the steps. Each step of its weights and inputs passes
 // through a ring of stages in shared memory. The weights start to arrive before the wait, as they depend on nothing.
+// A type's codebook, if it has one, lies before the ring.
 // Warps form a grid: WARP_TILES tiles each in one direction, WARP_GROUPS groups of rows in the other.
 #pragma once
 #include "gpu/tiles/multiply.h"
@@ -49,7 +50,7 @@ struct Product {
         // A warp may multiply tiles beyond the block's, as long as it can read them; it never stores those.
         constexpr int WEIGHT_BYTES = BLOCK_TILES * Weights::BYTES, INPUT_BYTES = BLOCK_ROWS * Encoding::STRIDE;
         constexpr int STAGE_BYTES = WEIGHT_BYTES + INPUT_BYTES, AHEAD = STAGES > 1 ? STAGES - 1 : 1;
-        static_assert(STAGES * STAGE_BYTES + (round_up(BLOCK_TILES, WARP_TILES) - BLOCK_TILES) * Weights::BYTES <= Shape::SHARED_BYTES);
+        static_assert(Weights::BOOK_BYTES + STAGES * STAGE_BYTES + (round_up(BLOCK_TILES, WARP_TILES) - BLOCK_TILES) * Weights::BYTES <= Shape::SHARED_BYTES);
 
         int matrix_tiles = ceil_div(matrix.outputs, 16), first_tile = (item.block - matrix.first_block) * BLOCK_TILES;
         int tiles = min(BLOCK_TILES, matrix_tiles - first_tile);
@@ -62,7 +63,10 @@ struct Product {
         RunCopier<THREADS, INPUT_BYTES> inputs(
             operands.in.template of<Encoding>() + input_offset<Encoding>(first_step, item.first_row), rows * Encoding::STRIDE, input_offset<Encoding>(1, 0));
 
-        uint8_t *const ring = shared_memory(), *const last = ring + (STAGES - 1) * STAGE_BYTES;
+        uint8_t *const ring = shared_memory() + Weights::BOOK_BYTES, *const last = ring + (STAGES - 1) * STAGE_BYTES;
+        if constexpr (Weights::BOOK_BYTES > 0)
+            RunCopier<THREADS, Weights::BOOK_BYTES>(reinterpret_cast<const uint8_t*>(book_of<Format>()), Weights::BOOK_BYTES, 0).copy_next(shared_memory());
+        const uint32_t* book = reinterpret_cast<const uint32_t*>(shared_memory());
         for (int step = 0; step < min(AHEAD, steps); step++) weights.copy_next(ring + step * STAGE_BYTES);
         wait();
         for (int step = 0; step < AHEAD; step++) {
@@ -82,7 +86,7 @@ struct Product {
             await_copies<AHEAD - 1>();
             __syncthreads();  // this step has arrived, and every warp is done with the one before it
             if constexpr (STAGES > 1) refill(step + AHEAD, vacant);
-            if (has_work) product.add(stage + warp_tile * Weights::BYTES, stage + WEIGHT_BYTES + warp_row * Encoding::STRIDE);
+            if (has_work) product.add(stage + warp_tile * Weights::BYTES, book, stage + WEIGHT_BYTES + warp_row * Encoding::STRIDE);
             if constexpr (STAGES == 1) {
                 __syncthreads();
                 refill(step + 1, stage);

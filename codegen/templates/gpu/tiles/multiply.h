@@ -11,9 +11,9 @@ struct WarpProduct {
 
     float sums[TILES][GROUPS][SUMS] = {};
 
-    DEVICE void add(const uint8_t* weights, const uint8_t* inputs) {
+    DEVICE void add(const uint8_t* weights, const uint32_t* book, const uint8_t* inputs) {
         Weights tiles[TILES];
-        UNROLL for (int t = 0; t < TILES; t++) tiles[t].open(weights + t * Weights::BYTES);
+        UNROLL for (int t = 0; t < TILES; t++) tiles[t].open(weights + t * Weights::BYTES, book);
         if constexpr (Format::FLOAT) add_halves(tiles, inputs);
         else if constexpr (Weights::GROUPED) add_grouped(tiles, inputs);
         else add_blocks(tiles, inputs);

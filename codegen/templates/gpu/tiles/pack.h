@@ -23,38 +23,21 @@ struct Packer {
         return job.rows + (size_t(tile * 16 + row) * job.inputs + input) / Format::BLOCK * Format::BYTES;
     }
 
-    // Word `word` of this lane's 16 bytes of one plane.
-    DEVICE uint32_t plane_word(int plane, int word) const {
-        int row = Layout::row(Layout::own_of_word(word)), byte = Layout::byte_of_word(word);
-        uint32_t packed = 0;
-        if constexpr (Format::FLOAT) {
-            for (int i = 0; i < 2; i++)
-                if (const uint8_t* at = block(row, plane * 16 + byte / 2 + i)) packed |= uint32_t(to_half(within_half(Format::value(at)))) << 16 * i;
-        } else {
-            int width = 8;
-            while (!(Format::BITS & width) || plane >= Packed::low_bit(width) + width) width /= 2;
-            int low_bit = Packed::low_bit(width);
-            for (int bit = 0; bit < 32; bit += width) {
-                int k = ((plane - low_bit) * 8 + bit % 8) / width * 32 + byte + bit / 8;
-                if (const uint8_t* at = block(row, k))
-                    packed |= uint32_t((Format::code(at, k % Format::BLOCK) ^ Format::ZERO) >> low_bit & ((1 << width) - 1)) << bit;
-            }
-        }
-        return packed;
-    }
-
     DEVICE void write(uint8_t* out) const {
-        int planes = PARTS;
-        if constexpr (!Format::FLOAT) {
-            planes = Format::BITS;
+        if constexpr (Format::FLOAT) {
+            for (int i = 0; i < 8 * PARTS; i++) {
+                int part = i / 8, word = i / 2 % 4;
+                const uint8_t* at = block(Layout::row(Layout::own_of_word(word)), part * 16 + Layout::byte_of_word(word) / 2 + i % 2);
+                reinterpret_cast<uint16_t*>(out + part * PLANE_BYTES + lane_index() * 16)[i % 8] = at ? to_half(within_half(Format::value(at))) : 0;
+            }
+        } else {
+            Packed::Codes::pack(out, [&](int row, int k) { return block(row, k); });
             for (int i = lane_index(); i < 16 * Packed::HEADER_BYTES; i += 32) {
                 int row = i / Packed::HEADER_BYTES, byte = i % Packed::HEADER_BYTES;
                 const uint8_t* at = block(row, byte / Format::HEADER_BYTES * Format::BLOCK);
-                out[Packed::header_offset(row, byte)] = at ? at[Format::HEADER_AT + byte % Format::HEADER_BYTES] : 0;
+                out[Packed::header_offset(row, byte)] = at ? header_byte<Format>(at, byte % Format::HEADER_BYTES) : 0;
             }
         }
-        for (int i = 0; i < 4 * planes; i++)
-            reinterpret_cast<uint32_t*>(out + i / 4 * PLANE_BYTES + lane_index() * 16)[i % 4] = plane_word(i / 4, i % 4);
     }
 };
 
