@@ -11,13 +11,17 @@
 constexpr int PARTS = 8, PLANE_BYTES = 32 * 16;
 using Words = Pack<uint32_t, 4>;
 
-// Writes a plane from first_part on: each byte holds `width` bits of one weight from each of 8 / width parts.
-template <class Bits>
+// Writes a plane from first_part on: each word holds `width` bits of four weights from each of 8 / width parts. They
+// take a byte's bits in turn, unless they are INDICES for look_up().
+template <bool INDICES, class Bits>
 DEVICE void pack_plane(uint8_t* plane, int width, int first_part, Bits bits) {
     for (int word = 0; word < 4; word++) {
         uint32_t packed = 0;
-        for (int bit = 0; bit < 32; bit += width)
-            packed |= uint32_t(bits(Layout::row(Layout::own_of_word(word)), (first_part + bit % 8 / width) * 32 + Layout::byte_of_word(word) + bit / 8)) << bit;
+        for (int part = 0; part < 8 / width; part++)
+            for (int i = 0; i < 4; i++) {
+                uint32_t own = bits(Layout::row(Layout::own_of_word(word)), (first_part + part) * 32 + Layout::byte_of_word(word) + i);
+                packed |= own << (INDICES ? 4 * index_nibble(part, i) : 8 * i + part * width);
+            }
         reinterpret_cast<uint32_t*>(plane + lane_index() * 16)[word] = packed;
     }
 }
@@ -30,6 +34,7 @@ struct PlaneCodes {
     // Signed codes sit at the top of their byte, where they need no sign extension, and the scale makes up for it.
     static constexpr int LIFT = Format::ZERO ? 8 - Format::BITS : 0;
     static_assert(Format::ZERO == 0 || Format::ZERO == 1 << (Format::BITS - 1));
+    static_assert(!Format::TABLE || Format::BITS == 4);
 
     Words planes[Format::BITS];
 
@@ -43,13 +48,14 @@ struct PlaneCodes {
             int plane = low_bit(width) + part * width / 8, from = part * width % 8, to = low_bit(width) + LIFT;
             if (from == 0) planes[plane] = Words::load(tile + plane * PLANE_BYTES + lane_index() * 16);
             UNROLL for (int word = 0; word < 4; word++) {
-                uint32_t moved = from > to ? planes[plane][word] >> (from - to) : planes[plane][word] << (to - from);
-                levels[word] |= moved & 0x01010101u * (((1 << width) - 1) << to);
+                if constexpr (Format::TABLE) {
+                    constexpr uint32_t LEVELS[4] = {Format::levels(0), Format::levels(1), Format::levels(2), Format::levels(3)};
+                    levels[word] = look_up(LEVELS, planes[plane][word], part % 2);
+                } else {
+                    uint32_t moved = from > to ? planes[plane][word] >> (from - to) : planes[plane][word] << (to - from);
+                    levels[word] |= moved & 0x01010101u * (((1 << width) - 1) << to);
+                }
             }
-        }
-        if constexpr (Format::TABLE) {
-            constexpr uint32_t LEVELS[4] = {Format::levels(0), Format::levels(1), Format::levels(2), Format::levels(3)};
-            UNROLL for (int word = 0; word < 4; word++) levels[word] = look_up(LEVELS, levels[word]);
         }
         return levels;
     }
@@ -59,7 +65,7 @@ struct PlaneCodes {
         for (int plane = 0; plane < Format::BITS; plane++) {
             int width = 8;
             while (!(Format::BITS & width) || plane >= low_bit(width) + width) width /= 2;
-            pack_plane(tile + plane * PLANE_BYTES, width, (plane - low_bit(width)) * 8 / width, [&](int row, int k) {
+            pack_plane<Format::TABLE>(tile + plane * PLANE_BYTES, width, (plane - low_bit(width)) * 8 / width, [&](int row, int k) {
                 const uint8_t* at = block(row, k);
                 return at ? (Format::code(at, k % Format::BLOCK) ^ Format::ZERO) >> low_bit(width) & ((1 << width) - 1) : 0;
             });
@@ -98,7 +104,7 @@ struct BookCodes {
 
     template <class Block>
     static DEVICE void pack(uint8_t* tile, Block block) {
-        pack_plane(tile, 1, 0, [&](int row, int k) { return block(row, k) ? Format::is_negative(block(row, k), k) : 0; });
+        pack_plane<false>(tile, 1, 0, [&](int row, int k) { return block(row, k) ? Format::is_negative(block(row, k), k) : 0; });
         for (int i = lane_index(); i < SLOTS; i += 32) {
             int row = i % 16, byte = i / 16 * ENTRY, slot = slot_of(row, byte), high = 0;
             for (int part = 0; part < PARTS; part++) {
