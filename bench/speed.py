@@ -127,6 +127,8 @@ def _plan(manifest: Manifest, config: Config, workload: Workload, free_bytes: in
     if plan.largest_context and needed > plan.largest_context:
         cause = f"the benchmark needs a cache of {needed} tokens, and {plan.largest_context} fit"
         raise LuceError(f"{cause}; lower bench.context, bench.users or bench.repeats")
+    if plan.slots < workload.users:
+        raise LuceError(f"the device has room for the state of {plan.slots} users; lower bench.users")
     plan.require_fit()
     return plan
 

@@ -7,10 +7,12 @@ from luce.codegen.project import Project
 from luce.conf.hardware_schema import Backend
 from luce.conf.schema import Config
 from luce.errors import LuceError
-from luce.models.ops import Attention, DeltaNet, Embed, Network, Product, Tensor, tensors_of
+from luce.models.ops import Attention, DeltaNet, Embed, ExpertProduct, Network, Product, Tensor, tensors_of
 
 # Kernels take rows and heads in runs of this many numbers, with no loop for a remainder.
 RUN = 32
+# No tile may span two experts, and a CPU's has up to this many outputs.
+EXPERT_RUN = 64
 
 
 def generate(network: Network, config: Config) -> Project:
@@ -38,14 +40,18 @@ def _require_runnable(op: Step) -> None:
         if isinstance(operand, Table):
             require_supported(operand.tensor, packed=True)
         elif isinstance(operand, Tensor):
-            require_supported(operand, packed=isinstance(op, Embed | Product))
+            require_supported(operand, packed=isinstance(op, Embed | Product | ExpertProduct))
     match op:
         case Product():
             _require_whole_runs("a width", op.x.width)
+        case ExpertProduct():
+            _require_whole_runs("a width", op.inputs)
+            for matrix in op.weights:
+                _require_whole_runs("an expert's width", matrix.outputs, EXPERT_RUN)
         case Attention() | DeltaNet():
             _require_whole_runs("a head size", op.head_dim)
 
 
-def _require_whole_runs(what: str, size: int) -> None:
-    if size % RUN:
-        raise LuceError(f"the model has {what} of {size}; luce needs a multiple of {RUN}, so choose another model")
+def _require_whole_runs(what: str, size: int, run: int = RUN) -> None:
+    if size % run:
+        raise LuceError(f"the model has {what} of {size}; luce needs a multiple of {run}, so choose another model")

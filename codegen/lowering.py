@@ -2,15 +2,19 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from functools import cached_property
 
+from luce.codegen import experts
 from luce.codegen.constants import Constants, Partials
-from luce.codegen.plan import PAGE_TOKENS, Buffer, Call, Export, Plan, Region
+from luce.codegen.plan import PAGE_TOKENS, Buffer, Call, Export, Plan, Region, ceil_div
 from luce.codegen.program import Portable, Program, Scratch, Step, Table
 from luce.conf.schema import Config
 from luce.models.kv_types import head_bytes
-from luce.models.ops import Attention, Op, Tensor, Value
+from luce.models.ops import Attention, DeltaNet, Embed, ExpertProduct, Mix, Norm, Product, Route, SwiGlu, Tensor, Value
 
 FLOAT_BYTES = 4
+# The ops that each back end has kernels of its own for.
+OwnOp = Embed | Norm | Product | SwiGlu | Attention | DeltaNet | ExpertProduct
 
 
 class Lowering(ABC):
@@ -25,7 +29,8 @@ class Lowering(ABC):
 
     def lower(self) -> Plan:
         program, plan = self.program, self.plan
-        plan.body = self._calls(program.body)
+        routes = any(isinstance(step, Route) for step in program.body)
+        plan.body = self._calls([experts.unroute(self.lists, self.rows), *program.body] if routes else program.body)
         plan.head = self._calls(program.network.head, on_outputs=True)
         logits = program.network.head[1].out
         plan.head += self.sampling(logits)
@@ -37,7 +42,7 @@ class Lowering(ABC):
         return plan
 
     @abstractmethod
-    def op(self, op: Op, later: Sequence[Step]) -> list[Call]: ...
+    def op(self, op: OwnOp, later: Sequence[Step]) -> list[Call]: ...
 
     @abstractmethod
     def sampling(self, logits: Value) -> list[Call]: ...
@@ -45,6 +50,19 @@ class Lowering(ABC):
     @abstractmethod
     def compaction(self, op: Attention, cache: Buffer) -> Call:
         """The call by which a commit moves a path's keys and values together."""
+
+    @abstractmethod
+    def job_heights(self) -> tuple[int, int]:
+        """The rows that meet an expert's weights together, in small passes and in large ones."""
+
+    @cached_property
+    def lists(self) -> experts.Lists:
+        route = next(step for step in self.program.body if isinstance(step, Route))
+        return experts.Lists(route.experts, route.used, *self.job_heights())
+
+    @property
+    def routing(self) -> Buffer | None:
+        return self._operand(self.lists.scratch(self.rows))
 
     @property
     def rows(self) -> int:
@@ -56,11 +74,21 @@ class Lowering(ABC):
         self.places[value.name] = (Partials(value.width), buffer)
         return buffer
 
+    def vectors(self, *tensors: Tensor | None) -> list[Buffer | None]:
+        return list(map(self._operand, tensors))
+
+    def ring_pages(self, op: Attention) -> int:
+        """Of a sliding layer (templates/common/pages.h). A cache that other ops share stays in the sequence's pages."""
+        return ceil_div(op.window + self.config.batch.rows, PAGE_TOKENS) + 1 if op.window and not op.cache else 0
+
     def cache(self, op: Attention) -> Buffer:
         if op.cache in self._caches:
             return self._caches[op.cache]
         token_bytes = op.kv_heads * sum(head_bytes(kind, op.head_dim) for kind in self.config.kv.types)
-        cache = self.plan.allocate(Region.KV, "cache", PAGE_TOKENS * token_bytes)
+        ring = self.ring_pages(op)
+        cache = self.plan.allocate(
+            Region.STATE if ring else Region.KV, "cache", (ring or 1) * PAGE_TOKENS * token_bytes
+        )
         self.plan.commit.append(self.compaction(op, cache))
         if op.cache:
             self._caches[op.cache] = cache
@@ -90,5 +118,13 @@ class Lowering(ABC):
         self.on_outputs = on_outputs
         calls = []
         for index, step in enumerate(steps):
-            calls += [self.portable(step)] if isinstance(step, Portable) else self.op(step, steps[index + 1 :])
+            match step:
+                case Portable():
+                    calls.append(self.portable(step))
+                case Route():
+                    calls.append(self.portable(experts.route(step, self.lists, self.rows)))
+                case Mix():
+                    calls.append(self.portable(experts.mix(step, self.lists, self.rows)))
+                case _:
+                    calls += self.op(step, steps[index + 1 :])
         return calls

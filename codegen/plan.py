@@ -65,6 +65,8 @@ class Call:
 
     kernel: Kernel
     operands: tuple[Buffer | None, ...]
+    # Of its weights, by a step of one row.
+    share_read: float = 1.0
 
 
 @dataclass(frozen=True)

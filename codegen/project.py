@@ -55,7 +55,7 @@ def common_project(program: Program, config: Config, plan: Plan) -> Project:
     types = sorted({placement.tensor.type for placement in plan.placements})
     headers = [header_of(kind) for kind in types]
     values = {"plan": plan, "manifest": manifest, "types": types, "headers": headers}
-    files = verbatim("common/*.h", "common/*.cpp", "kv/*.h", "quants/format.h", *headers) | {
+    files = verbatim("common/*.h", "common/*.cpp", "kv/*.h", "portable/*.h", "quants/format.h", *headers) | {
         **program.files,
         "model.h": render("common/model.h.j2", abi=ABI_VERSION, **values),
         "program.cpp": render("common/program.cpp.j2", **values),
@@ -73,7 +73,8 @@ def _manifest(network: Network, config: Config, plan: Plan) -> Manifest:
     for call in plan.body + plan.head:
         calls[call.kernel.index] += 1
         if call.kernel.template != "embed":  # it reads a row of its table, not all of it
-            weight_bytes[call.kernel.index] += sum(b.nbytes for b in call.operands if b and b.region in _WEIGHTS)
+            held = sum(b.nbytes for b in call.operands if b and b.region in _WEIGHTS)
+            weight_bytes[call.kernel.index] += int(held * call.share_read)
     batch = config.batch
     return Manifest(
         backend=config.hardware.backend,

@@ -65,6 +65,19 @@ class MiddleRows(ManyRows):
 
 
 @dataclass
+class ExpertRows:
+    """The experts' products. A block takes one group of rows, or in large passes about as many as `many` gives it."""
+
+    # Of a short block, with a warp for each tile.
+    tiles: Warps = 4
+    stages: PositiveInt = 5
+    # Blocks are short while an expert has no more rows than this on average.
+    short_rows: PositiveInt = 8
+    # The most that a warp of a tall block takes.
+    warp_rows: Annotated[int, Field(ge=16, multiple_of=16)] = 32
+
+
+@dataclass
 class AttentionBlock:
     """query_warps x 16 queries, each summed by dim_warps warps. Splitting a head saves registers and repeats work."""
 
@@ -107,6 +120,7 @@ class GpuKernels:
     few: FewRows = field(default_factory=FewRows)
     middle: MiddleRows = field(default_factory=MiddleRows)
     many: ManyRows = field(default_factory=ManyRows)
+    experts: ExpertRows = field(default_factory=ExpertRows)
     attention: AttentionKernels = field(default_factory=AttentionKernels)
     recurrence: Recurrence = field(default_factory=Recurrence)
     chunks: Chunks = field(default_factory=Chunks)

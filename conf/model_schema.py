@@ -1,7 +1,7 @@
 """What a model's config holds."""
 
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 from pydantic import NonNegativeInt
 
@@ -48,7 +48,7 @@ class ThinkingConfig:
 class ShapesConfig:
     """Enough to list a model's tensors with no file at hand. A file's own header always wins."""
 
-    # The GGUF architecture: llama, qwen3 or qwen35.
+    # The GGUF architecture, such as llama or qwen35.
     family: str = ""
     layers: int = 0
     width: int = 0
@@ -70,6 +70,8 @@ class ShapesConfig:
     value_heads: int = 0
     state_dim: int = 0
     conv_taps: int = 4
+    # Any other GGUF keys of the family, nested at their dots. They win over the above. A list repeats over the layers.
+    metadata: dict[str, Any] = field(default_factory=dict)
 
 
 @dataclass

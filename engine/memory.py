@@ -16,6 +16,8 @@ from luce.progress import notice
 
 # Set aside on a GPU for the driver's context, the kernels' code and their graphs.
 DRIVER_BYTES = 768 * 2**20
+# Where a request's state is this large, as sliding windows make it, fewer requests run than would crowd out the cache.
+LARGE_STATE_BYTES, STATE_SHARE = 2**28, 2 / 3
 
 
 @dataclass(frozen=True)
@@ -74,13 +76,14 @@ def plan_memory(manifest: Manifest, config: Config, free_bytes: int | None = Non
     sizes, page_tokens, slots = manifest.sizes, manifest.limits.page_tokens, config.serve.max_running
     capacity = free_bytes if free_bytes is not None else int(config.hardware.memory_gib * GIB) or None
     driver = 0 if manifest.backend is Backend.cpu else DRIVER_BYTES
-    state = slots * sizes.state_slot
     scorer = sum(bytes_of(config) for bytes_of in hooks("decode", "scorer_bytes"))
 
     largest = None
     if capacity is not None:
-        room = max(0, capacity - sizes.weights - sizes.drafter - scorer - sizes.scratch - state - driver)
-        largest = room // max(sizes.kv_page, 1) * page_tokens
+        room = capacity - sizes.weights - sizes.drafter - scorer - sizes.scratch - driver
+        if sizes.state_slot > LARGE_STATE_BYTES:
+            slots = max(1, min(slots, int(STATE_SHARE * room) // sizes.state_slot))
+        largest = max(0, room - slots * sizes.state_slot) // max(sizes.kv_page, 1) * page_tokens
     context, pools = config.kv.context, config.kvflash.pool * config.kvflash.pools
     if context is None:
         context = manifest.trained_context if pools else min(config.kv.auto_context, manifest.trained_context)
@@ -91,7 +94,7 @@ def plan_memory(manifest: Manifest, config: Config, free_bytes: int | None = Non
         weights=sizes.weights,
         drafter=sizes.drafter,
         kv=pages * sizes.kv_page,
-        state=state,
+        state=slots * sizes.state_slot,
         scratch=sizes.scratch,
         driver=driver,
         capacity=capacity,

@@ -2,7 +2,8 @@
 
 The build's own kernels run at their real sizes, but on few and simple weights. One branch of each kind gets random
 ones in turn, so that no other drowns its faults; the rest hold the zeros that a GPU build starts with, and add nothing.
-A matrix repeats its first rows, so the reference multiplies only those.
+A matrix repeats its first rows, so the reference multiplies only those. Routers are zeros, since rounding could tip a
+choice between experts.
 """
 
 import hashlib
@@ -11,6 +12,7 @@ from dataclasses import replace
 from itertools import pairwise
 
 import numpy as np
+from gguf import quantize
 from numpy.typing import NDArray
 
 from luce.build.builder import Build
@@ -18,9 +20,10 @@ from luce.conf.context_schema import KvConfig
 from luce.conf.detect.device import Device
 from luce.engine.runner import Feed, Outputs, Runner
 from luce.errors import LuceError
-from luce.models.ops import Embed, Network, Norm, Product, Tensor, tensors_of
+from luce.models.layouts import is_router
+from luce.models.ops import Embed, ExpertProduct, Network, Norm, Product, Tensor, tensors_of
 from luce.models.reference import Floats, Reference
-from luce.models.synthetic import random_vector, random_weights
+from luce.models.synthetic import random_vector, random_weights, vector_factors
 from luce.progress import notice
 
 # Prime, so that no tile, head or block is a whole number of periods.
@@ -53,6 +56,9 @@ def self_test(build: Build, network: Network, kv: KvConfig) -> float:
     worst = 0.0
     loaded: set[Tensor] = set()
     with Runner(build, None, pages=8, slots=1) as runner:
+        for op in (*network.body, *network.head):
+            if isinstance(op, Norm) and op.scale:
+                runner.load_tensor(op.scale.name, quantize(np.ones(1, np.float32), op.scale.type).view(np.uint8))
         for alone in _each_kind_of_branch_alone(network):
             reference = _PeriodicReference(alone, kv)
             tensors = {tensor for op in (*alone.body, *alone.head) for tensor in tensors_of(op)}
@@ -96,15 +102,16 @@ def _exercise(runner: Runner) -> tuple[list[int], list[int], Floats]:
 
 def _each_kind_of_branch_alone(network: Network) -> Iterator[Network]:
     """A branch is a Norm and the ops up to the next. Those with matrices of equal shapes and types share kernels."""
-    norms = {index: op for index, op in enumerate(network.body) if isinstance(op, Norm)}
+    norms = {index: op for index, op in enumerate(network.body) if network.opens_branch(op)}
     last_norm, logits = network.head
     kinds = set()
     for start, end in pairwise([*norms, len(network.body)]):
-        branch = (replace(norms[start], branch=None), *network.body[start + 1 : end])
+        branch = (replace(norms[start], branch=None, branch_weight=None, scale=None), *network.body[start + 1 : end])
         kind = tuple((tensor.shape, tensor.type) for op in branch for tensor in tensors_of(op))
         if kind not in kinds:
             kinds.add(kind)
-            head = (replace(last_norm, branch=branch[-1].out), logits)
+            closing = norms.get(end, last_norm).branch_weight
+            head = (replace(last_norm, branch=branch[-1].out, branch_weight=closing, scale=None), logits)
             yield replace(network, body=(*network.body[: min(norms)], *branch), head=head)
 
 
@@ -122,20 +129,24 @@ class _PeriodicReference(Reference):
         period = _first_period(matrix)
         return super().rows(period, which if isinstance(which, slice) else [row % period.shape[0] for row in which])
 
-    def multiply(self, x: Floats, matrix: Tensor) -> Floats:
-        return super().multiply(x, _first_period(matrix))[:, np.arange(matrix.shape[0]) % PERIOD]
+    def multiply(self, x: Floats, matrix: Tensor, expert: int = 0) -> Floats:
+        rows = expert * matrix.outputs + np.arange(matrix.outputs)
+        return super().multiply(x, _first_period(matrix))[:, rows % PERIOD]
 
 
 def _first_period(matrix: Tensor) -> Tensor:
-    return replace(matrix, shape=(min(PERIOD, matrix.shape[0]), matrix.shape[1]))
+    return replace(matrix, shape=(min(PERIOD, matrix.outputs), matrix.inputs))
 
 
 def _periods(network: Network) -> Iterator[tuple[str, NDArray[np.uint8]]]:
+    factors = vector_factors(network)
     for op in (*network.body, *network.head):
         for tensor in tensors_of(op):
             rng = np.random.default_rng(list(tensor.name.encode()))
-            if len(tensor.shape) == 1:
-                yield tensor.name, random_vector(rng, tensor)
+            if isinstance(op, Embed | Product | ExpertProduct):
+                data = random_weights(rng, tensor.type, _first_period(tensor).size, tensor.inputs**-0.5)
+                yield tensor.name, np.zeros_like(data) if is_router(tensor) else data
+            elif len(tensor.shape) == 1:
+                yield tensor.name, random_vector(rng, tensor, factors.get(tensor.name, 1.0))
             else:
-                count = _first_period(tensor).size if isinstance(op, Embed | Product) else tensor.size
-                yield tensor.name, random_weights(rng, tensor.type, count, tensor.shape[-1] ** -0.5)
+                yield tensor.name, random_weights(rng, tensor.type, tensor.size, tensor.inputs**-0.5)

@@ -7,6 +7,9 @@ from functools import cached_property
 from typing import Any, NoReturn
 
 from jinja2 import Template, TemplateError
+from jinja2.ext import Extension
+from jinja2.nodes import Node
+from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from luce.errors import LuceError
@@ -49,7 +52,7 @@ class ChatTemplate:
         if not self.source:
             raise LuceError("the model has no chat template; use an instruction-tuned model, or /v1/completions")
         sandbox = ImmutableSandboxedEnvironment(
-            trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
+            trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols", _GenerationTag]
         )
         sandbox.filters["tojson"] = _to_json
         sandbox.globals.update(raise_exception=_refuse, strftime_now=lambda layout: datetime.now().strftime(layout))
@@ -57,6 +60,16 @@ class ChatTemplate:
             return sandbox.from_string(self.source)
         except (TemplateError, RecursionError, SyntaxError) as error:
             raise LuceError(f"the model's chat template is broken ({_one_line(error)}); use another file") from error
+
+
+class _GenerationTag(Extension):
+    """It marks the assistant's text for training, and changes nothing."""
+
+    tags = {"generation"}  # noqa: RUF012 (as Jinja declares it)
+
+    def parse(self, parser: Parser) -> list[Node]:
+        next(parser.stream)
+        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
 
 
 def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:

@@ -9,6 +9,7 @@ from gguf import GGML_QUANT_SIZES
 from gguf import GGMLQuantizationType as Type
 
 from luce.errors import LuceError, unknown
+from luce.models.families.parts import Parts
 from luce.models.header import Header
 from luce.models.ops import Tensor
 
@@ -26,6 +27,7 @@ SMALL_BLOCKS = {
     **dict.fromkeys((Type.IQ2_XXS, Type.IQ2_XS, Type.IQ2_S, Type.IQ3_XXS, Type.IQ3_S, Type.IQ4_XS), Type.IQ4_NL),
 }
 VALUE_ROLES = ("attn_v", "attn_qkv")
+DOWN_ROLES = ("ffn_down", "ffn_down_exps", "ffn_down_shexp")
 
 
 def role_of(tensor: Tensor) -> str:
@@ -33,8 +35,13 @@ def role_of(tensor: Tensor) -> str:
     return re.sub(r"^blk\.\d+\.|\.weight$", "", tensor.name)
 
 
+def is_router(tensor: Tensor) -> bool:
+    return role_of(tensor) in ("ffn_gate_inp", "ffn_gate_inp_shexp")
+
+
 def is_matrix(tensor: Tensor) -> bool:
-    return len(tensor.shape) == 2 and role_of(tensor) != "ssm_conv1d"
+    """Whether a layout decides its type."""
+    return len(tensor.shape) >= 2 and role_of(tensor) != "ssm_conv1d" and not is_router(tensor)
 
 
 def retype(header: Header, choose: Callable[[Tensor], Type]) -> Header:
@@ -60,11 +67,15 @@ def with_layout(
     usual, types = LAYOUTS[stock], {}
     if usual not in UNIFORM:
         types["output.weight" if "output.weight" in header.tensors else "token_embd.weight"] = Type.Q6_K
-    for group in (VALUE_ROLES, ("ffn_down",)):
+    for group in (VALUE_ROLES, DOWN_ROLES):
         members = [matrix for matrix in matrices if role_of(matrix) in group]
+        by_layer = group == DOWN_ROLES and "ffn_down_exps" in roles
+        count = header.metadata[f"{header.architecture}.block_count"] if by_layer else len(members)
         # A matrix with a fixed type counts towards the total, but takes no turn.
         for turn, matrix in enumerate(matrix for matrix in members if matrix.name not in fixed):
-            types[matrix.name] = _sensitive_type(header, usual, group, turn, len(members))
+            types[matrix.name] = _sensitive_type(
+                header, usual, group, int(matrix.name.split(".")[1]) if by_layer else turn, count
+            )
     return retype(header, lambda m: _fitting(m, fixed.get(m.name, types.get(m.name, usual)), setting))
 
 
@@ -85,7 +96,7 @@ def _sensitive_type(header: Header, usual: Type, group: tuple[str, ...], turn: i
     if usual in (Type.Q4_K, Type.Q5_K) and (turn < eighth or turn >= 7 * count // 8 or (turn - eighth) % 3 == 2):
         return Type.Q6_K
     if usual in (Type.IQ4_NL, Type.IQ4_XS):
-        heads, kv_heads = (header.metadata[f"{header.architecture}.attention.head_count{kv}"] for kv in ("", "_kv"))
+        heads, kv_heads = (Parts(header).count(f"attention.head_count{kv}", layer=0) for kv in ("", "_kv"))
         sensitive = (heads >= 4 * kv_heads) if group == VALUE_ROLES else (turn < eighth)
         return Type.Q5_K if sensitive else usual
     return usual

@@ -9,7 +9,21 @@ from numpy.typing import NDArray
 
 from luce.conf.context_schema import KvType
 from luce.models.kv_types import as_cached
-from luce.models.ops import Attention, DeltaNet, Embed, Network, Norm, Op, Product, Rope, SwiGlu, Tensor
+from luce.models.ops import (
+    Attention,
+    DeltaNet,
+    Embed,
+    ExpertProduct,
+    Mix,
+    Network,
+    Norm,
+    Op,
+    Product,
+    Rope,
+    Route,
+    SwiGlu,
+    Tensor,
+)
 
 Floats = NDArray[np.float32]
 Values = dict[str, Floats]
@@ -57,16 +71,29 @@ class Reference:
         """The op's output. A Norm with a branch also updates its input in `values`."""
         match op:
             case Embed():
-                return self.rows(op.table, list(tokens))
+                return self.rows(op.table, list(tokens)) * np.float32(op.scale)
             case Norm():
                 if op.branch:
-                    values[op.x.name] = values[op.x.name] + values[op.branch.name]
-                return rms(values[op.x.name], op.eps) * self.floats(op.weight)
+                    total = values[op.x.name] + self.normed(values[op.branch.name], op.branch_weight, op.eps)
+                    values[op.x.name] = total * self.floats(op.scale) if op.scale else total
+                return self.normed(values[op.x.name], op.weight, op.eps)
             case Product():
-                return np.hstack([self.multiply(values[op.x.name], matrix) for matrix in op.weights])
+                result = np.hstack([self.multiply(values[op.x.name], matrix) for matrix in op.weights])
+                return op.cap * np.tanh(result / op.cap) if op.cap else result
             case SwiGlu():
-                gate, up = np.hsplit(values[op.x.name], 2)
-                return silu(gate) * up
+                x = values[op.x.name]
+                gate, up = np.split(x[:, : 2 * op.out.width].reshape(len(x), op.parts, -1), 2, axis=-1)
+                return ((gelu if op.gelu else silu)(gate) * up).reshape(len(x), -1)
+            case Route():
+                return self.route(op, values[op.x.name])
+            case ExpertProduct():
+                return self.expert_product(op, values[op.x.name], values[op.routes.name])
+            case Mix():
+                routes, shared = values[op.routes.name], values[op.shared.name]
+                results = values[op.x.name].reshape(len(routes), -1, op.out.width)
+                routed = np.einsum("re,red->rd", routes[:, : results.shape[1]], results)
+                shared = self.normed(shared * routes[:, -1:], op.shared_norm, op.eps)
+                return shared + self.normed(routed, op.routed_norm, op.eps)
             case Attention():
                 return self.attention(op, values[op.x.name])
             case DeltaNet():
@@ -75,38 +102,67 @@ class Reference:
     def floats(self, tensor: Tensor) -> Floats:
         return dequantize(self.weights.data(tensor.name), tensor.type).reshape(tensor.shape)
 
-    def rows(self, matrix: Tensor, which: slice | list[int]) -> Floats:
-        return dequantize(self.weights.data(matrix.name).reshape(matrix.shape[0], -1)[which], matrix.type)
+    def normed(self, x: Floats, weight: Tensor | None, eps: float) -> Floats:
+        """With no weight there is no norm."""
+        return rms(x, eps) * self.floats(weight) if weight else x
 
-    def multiply(self, x: Floats, matrix: Tensor) -> Floats:
+    def rows(self, matrix: Tensor, which: slice | list[int]) -> Floats:
+        """Those of several experts follow one another."""
+        return dequantize(self.weights.data(matrix.name).reshape(matrix.size // matrix.inputs, -1)[which], matrix.type)
+
+    def multiply(self, x: Floats, matrix: Tensor, expert: int = 0) -> Floats:
         """x @ matrix.T"""
         block, _ = GGML_QUANT_SIZES[matrix.type]
         if self.gpu_rounding:
             x = round_to_half(x) if block == 1 else round_to_int8(x, block)
-        outputs, inputs = matrix.shape
-        result, step = np.empty((len(x), outputs), np.float32), SLAB // inputs
+        outputs, first = matrix.outputs, expert * matrix.outputs
+        result, step = np.empty((len(x), outputs), np.float32), SLAB // matrix.inputs
         for start in range(0, outputs, step):
-            slab = self.rows(matrix, slice(start, start + step))
+            slab = self.rows(matrix, slice(first + start, first + min(start + step, outputs)))
             result[:, start : start + step] = x @ (self._half(slab) if block == 1 else slab).T
         return result
 
+    def route(self, op: Route, x: Floats) -> Floats:
+        logits = x[:, op.first : op.first + op.experts] * np.float32(op.sharpness)
+        scores = sigmoid(logits) if op.sigmoid else np.exp(logits - np.logaddexp.reduce(logits, axis=1, keepdims=True))
+        chosen = np.argsort(-(scores + (self.floats(op.bias) if op.bias else 0)), axis=1, kind="stable")[:, : op.used]
+        weights = np.take_along_axis(scores, chosen, axis=1)
+        weights *= op.factor / weights.sum(axis=1, keepdims=True)
+        if op.expert_factors:
+            weights *= self.floats(op.expert_factors)[chosen]
+        shared = sigmoid(x[:, [op.first + op.experts]]) if op.gates_shared else np.ones((len(x), 1))
+        return np.hstack([weights, chosen, shared], dtype=np.float32)
+
+    def expert_product(self, op: ExpertProduct, x: Floats, routes: Floats) -> Floats:
+        chosen = routes[:, op.used : -1].astype(int)
+        inputs = np.broadcast_to(x.reshape(len(x), -1, op.inputs), (*chosen.shape, op.inputs))
+        result = np.empty((*chosen.shape, op.out.width // op.used), np.float32)
+        for expert in np.unique(chosen):
+            own = chosen == expert
+            result[own] = np.hstack([self.multiply(inputs[own], matrix, expert) for matrix in op.weights])
+        return result.reshape(len(x), -1)
+
     def attention(self, op: Attention, x: Floats) -> Floats:
-        heads = x.reshape(len(x), -1, op.head_dim).swapaxes(0, 1)
-        q, k, v = np.split(heads, [-2 * op.kv_heads, -op.kv_heads])
+        heads = x[:, : op.head_gates_at or None].reshape(len(x), -1, op.head_dim).swapaxes(0, 1)
+        q, keys_and_values = np.split(heads, [(1 + op.gated) * op.heads])
+        k, v = keys_and_values[: op.kv_heads], keys_and_values[-op.kv_heads :]
         q, gate = (q[0::2], sigmoid(q[1::2])) if op.gated else (q, np.float32(1))
-        if op.q_norm:
-            q = rms(q, op.eps) * self.floats(op.q_norm)
-        if op.k_norm:
-            k = rms(k, op.eps) * self.floats(op.k_norm)
-        q, k = rotate(q, op.rope), rotate(k, op.rope)
+        if op.head_gates:
+            gate = np.logaddexp(0, x[:, op.head_gates_at :]).T[..., None]
+        divisors = self.floats(op.rope_divisors) if op.rope_divisors else 1.0
+        q = rotate(self.normed(q, op.q_norm, op.eps), op.rope, divisors)
+        k = rotate(self.normed(k, op.k_norm, op.eps), op.rope, divisors)
+        v = rms(v, op.eps) if op.value_norm else v
         if self.kv_types:
             k, v = map(as_cached, (k, v), self.kv_types)
         q, k, v = map(self._half, (q, k, v))
 
         result, causal = np.empty_like(q), np.tri(len(x), dtype=bool)
+        if op.window:
+            causal &= ~np.tri(len(x), k=-op.window, dtype=bool)
         for head in range(op.heads):
             shared = head // (op.heads // op.kv_heads)
-            scores = np.where(causal, q[head] @ k[shared].T * op.head_dim**-0.5, -np.inf)
+            scores = np.where(causal, q[head] @ k[shared].T * op.score_scale, -np.inf)
             weights = np.exp(scores - scores.max(axis=1, keepdims=True))
             result[head] = self._half(weights) @ v[shared] / weights.sum(axis=1, keepdims=True)
         return (result * gate).swapaxes(0, 1).reshape(len(x), -1)
@@ -153,14 +209,20 @@ def silu(x: Floats) -> Floats:
     return x * sigmoid(x)
 
 
-def rotate(x: Floats, rope: Rope) -> Floats:
+def gelu(x: Floats) -> Floats:
+    return x * sigmoid(2 * (2 / np.pi) ** 0.5 * (x + 0.044715 * x**3))
+
+
+def rotate(x: Floats, rope: Rope, divisors: Floats | float = 1.0) -> Floats:
     """x is (heads, positions, head_dim)."""
-    pair = np.arange(rope.dims // 2)
+    pair, yarn = np.arange(rope.dims // 2), rope.yarn
     first, second = (2 * pair, 2 * pair + 1) if rope.adjacent else (pair, pair + len(pair))
-    angles = np.outer(np.arange(x.shape[1]), rope.base ** (-2 * pair / rope.dims))
+    slowed = np.interp(pair, (yarn.first, yarn.last), (1, 1 / yarn.factor))
+    angles = np.outer(np.arange(x.shape[1]), rope.base ** (-2 * pair / rope.dims) * slowed / divisors)
     turned = x.copy()
     turned[..., first] = x[..., first] * np.cos(angles) - x[..., second] * np.sin(angles)
     turned[..., second] = x[..., first] * np.sin(angles) + x[..., second] * np.cos(angles)
+    turned[..., : rope.dims] *= yarn.magnitude
     return turned
 
 

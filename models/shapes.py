@@ -1,5 +1,7 @@
 """The header that a file of given shapes would have, so that a model builds with no file at hand."""
 
+from collections.abc import Iterator, Mapping
+from itertools import cycle, islice
 from typing import Any
 
 from gguf import GGMLQuantizationType
@@ -12,14 +14,14 @@ from luce.models.ops import Tensor
 
 
 class _Wishes(Parts):
-    """Grants every tensor that a family asks for, under its split name: the family is its own tensor table."""
+    """Grants every tensor that a family asks for, under its usual name: the family is its own tensor table."""
 
     def __init__(self, header: Header, *, tied: bool) -> None:
         super().__init__(header)
         self.tied = tied
 
-    def has(self, name: str) -> bool:
-        return name == "output.weight" and not self.tied
+    def has(self, name: str, *, usually: bool = False) -> bool:
+        return not self.tied if name == "output.weight" else usually
 
     def tensor(self, name: str, *shape: int) -> Tensor:
         return self.taken.setdefault(name, Tensor(name, shape, GGMLQuantizationType.F32))
@@ -61,4 +63,14 @@ def _settings(shapes: ShapesConfig) -> dict[str, Any]:
             # The pairs of a head are dealt in turn to time, row and column.
             "rope.dimension_sections": [*(len(range(axis, rope_dims // 2, 3)) for axis in range(3)), 0],
         }
-    return settings
+    if not shapes.ffn:
+        del settings["feed_forward_length"]
+    return settings | dict(_flattened(shapes.metadata, shapes.layers))
+
+
+def _flattened(nested: Mapping[str, Any], layers: int, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in nested.items():
+        if isinstance(value, Mapping):
+            yield from _flattened(value, layers, f"{prefix}{key}.")
+        else:
+            yield f"{prefix}{key}", list(islice(cycle(value), layers)) if isinstance(value, list) else value

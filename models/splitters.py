@@ -1,7 +1,9 @@
-"""How each byte-level BPE vocabulary cuts text into words, by its `tokenizer.ggml.pre` name."""
+"""How each BPE vocabulary cuts text into words, by its `tokenizer.ggml.pre` name."""
 
 from dataclasses import dataclass
 
+SPACE = "\u2581"
+LINES = r"[^\n]+|\n+"
 DIGIT = r"\p{N}"
 GPT2_WORDS = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
 
@@ -15,6 +17,8 @@ class Splitter:
     whole_words: bool = False
     # For files with no `add_bos_token` key.
     adds_bos: bool = False
+    # Tokens are spelt in bytes. Otherwise in characters, with SPACE for a space and a token for each byte.
+    byte_level: bool = True
 
 
 def _words(*, letter: str = r"\p{L}", word: str = r"\p{L}+", number: str = DIGIT) -> str:
@@ -27,6 +31,7 @@ def _words(*, letter: str = r"\p{L}", word: str = r"\p{L}+", number: str = DIGIT
 _DIGITS_THEN_WORDS = Splitter((DIGIT, GPT2_WORDS))
 _QWEN2 = Splitter((_words(),))
 _LLAMA3 = Splitter((_words(number=r"\p{N}{1,3}"),), whole_words=True, adds_bos=True)
+GEMMA4 = Splitter((LINES,), adds_bos=True, byte_level=False)
 
 SPLITTERS = {
     "gpt-2": Splitter((GPT2_WORDS,)),
@@ -39,5 +44,6 @@ SPLITTERS = {
     "llama-v3": _LLAMA3,
     "qwen2": _QWEN2,
     "deepseek-r1-qwen": _QWEN2,
+    "laguna": Splitter((LINES, _words())),
     "qwen35": Splitter((_words(letter=r"\p{L}\p{M}", word=r"[\p{L}\p{M}]+"),)),
 }

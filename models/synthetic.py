@@ -1,6 +1,7 @@
 """Random weights in a model's exact shapes and types. A step costs what it costs with the real ones."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
@@ -12,9 +13,10 @@ from gguf import GGMLQuantizationType as Type
 from numpy.typing import NDArray
 
 from luce.errors import LuceError
+from luce.models.families import network_of
 from luce.models.gguf_writing import Advance, Pieces, write_gguf
 from luce.models.header import Header
-from luce.models.ops import Tensor
+from luce.models.ops import Attention, Network, Tensor
 from luce.models.stand_in import SMALLEST_VOCAB, stand_in_metadata
 
 DESCRIPTION = "Random weights"
@@ -58,17 +60,27 @@ def write_synthetic(header: Header, path: Path, seed: int = 0, advance: Advance 
         tokenizer = {}
     kept = {k: v for k, v in header.metadata.items() if k.startswith((f"{header.architecture}.", "tokenizer."))}
     metadata = {**kept, **tokenizer, "general.description": DESCRIPTION}
-    write_gguf(replace(header, metadata=metadata), Path(path), random_pieces(np.random.default_rng(seed)), advance)
+    factors = {}
+    with suppress(LuceError):  # a drafter, or a model that luce cannot run
+        factors = vector_factors(network_of(header))
+    pieces = random_pieces(np.random.default_rng(seed), factors)
+    write_gguf(replace(header, metadata=metadata), Path(path), pieces, advance)
 
 
-def random_pieces(rng: np.random.Generator) -> Pieces:
+def vector_factors(network: Network) -> dict[str, float]:
+    """Where attention has a scale of its own, the keys' norm gives its scores the usual spread, as training does."""
+    scaled = (op for op in network.body if isinstance(op, Attention) and op.scale)
+    return {op.k_norm.name: op.head_dim**-0.5 / op.score_scale for op in scaled if op.k_norm}
+
+
+def random_pieces(rng: np.random.Generator, factors: Mapping[str, float] | None = None) -> Pieces:
     @cache
     def pool(kind: Type, inputs: int) -> NDArray[np.uint8]:
         return random_weights(rng, kind, POOL_RUNS * RUN, inputs**-0.5).reshape(POOL_RUNS, -1)
 
     def pieces(tensor: Tensor) -> Iterator[NDArray[Any]]:
         if len(tensor.shape) == 1:
-            yield random_vector(rng, tensor)
+            yield random_vector(rng, tensor, (factors or {}).get(tensor.name, 1.0))
             return
         inputs = tensor.shape[-1]
         runs = tensor.size // RUN if tensor.size > POOL_RUNS * RUN else 0
@@ -113,12 +125,14 @@ def _unit_deviation(kind: Type) -> float:
     return float(dequantize(_random_blocks(np.random.default_rng(0), kind, np.ones(64)), kind).std())
 
 
-def random_vector(rng: np.random.Generator, tensor: Tensor) -> NDArray[np.uint8]:
+def random_vector(rng: np.random.Generator, tensor: Tensor, factor: float = 1.0) -> NDArray[np.uint8]:
     """The bytes of a vector whose values suit its role."""
     if tensor.name.endswith("ssm_a"):  # decay rates: some heads remember hundreds of tokens, others one
         values = -rng.permutation(np.geomspace(0.005, 1.0, tensor.size))
+    elif tensor.name.endswith(("exp_probs_b.bias", "ffn_gate_inp_shexp.weight")):  # or they would decide alone
+        values = rng.normal(0.0, 0.02, tensor.size)
     elif tensor.name.endswith(".bias"):
         values = rng.normal(0.0, 0.5, tensor.size)
     else:
         values = rng.uniform(0.7, 1.3, tensor.size)
-    return quantize(values.astype(np.float32), tensor.type).view(np.uint8)
+    return quantize((factor * values).astype(np.float32), tensor.type).view(np.uint8)

@@ -1,4 +1,4 @@
-"""Text to tokens and back, from the byte-level BPE vocabulary in a GGUF header."""
+"""Text to tokens and back, from the BPE vocabulary in a GGUF header."""
 
 import codecs
 import re
@@ -14,17 +14,29 @@ from tokenizers import pre_tokenizers
 from luce.errors import LuceError
 from luce.models.families.parts import inconsistent
 from luce.models.header import Header
-from luce.models.splitters import SPLITTERS, Splitter
+from luce.models.splitters import GEMMA4, SPACE, SPLITTERS, Splitter
 from luce.models.stand_in import stand_in_metadata
 from luce.progress import notice_once
 
 # A header names one end token, but models end their turns with any of these.
-STOP_SPELLINGS = ("<|im_end|>", "<|endoftext|>", "<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|end|>")
+STOP_SPELLINGS = (
+    "<|im_end|>",
+    "<|endoftext|>",
+    "<|eot_id|>",
+    "<|eom_id|>",
+    "<|end_of_text|>",
+    "<|end|>",
+    "<eos>",
+    "<turn|>",
+    "<|tool_response>",
+    "</assistant>",
+)
 # About a million tokens. The splitters' regex engine aborts on ten million spaces in a row.
 MOST_CHARACTERS = 2**22
 # `escape` puts this inside a control token's spelling. Being half of a surrogate pair, it is in no valid text.
 BREAK = "\udbff"
 SURROGATES = re.compile("[\ud800-\udfff]")
+BYTE_TOKEN = re.compile("<0x([0-9A-F]{2})>")
 BYTES = {letter: bytes([byte]) for byte, letter in bytes_to_unicode().items()}
 
 
@@ -49,6 +61,7 @@ class Tokenizer:
     def __init__(self, header: Header) -> None:
         metadata = tokenizer_metadata(header)
         splitter = _splitter(metadata)
+        self._letters = BYTES if splitter.byte_level else {SPACE: b" "}
         self._spellings: list[str] = _array(metadata, "tokens", str)
         self._types: list[int] = _array(metadata, "token_type", int)
         self.vocab = len(self._spellings)
@@ -100,7 +113,9 @@ class Tokenizer:
         """A token's bytes, which may be part of a character. Control tokens have none unless `control` is set."""
         kind = self._types[token] if 0 <= token < self.vocab else TokenType.UNUSED  # embeddings may be padded
         if kind == TokenType.NORMAL:
-            return b"".join(BYTES.get(letter) or letter.encode() for letter in self._spellings[token])
+            return b"".join(self._letters.get(letter) or letter.encode() for letter in self._spellings[token])
+        if kind == TokenType.BYTE and (byte := BYTE_TOKEN.fullmatch(self._spellings[token])):
+            return bytes.fromhex(byte[1])
         shown = kind == TokenType.USER_DEFINED or (control and kind == TokenType.CONTROL)
         return self._spellings[token].encode() if shown else b""
 
@@ -138,8 +153,12 @@ def _require_bounded(text: str) -> None:
 
 def _splitter(metadata: Mapping[str, Any]) -> Splitter:
     kind, name = metadata.get("tokenizer.ggml.model"), metadata.get("tokenizer.ggml.pre")
+    if kind == "gemma4":
+        return GEMMA4
     if kind != "gpt2":
-        raise LuceError(f"the model's tokenizer is {reprlib.repr(kind)}; use a model with byte-level BPE ('gpt2')")
+        raise LuceError(
+            f"the model's tokenizer is {reprlib.repr(kind)}; use a model with byte-level BPE ('gpt2') or Gemma 4's"
+        )
     if not isinstance(name, str) or name not in SPLITTERS:
         raise LuceError(f"unknown word splitter {reprlib.repr(name)}; use a model with one of {', '.join(SPLITTERS)}")
     return SPLITTERS[name]
@@ -156,14 +175,23 @@ def _word_encoder(metadata: Mapping[str, Any], spellings: list[str], splitter: S
     vocabulary = {spelling: token for token, spelling in enumerate(spellings)}
     merges = [merge.partition(" ")[::2] for merge in _array(metadata, "merges", str)]
     try:
-        encoder = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, merges, ignore_merges=splitter.whole_words))
+        encoder = tokenizers.Tokenizer(
+            tokenizers.models.BPE(
+                vocabulary, merges, ignore_merges=splitter.whole_words, byte_fallback=not splitter.byte_level
+            )
+        )
     except Exception as error:  # the library has no type of its own for this
         raise inconsistent("its tokenizer's merges name tokens that it lacks") from error
     if metadata.get("tokenizer.ggml.normalizer.nfc"):
         encoder.normalizer = tokenizers.normalizers.NFC()
-    cuts = [pre_tokenizers.Split(tokenizers.Regex(pattern), "isolated") for pattern in splitter.patterns]
-    to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
-    encoder.pre_tokenizer = pre_tokenizers.Sequence([*cuts, to_bytes])
+    cuts: list[pre_tokenizers.PreTokenizer] = [
+        pre_tokenizers.Split(tokenizers.Regex(pattern), "isolated") for pattern in splitter.patterns
+    ]
+    if splitter.byte_level:
+        cuts.append(pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False))
+    else:
+        encoder.normalizer = tokenizers.normalizers.Replace(" ", SPACE)
+    encoder.pre_tokenizer = pre_tokenizers.Sequence(cuts)
     return encoder
 
 

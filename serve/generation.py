@@ -10,9 +10,9 @@ from luce.progress import notice
 from luce.serve.conversation import Call, Message
 from luce.serve.errors import ApiError
 from luce.serve.events import End, Ending, Event, Kind, Score, Scored, Timings, Usage
-from luce.serve.parsing.calls import CLOSE, OPEN, arguments_of
-from luce.serve.parsing.reader import END_THINK, Reader
-from luce.serve.prompts import CLOSING, Prompt
+from luce.serve.parsing.calls import arguments_of
+from luce.serve.parsing.reader import Reader
+from luce.serve.prompts import Prompt
 from luce.serve.transcript import Transcript
 
 
@@ -28,6 +28,7 @@ class Generation:
     ) -> None:
         self._prompt, self._transcript, self._tokenizer = prompt, transcript, tokenizer
         self._reader, self._decoder = Reader(prompt.syntax, transcript), tokenizer.decoder()
+        self._thoughts, self._form = prompt.syntax.thoughts, prompt.syntax.calls
         self._cap = request.max_tokens
         self._tokens: list[int] = []  # drawn and forced
         self._scores: list[Score] = []
@@ -55,7 +56,7 @@ class Generation:
             self._drawn += 1
             finish = update.finish if index == len(update.tokens) - 1 else None
             if finish is Finish.STOP and self._is_due:
-                finish, forced = None, CLOSING + self._prompt.forced_call
+                finish, forced = None, self._thoughts.closing + self._prompt.forced_call
                 break
             self._read(token, is_shown=finish is not Finish.STOP)
             if update.logprobs and finish is not Finish.STOP and self._reasoning_tokens < len(self._tokens):
@@ -76,14 +77,13 @@ class Generation:
     def _continued(self, request: Request) -> Request:
         """The request for the rest of the reply, which pauses wherever `_steer` may have something to say."""
         done, prompt = len(self._tokens), self._prompt
-        is_awaited = {
-            END_THINK: self._is_due,
-            OPEN: bool(prompt.call_grammar) and not self._grammar,
-            CLOSE: prompt.one_call,
-        }
+        is_awaited = {self._thoughts.closer: self._is_due}
+        if self._form:
+            is_awaited[self._form.opener] = bool(prompt.call_grammar) and not self._grammar
+            is_awaited[self._form.closer] = prompt.one_call
         pause = Pause(frozenset(token for token, mark in prompt.marks.items() if is_awaited.get(mark)))
         if self._reader.in_reasoning or (not done and prompt.syntax.may_reason and prompt.budget != 0):
-            closer = next((token for token, mark in prompt.marks.items() if mark == END_THINK), None)
+            closer = next((token for token, mark in prompt.marks.items() if mark == self._thoughts.closer), None)
             pause = replace(pause, after=max(1, self._budget - done), unless=closer)
         return replace(
             request,
@@ -112,9 +112,9 @@ class Generation:
         if not self._prompt.syntax.may_reason:
             return "", self._cap
         encode, room = self._tokenizer.encode, self._cap - min(thinking.reserve, self._cap // 2)
-        closing = f"\n\n{thinking.wrap_up}{CLOSING}"
+        closing = f"\n\n{thinking.wrap_up}{self._thoughts.closing}"
         if not thinking.wrap_up or 2 * len(encode(closing)) > room:
-            closing = CLOSING
+            closing = self._thoughts.closing
         budget = room - len(encode(closing + self._prompt.forced_call))
         return closing, budget if self._prompt.budget is None else min(budget, self._prompt.budget)
 
@@ -137,9 +137,11 @@ class Generation:
             self._reasoning_cut = True
             return self._closing + (prompt.forced_call if self._is_due else "")
         if self._is_due:
-            return "\n\n" + prompt.forced_call
-        if prompt.call_grammar and not self._grammar and prompt.marks.get(self._tokens[-1]) == OPEN:
-            self._grammar = Grammar(prompt.call_grammar, OPEN)
+            self._is_due = False
+            return self._thoughts.gap + prompt.forced_call
+        mark = prompt.marks.get(self._tokens[-1])
+        if prompt.call_grammar and not self._grammar and self._form and mark == self._form.opener:
+            self._grammar = Grammar(prompt.call_grammar, self._form.opener)
             return ""
         return None
 

@@ -21,7 +21,7 @@ def grammar_for(shape: Shape | None, form: CallFormat | None, tools: Sequence[To
         if fault := _fault(f"start: answer\n{rule}"):
             raise ApiError(f"{shape.param}: luce cannot enforce this schema ({fault}); simplify it", param=shape.param)
     if form and tools:
-        choices.append("call" if one_call else 'call ("\\n" call)*')
+        choices.append("call" if one_call else f"call ({json.dumps(form.separator)} call)*")
         rules.append("call: " + " | ".join(f"call_{index}" for index in range(len(tools))))
         for index, tool in enumerate(tools):
             schema = json.dumps(tool.parameters) if tool.strict else None

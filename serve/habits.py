@@ -8,12 +8,14 @@ from luce.models.chat import ChatTemplate
 from luce.serve.conversation import Call, Message, Tool
 from luce.serve.history import message_object, tool_object
 from luce.serve.parsing.calls import CallFormat, json_object
+from luce.serve.parsing.gemma_calls import GEMMA_CALLS
 from luce.serve.parsing.json_calls import JSON_CALLS
-from luce.serve.parsing.reader import END_THINK, Reader, Syntax
-from luce.serve.parsing.xml_calls import XML_CALLS
+from luce.serve.parsing.reader import Reader, Syntax
+from luce.serve.parsing.thoughts import THINK_TAGS, THOUGHT_CHANNEL, Thoughts
+from luce.serve.parsing.xml_calls import LAGUNA_CALLS, XML_CALLS
 from luce.serve.transcript import Transcript
 
-_FORMATS = (XML_CALLS, JSON_CALLS)
+_FORMATS = (XML_CALLS, JSON_CALLS, LAGUNA_CALLS, GEMMA_CALLS)
 _QUESTION, _MARK = Message("user", "luce-question"), "luce-mark"
 
 
@@ -26,6 +28,7 @@ class Habits:
     keeps_reasoning: bool
     # Whether a system message that is not the first is shown where it stands.
     system_in_place: bool
+    thoughts: Thoughts = THINK_TAGS
 
 
 def habits_of(template: ChatTemplate) -> Habits:
@@ -41,9 +44,11 @@ def habits_of(template: ChatTemplate) -> Habits:
     call = Call("call_1", tool.name, {"a": _MARK})
     written = after_question(Message("assistant", calls=[call]), tools=[tool_object(tool)])
     thought = Message("assistant", "Yes.", reasoning=_MARK)
+    thoughts = next((each for each in (THINK_TAGS, THOUGHT_CHANNEL) if each.closer in (template.source or "")), None)
     return Habits(
         calls=next((form for form in _FORMATS if _reads_back(form, written, call)), None),
-        reasons=END_THINK in (template.source or ""),
+        reasons=thoughts is not None,
+        thoughts=thoughts or THINK_TAGS,
         keeps_reasoning=_MARK in after_question(thought, Message("user", "Why?"), preserve_thinking=True),
         system_in_place=_MARK in after_question(Message("system", _MARK)),
     )

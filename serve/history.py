@@ -10,7 +10,7 @@ from itertools import groupby
 
 from luce.serve.conversation import Call, Json, Message, Tool
 from luce.serve.parsing.calls import CallFormat
-from luce.serve.parsing.reader import END_THINK, THINK
+from luce.serve.parsing.thoughts import THINK_TAGS
 
 # Claude Code opens with this line, and changes it from one request to the next.
 _BILLING = re.compile(r"^x-anthropic-billing-header:(?:(?:[ \t]*[\w-]+=[^;\s]*;?)+|.*)\s*", re.MULTILINE)
@@ -75,8 +75,8 @@ def _sorted_by_call(results: list[Message], calls: Sequence[Call]) -> list[Messa
 
 def _with_reasoning_apart(message: Message) -> Message:
     """Some clients send reasoning back inside the content."""
-    thought, closed, answer = message.text.partition(END_THINK)
-    if not closed or not thought.lstrip().startswith(THINK):
+    thought, closed, answer = message.text.partition(THINK_TAGS.closer)
+    if not closed or not thought.lstrip().startswith(THINK_TAGS.opener):
         return message
-    reasoning = message.reasoning or thought.strip().removeprefix(THINK).strip()
+    reasoning = message.reasoning or thought.strip().removeprefix(THINK_TAGS.opener).strip()
     return replace(message, reasoning=reasoning, text=answer.lstrip("\n"))

@@ -13,11 +13,9 @@ from luce.serve.errors import ApiError, unsupported
 from luce.serve.grammars import grammar_for
 from luce.serve.habits import habits_of
 from luce.serve.history import message_object, normalised, tool_object
-from luce.serve.parsing.calls import CLOSE, NOT_IN_NAMES, OPEN, CallFormat
-from luce.serve.parsing.reader import END_THINK, THINK, Syntax
+from luce.serve.parsing.calls import NOT_IN_NAMES, CallFormat
+from luce.serve.parsing.reader import Syntax
 from luce.serve.replay import Replays, digest_of, extended, thoughts_of
-
-CLOSING = f"\n{END_THINK}\n\n"
 
 
 @dataclass(frozen=True)
@@ -53,9 +51,11 @@ class Prompter:
     def __init__(self, template: ChatTemplate, tokenizer: Tokenizer, thinking: ThinkingConfig, replays: Replays):
         self._template, self._tokenizer, self._thinking, self._replays = template, tokenizer, thinking, replays
         self.habits = habits_of(template)
-        spelt = {mark: tokenizer.encode(mark) for mark in (THINK, END_THINK, OPEN, CLOSE)}
+        thoughts, calls = self.habits.thoughts, self.habits.calls
+        call_marks = (calls.opener, calls.closer) if calls else ()
+        spelt = {mark: tokenizer.encode(mark) for mark in (thoughts.opener, thoughts.closer, *call_marks)}
         self._marks = {tokens[0]: mark for mark, tokens in spelt.items() if len(tokens) == 1}
-        self._call_openers = frozenset(token for token, mark in self._marks.items() if mark == OPEN)
+        self._call_openers = frozenset(token for token, mark in self._marks.items() if mark in call_marks[:1])
 
     def prompt(self, conversation: Conversation) -> Prompt:
         habits, choice = self.habits, conversation.tool_choice
@@ -73,11 +73,11 @@ class Prompter:
         digests = list(accumulate(messages, extended, initial=digest_of(variables)))
         known, thoughts, text = self._render(messages, digests, variables)
 
-        is_open = habits.reasons and text.rstrip().endswith(THINK)
+        is_open = habits.reasons and text.rstrip().endswith(habits.thoughts.opener)
         if is_open and budget == 0:  # a template with no switch
-            text, is_open = text + CLOSING, False
+            text, is_open = text + habits.thoughts.closing, False
         elif grammar and budget != 0 and not is_open:  # left to open it, the model might answer instead
-            text, is_open = f"{text}{THINK}\n", True
+            text, is_open = text + habits.thoughts.opening, True
         text += self._tokenizer.escape(conversation.prefix) + ("" if is_open else forced_call)
 
         def remember(reply: Message, tokens: list[int]) -> None:
@@ -93,6 +93,7 @@ class Prompter:
                 in_reasoning=is_open,
                 calls=form,
                 schemas={tool.name: tool.parameters for tool in conversation.tools},
+                thoughts=habits.thoughts,
             ),
             budget=budget,
             forced_call=forced_call,
@@ -129,13 +130,21 @@ class Prompter:
             keeps_reasoning = self.habits.keeps_reasoning and variables["preserve_thinking"]
             is_new_query = any(message.role == "user" for message in messages[index:])
             if keeps_reasoning or not is_new_query or not replay.thoughts:
-                mark = uuid.uuid4().hex
-                marked = [*objects[:index], message_object(Message("assistant", mark), None), *objects[index + 1 :]]
-                rest = self._template.render_escaped(self._tokenizer, marked, **variables).partition(mark)[2]
+                rest = self._text_after(messages[index], objects[:index], objects[index + 1 :], variables)
                 ends = (self._tokenizer.decode([token], control=True) for token in self._tokenizer.stop_tokens)
                 if rest.startswith(tuple(ends)):
                     return list(replay.tokens), replay.thoughts, rest
         return [], frozenset(), self._template.render_escaped(self._tokenizer, objects, **variables)
+
+    def _text_after(self, reply: Message, before: list[Json], after: list[Json], variables: Json) -> str:
+        """Some templates show a call's result only beside the call, so the reply's stand-in keeps its calls."""
+        mark, form = uuid.uuid4().hex, self.habits.calls
+        calls = [replace(call, arguments={"mark": mark}) for call in reply.calls]
+        marked = message_object(Message("assistant", "" if calls else mark, calls=calls), form)
+        rest = self._template.render_escaped(self._tokenizer, [*before, marked, *after], **variables).rpartition(mark)[
+            2
+        ]
+        return (rest.partition(form.closer)[2] if calls and form else rest).lstrip("\n")
 
     def _budget(self, conversation: Conversation) -> int | None:
         """0 turns reasoning off. With None, only the reply's cap limits it."""

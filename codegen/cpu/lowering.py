@@ -1,16 +1,17 @@
 """Lowers ops to calls of the CPU kernels: one call for each op, in order."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from gguf import GGML_QUANT_SIZES
 
 from luce.codegen.cpu import specs
 from luce.codegen.formats import Encoding, encoding_for, packed_block_bytes
-from luce.codegen.lowering import FLOAT_BYTES, Lowering
+from luce.codegen.lowering import FLOAT_BYTES, Lowering, OwnOp
 from luce.codegen.plan import Buffer, Call, Region, ceil_div, round_up
 from luce.codegen.program import Program, Step
 from luce.conf.schema import Config
-from luce.models.ops import Attention, DeltaNet, Embed, Norm, Op, Product, SwiGlu, Tensor, Value
+from luce.models.ops import Attention, DeltaNet, Embed, ExpertProduct, Norm, Product, SwiGlu, Tensor, Value
 
 
 class CpuLowering(Lowering):
@@ -21,18 +22,18 @@ class CpuLowering(Lowering):
         super().__init__(program, config)
         self._tile = tile
 
-    def op(self, op: Op, later: Sequence[Step]) -> list[Call]:
+    def op(self, op: OwnOp, later: Sequence[Step]) -> list[Call]:
         match op:
             case Embed():
-                spec = specs.EmbedSpec(op.table.type.name, op.out.width)
+                spec = specs.EmbedSpec(op.table.type.name, op.out.width, op.scale)
                 return [self.plan.call("embed", spec, self._matrix(op.table), self.floats(op.out))]
             case Norm():
                 return [self._norm(op)]
-            case Product():
+            case Product() | ExpertProduct():
                 return [self._product(op)]
             case SwiGlu():
-                operands = self.floats(op.x), self.floats(op.out)
-                return [self.plan.call("swiglu", specs.SwiGluSpec(op.out.width), *operands)]
+                gating = specs.SwiGluSpec(op.out.width // op.parts, op.parts, op.x.width, op.gelu)
+                return [self.plan.call("swiglu", gating, self.floats(op.x), self.floats(op.out))]
             case Attention():
                 return [self._attention(op)]
             case DeltaNet():
@@ -44,6 +45,9 @@ class CpuLowering(Lowering):
     def compaction(self, op: Attention, cache: Buffer) -> Call:
         return self.plan.call("commit_attention", self._cache_spec(op), cache)
 
+    def job_heights(self) -> tuple[int, int]:
+        return self.config.kernels.cpu.panel_rows, self.config.kernels.cpu.panel_rows
+
     def _matrix(self, tensor: Tensor) -> Buffer:
         outputs, blocks = tensor.size // tensor.shape[-1], tensor.shape[-1] // GGML_QUANT_SIZES[tensor.type][0]
         row_bytes = blocks * packed_block_bytes(tensor.type, on_cpu=True)
@@ -52,34 +56,55 @@ class CpuLowering(Lowering):
     def _norm(self, op: Norm) -> Call:
         # Gathered rows move, so they cannot share a buffer with those that they come from.
         assert not self.on_outputs or op.out not in (op.x, op.branch)
-        operands = self.floats(op.x), self.floats(op.branch) if op.branch else None, self.plan.floats(op.weight)
+        operands = self.floats(op.x), self.floats(op.branch) if op.branch else None
         spec = specs.NormSpec(op.x.width, op.eps, gather=self.on_outputs)
-        return self.plan.call("norm", spec, *operands, self.floats(op.out))
+        return self.plan.call(
+            "norm", spec, *operands, *self.vectors(op.weight, op.branch_weight, op.scale), self.floats(op.out)
+        )
 
-    def _product(self, op: Product) -> Call:
+    def _product(self, op: Product | ExpertProduct) -> Call:
         matrices, outputs, tiles = [], 0, 0
         for weight in op.weights:
-            matrices.append(specs.Matrix(weight.type.name, weight.shape[0], outputs, tiles))
-            outputs += weight.shape[0]
-            tiles += ceil_div(weight.shape[0], self._tile)
-        spec = specs.ProductSpec(op.x.width, outputs, tiles, tuple(matrices))
+            matrices.append(specs.Matrix(weight.type.name, weight.outputs, outputs, tiles))
+            outputs += weight.outputs
+            tiles += ceil_div(weight.outputs, self._tile)
+        spec = specs.ProductSpec(op.weights[0].inputs, outputs, tiles, tuple(matrices))
+        operands = self.floats(op.x), self.floats(op.out)
+        if isinstance(op, Product):
+            return self.plan.call(
+                "product", replace(spec, cap=op.cap), *operands, None, *self._factors(op, spec, self.rows)
+            )
+        spec = replace(spec, lists=self.lists, own_inputs=op.x.width > op.inputs)
+        call = self.plan.call("experts", spec, *operands, self.routing, *self._factors(op, spec, self.rows * op.used))
+        return replace(call, share_read=op.used / self.lists.experts)
+
+    def _factors(self, op: Product | ExpertProduct, spec: specs.ProductSpec, rows: int) -> list[Buffer]:
+        """Room for the inputs as each type takes them, and the weights."""
         floating = {weight.type.name for weight in op.weights if encoding_for(weight.type) is Encoding.FLOAT}
         # A rounded input takes a byte, and less than another for its share of the scales and sums.
         panels = [
-            self.plan.scratch(f"panels {index}", self.rows * op.x.width * (FLOAT_BYTES if name in floating else 2))
+            self.plan.scratch(f"panels {index}", rows * spec.inputs * (FLOAT_BYTES if name in floating else 2))
             for index, name in enumerate(spec.types)
         ]
-        weights = map(self._matrix, op.weights)
-        return self.plan.call("product", spec, self.floats(op.x), self.floats(op.out), *panels, *weights)
+        return [*panels, *map(self._matrix, op.weights)]
 
     def _cache_spec(self, op: Attention) -> specs.CacheSpec:
-        return specs.CacheSpec(op.kv_heads, op.head_dim, *self.config.kv.types)
+        return specs.CacheSpec(op.kv_heads, op.head_dim, *self.config.kv.types, self.ring_pages(op))
 
     def _attention(self, op: Attention) -> Call:
         block, seen = self.blocks(op)
-        reach = (op.window or 0, op.causal, block)
+        reach = (
+            op.window or 0,
+            op.causal,
+            block,
+            op.x.width,
+            op.values_at,
+            op.head_gates_at,
+            op.value_norm,
+            op.score_scale,
+        )
         spec = specs.AttentionSpec(op.heads, self._cache_spec(op), op.rope, op.gated, op.eps, *reach)
-        norms = [self.plan.floats(weight) if weight else None for weight in (op.q_norm, op.k_norm)]
+        norms = self.vectors(op.q_norm, op.k_norm, op.rope_divisors)
         return self.plan.call("attention", spec, self.floats(op.x), *norms, self.cache(op), self.floats(op.out), seen)
 
     def _delta_net(self, op: DeltaNet) -> Call:

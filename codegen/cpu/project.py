@@ -38,7 +38,7 @@ def cpu_project(program: Program, config: Config) -> Project:
         **common.files,
         **verbatim("cpu/*.h", "cpu/*.cpp", "cpu/kernels/*.h", "cpu/vector/*.h"),
         "settings.h": render("cpu/settings.h.j2", path=path, tile=tile, settings=settings),
-        "kernels.cpp": render("cpu/kernels.cpp.j2", kernels=plan.kernels, portable=portable),
+        "kernels.cpp": render("cpu/kernels.cpp.j2", kernels=plan.kernels, portable=portable, declarations=declarations),
     }
     return Project(files, common.manifest, _FLAGS + path.flags)
 

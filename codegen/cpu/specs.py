@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from luce.codegen.experts import Lists
 from luce.conf.context_schema import KvType
 from luce.models.ops import Rope
 
@@ -10,6 +11,7 @@ from luce.models.ops import Rope
 class EmbedSpec:
     type: str
     width: int
+    scale: float
 
     def __str__(self) -> str:
         return f"embed {self.width} {self.type}"
@@ -42,6 +44,10 @@ class ProductSpec:
     outputs: int
     tiles: int
     matrices: tuple[Matrix, ...]
+    cap: float = 0.0
+    # For experts, whose matrices these are.
+    lists: Lists | None = None
+    own_inputs: bool = False
 
     @property
     def types(self) -> list[str]:
@@ -54,6 +60,9 @@ class ProductSpec:
 @dataclass(frozen=True)
 class SwiGluSpec:
     width: int
+    parts: int
+    stride: int
+    gelu: bool
 
     def __str__(self) -> str:
         return f"swiglu {self.width}"
@@ -65,6 +74,7 @@ class CacheSpec:
     head_dim: int
     key: KvType
     value: KvType
+    ring: int
 
     def __str__(self) -> str:
         return f"{self.kv_heads} KV heads of {self.head_dim}"
@@ -80,6 +90,16 @@ class AttentionSpec:
     window: int
     causal: bool
     block: int
+    width: int
+    values_at: int
+    head_gates_at: int
+    value_norm: bool
+    scale: float
+
+    @property
+    def constants(self) -> dict[str, object]:
+        names = ("width", "values_at", "head_gates_at", "value_norm", "scale", "eps")
+        return {"yarn": self.rope.yarn, **{name: getattr(self, name) for name in names}}
 
     def __str__(self) -> str:
         return f"{'gated ' * self.gated}attention {self.heads}/{self.cache.kv_heads} heads of {self.cache.head_dim}"

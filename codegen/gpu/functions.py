@@ -70,7 +70,7 @@ def functions_of(kernel: Kernel, config: Config) -> list[Function]:
             return [Function(kernel.name, ANY_ROWS, spec.warps, spec.op_bytes + TEAM_BYTES)]
         case specs.Norm(width=width):
             spans = ceil_div(width, SPAN)
-            return [Function(kernel.name, ANY_ROWS, min(tuning.norm_warps, spans), 4 * spans)]
+            return [Function(kernel.name, ANY_ROWS, min(tuning.norm_warps, spans), 8 * spans)]
         case specs.Sampling() if kernel.template == "score":
             return [Function(kernel.name, ANY_ROWS, tuning.small_warps, 8 * SPAN * tuning.small_warps)]
         case specs.Sampling(tokens=tokens):

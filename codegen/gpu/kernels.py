@@ -6,7 +6,7 @@ from dataclasses import replace
 from luce.codegen.constants import Constants, Partials, declarations
 from luce.codegen.gpu import specs
 from luce.codegen.gpu.functions import Function, functions_of
-from luce.codegen.gpu.products import product_functions
+from luce.codegen.gpu.products import expert_functions, product_functions
 from luce.codegen.plan import Kernel
 from luce.codegen.project import render
 from luce.conf.schema import Config
@@ -14,6 +14,8 @@ from luce.conf.schema import Config
 
 def functions_for(kernel: Kernel, config: Config) -> Sequence[Function]:
     """In order of their rows."""
+    if isinstance(kernel.spec, specs.Experts):
+        return expert_functions(kernel.name, kernel.spec, config)
     if isinstance(kernel.spec, specs.Product):
         return product_functions(kernel.name, kernel.spec, config)
     functions = functions_of(kernel, config)
@@ -36,5 +38,5 @@ def kernel_header(kernel: Kernel, functions: Sequence[Function]) -> str:
     for function in functions:
         block = {"warps": function.warps, "shared_bytes": function.shared_bytes}
         specialised.append((function, declarations({**vars(kernel.spec), **function.constants, **block})))
-    template = "gpu/product.h.j2" if kernel.template == "product" else "gpu/kernel.h.j2"
+    template = "gpu/product.h.j2" if isinstance(kernel.spec, specs.Product) else "gpu/kernel.h.j2"
     return render(template, kernel=kernel, functions=specialised, portable=isinstance(kernel.spec, Constants))

@@ -45,8 +45,8 @@ def span_bytes(kind: GGMLQuantizationType) -> int:
 
 
 def packed_bytes(matrix: Tensor) -> int:
-    outputs, inputs = matrix.shape
-    return ceil_div(outputs, TILE_OUTPUTS) * ceil_div(inputs, SPAN) * span_bytes(matrix.type)
+    tiles = matrix.matrices * ceil_div(matrix.outputs, TILE_OUTPUTS)
+    return tiles * ceil_div(matrix.inputs, SPAN) * span_bytes(matrix.type)
 
 
 def encoded_bytes(encoding: Encoding, width: int, rows: int) -> int:

@@ -5,14 +5,25 @@ result in the encodings that the product after it needs. Operands are in the ord
 """
 
 from collections.abc import Iterator, Sequence
-from math import e, log2, sqrt
+from dataclasses import replace
+from math import e, log2
 
 from luce.codegen.constants import Partials
 from luce.codegen.formats import Encoding, encoding_for
 from luce.codegen.gpu import specs
-from luce.codegen.gpu.layout import CHUNK_TOKENS, SPAN, SPLIT_ROWS, chunk_bytes, encoded_bytes, packed_bytes, tile_keys
+from luce.codegen.gpu.layout import (
+    CHUNK_TOKENS,
+    SPAN,
+    SPLIT_ROWS,
+    chunk_bytes,
+    encoded_bytes,
+    packed_bytes,
+    row_group,
+    tile_keys,
+)
 from luce.codegen.gpu.partition import choose_slices
-from luce.codegen.lowering import Lowering
+from luce.codegen.gpu.products import tall_experts
+from luce.codegen.lowering import Lowering, OwnOp
 from luce.codegen.plan import Buffer, Call, Region, ceil_div, round_up
 from luce.codegen.program import Portable, Program, Step
 from luce.conf.schema import Config
@@ -34,10 +45,10 @@ class GpuLowering(Lowering):
         self._only_floats.add(value.name)
         return super().floats(value)
 
-    def op(self, op: ops.Op, later: Sequence[Step]) -> list[Call]:
+    def op(self, op: OwnOp, later: Sequence[Step]) -> list[Call]:
         match op:
             case ops.Embed():
-                spec = specs.Embed(op.table.type, *op.table.shape)
+                spec = specs.Embed(op.table.type, op.table.outputs, op.table.inputs, op.scale)
                 return [self.plan.call("embed", spec, self.floats(op.out), self._matrix(op.table))]
             case ops.Norm():
                 return [self._norm(op, later)]
@@ -45,7 +56,10 @@ class GpuLowering(Lowering):
                 return self._product(op, later)
             case ops.SwiGlu():
                 source, x = self.places[op.x.name]
-                return [self.plan.call("swiglu", specs.Swiglu(op.out.width, source), *self._encoded(op.out, later), x)]
+                gating = specs.Swiglu(op.out.width // op.parts, source, op.parts, op.gelu)
+                return [self.plan.call("swiglu", gating, *self._encoded(op.out, later, op.parts), x)]
+            case ops.ExpertProduct():
+                return [self._experts(op, later)]
             case ops.Attention():
                 return self._attention(op, self._encoded(op.out, later))
             case ops.DeltaNet():
@@ -60,18 +74,23 @@ class GpuLowering(Lowering):
     def compaction(self, op: ops.Attention, cache: Buffer) -> Call:
         return self.plan.call("compact", specs.OnHeads(self._heads(op)), cache)
 
+    def job_heights(self) -> tuple[int, int]:
+        tall = tall_experts(self.config)
+        return row_group(self.config.hardware.matrix), tall.row_warps * tall.warp_rows
+
     def _norm(self, op: ops.Norm, later: Sequence[Step]) -> Call:
         shape, branch = self.places[op.branch.name] if op.branch else (NO_BRANCH, None)
         plain = self.floats(op.out) if any(isinstance(step, Portable) for step in _readers(op.out, later)) else None
         out = self._encoded(op.out, later)
-        spec = specs.Norm(op.x.width, op.eps, shape, self.on_outputs, plain=plain is not None)
-        return self.plan.call("norm", spec, *out, self.floats(op.x), branch, self.plan.floats(op.weight), plain)
+        spec = specs.Norm(op.x.width, op.eps, shape, self.on_outputs, *map(bool, (plain, op.branch_weight, op.scale)))
+        weights = self.vectors(op.weight, op.branch_weight, op.scale)
+        return self.plan.call("norm", spec, *out, self.floats(op.x), branch, *weights, plain)
 
     def _product(self, op: ops.Product, later: Sequence[Step]) -> list[Call]:
         floats = self.places[op.x.name][1] if op.x.name in self._only_floats else None
         inputs = self._encoded(op.x, [op, *later])
         calls = [self.plan.call("encode", specs.Encode(op.x.width), *inputs, floats)] if floats else []
-        matrices = tuple(specs.Matrix(tensor.type, tensor.shape[0]) for tensor in op.weights)
+        matrices = tuple(specs.Matrix(tensor.type, tensor.outputs) for tensor in op.weights)
         key = (matrices, op.x.width)
         if key not in self._slices:
             self._slices[key] = choose_slices(*key, self.config)
@@ -80,27 +99,35 @@ class GpuLowering(Lowering):
         result = Partials(round_up(op.out.width, 8), slices, self.config.kernels.gpu.few.sliced_rows)
         out = self.plan.scratch(op.out.name, 4 * result.stride * max(rows, slices * min(rows, result.sliced_rows)))
         self.places[op.out.name] = (result, out)
-        spec = specs.Product(matrices, op.x.width, result, self.on_outputs)
+        spec = specs.Product(matrices, op.x.width, result, self.on_outputs, op.cap)
         return [*calls, self.plan.call("product", spec, out, *inputs, *map(self._matrix, op.weights))]
+
+    def _experts(self, op: ops.ExpertProduct, later: Sequence[Step]) -> Call:
+        matrices = tuple(specs.Matrix(tensor.type, tensor.outputs) for tensor in op.weights)
+        parts = op.x.width // op.inputs
+        spec = specs.Experts(matrices, op.inputs, Partials(op.out.width), False, 0.0, self.lists, parts > 1)
+        operands = self.floats(op.out), *self._encoded(op.x, [op, *later], parts), self.routing
+        call = self.plan.call("experts", spec, *operands, *map(self._matrix, op.weights))
+        return replace(call, share_read=op.used / self.lists.experts)
 
     def _attention(self, op: ops.Attention, out: list[Buffer | None]) -> list[Call]:
         _require_head_size("attention", op.head_dim, [*range(32, SPAN + 1, 32), 384, 512])
         plan, (source, x), heads, cache = self.plan, self.places[op.x.name], self._heads(op), self.cache(op)
         queries = plan.scratch(_FIRST_ROOM, 2 * self.rows * op.out.width)
-        norms = [plan.floats(norm) if norm else None for norm in (op.q_norm, op.k_norm)]
-        rope = specs.Rope(heads, source, op.rope.dims, op.rope.adjacent, log2(op.rope.base), op.eps)
-        calls = [plan.call("rope", rope, queries, cache, x, *norms)]
+        turning = op.rope.dims, op.rope.adjacent, log2(op.rope.base), op.eps, op.rope.yarn, bool(op.rope_divisors)
+        rope = specs.Rope(heads, source, *turning, op.values_at, op.value_norm)
+        calls = [plan.call("rope", rope, queries, cache, x, *self.vectors(op.q_norm, op.k_norm, op.rope_divisors))]
         if not op.heads:
             return calls
         splitting = specs.Splitting(self.config.kernels.gpu.attention.splits, SPLIT_ROWS, op.causal)
         results = op.heads * max(self.rows, splitting.splits * SPLIT_ROWS)
         splits = plan.scratch(_SECOND_ROOM, 2 * results * op.head_dim), plan.scratch("split weights", 4 * results)
         block, seen = self.blocks(op)
-        attention = specs.Attention(heads, splitting, log2(e) / sqrt(op.head_dim), op.window or 0, block)
+        attention = specs.Attention(heads, splitting, log2(e) * op.score_scale, op.window or 0, block)
         return [
             *calls,
             plan.call("attention", attention, *splits, queries, cache, seen),
-            plan.call("merge", specs.Merge(heads, splitting, source), *out, *splits, x),
+            plan.call("merge", specs.Merge(heads, splitting, source, op.head_gates_at), *out, *splits, x),
         ]
 
     def _delta_net(self, op: ops.DeltaNet, later: Sequence[Step]) -> list[Call]:
@@ -130,29 +157,29 @@ class GpuLowering(Lowering):
 
     def _heads(self, op: ops.Attention) -> specs.Heads:
         shape = (op.heads, op.kv_heads, op.head_dim, op.gated)
-        return specs.Heads(*shape, *self.config.kv.types, tile_keys(op.head_dim))
+        return specs.Heads(*shape, *self.config.kv.types, tile_keys(op.head_dim), self.ring_pages(op))
 
     def _matrix(self, tensor: ops.Tensor) -> Buffer:
         return self.plan.matrix(tensor, packed_bytes(tensor))
 
-    def _encoded(self, value: ops.Value, later: Sequence[Step]) -> list[Buffer | None]:
-        """An `Encoded` operand: a buffer for each encoding that a product reads."""
+    def _encoded(self, value: ops.Value, later: Sequence[Step], parts: int = 1) -> list[Buffer | None]:
+        """An `Encoded` operand: a buffer for each encoding that a product reads. Each part has whole spans."""
         self._only_floats.discard(value.name)
-        products = [step for step in _readers(value, later) if isinstance(step, ops.Product)]
+        products = [step for step in _readers(value, later) if not isinstance(step, Portable)]
         needed = {encoding_for(tensor.type) for product in products for tensor in product.weights}
         rows = self.config.batch.rows
         return [
-            self.plan.scratch(f"{value.name} {encoding}", encoded_bytes(encoding, value.width, rows))
+            self.plan.scratch(f"{value.name} {encoding}", parts * encoded_bytes(encoding, value.width // parts, rows))
             if encoding in needed
             else None
             for encoding in Encoding
         ]
 
 
-def _readers(value: ops.Value, later: Sequence[Step]) -> Iterator[ops.Product | Portable]:
+def _readers(value: ops.Value, later: Sequence[Step]) -> Iterator[ops.Product | ops.ExpertProduct | Portable]:
     """Those that read the value before it is written again."""
     for step in later:
-        if isinstance(step, ops.Product) and step.x == value:
+        if isinstance(step, ops.Product | ops.ExpertProduct) and step.x == value:
             yield step
         if isinstance(step, Portable) and value in step.reads.values():
             yield step

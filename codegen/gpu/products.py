@@ -76,6 +76,27 @@ def product_functions(name: str, spec: specs.Product, config: Config) -> list[Pr
     return [*functions, _function(f"{name}_many", ANY_ROWS, spec, _many_block(spec, tuning.many, config), config)]
 
 
+def expert_functions(name: str, spec: specs.Experts, config: Config) -> list[ProductFunction]:
+    """One for short jobs and one for tall ones. With so many jobs at once, no block needs a whole multiprocessor."""
+    tuning, lists = config.kernels.gpu.experts, spec.lists
+    short = ManyRows(tuning.tiles, 1, 1, lists.short, tuning.stages, config.kernels.gpu.few.firm_sums)
+    most_short = max(FEW_ROWS[-1], tuning.short_rows * lists.experts // lists.used)
+    functions = []
+    for tall, rows, shape in ((False, most_short, short), (True, ANY_ROWS, tall_experts(config))):
+        function = _function(
+            f"{name}_{'many' if tall else 'few'}", rows, spec, _many_block(spec, shape, config), config
+        )
+        functions.append(
+            replace(function, constants={**function.constants, "tall": tall}, settings="kernels.gpu.experts or .many")
+        )
+    return functions
+
+
+def tall_experts(config: Config) -> ManyRows:
+    many = config.kernels.gpu.many
+    return replace(many, warp_rows=min(many.warp_rows, config.kernels.gpu.experts.warp_rows))
+
+
 def _few_block(spec: specs.Product, rows: int, config: Config) -> Block:
     tiles = partition(spec.matrices, spec.inputs, [spec.result.slices], rows, config).block_tiles
     warp_tiles = {kind: warp_tiles_for(count, config) for kind, count in tiles.items()}

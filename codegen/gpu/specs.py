@@ -5,7 +5,9 @@ from dataclasses import dataclass
 from gguf import GGMLQuantizationType
 
 from luce.codegen.constants import Partials
+from luce.codegen.experts import Lists
 from luce.conf.context_schema import KvType
+from luce.models.ops import Yarn
 
 
 @dataclass(frozen=True)
@@ -17,6 +19,7 @@ class Heads:
     key: KvType
     value: KvType
     tile_keys: int
+    ring: int
 
     def __str__(self) -> str:
         return f"{self.heads}/{self.kv_heads} heads of {self.head_dim}"
@@ -53,9 +56,21 @@ class Product:
     inputs: int
     result: Partials
     on_outputs: bool
+    cap: float
 
     def __str__(self) -> str:
         return f"{self.inputs} -> " + " + ".join(f"{m.outputs} {m.format.name}" for m in self.matrices)
+
+
+@dataclass(frozen=True)
+class Experts(Product):
+    """The matrices are one expert's."""
+
+    lists: Lists
+    own_inputs: bool
+
+    def __str__(self) -> str:
+        return f"{self.lists.used} of {self.lists.experts} experts, {super().__str__()}"
 
 
 @dataclass(frozen=True)
@@ -63,6 +78,7 @@ class Embed:
     format: GGMLQuantizationType
     tokens: int
     width: int
+    scale: float
 
     def __str__(self) -> str:
         return f"{self.width} {self.format.name}"
@@ -75,6 +91,8 @@ class Norm:
     branch: Partials
     on_outputs: bool
     plain: bool
+    norms_branch: bool
+    scaled: bool
 
     def __str__(self) -> str:
         return str(self.width)
@@ -92,6 +110,8 @@ class Encode:
 class Swiglu:
     width: int
     source: Partials
+    parts: int
+    gelu: bool
 
     def __str__(self) -> str:
         return str(self.width)
@@ -112,6 +132,10 @@ class Rope(OnHeads):
     adjacent: bool
     log2_base: float
     eps: float
+    yarn: Yarn
+    divided: bool
+    values_at: int
+    value_norm: bool
 
 
 @dataclass(frozen=True)
@@ -126,6 +150,7 @@ class Attention(OnHeads):
 class Merge(OnHeads):
     splitting: Splitting
     source: Partials
+    head_gates_at: int
 
 
 @dataclass(frozen=True)

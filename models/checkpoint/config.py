@@ -6,7 +6,7 @@ from typing import Any
 
 from luce.conf.model_schema import ShapesConfig
 from luce.errors import LuceError
-from luce.models.families import unsupported
+from luce.models.families.parts import unsupported
 
 FAMILIES = {"llama": "llama", "qwen3": "qwen3", "qwen3_5": "qwen35", "qwen3_5_text": "qwen35"}
 

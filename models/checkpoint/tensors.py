@@ -13,7 +13,7 @@ from safetensors import safe_open
 
 from luce.conf.model_schema import ShapesConfig
 from luce.models.checkpoint.config import read_json
-from luce.models.families import unsupported
+from luce.models.families.parts import unsupported
 from luce.models.header import Header
 from luce.models.layouts import role_of
 from luce.models.ops import Tensor

@@ -4,14 +4,21 @@ import reprlib
 from collections.abc import Callable
 
 from luce.errors import LuceError
-from luce.models.families import llama, qwen3, qwen35
-from luce.models.families.parts import Parts
+from luce.models.families import gemma4, laguna, llama, qwen3, qwen35, qwen35moe
+from luce.models.families.parts import Parts, unsupported
 from luce.models.header import Header
 from luce.models.ops import Network
 
 Family = Callable[[Parts], Network]
 
-FAMILIES: dict[str, Family] = {"llama": llama.network, "qwen3": qwen3.network, "qwen35": qwen35.network}
+FAMILIES: dict[str, Family] = {
+    "llama": llama.network,
+    "qwen3": qwen3.network,
+    "qwen35": qwen35.network,
+    "qwen35moe": qwen35moe.network,
+    "gemma4": gemma4.network,
+    "laguna": laguna.network,
+}
 
 # Settings that change the arithmetic with no tensor to show for it, and the values at which they change nothing.
 NEUTRAL_SETTINGS = {
@@ -22,6 +29,12 @@ NEUTRAL_SETTINGS = {
     "attention.scale": (0,),
     "attention.causal": (True,),
     "expert_count": (0,),
+}
+# Those of them that a family applies.
+APPLIED_SETTINGS = {
+    "qwen35moe": ("expert_count",),
+    "gemma4": ("expert_count",),
+    "laguna": ("expert_count", "rope.scaling.type", "rope.scaling.factor"),
 }
 
 
@@ -38,15 +51,11 @@ def network_of(header: Header) -> Network:
         raise unsupported("weights under a Hadamard rotation (prism.hadamard keys)")
     parts = Parts(header)
     for key, neutral in NEUTRAL_SETTINGS.items():
-        if (value := parts.setting(key, neutral[0])) not in neutral:
-            raise unsupported(f"{key} = {reprlib.repr(value)}")
+        if key not in APPLIED_SETTINGS.get(header.architecture, ()):
+            parts.require(key, *neutral)
     network = family(parts)
     mtp_blocks = tuple(f"blk.{block}." for block in range(parts.layers, parts.blocks))
     for name in header.tensors:
         if name not in parts.taken and not name.startswith(mtp_blocks):
             raise unsupported(f"the tensor {name!r}")
     return network
-
-
-def unsupported(feature: str) -> LuceError:
-    return LuceError(f"the model has {feature}, which luce does not apply, so its answers would be wrong; use another")

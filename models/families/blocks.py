@@ -1,15 +1,16 @@
 """The runs of ops that families share."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from luce.models.families.parts import Parts, inconsistent
 from luce.models.ops import Attention, Embed, Network, Norm, Op, Product, Rope, SwiGlu, Tensor, Value
 
-Mixer = Callable[[int], list[Op]]
+# The ops of one of a layer's branches, from its number.
+Branch = Callable[[int], Sequence[Op]]
 
 
 def product(x: Value, weights: tuple[Tensor, ...], name: str) -> Product:
-    return Product(x, weights, Value(name, sum(matrix.shape[0] for matrix in weights)))
+    return Product(x, weights, Value(name, sum(matrix.outputs for matrix in weights)))
 
 
 def project_in(parts: Parts, weights: tuple[Tensor, ...]) -> Product:
@@ -23,47 +24,71 @@ def project_out(parts: Parts, layer: int, role: str, x: Value) -> Product:
 
 
 def attention(
-    parts: Parts, layer: int, *, adjacent_rope: bool = False, head_norms: bool = False, gated: bool = False
-) -> list[Op]:
+    parts: Parts,
+    layer: int,
+    *,
+    adjacent_rope: bool = False,
+    head_norms: bool = False,
+    gated: bool = False,
+    local: bool = False,
+    head_gates: bool = False,
+    keys_as_values: bool = False,
+) -> tuple[Product, Attention, Product]:
+    """A `local` layer has a sliding window, and may have its own size of head and its own RoPE."""
+
+    def own(key: str, default: int) -> int:
+        usual = parts.count(key, default=default)
+        return parts.count(f"{key}_swa", default=usual) if local else usual
+
     heads = parts.count("attention.head_count", layer=layer)
     kv_heads = parts.count("attention.head_count_kv", default=heads, layer=layer)
-    head_dim = parts.count("attention.key_length", default=parts.width // heads)
-    rope_dims = parts.count("rope.dimension_count", default=head_dim)
+    head_dim = own("attention.key_length", parts.width // heads)
+    rope_dims = own("rope.dimension_count", head_dim)
+    base = parts.real("rope.freq_base", least=1.0, most=1e12, default=1e4)
+    if local:
+        base = parts.real("rope.freq_base_swa", least=1.0, most=1e12, default=base)
     if heads % kv_heads:
         raise inconsistent(f"{heads} query heads cannot share {kv_heads} key heads")
-    if parts.count("attention.value_length", default=head_dim) != head_dim:
+    if own("attention.value_length", head_dim) != head_dim:
         raise inconsistent("its key heads and value heads differ in size")
     if rope_dims % 2 or rope_dims > head_dim:
         raise inconsistent(f"RoPE cannot turn {rope_dims} values of a head of {head_dim}")
 
     queries, keys = heads * head_dim, kv_heads * head_dim
-    rows = {"attn_q": 2 * queries if gated else queries, "attn_k": keys, "attn_v": keys}
-    qkv = project_in(parts, parts.stacked(layer, "attn_qkv", rows))
+    rows = {"attn_q": 2 * queries if gated else queries, "attn_k": keys} | ({} if keys_as_values else {"attn_v": keys})
+    gates = [parts.weight(layer, "attn_gate", heads, parts.width)] if head_gates else []
+    qkv = project_in(parts, (*parts.stacked(layer, "attn_qkv", rows), *gates))
     attend = Attention(
         x=qkv.out,
         heads=heads,
         kv_heads=kv_heads,
         head_dim=head_dim,
-        rope=Rope(parts.real("rope.freq_base", least=1.0, most=1e12, default=1e4), rope_dims, adjacent_rope),
+        rope=Rope(base, rope_dims, adjacent_rope),
         gated=gated,
         q_norm=parts.weight(layer, "attn_q_norm", head_dim) if head_norms else None,
         k_norm=parts.weight(layer, "attn_k_norm", head_dim) if head_norms else None,
         eps=parts.eps,
         out=Value("mixed", queries),
+        window=parts.count("attention.sliding_window") if local else None,
+        keys_as_values=keys_as_values,
+        head_gates=head_gates,
     )
-    return [qkv, attend, project_out(parts, layer, "attn_output", attend.out)]
+    return qkv, attend, project_out(parts, layer, "attn_output", attend.out)
 
 
-def feed_forward(parts: Parts, layer: int) -> list[Op]:
+def gate_and_up(parts: Parts, layer: int, width: int, suffix: str = "") -> tuple[Tensor, ...]:
+    return tuple(parts.weight(layer, f"ffn_{role}{suffix}", width, parts.width) for role in ("gate", "up"))
+
+
+def feed_forward(parts: Parts, layer: int, *, gelu: bool = False) -> list[Op]:
     width = parts.count("feed_forward_length", layer=layer)
-    weights = tuple(parts.weight(layer, role, width, parts.width) for role in ("ffn_gate", "ffn_up"))
-    gate_up = project_in(parts, weights)
-    gate = SwiGlu(gate_up.out, Value("mixed", width))
+    gate_up = project_in(parts, gate_and_up(parts, layer, width))
+    gate = SwiGlu(gate_up.out, Value("mixed", width), gelu=gelu)
     return [gate_up, gate, project_out(parts, layer, "ffn_down", gate.out)]
 
 
-def decoder(parts: Parts, mixer: Mixer, *, ffn_norm: str = "ffn_norm") -> Network:
-    """A pre-norm decoder: each layer adds `mixer(layer)` to the hidden state, then a SwiGLU block."""
+def decoder(parts: Parts, mixer: Branch, *, ffn: Branch | None = None, ffn_norm: str = "ffn_norm") -> Network:
+    """A pre-norm decoder: each layer adds `mixer(layer)` to the hidden state, then `ffn(layer)` or a SwiGLU block."""
     hidden, normed, branch = (Value(name, parts.width) for name in ("hidden", "normed", "branch"))
 
     def norm(name: str, added: Value | None = branch) -> Norm:
@@ -73,7 +98,7 @@ def decoder(parts: Parts, mixer: Mixer, *, ffn_norm: str = "ffn_norm") -> Networ
     body: list[Op] = [Embed(table, hidden)]
     for layer in range(parts.layers):
         body += [norm(f"blk.{layer}.attn_norm", branch if layer else None), *mixer(layer)]
-        body += [norm(f"blk.{layer}.{ffn_norm}"), *feed_forward(parts, layer)]
+        body += [norm(f"blk.{layer}.{ffn_norm}"), *(ffn(layer) if ffn else feed_forward(parts, layer))]
     output = parts.tensor("output.weight", *table.shape) if parts.has("output.weight") else table
     head = (norm("output_norm"), product(normed, (output,), "logits"))
     return Network(tuple(body), head, parts.count("context_length"))

@@ -24,6 +24,16 @@ LIMITS = {
     "attention.key_length": 512,
     "attention.value_length": 512,
     "rope.dimension_count": 512,
+    "attention.key_length_swa": 512,
+    "attention.value_length_swa": 512,
+    "attention.sliding_window": 2**20,
+    "rope.dimension_count_swa": 512,
+    "rope.scaling.original_context_length": 2**30,
+    "leading_dense_block_count": 512,
+    "expert_count": 1024,
+    "expert_used_count": 32,
+    "expert_feed_forward_length": 2**16,
+    "expert_shared_feed_forward_length": 2**16,
     "ssm.conv_kernel": 16,
     "ssm.state_size": 512,
     "ssm.group_count": 512,
@@ -34,6 +44,10 @@ LIMITS = {
 
 def inconsistent(cause: str) -> LuceError:
     return LuceError(f"the model is inconsistent: {cause}; download or convert it again")
+
+
+def unsupported(feature: str) -> LuceError:
+    return LuceError(f"the model has {feature}, which luce does not apply, so its answers would be wrong; use another")
 
 
 class Parts:
@@ -81,14 +95,20 @@ class Parts:
             raise self.fault(f"{key} is {reprlib.repr(value)}, not a number from {least:g} to {most:g}")
         return float(np.float32(value))
 
-    def has(self, name: str) -> bool:
+    def require(self, key: str, *applied: object) -> None:
+        """Refuses a setting that is present with another value than these."""
+        if (value := self.setting(key, applied[0])) not in applied:
+            raise unsupported(f"{key} = {reprlib.repr(value)}")
+
+    def has(self, name: str, *, usually: bool = False) -> bool:
+        """`usually` is the answer where there is no file to ask."""
         return name in self.header.tensors
 
     def tensor(self, name: str, *shape: int) -> Tensor:
         if not self.has(name):
             raise self.fault(f"it lacks the tensor {name}")
         tensor = self.taken[name] = self.header.tensors[name]
-        if tensor.shape != shape:
+        if tensor.shape not in (shape, (1, *shape) if len(shape) == 1 else shape):  # converters differ on a lone row
             raise self.fault(f"tensor {name} has shape {tensor.shape} where the metadata implies {shape}")
         return tensor
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 from numpy.typing import NDArray
 
-from luce.models.ops import Embed, Network, Norm, Rope, Tensor
+from luce.models.ops import Embed, Network, Rope, Tensor
 from luce.models.reference import Floats, Reference, Values, Weights, rms, rotate, round_to_half, sigmoid, silu
 from luce.optimizations.dflash.drafter import PREFIX, Convolution, Drafter, Layer, Markov, Selector
 
@@ -63,7 +63,7 @@ class DraftReference:
         streams = []
         for op in (*self.target.body, self.target.head[0]):
             values[op.out.name] = self._ops.apply(op, values, context)
-            if isinstance(op, Norm):
+            if self.target.opens_branch(op):
                 streams.append(values[op.x.name])
         # A layer has two Norms, and the Norm after them completes its output.
         return np.hstack([streams[2 * tap + 2] for tap in self.drafter.taps])
@@ -71,8 +71,12 @@ class DraftReference:
     def draft_from(self, features: Floats, anchor: int) -> Draft:
         drafter, ops = self.drafter, self._ops
         context = self._norm(ops.multiply(features, drafter.fuse), drafter.fused_norm)
-        table = drafter.embedding or next(op.table for op in self.target.body if isinstance(op, Embed))
-        x = ops.rows(table, [anchor] + [drafter.mask_token] * (drafter.block - 1))
+        embed = next(op for op in self.target.body if isinstance(op, Embed))
+        x = ops.apply(
+            Embed(drafter.embedding, embed.out) if drafter.embedding else embed,
+            {},
+            [anchor] + [drafter.mask_token] * (drafter.block - 1),
+        )
         for layer in drafter.layers:
             x = self._layer(layer, x, context)
         hidden = self._norm(x, drafter.output_norm)

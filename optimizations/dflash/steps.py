@@ -35,10 +35,10 @@ class DrafterSteps:
         norms = 0
         for step in body:
             steps.append(step)
-            if isinstance(step, Norm):
+            if self._target.opens_branch(step):
                 steps += self._taps(norms // 2 - 1, None) if norms % 2 == 0 else []
                 norms += 1
-        return steps + self._taps(norms // 2 - 1, self._branch)
+        return steps + self._last_taps(norms // 2 - 1)
 
     def context(self) -> list[Step]:
         """From the features to each layer's keys and values."""
@@ -58,7 +58,7 @@ class DrafterSteps:
     def body(self) -> list[Step]:
         drafter, embed = self._drafter, self._target.body[0]
         assert isinstance(embed, Embed)
-        steps: list[Step] = [Embed(drafter.embedding or embed.table, self._hidden)]
+        steps: list[Step] = [Embed(drafter.embedding, self._hidden) if drafter.embedding else embed]
         branch = None
         for index, layer in enumerate(drafter.layers):
             steps.append(Norm(self._hidden, branch, layer.attention_norm, drafter.eps, self._normed))
@@ -84,9 +84,17 @@ class DrafterSteps:
             return steps + self._markov(drafter.markov, scores)
         return [*steps, *top_k(scores, self._config), *(self._select(drafter.selector) if drafter.selector else [])]
 
-    def _taps(self, layer: int, branch: Value | None) -> list[Step]:
+    def _last_taps(self, layer: int) -> list[Step]:
+        """Only the head adds the last branch, and only for its rows. If it does more than add, a copy runs."""
+        last = self._target.head[0]
+        if layer not in self._drafter.taps or not (last.branch_weight or last.scale):
+            return self._taps(layer, self._branch)
+        again = replace(last, x=Value("last hidden", self._width), out=Value("last normed", self._width))
+        return [_tap(self._hidden, None, again.x, 0), again, *self._taps(layer, None, again.x)]
+
+    def _taps(self, layer: int, branch: Value | None, x: Value | None = None) -> list[Step]:
         places = [place for place, tapped in enumerate(self._drafter.taps) if tapped == layer]
-        return [_tap(self._hidden, branch, self.features, place * self._width) for place in places]
+        return [_tap(x or self._hidden, branch, self.features, place * self._width) for place in places]
 
     def _attention(self, index: int, layer: Layer, x: Value) -> Attention:
         drafter = self._drafter

@@ -60,7 +60,7 @@ def _for_one_block_size(config: Config) -> Config:
     tuning = config.kernels.gpu
     tuning.few.blocks_per_unit = 1
     tuning.few.shared_kib = config.megakernel.shared_kib
-    tuning.few.max_warps = tuning.norm_warps = tuning.draw_warps = tuning.small_warps = warps
+    tuning.few.max_warps = tuning.norm_warps = tuning.draw_warps = tuning.small_warps = tuning.experts.tiles = warps
     tuning.recurrence.warps = min(tuning.recurrence.warps, 2 ** (warps.bit_length() - 1))
     for block in (tuning.attention.few, tuning.attention.many):
         # With more than eight warps a thread has too few registers for a whole head.

@@ -12,7 +12,7 @@ from luce.conf.compose import load_config
 from luce.conf.context_schema import KvConfig, KvFlashConfig, PflashConfig
 from luce.conf.schema import BatchConfig, Config
 from luce.errors import LuceError
-from luce.models.ops import Attention, Blocks, Network, Value
+from luce.models.ops import Attention, Blocks, Network, Value, Yarn
 
 TEMPLATES = Path(__file__).parent / "templates"
 # Tokens: of the unit that is ranked; before a window's own; and of the question, its markup included.
@@ -48,21 +48,21 @@ def scorer_project(network: Network, config: Config) -> Project:
     if settings.window + QUESTION > network.trained_context:
         most = (network.trained_context - QUESTION) // PAGE_TOKENS * PAGE_TOKENS
         raise LuceError(f"the scorer was trained on {network.trained_context} tokens; set pflash.window={most} or less")
-    layers = [index for index, op in enumerate(network.body) if isinstance(op, Attention)]
+    layers = [index for index, op in enumerate(network.body) if isinstance(op, Attention) and not op.window]
     if not layers:
-        raise LuceError("the scorer has no attention layer; choose another pflash.scorer")
+        raise LuceError("the scorer has no attention layer that sees all of a text; choose another pflash.scorer")
     layers = layers[: ceil(settings.layers * len(layers))]
     # Nothing reads the logits, but a pass with an output asks for the ranking.
-    head = (replace(network.head[0], branch=None), network.head[1])
+    head = (replace(network.head[0], branch=None, branch_weight=None, scale=None), network.head[1])
     network = replace(network, body=network.body[: layers[-1] + 1], head=head)
 
     program = Program(network, [], files=verbatim("portable/*.h", folder=TEMPLATES))
     for index, op in enumerate(network.body):
-        if isinstance(op, Attention):
+        if isinstance(op, Attention) and index in layers:
             program.body += _layer(op, layers.index(index), settings, is_last=index == layers[-1])
         else:
             program.body.append(op)
-    heads = {op.heads for op in network.body if isinstance(op, Attention)}
+    heads = {op.heads for op in network.body if isinstance(op, Attention) and not op.window}
     if len(heads) > 1:
         raise LuceError("the scorer's layers differ in their number of heads; choose another pflash.scorer")
     program.exports[ORDER] = order = Value(ORDER, ceil_div(MOST_TOKENS // CELL, config.batch.rows))
@@ -95,7 +95,7 @@ def _layer(op: Attention, layer: int, settings: PflashConfig, *, is_last: bool) 
     ]
     if is_last:
         return steps
-    if not settings.alpha:
+    if not settings.alpha or op.rope_divisors or op.rope.yarn != Yarn():  # the sifting knows only plain RoPE
         return [*steps, op]
     means, seen = Scratch(f"scorer means {layer}", 4 * op.kv_heads * 64 * op.head_dim), Value("seen", 2 * op.kv_heads)
     sifting, shared_bytes = {**shape, "alpha": settings.alpha}, 4 * (op.head_dim + 128)

@@ -30,7 +30,7 @@ class CallSink(Protocol):
 @dataclass(frozen=True)
 class CallFormat:
     name: str
-    # What a call can start with: OPEN, then the ways in which models drift from it.
+    # What a call can start with: its opener, then the ways in which models drift from it.
     starts: tuple[str, ...]
     # Reads the call that is ahead. Returns False, having told the sink nothing, if it is not one.
     read: Callable[[Cursor, Schemas, CallSink], Reading[bool]]
@@ -40,6 +40,13 @@ class CallFormat:
     rules: Callable[[str, str, Json | None], str]
     # Whether the template can show arguments that are not a JSON object.
     shows_raw_arguments: bool
+    # What ends a call, and what stands between two.
+    closer: str = CLOSE
+    separator: str = "\n"
+
+    @property
+    def opener(self) -> str:
+        return self.starts[0]
 
 
 @dataclass
@@ -69,7 +76,7 @@ def read_name(cursor: Cursor, closer: str) -> Reading[str | None]:
     """The name of a tool or a parameter, with the mark that closes it taken too."""
     pieces: list[str] = []
     yield from cursor.until(NOT_IN_NAMES, pieces.append)
-    return "".join(pieces) if pieces and (yield from cursor.take(closer)) else None
+    return "".join(pieces) if pieces and (not closer or (yield from cursor.take(closer))) else None
 
 
 def json_object(text: str) -> Json | None:

@@ -6,11 +6,11 @@ code) counts only if it is whole, names a declared tool, and nothing but other c
 
 from dataclasses import dataclass, field
 
-from luce.serve.parsing.calls import OPEN, CallFormat, CallSink, HeldCall, Schemas
+from luce.serve.parsing.calls import CallFormat, CallSink, HeldCall, Schemas
 from luce.serve.parsing.cursor import Cursor, Reading, Sink
+from luce.serve.parsing.thoughts import THINK_TAGS, Thoughts
 from luce.serve.transcript import Transcript
 
-THINK, END_THINK = "<think>", "</think>"
 _FENCE = "```"
 
 
@@ -23,6 +23,7 @@ class Syntax:
     in_reasoning: bool = False
     calls: CallFormat | None = None
     schemas: Schemas = field(default_factory=dict)
+    thoughts: Thoughts = THINK_TAGS
 
 
 @dataclass(frozen=True)
@@ -63,8 +64,13 @@ class Reader:
 
     def _read(self) -> Reading[None]:
         cursor, syntax, transcript = self._cursor, self._syntax, self._transcript
-        if reasons := syntax.in_reasoning or (syntax.may_reason and (yield from cursor.take_spaced(THINK))):
+        opens = (
+            syntax.may_reason and not syntax.in_reasoning and (yield from cursor.take_spaced(syntax.thoughts.opener))
+        )
+        if reasons := syntax.in_reasoning or opens:
             self.in_reasoning = True
+            if opens and syntax.thoughts.label:
+                yield from cursor.take(syntax.thoughts.label)
             self._drafted = yield from self._read_reasoning()
             self.in_reasoning = False
         prose = _Prose(transcript.text, after_markup=reasons)
@@ -88,8 +94,8 @@ class Reader:
             next(reading, None)
 
         reading = read()
-        yield from self._cursor.until((END_THINK,), feed)
-        yield from self._cursor.take(END_THINK)
+        yield from self._cursor.until((self._syntax.thoughts.closer,), feed)
+        yield from self._cursor.take(self._syntax.thoughts.closer)
         inner.end()
         next(reading, None)
         return found[0]
@@ -133,7 +139,7 @@ def _read_section(cursor: Cursor, syntax: Syntax, prose: _Prose, sink: CallSink 
         is_quoted = is_fenced or (prose.last == "`" and not prose.gap)
         if mark == _FENCE:
             is_fenced ^= not prose.last or "\n" in prose.gap
-        elif sink and mark == OPEN and not is_quoted:
+        elif sink and mark == form.opener and not is_quoted:
             if (yield from form.read(cursor, syntax.schemas, sink)):
                 prose.call_was_made()
                 continue

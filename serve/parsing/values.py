@@ -1,5 +1,6 @@
 """Gives an untyped value the type that its tool's JSON schema asks for. The schema is a client's, and may be odd."""
 
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -57,11 +58,11 @@ def _branches(schemas: list[Any], root: Json) -> Iterator[Json]:
         if isinstance(schema, dict) and id(schema) not in seen:
             seen.add(id(schema))
             yield schema
-            waiting.append(_referent(schema.get("$ref"), root))
+            waiting.append(referent(schema.get("$ref"), root))
             waiting += [branch for key in ("anyOf", "oneOf", "allOf") for branch in _as_list(schema.get(key))]
 
 
-def _referent(reference: object, root: Json) -> Any:
+def referent(reference: object, root: Json) -> Any:
     if not isinstance(reference, str) or not reference.startswith("#"):
         return None
     found: Any = root
@@ -74,3 +75,18 @@ def _referent(reference: object, root: Json) -> Any:
 
 def _as_list(value: object) -> list[Any]:
     return value if isinstance(value, list) else [] if value is None else [value]
+
+
+def text_rule(schema: Json) -> str:
+    """The texts that a string may be, for a grammar."""
+    choices: Any = [schema["const"]] if "const" in schema else schema.get("enum")
+    if choices and isinstance(choices, list):
+        return " | ".join(as_json(choice if isinstance(choice, str) else as_json(choice)) for choice in choices)
+    least, most = (limit if type(limit := schema.get(key)) is int else "" for key in ("minLength", "maxLength"))
+    limits = [f"/(?s:.{{{least or 0},{most}}})/"]
+    if isinstance(pattern := schema.get("pattern"), str):
+        before, after = ("" if anchored else "(?s:.*)" for anchored in (pattern[:1] == "^", pattern[-1:] == "$"))
+        bare = pattern.removeprefix("^").removesuffix("$")
+        escaped = re.sub(r"\\.|[/\n]", lambda found: {"/": r"\/", "\n": r"\n"}.get(found[0], found[0]), bare)
+        limits.append(f"/{before}(?:{escaped}){after}/")
+    return " & ".join(limits)

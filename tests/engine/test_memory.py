@@ -56,6 +56,15 @@ def test_requests_share_a_cache_beyond_the_trained_context():
     assert (shared.context, shared.request_context) == (65536, 8192)
 
 
+def test_a_model_with_sliding_windows_runs_fewer_requests_on_a_small_card():
+    def plan_on(hardware):
+        config = load_config(["model=gemma-4-31b", f"hardware={hardware}"])
+        return plan_memory(generate(network_of(header_for(config.model)), config).manifest, config)
+
+    small, large = plan_on("rtx3090"), plan_on("h100")
+    assert (small.slots, small.problem, large.slots) == (2, None, 8) and small.context > 16384
+
+
 def test_an_unknown_capacity_refuses_nothing():
     unknown = plan(0, context=10**6)
     assert (unknown.largest_context, unknown.problem) == (None, None)

@@ -32,10 +32,18 @@ def test_the_flagship_has_the_published_payloads():
         ("qwen3.6-27b", {"F32": 449, "Q6_K": 65, "Q5_K": 48, "Q4_K": 289}),
         ("qwen3.5-27b", {"F32": 353, "Q8_0": 96, "Q6_K": 43, "Q5_K": 96, "Q4_K": 263}),
         ("qwen3.5-0.8b", {"F32": 133, "Q8_0": 36, "Q6_K": 17, "Q5_K": 36, "Q4_K": 98}),
+        ("gemma-4-26b-a4b", {"F32": 392, "Q8_0": 28, "Q6_K": 14, "Q4_K": 192, "Q5_0": 32}),
+        ("laguna-xs-2.1", {"F32": 239, "Q6_K": 60, "Q4_K": 379}),
     ],
 )
 def test_q4_k_m_has_the_type_counts_of_the_published_file(name, counts):
     assert Counter(t.type.name for t in configured(name, "model.quant=Q4_K_M").tensors.values()) == counts
+
+
+def test_the_35b_has_the_published_counts_and_gemma_31b_its_tensors():
+    counts = Counter(tensor.type.name for tensor in configured("qwen3.6-35b-a3b").tensors.values())
+    assert counts == {"F32": 361, "Q8_0": 251, "Q6_K": 4, "Q5_K": 37, "Q4_K": 80}
+    assert len(configured("gemma-4-31b").tensors) == 833
 
 
 def test_qwen38_has_the_mix_of_the_published_file():

@@ -17,13 +17,18 @@ def logits_of(file, tokens):
     return Reference(network_of(file.header), file).logits(tokens)
 
 
+def llama_error(name):
+    """On a CPU, llama.cpp looks GELU up in a table of halves, which takes it this far from transformers too."""
+    return 2e-3 if name.startswith("gemma4") else 2e-4
+
+
 @pytest.mark.parametrize("name", NAMES)
 def test_small_models_match_transformers_and_llama_cpp(name):
     model = oracle_model(name)
     logits = logits_of(ModelFile(model.path), model.tokens)
     assert logits.std() > 0.5
     np.testing.assert_allclose(logits, model.transformers_logits, rtol=0, atol=2e-4)
-    np.testing.assert_allclose(logits, model.llama_logits, rtol=0, atol=2e-4)
+    np.testing.assert_allclose(logits, model.llama_logits, rtol=0, atol=llama_error(name))
 
 
 def test_the_small_models_cover_both_namings_and_an_mtp_block():
@@ -45,7 +50,9 @@ def test_smollm2_gives_the_greedy_tokens_of_transformers():
 def test_llama_cpp_reads_synthetic_files_as_luce_does(tmp_path, family):
     tokens = range(0, 600, 15)
     exact = tiny_model(tmp_path, family, types="F32")
-    np.testing.assert_allclose(logits_of(exact, tokens), llama_logits(exact.path, tokens, exact=True), atol=2e-4)
+    np.testing.assert_allclose(
+        logits_of(exact, tokens), llama_logits(exact.path, tokens, exact=True), atol=llama_error(family)
+    )
     mixed = tiny_model(tmp_path, family, types=ALL_TYPES)
     # llama.cpp rounds a product's inputs to 8 bits: about 1% an op. A misread type would give an error near 1.4.
     assert np.std(logits_of(mixed, tokens) - llama_logits(mixed.path, tokens)) < 0.05

@@ -32,6 +32,7 @@ FRAGMENTS = [
     "<|",
 ]
 TEXTS = st.lists(st.sampled_from(FRAGMENTS) | st.text(max_size=5), max_size=12).map("".join)
+BETWEEN = "\n__ggml_vocab_test__\n"
 TRICKY = [
     "def f():\n    return  1234567\r\n\r\n",
     "WE'RE cafe\u0301s, नमस्ते दुनिया, กินข้าว 🦙🦙 ½",
@@ -53,10 +54,12 @@ def stand_in(**changes):
     return Tokenizer(replace(tiny_header("llama"), metadata=metadata))
 
 
-@pytest.mark.parametrize("name", ["qwen35", "qwen2", "llama-bpe", "gpt-2", "starcoder", "refact", "command-r"])
+@pytest.mark.parametrize(
+    "name", ["qwen35", "qwen2", "llama-bpe", "gpt-2", "starcoder", "refact", "command-r", "gemma-4"]
+)
 def test_the_cases_of_llama_cpp(name):
     path = vocabulary_file(name)
-    texts = path.with_suffix(".gguf.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")[:-1]
+    texts = path.with_suffix(".gguf.inp").read_bytes().decode().removesuffix(BETWEEN).split(BETWEEN)
     expected = [list(map(int, line.split())) for line in path.with_suffix(".gguf.out").read_text().splitlines()]
     assert len(texts) > 40
     tokenizer = tokenizer_of(path)
@@ -92,6 +95,7 @@ def test_smollm2_splits_as_its_own_tokenizer(smollm2, text):
 def test_stop_tokens_are_found_by_their_spelling(smollm2):
     assert smollm2[0].stop_tokens == {0, 2}
     assert tokenizer_of(vocabulary_file("qwen2")).stop_tokens == {151643, 151645}
+    assert tokenizer_of(vocabulary_file("gemma-4")).stop_tokens == {1, 50, 106}
 
 
 @given(TEXTS)

@@ -2,7 +2,7 @@ import pytest
 
 from support.dialects import DIALECTS
 from support.engine import tiny_weights
-from support.scripted import scripted_model, scripted_server
+from support.scripted import scripted_server
 
 
 @pytest.fixture(scope="session")
@@ -20,8 +20,7 @@ def qwen_server():
 def api(qwen_server):
     """The real server with Qwen3.5's template, over a scripted engine. Change its settings with monkeypatch."""
     qwen_server.engine.reset()
-    service = qwen_server.service
-    service.model = scripted_model("Qwen3.5-4B", qwen_server.config)  # which remembers no reply
+    qwen_server.use("Qwen3.5-4B")
     return qwen_server
 
 

@@ -13,18 +13,21 @@ from luce.engine.requests import Grammar
 from luce.models.tokenizer import Tokenizer
 from luce.serve.conversation import Tool
 from luce.serve.grammars import grammar_for
+from luce.serve.parsing.gemma_calls import GEMMA_CALLS
 from luce.serve.parsing.json_calls import JSON_CALLS
 from luce.serve.parsing.reader import Reader, Syntax
-from luce.serve.parsing.xml_calls import XML_CALLS
+from luce.serve.parsing.xml_calls import LAGUNA_CALLS, XML_CALLS
 from luce.serve.transcript import Transcript
 from support.dialects import CHAT, MESSAGES, RESPONSES, TOOLS
-from support.scripted import END_OF_TURN, json_call, marked_metadata, xml_call
+from support.scripted import END_OF_TURN, gemma_call, json_call, laguna_call, marked_metadata, xml_call
 from support.tiny import tiny_header
 
 HEADER = replace(tiny_header("llama"), metadata=marked_metadata("plain"))
 TOKENIZER, GRAMMARS = Tokenizer(HEADER), Grammars(HEADER, 608)
 FORMS = pytest.mark.parametrize(
-    ("form", "write"), [(XML_CALLS, xml_call), (JSON_CALLS, json_call)], ids=["xml", "json"]
+    ("form", "write"),
+    [(XML_CALLS, xml_call), (JSON_CALLS, json_call), (LAGUNA_CALLS, laguna_call), (GEMMA_CALLS, gemma_call)],
+    ids=["xml", "json", "laguna", "gemma"],
 )
 EDIT = {
     "type": "object",
@@ -93,7 +96,7 @@ def test_a_call_as_the_template_writes_it_is_allowed(form, write):
     tools = [Tool("grep", "", TOOLS["grep"], strict=True), Tool("loose", "", EDIT)]
     grammar = Grammar(grammar_for(None, form, tools, one_call=True))
     assert allows(grammar, write("grep", text='  a\n"é"\n', limit=3)) and allows(grammar, write("loose", any=[1]))
-    for wrong in (write("grep", limit="many"), write("rm"), write("grep") + "\n" + write("grep"), "Hello"):
+    for wrong in (write("grep", limit="many"), write("rm"), write("grep") + form.separator + write("grep"), "Hello"):
         assert not allows(grammar, wrong)
 
 

@@ -8,13 +8,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from luce.serve.events import Closed, Delta, Kind
+from luce.serve.parsing.gemma_calls import GEMMA_CALLS
 from luce.serve.parsing.json_calls import JSON_CALLS
 from luce.serve.parsing.reader import Reader, Syntax
 from luce.serve.parsing.values import parameter_types, typed_json
-from luce.serve.parsing.xml_calls import XML_CALLS
+from luce.serve.parsing.xml_calls import LAGUNA_CALLS, XML_CALLS
 from luce.serve.transcript import Transcript
 from support.dialects import TOOLS, loose
-from support.scripted import json_call, xml_call
+from support.scripted import gemma_call, json_call, laguna_call, xml_call
 
 CALL, FOUND = xml_call("grep", text="TODO", limit=5), ("grep", {"text": "TODO", "limit": 5})
 BARE = CALL.removeprefix("<tool_call>\n").removesuffix("\n</tool_call>")
@@ -112,6 +113,35 @@ def test_json_replies(text, parts):
     assert read_every_way(text, JSON_CALLS) == (parts or [text])
 
 
+@pytest.mark.parametrize(("form", "write"), [(LAGUNA_CALLS, laguna_call), (GEMMA_CALLS, gemma_call)])
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        {},
+        {"text": "\n 123 \n"},
+        {"text": 'a</arg_value>b{"c":[', "exact": False},
+        {"more": [1.5, {"a b": ["c"]}, None]},
+    ],
+)
+def test_other_families_calls_are_read_as_written(form, write, arguments):
+    assert read_every_way(f"Look.\n{write('grep', **arguments)}", form) == ["Look.", ("grep", arguments)]
+
+
+@pytest.mark.parametrize(
+    ("form", "text", "parts"),
+    [
+        (LAGUNA_CALLS, "Use <tool_call> to call\nit.", None),
+        (LAGUNA_CALLS, "<tool_call>grep\n<arg_key>text</arg_key>\n<arg_value>TO", [("grep", '{"text": "TO', "cut")]),
+        (GEMMA_CALLS, "Look. call:grep{limit:1}", ["Look.", ("grep", {"limit": 1})]),
+        (GEMMA_CALLS, "call:grep{limit:1} is how, or call:rm{}", None),
+        (GEMMA_CALLS, "A call: with {braces}", None),
+        (GEMMA_CALLS, '<|tool_call>call:grep{text:<|"|>TO', [("grep", '{"text": "TO', "cut")]),
+    ],
+)
+def test_other_families_drift_prose_and_cuts(form, text, parts):
+    assert read_every_way(text, form) == (parts or [text])
+
+
 def test_reasoning_that_the_prompt_opened():
     assert read_every_way("a <think>\n</think>\n\nb </think>", None, in_reasoning=True) == [["a <think>"], "b </think>"]
 
@@ -122,7 +152,12 @@ def test_stop_strings_cut_only_the_answers_text():
 
 
 def test_a_long_string_is_streamed_as_it_grows():
-    for form, call in ((XML_CALLS, xml_call), (JSON_CALLS, json_call)):
+    for form, call in (
+        (XML_CALLS, xml_call),
+        (JSON_CALLS, json_call),
+        (LAGUNA_CALLS, laguna_call),
+        (GEMMA_CALLS, gemma_call),
+    ):
         transcript, text = Transcript(), call("grep", text="a" * 99)
         Reader(Syntax(calls=form, schemas=TOOLS), transcript).feed(text[: text.rindex("aaa")])
         assert "".join(event.text for event in transcript.take_events()[1:]) == '{"text": "' + "a" * 96
@@ -203,7 +238,12 @@ arguments = st.fixed_dictionaries({}, optional={"text": strings, "limit": st.int
 @settings(max_examples=200)
 @given(st.lists(arguments, min_size=1, max_size=3), cuts)
 def test_any_arguments_come_back_exactly(calls, places):
-    for form, write in ((XML_CALLS, xml_call), (JSON_CALLS, json_call)):
+    for form, write in (
+        (XML_CALLS, xml_call),
+        (JSON_CALLS, json_call),
+        (LAGUNA_CALLS, laguna_call),
+        (GEMMA_CALLS, gemma_call),
+    ):
         text = "Hm.\n</think>\n\nLook.\n\n" + "\n".join(write("grep", **call) for call in calls)
         parts = read(cut_up(text, places), form, in_reasoning=True)
         assert parts == [["Hm."], "Look.", *(("grep", call) for call in calls)]

@@ -4,7 +4,7 @@ import pytest
 from gguf import TokenType
 
 from support.dialects import CHAT, GREP, MESSAGES, RESPONSES, TOOLS, Said, frames
-from support.scripted import json_call, scripted_model, xml_call
+from support.scripted import gemma_call, json_call, laguna_call, scripted_model, xml_call
 
 CALL, FOUND = xml_call("grep", text="a"), ("grep", {"text": "a"})
 AT_ONCE = {"tools": TOOLS, "reasoning_effort": "none"}
@@ -19,15 +19,18 @@ AT_ONCE = {"tools": TOOLS, "reasoning_effort": "none"}
         ("Qwen-Qwen3-0.6B", "hermes-json", True, False, True),
         ("Qwen-Qwen2.5-7B-Instruct", "hermes-json", False, False, True),
         ("NousResearch-Hermes-3-Llama-3.1-8B-tool_use", "hermes-json", False, False, True),
-        ("poolside-Laguna-S-2.1", None, True, False, False),
+        ("poolside-Laguna-S-2.1", "laguna", True, True, True),
+        ("poolside-Laguna-XS-2.1", "laguna", True, True, True),
+        ("google-gemma-4-31B-it", "gemma4", True, False, True),
         ("plain", None, False, False, True),
     ],
 )
 def test_the_parser_is_chosen_from_the_template(api, name, form, reasons, keeps_reasoning, system_in_place):
-    api.service.model = scripted_model(name, api.config)
+    api.use(name)
     assert [*api.http.get("/props").json()["template"].values()] == [form, reasons, keeps_reasoning, system_in_place]
     if form:
-        api.engine.says((xml_call if form == "qwen-xml" else json_call)("grep", text="a"))
+        write = {"qwen-xml": xml_call, "hermes-json": json_call, "laguna": laguna_call, "gemma4": gemma_call}[form]
+        api.engine.says(write("grep", text="a"))
         assert CHAT.ask(api, **AT_ONCE).calls == [FOUND]
     else:
         error = api.post(CHAT.route, CHAT.body(tools=TOOLS)).json()["error"]

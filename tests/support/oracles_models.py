@@ -42,6 +42,39 @@ def _qwen35(*, interval, value_heads, state_dim, rotated, sections, **settings):
     }
 
 
+_EXPERTS = {"num_experts": 12, "moe_intermediate_size": 64}
+_SHARED_EXPERT = {**_EXPERTS, "num_experts_per_tok": 3, "shared_expert_intermediate_size": 128}
+_GEMMA4 = {
+    "model_type": "gemma4_text",
+    "layer_types": ["sliding_attention", "full_attention"],
+    "sliding_window": 40,
+    "global_head_dim": 128,
+    "num_global_key_value_heads": 1,
+    "attention_k_eq_v": True,
+    "hidden_size_per_layer_input": 0,
+    "final_logit_softcapping": 3.0,
+    "tie_word_embeddings": True,
+    "rope_parameters": None,
+}
+_YARN = {
+    "rope_type": "yarn",
+    "factor": 32.0,
+    "original_max_position_embeddings": 128,
+    "beta_fast": 8.0,
+    "beta_slow": 1.0,
+}
+_LAGUNA = {
+    "model_type": "laguna",
+    "layer_types": ["full_attention", "sliding_attention"],
+    "num_attention_heads_per_layer": [4, 6],
+    "sliding_window": 40,
+    "moe_routed_scaling_factor": 2.5,
+    "rope_parameters": {
+        "full_attention": {**_YARN, "rope_theta": 500.0, "partial_rotary_factor": 0.5},
+        "sliding_attention": {"rope_type": "default", "rope_theta": 1e4, "partial_rotary_factor": 1.0},
+    },
+}
+
 # name -> (transformers' config, how it is converted)
 RECIPES = {
     "llama": ({"model_type": "llama", "tie_word_embeddings": True}, {}),
@@ -56,6 +89,14 @@ RECIPES = {
         _qwen35(interval=2, value_heads=4, state_dim=64, rotated=0.5, sections=[6, 5, 5], mtp_num_hidden_layers=1),
         {"options": ("--fuse-qkv",)},
     ),
+    "qwen35moe": (
+        _qwen35(interval=2, value_heads=4, state_dim=64, rotated=0.5, sections=[6, 5, 5], **_SHARED_EXPERT)
+        | {"model_type": "qwen3_5_moe_text"},
+        {"options": ("--no-mtp",)},
+    ),
+    "gemma4": (_GEMMA4, {}),
+    "gemma4-moe": (_GEMMA4 | _EXPERTS | {"enable_moe_block": True, "top_k_experts": 3}, {}),
+    "laguna": (_LAGUNA | _SHARED_EXPERT, {}),
 }
 NAMES = tuple(RECIPES)
 
@@ -121,17 +162,21 @@ def _write_checkpoint(folder, settings, tokens):
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**settings), dtype=torch.float32).eval()
     with torch.no_grad():
         # The stock initialisation is too faint, and its norms too even, to show a misread convention.
-        for name, weight in model.named_parameters():
+        for name, weight in model.state_dict().items():
             if name.endswith("A_log"):
                 weight.copy_(torch.linspace(-5, 0, len(weight))[torch.randperm(len(weight))])
+            elif name.endswith("lm_head.weight") and settings["tie_word_embeddings"]:
+                continue
             elif weight.ndim == 1:
                 weight.add_(0.2 * torch.randn_like(weight))
             else:
                 weight.normal_(0, weight.shape[-1] ** -0.5)
+            if settings["model_type"] == "gemma4_text" and ".k_norm." in name:  # its attention has no scale of its own
+                weight.mul_(len(weight) ** -0.5)
             weight.copy_(weight.half())
         logits = model(torch.tensor(tokens)[None]).logits[0].numpy()
     model.save_pretrained(folder)
-    _write_tokenizer(folder)
+    _write_tokenizer(folder, is_full=settings["model_type"] == "gemma4_text")  # its converter drops spare embeddings
 
     if settings.get("mtp_num_hidden_layers"):  # transformers has no MTP block, so the last layer lends its shapes
         weights, width = load_file(folder / "model.safetensors"), settings["hidden_size"]
@@ -146,7 +191,7 @@ def _write_checkpoint(folder, settings, tokens):
     return logits
 
 
-def _write_tokenizer(folder):
+def _write_tokenizer(folder, *, is_full):
     from tokenizers import ByteLevelBPETokenizer
     from transformers import PreTrainedTokenizerFast
 
@@ -155,5 +200,6 @@ def _write_tokenizer(folder):
     trained.train_from_iterator([text], vocab_size=300, show_progress=False)
     tokenizer = PreTrainedTokenizerFast(tokenizer_object=trained._tokenizer, eos_token="<|im_end|>")
     tokenizer.add_tokens(["<think>", "<|fim_pad|>"])
+    tokenizer.add_tokens([f"<spare{index}>" for index in range(len(tokenizer), VOCAB) if is_full])
     tokenizer.chat_template = "{% for message in messages %}{{ message.content + eos_token }}{% endfor %}"
     tokenizer.save_pretrained(folder)

@@ -1,4 +1,4 @@
-"""The real server over an engine that says what a test tells it to, with the published Qwen templates."""
+"""The real server over an engine that says what a test tells it to, with the published templates."""
 
 import asyncio
 import json
@@ -22,6 +22,7 @@ from luce.engine.memory import plan_memory
 from luce.engine.messages import Report
 from luce.engine.process import EngineDown
 from luce.engine.requests import Finish, Update
+from luce.models.chat import ChatTemplate
 from luce.models.stand_in import CHAT_TEMPLATE, stand_in_metadata
 from luce.serve.model import Model
 from luce.serve.props import fixed_props
@@ -32,6 +33,7 @@ from support.server import eventually
 from support.tiny import tiny_header
 
 MARKS = ["<think>", "</think>", "<tool_call>", "</tool_call>", "<tool_response>", "</tool_response>"]
+GEMMA_MARKS = ["<|channel>", "<channel|>", "<|tool_call>", "<tool_call|>", '<|"|>', "<|tool_response>", "<turn|>"]
 END_OF_TURN = 258
 MANIFEST = Manifest(
     backend="cpu",
@@ -56,10 +58,11 @@ def template(name):
 
 
 def marked_metadata(template_name, mark_type=TokenType.USER_DEFINED):
-    """The stand-in tokenizer, with a token for each of Qwen's marks."""
-    metadata = stand_in_metadata(608 - len(MARKS)) | {"tokenizer.chat_template": template(template_name)}
-    metadata["tokenizer.ggml.tokens"] += MARKS
-    metadata["tokenizer.ggml.token_type"] += [int(mark_type)] * len(MARKS)
+    """The stand-in tokenizer, with a token for each of the family's marks."""
+    marks = GEMMA_MARKS if "gemma" in template_name else MARKS + ["</assistant>"] * ("Laguna" in template_name)
+    metadata = stand_in_metadata(608 - len(marks)) | {"tokenizer.chat_template": template(template_name)}
+    metadata["tokenizer.ggml.tokens"] += marks
+    metadata["tokenizer.ggml.token_type"] += [int(mark_type)] * len(marks)
     return metadata
 
 
@@ -76,7 +79,7 @@ class ScriptedEngine:
     restarts, report = 0, Report()
 
     def __init__(self, tokenizer, config):
-        self._tokenizer, self._config = tokenizer, config
+        self.tokenizer, self._config = tokenizer, config
         self.reset()
 
     def reset(self):
@@ -88,7 +91,7 @@ class ScriptedEngine:
 
     @property
     def prompts(self):
-        return [self._tokenizer.decode(request.prompt, control=True) for request in self.requests]
+        return [self.tokenizer.decode(request.prompt, control=True) for request in self.requests]
 
     @property
     def plan(self):
@@ -100,7 +103,7 @@ class ScriptedEngine:
         self.requests.append(request)
         reply = self.script.popleft() if len(self.script) > 1 else self.script[0]
         reply = reply(self.prompts[-1]) if callable(reply) else reply
-        tokens = self._tokenizer.encode(reply) if isinstance(reply, str) else reply
+        tokens = self.tokenizer.encode(reply) if isinstance(reply, str) else reply
         key = id(request)
         self.listeners[key] = listener
         updates = iter(self._updates(key, tokens, request.max_tokens))
@@ -134,6 +137,11 @@ class Scripted:
     @property
     def tokenizer(self):
         return self.service.model.tokenizer
+
+    def use(self, template_name):
+        """A fresh model, which remembers no reply."""
+        self.service.model = scripted_model(template_name, self.config)
+        self.engine.tokenizer = self.tokenizer
 
     def post(self, route, body, **options):
         return self.http.post(route, content=json.dumps(body), **options)
@@ -182,3 +190,17 @@ def xml_call(name, **arguments):
 
 def json_call(name, **arguments):
     return f"<tool_call>\n{json.dumps({'name': name, 'arguments': arguments}, ensure_ascii=False)}\n</tool_call>"
+
+
+def laguna_call(name, **arguments):
+    values = {key: value if isinstance(value, str) else json.dumps(value) for key, value in arguments.items()}
+    parameters = "".join(f"<arg_key>{key}</arg_key>\n<arg_value>{value}</arg_value>\n" for key, value in values.items())
+    return f"<tool_call>{name}\n{parameters}</tool_call>"
+
+
+def gemma_call(name, **arguments):
+    """As Gemma's own template writes it."""
+    call = {"function": {"name": name, "arguments": arguments}}
+    header = replace(tiny_header("llama"), metadata=marked_metadata("google-gemma-4-31B-it"))
+    text = ChatTemplate(header).render([{"role": "assistant", "content": "", "tool_calls": [call]}])
+    return text[text.index("<|tool_call>") : text.rindex("<|tool_response>")]

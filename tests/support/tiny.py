@@ -19,13 +19,36 @@ BLOCK_256_TYPES = ("Q4_K", "Q5_K", "Q6_K", "IQ4_XS", "Q2_K", "Q3_K", "IQ2_XXS", 
 ALL_TYPES = FLOAT_TYPES + BLOCK_32_TYPES + BLOCK_256_TYPES
 
 _COMMON = ShapesConfig(layers=2, width=256, ffn=512, heads=4, kv_heads=2, head_dim=64, vocab=608, context=4096)
+_EXPERTS = {"expert_count": 6, "expert_used_count": 2, "expert_feed_forward_length": 256}
+_SHARED_EXPERT = {**_EXPERTS, "expert_shared_feed_forward_length": 256}
+_GEMMA4 = {
+    "final_logit_softcapping": 30.0,
+    "embedding_length_per_layer_input": 0,
+    "attention": {
+        "sliding_window": 24,
+        "sliding_window_pattern": [True, False],
+        "key_length_swa": 64,
+        "value_length_swa": 64,
+    },
+    "rope": {"dimension_count_swa": 64},
+}
+_LAGUNA = {
+    "leading_dense_block_count": 1,
+    "expert_gating_func": 2,
+    "expert_weights_norm": True,
+    "attention": {"sliding_window": 24},
+    "rope": {"scaling": {"type": "yarn", "factor": 8.0, "original_context_length": 512}},
+}
 SHAPES = {
     "llama": replace(_COMMON, family="llama", tied=True, eps=1e-5),
     "qwen3": replace(_COMMON, family="qwen3"),
     "qwen35": replace(
         _COMMON, family="qwen35", rope_dims=32, attention_interval=2, key_heads=2, value_heads=4, state_dim=64
     ),
+    "gemma4": replace(_COMMON, family="gemma4", tied=True, head_dim=128, metadata=_GEMMA4 | _EXPERTS),
+    "laguna": replace(_COMMON, family="laguna", metadata=_LAGUNA | _SHARED_EXPERT),
 }
+SHAPES["qwen35moe"] = replace(SHAPES["qwen35"], family="qwen35moe", ffn=0, metadata=_SHARED_EXPERT)
 
 
 def tiny_header(family, *, types="F16", **shapes):

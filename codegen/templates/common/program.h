@@ -23,7 +23,8 @@ enum class Form { PACKED, FLOATS, AS_FILED };
 struct TensorSlot {
     WeightType type;
     Form form;
-    int outputs, inputs;
+    int outputs, inputs;  // the outputs of all its matrices together
+    int matrices;         // one for each expert
     uint64_t file_bytes;
     Address at;
 };

@@ -5,8 +5,9 @@
 //   items(counts)               how many teams' worth of work a batch of this size has
 //   run(team, operands, item)   one of them
 //
-// Each back end's team.h gives the Team: its `work` and `shared`, each(count, visit), leads(), sync(), and reductions
-// whose result every thread gets. It also gives Input<Layout>, whose at(team, row, column) reads another op's result.
+// Each back end's team.h gives the Team: its `work` and `shared`, each(count, visit), leads(), sync(), reductions
+// whose result every thread gets, and count_up(counter), which is atomic among all teams and gives the old count.
+// It also gives Input<Layout>, whose at(team, row, column) reads another op's result.
 #pragma once
 #include "common/luce.h"
 #include "common/portable.h"

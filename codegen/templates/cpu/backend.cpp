@@ -125,7 +125,7 @@ private:
     const float* floats_of(const Export& value) const { return static_cast<const float*>(regions.resolve(value.at)); }
 
     Pass begin(luce_batch& batch, int rows, const int32_t* drawn = nullptr, luce_tree* trees = nullptr) {
-        rotations.dims = 0;
+        rotations.kind = nullptr;
         return {batch, rows, pool, workspace, rotations, drawn, trees};
     }
 

@@ -23,10 +23,9 @@ private:
     std::vector<Line> lines;
 };
 
-// RoPE's cosines, then its sines, for each row. The first layer of a pass works them out for the rest.
+// RoPE's cosines, then its sines, for each row. A layer works them out for those of its kind that follow it.
 struct Rotations {
-    double base = 0;
-    int dims = 0;
+    const void* kind = nullptr;
     std::vector<float> table;
 };
 

@@ -17,6 +17,7 @@ struct Team {
 
     bool leads() const { return true; }
     void sync() const {}
+    int count_up(int32_t& counter) const { return __atomic_fetch_add(&counter, 1, __ATOMIC_RELAXED); }
 
     template <class T>
     T sum(T value) const { return value; }

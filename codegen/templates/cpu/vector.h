@@ -64,6 +64,8 @@ LUCE_INLINE Floats exp(Floats x) {
 
 LUCE_INLINE Floats sigmoid(Floats x) { return 1.f / (1.f + exp(-x)); }
 LUCE_INLINE Floats silu(Floats x) { return x / (1.f + exp(-x)); }
+LUCE_INLINE float softplus(float x) { return x > 20 ? x : log1pf(expf(x)); }
+LUCE_INLINE Floats gelu(Floats x) { return x * sigmoid(x * (x * x * 0.0713548163f + 1.5957691216f)); }
 
 template <int WIDTH>
 LUCE_INLINE float sum_of_squares(const float* x) {
@@ -76,8 +78,9 @@ LUCE_INLINE float sum_of_squares(const float* x) {
     return sum_of(even + odd);
 }
 
+// `weight` may be null.
 template <int WIDTH>
 LUCE_INLINE void rms_norm(const float* x, const float* weight, float eps, float* out) {
     float scale = 1 / sqrtf(sum_of_squares<WIDTH>(x) / WIDTH + eps);
-    for (int i = 0; i < WIDTH; i += LANES) store(out + i, load<Floats>(x + i) * scale * load<Floats>(weight + i));
+    for (int i = 0; i < WIDTH; i += LANES) store(out + i, load<Floats>(x + i) * scale * (weight ? load<Floats>(weight + i) : splat(1.f)));
 }

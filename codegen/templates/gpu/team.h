@@ -20,6 +20,7 @@ struct Team {
 
     DEVICE bool leads() const { return threadIdx.x == 0; }
     DEVICE void sync() const { __syncthreads(); }
+    DEVICE int count_up(int32_t& counter) const { return atomicAdd(&counter, 1); }
 
     template <class T>
     DEVICE T sum(T value) const { return reduce(value, [](T a, T b) { return a + b; }); }

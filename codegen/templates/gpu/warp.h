@@ -46,6 +46,8 @@ DEVICE float within_half(float value) { return fminf(fmaxf(value, -65504.f), 655
 
 DEVICE float sigmoid(float x) { return __fdividef(1.f, 1.f + __expf(fminf(-x, 80.f))); }
 DEVICE float silu(float x) { return x * sigmoid(x); }
+DEVICE float gelu(float x) { return x * sigmoid(x * fmaf(x * x, 0.0713548163f, 1.5957691216f)); }
+DEVICE float softplus(float x) { return x > 20.f ? x : log1pf(__expf(x)); }
 
 // A block's copies to shared memory of equal runs that lie `stride` apart. A run is a multiple of 16 bytes, at most MOST.
 template <int THREADS, int MOST>

@@ -25,7 +25,7 @@ class Head:
         assert isinstance(embed, ops.Embed)
         # Halves, since bfloat16 would round a logit of 30 by a tenth.
         dtype = torch.float16 if device.type == "cuda" else torch.float32
-        self.embedding = _matrix(reference, embed.table, device, dtype)
+        self.embedding = _matrix(reference, embed.table, device, dtype).mul_(embed.scale)
         self._output = _matrix(reference, product.weights[0], device, dtype)
         # Softmax ignores what all rows share, and rounding does less harm without it.
         self._output -= self._output.mean(0)

@@ -11,7 +11,9 @@ from support.tiny import tiny_model
 
 
 @pytest.mark.parametrize("target", EACH_KIND)
-@pytest.mark.parametrize("name", ["qwen3", "qwen35", "qwen35-merged-mtp"])
+@pytest.mark.parametrize(
+    "name", ["qwen3", "qwen35", "qwen35-merged-mtp", "qwen35moe", "gemma4", "gemma4-moe", "laguna"]
+)
 def test_logits_match_transformers_and_llama_cpp(target, name):
     model = oracle_model(name)
     weights = ModelFile(model.path)

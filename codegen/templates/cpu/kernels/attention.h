@@ -50,14 +50,13 @@ template <class Shape>
 struct Attention {
     static constexpr int HEADS = Shape::HEADS, KV_HEADS = Shape::KV_HEADS, DIM = Shape::DIM, GROUP = HEADS / KV_HEADS;
     static constexpr int QUERY_STRIDE = Shape::GATED ? 2 * DIM : DIM, KEYS_AT = HEADS * QUERY_STRIDE;
-    static constexpr int VALUES_AT = KEYS_AT + KV_HEADS * DIM, WIDTH = VALUES_AT + KV_HEADS * DIM,
-                         TURNS = Shape::ROPE_DIMS / 2;
+    static constexpr int VALUES_AT = Shape::VALUES_AT, WIDTH = Shape::WIDTH, TURNS = Shape::ROPE_DIMS / 2;
     static constexpr int KEY_VECTORS = VECTOR_REGISTERS / 8,
                          VALUE_VECTORS = DIM % (KEY_VECTORS * LANES) ? 2 : KEY_VECTORS;
     using Head = PagedHead<Shape>;
 
     const Pass& pass;
-    const float *x, *q_norm, *k_norm;
+    const float *x, *q_norm, *k_norm, *divisors;
     uint8_t* cache;
     float* out;
     // With Shape::BLOCK, the runs of so many keys that each [row][KV head] sees.
@@ -103,17 +102,20 @@ struct Attention {
 
     void tabulate_rotations() const {
         Rotations& rotations = pass.rotations;
-        if (rotations.base == Shape::ROPE_BASE && rotations.dims == Shape::ROPE_DIMS) return;
+        using Yarn = typename Shape::Yarn;
+        if (rotations.kind == &Shape::ROPE_BASE) return;
         rotations.table.resize(size_t(pass.rows) * 2 * TURNS);
-        rotations.base = Shape::ROPE_BASE;
-        rotations.dims = Shape::ROPE_DIMS;
+        rotations.kind = &Shape::ROPE_BASE;
         double rates[DIM / 2];
-        for (int j = 0; j < TURNS; j++) rates[j] = pow(Shape::ROPE_BASE, -double(j) / TURNS);
+        for (int j = 0; j < TURNS; j++) {
+            double slowed = std::clamp(double(j - Yarn::FIRST) / (Yarn::LAST - Yarn::FIRST), 0., 1.) * (1 - 1. / Yarn::FACTOR);
+            rates[j] = pow(Shape::ROPE_BASE, -double(j) / TURNS) * (1 - slowed) / (divisors ? divisors[j] : 1);
+        }
         pass.each_row(32 * DIM, [&](size_t row) {
             for (int j = 0; j < TURNS; j++) {
                 double angle = pass.batch.rows[row].position * rates[j];
-                rotations.table[2 * row * TURNS + j] = cos(angle);
-                rotations.table[(2 * row + 1) * TURNS + j] = sin(angle);
+                rotations.table[2 * row * TURNS + j] = Yarn::MAGNITUDE * cos(angle);
+                rotations.table[(2 * row + 1) * TURNS + j] = Yarn::MAGNITUDE * sin(angle);
             }
         });
     }
@@ -136,6 +138,7 @@ struct Attention {
         normalise_and_rotate(x + row * WIDTH + KEYS_AT + kv_head * DIM, k_norm, row, numbers);
         head.keys(token).write(token % PAGE_TOKENS, numbers);
         memcpy(numbers, x + row * WIDTH + VALUES_AT + kv_head * DIM, sizeof numbers);
+        if constexpr (Shape::VALUE_NORM) rms_norm<DIM>(numbers, nullptr, Shape::EPS, numbers);
         head.values(token).write(token % PAGE_TOKENS, numbers);
     }
 
@@ -175,7 +178,7 @@ struct Attention {
             if (any_sees(token)) add_weighted(sums, queries, DIM, head.keys(token), token % PAGE_TOKENS, DIM, ahead);
             UNROLL for (int q = 0; q < QUERIES; q++)
                 UNROLL for (int v = 0; v < KEY_VECTORS; v++)
-                    store(scores + q * stride + token + v * LANES, sees(q, token) ? sums[q][v] * (1 / sqrtf(DIM)) : splat(-INFINITY));
+                    store(scores + q * stride + token + v * LANES, sees(q, token) ? sums[q][v] * Shape::SCALE : splat(-INFINITY));
         }
         for (int q = 0; q < QUERIES; q++)
             totals[q] = softmax(scores + q * stride, begin, oldest_of(q), end_of(q), round_up(length, LANES),
@@ -193,14 +196,17 @@ struct Attention {
                 UNROLL for (int q = 0; q < QUERIES; q++)
                     UNROLL for (int v = 0; v < VALUE_VECTORS; v++) results[q][first + v] = sums[q][v];
             }
-        for (int q = 0; q < QUERIES; q++)
-            finish(results[q], totals[q], query_of(q) + DIM, out + (row_of(q) * HEADS + head_of(q)) * DIM);
+        for (int q = 0; q < QUERIES; q++) {
+            float factor = 1 / totals[q];
+            if constexpr (Shape::HEAD_GATES_AT > 0) factor *= softplus(x[row_of(q) * WIDTH + Shape::HEAD_GATES_AT + head_of(q)]);
+            finish(results[q], factor, query_of(q) + DIM, out + (row_of(q) * HEADS + head_of(q)) * DIM);
+        }
     }
 
-    __attribute__((noinline)) static void finish(Floats* result, float total, const float* gate, float* to) {
+    __attribute__((noinline)) static void finish(Floats* result, float factor, const float* gate, float* to) {
         turn_head<typename Shape::Value, DIM, true>(reinterpret_cast<float*>(result));
         for (int d = 0; d < DIM; d += LANES) {
-            Floats mean = result[d / LANES] * (1 / total);
+            Floats mean = result[d / LANES] * factor;
             store(to + d, Shape::GATED ? mean * sigmoid(load<Floats>(gate + d)) : mean);
         }
     }

@@ -160,8 +160,7 @@ struct DeltaNet {
             logged(sequence, node)[BETA_AT + head] = beta;
             logged(sequence, node)[ALPHA_AT + head] = alpha;
         }
-        float rate = alpha + step_bias[head], softplus = rate > 20 ? rate : log1pf(expf(rate));
-        return {exp(splat(decay[head] * softplus))[0], 1 / (1 + expf(-beta))};
+        return {exp(splat(decay[head] * softplus(alpha + step_bias[head])))[0], 1 / (1 + expf(-beta))};
     }
 
     // One token through one strip. `to` may be `from`. `ahead`, if any, is fetched meanwhile.

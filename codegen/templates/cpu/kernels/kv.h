@@ -4,6 +4,7 @@
 // A sheet of 16-bit numbers is just that. A quantized one (kv/types.h) packs each 32 rows of a column into BITS words,
 // as [rows / 32][word][column], and has its scales after them, as [group][token].
 #pragma once
+#include "common/pages.h"
 #include "cpu/pass.h"
 #include "cpu/vector.h"
 #include "kv/types.h"
@@ -187,12 +188,13 @@ struct PagedHead {
 
     uint8_t* first;
     const int32_t* pages;
+    const luce_sequence& sequence;
 
     PagedHead(uint8_t* cache, const luce_batch& batch, const luce_sequence& sequence, int head)
-        : first(cache + head * BYTES), pages(batch.pages + sequence.first_page) {}
+        : first(cache + head * BYTES), pages(batch.pages), sequence(sequence) {}
 
     // The sheets that hold this token.
-    Keys keys(int token) const { return {first + pages[token / PAGE_TOKENS] * BYTES * Shape::KV_HEADS}; }
+    Keys keys(int token) const { return {first + page_of<Shape::RING>(pages, sequence, token) * BYTES * Shape::KV_HEADS}; }
     Values values(int token) const { return {keys(token).bytes + Keys::BYTES}; }
 };
 

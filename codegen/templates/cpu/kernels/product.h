@@ -5,6 +5,8 @@
 // the panel past them, and moves on; the rows' sums stay in the first-level cache. A row meets the same operations in
 // the same order whatever its neighbours, so one kernel serves decoding, verification and prefill with equal results.
 #pragma once
+#include <numeric>
+
 #include "cpu/kernels/inputs.h"
 #include "cpu/pass.h"
 
@@ -133,8 +135,14 @@ struct Product {
     int inputs, outputs;
     const float* x;
     float* out;
+    float cap = 0;
 
     int height_of(int panel) const { return std::min(PANEL_ROWS, pass.rows - panel * PANEL_ROWS); }
+
+    template <class Work>
+    void each_input(const Work& work) const {
+        pass.each_row(inputs, work);
+    }
 
     // A tile's panels follow one another, so a thread mostly finds the weights in its cache.
     template <class Work>
@@ -144,33 +152,50 @@ struct Product {
     }
 
     template <class F>
-    __attribute__((noinline)) void set_inputs(int row, Inputs<F>* panels) const {
-        constexpr int WIDTH = Inputs<F>::WIDTH;
-        int blocks = inputs / WIDTH, panel = row / PANEL_ROWS, height = height_of(panel);
-        Inputs<F>* to = panels + size_t(panel) * PANEL_ROWS * blocks + row % PANEL_ROWS;
-        for (int b = 0; b < blocks; b++) to[b * height].set(x + size_t(row) * inputs + b * WIDTH);
+    Inputs<F>* panel_at(Inputs<F>* panels, size_t rows_before) const {
+        return panels + rows_before * (inputs / Inputs<F>::WIDTH);
     }
 
     template <class F>
-    __attribute__((noinline)) void multiply(Matrix matrix, int tile, const Inputs<F>* panels, int panel) const {
+    void set_inputs(int row, Inputs<F>* panels) const {
+        set_row<F>(row, panel_at<F>(panels, row - row % PANEL_ROWS) + row % PANEL_ROWS, height_of(row / PANEL_ROWS));
+    }
+
+    template <class F>
+    void multiply(Matrix matrix, int tile, Inputs<F>* panels, int panel) const {
+        int32_t places[PANEL_ROWS];
+        std::iota(places, places + height_of(panel), panel * PANEL_ROWS);
+        multiply_panel<F>(matrix, tile, panel_at<F>(panels, panel * PANEL_ROWS), height_of(panel), places);
+    }
+
+    template <class F>
+    __attribute__((noinline)) void set_row(size_t row, Inputs<F>* to, int height) const {
         constexpr int WIDTH = Inputs<F>::WIDTH;
-        size_t first_row = panel * PANEL_ROWS, blocks = inputs / WIDTH, stride = outputs;
-        int height = height_of(panel), columns = std::min(TILE, matrix.outputs - tile * TILE), fetched = 0;
+        for (int b = 0; b < inputs / WIDTH; b++) to[b * height].set(x + row * inputs + b * WIDTH);
+    }
+
+    // `places` are the rows of the result.
+    template <class F>
+    __attribute__((noinline)) void multiply_panel(Matrix matrix, int tile, const Inputs<F>* rows, int height, const int32_t* places) const {
+        constexpr int WIDTH = Inputs<F>::WIDTH;
+        size_t blocks = inputs / WIDTH, stride = outputs;
+        int columns = std::min(TILE, matrix.outputs - tile * TILE), fetched = 0;
         const uint8_t* weights = matrix.tiles + tile * tile_bytes<F>(inputs);
-        const Inputs<F>* rows = panels + first_row * blocks;
-        float* results = out + first_row * stride + matrix.first_output + tile * TILE;
+        float* results = out + matrix.first_output + tile * TILE;
 
         TileSums sums[PANEL_ROWS];
         for (int row = 0; row < height; row++) clear(sums[row]);
         for (size_t b = 0; b < blocks; b++) {
             // The results' cache lines are far apart, so they too are asked for early, a few at a time.
             for (int stop = std::min(height, fetched + ceil_div(WIDTH, 16)); fetched < stop; fetched++)
-                prefetch<sizeof(TileSums)>(results + fetched * stride);
+                prefetch<sizeof(TileSums)>(results + places[fetched] * stride);
             add_block<F>(weights + b * tile_bytes<F>(WIDTH), rows + b * height, height, sums);
         }
         for (int row = 0; row < height; row++) {
-            if (columns == TILE) memcpy(results + row * stride, sums[row], sizeof(TileSums));
-            else memcpy(results + row * stride, sums[row], columns * sizeof(float));
+            if (cap > 0)
+                for (Floats& sum : sums[row]) sum = cap * (2.f * sigmoid(sum * (2 / cap)) - 1.f);
+            if (columns == TILE) memcpy(results + places[row] * stride, sums[row], sizeof(TileSums));
+            else memcpy(results + places[row] * stride, sums[row], columns * sizeof(float));
         }
     }
 };

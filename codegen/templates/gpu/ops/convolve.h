@@ -25,8 +25,6 @@ struct Convolve {
 
     static LUCE_INLINE int items(const Counts& bound) { return Unit::items(bound.rows); }
 
-    static DEVICE float softplus(float x) { return x > 20.f ? x : log1pf(__expf(x)); }
-
     template <class Wait>
     static DEVICE void run(const Pass& pass, const Operands& operands, int item, Wait wait) {
         Unit unit(item);

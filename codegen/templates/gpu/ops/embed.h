@@ -1,4 +1,4 @@
-// x[row] = table[token], as [row][WIDTH] floats. The table is in tiles like any matrix, so a tied head shares it.
+// x[row] = table[token] * SCALE, as [row][WIDTH] floats. The table is in tiles like any matrix, so a tied head shares it.
 // A warp unpacks one step of the tile that holds the token, and the lanes that own the token's row write it.
 #pragma once
 #include "gpu/tiles/weights.h"
@@ -46,7 +46,7 @@ struct Embed {
             UNROLL for (int word = 0; word < 4; word++) {
                 int column = unit.index * Weights::INPUTS + (part * 32 + Layout::byte_of_word(word)) / 4 * PER_WORD;
                 Pack<float, PER_WORD> values;
-                UNROLL for (int i = 0; i < PER_WORD; i++) values[i] = weight(tile, part, word, levels[word], i);
+                UNROLL for (int i = 0; i < PER_WORD; i++) values[i] = Spec::SCALE * weight(tile, part, word, levels[word], i);
                 if (Layout::row(Layout::own_of_word(word)) == token % 16 && column < Spec::WIDTH)
                     values.store(operands.x + unit.row * Spec::WIDTH + column);
             }

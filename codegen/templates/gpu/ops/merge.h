@@ -62,11 +62,15 @@ struct Merge {
         [[maybe_unused]] Eight gate = {};
         if (column < WIDTH) {
             if constexpr (Heads::GATED) gate = operands.x.template load<8>(pass, unit.row, (2 * head + 1) * DIM + dim);
+            if constexpr (Spec::HEAD_GATES_AT > 0) gate[0] = operands.x.template load<1>(pass, unit.row, Spec::HEAD_GATES_AT + head)[0];
             out = mean(operands.splits, size_t(unit.row * Heads::HEADS + head) * splits, used, dim);
         }
         KvCache<Heads>::Values::turn_back(out.at, dim);
         if constexpr (Heads::GATED) {
             UNROLL for (int i = 0; i < 8; i++) out[i] *= sigmoid(gate[i]);
+        }
+        if constexpr (Spec::HEAD_GATES_AT > 0) {
+            UNROLL for (int i = 0; i < 8; i++) out[i] *= softplus(gate[0]);
         }
         operands.out.store(unit.row, unit.index, out);
     }

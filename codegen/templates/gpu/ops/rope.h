@@ -7,6 +7,7 @@
 template <class Spec>
 struct Rope {
     using Heads = typename Spec::Heads;
+    using Yarn = typename Spec::Yarn;
     using Cache = KvCache<Heads>;
     using Unit = WarpPerUnit<Spec::WARPS, Heads::HEADS + Cache::PLANES>;
     static constexpr int THREADS = 32 * Spec::WARPS, SHARED_BYTES = 0;
@@ -17,7 +18,7 @@ struct Rope {
         uint16_t* queries;
         Cache cache;
         Partials<typename Spec::Source> x;
-        const float *q_norm, *k_norm;
+        const float *q_norm, *k_norm, *divisors;
     };
 
     static LUCE_INLINE int items(const Counts& bound) { return Unit::items(bound.rows); }
@@ -27,17 +28,20 @@ struct Rope {
         int partner;
         float cosine, sine;
 
-        static DEVICE Rotation of(int dim, int position) {
+        static DEVICE Rotation of(int dim, int position, const float* divisors, float magnitude) {
             if (dim >= Spec::DIMS) return {dim, 1.f, 0.f};
             constexpr int HALF = Spec::DIMS / 2;
             bool second = Spec::ADJACENT ? dim % 2 : dim >= HALF;
             int pair = Spec::ADJACENT ? dim / 2 : dim % HALF, apart = Spec::ADJACENT ? 1 : HALF;
             // Whole revolutions are dropped without rounding, so far positions are as exact as near ones.
             float rate = exp2f(pair * (-Spec::LOG2_BASE / HALF)) * 0.15915494309f;
+            if constexpr (Yarn::FACTOR != 1)
+                rate *= 1 - (1 - 1 / Yarn::FACTOR) * min(max(pair - Yarn::FIRST, 0), Yarn::LAST - Yarn::FIRST) / (Yarn::LAST - Yarn::FIRST);
+            if constexpr (Spec::DIVIDED) rate /= divisors[pair];
             float revolutions = fmaf(float(position), rate, -rintf(float(position) * rate));
             float sine, cosine;
             __sincosf(revolutions * 6.28318530718f, &sine, &cosine);
-            return {second ? dim - apart : dim + apart, cosine, second ? sine : -sine};
+            return {second ? dim - apart : dim + apart, magnitude * cosine, magnitude * (second ? sine : -sine)};
         }
     };
 
@@ -56,14 +60,14 @@ struct Rope {
         Rotation rotations[ROTATED];
         UNROLL for (int i = 0; i < EACH; i++) weight[i] = norm ? norm[32 * i + lane] : 1.f;
         UNROLL for (int i = 0; i < ROTATED; i++) {
-            rotations[i] = Rotation::of(32 * i + lane, is_value ? 0 : row.position);
+            rotations[i] = Rotation::of(32 * i + lane, is_value ? 0 : row.position, operands.divisors, is_value ? 1.f : Yarn::MAGNITUDE);
             weight[i] *= rotations[i].cosine;
             rotations[i].sine *= norm ? norm[rotations[i].partner] : 1.f;
         }
         wait();
         if (!has_work) return;
 
-        int column = is_query ? unit.index * QUERY_STRIDE : Heads::HEADS * QUERY_STRIDE + plane * DIM;
+        int column = is_query ? unit.index * QUERY_STRIDE : (is_value ? Spec::VALUES_AT - Heads::KV_HEADS * DIM : Heads::HEADS * QUERY_STRIDE) + plane * DIM;
         auto input = [&](int dim) { return operands.x.template load<1>(pass, unit.row, column + dim)[0]; };
         float values[EACH], squares = 0;
         UNROLL for (int i = 0; i < EACH; i++) {
@@ -72,7 +76,7 @@ struct Rope {
             values[i] = value * weight[i];
         }
         UNROLL for (int i = 0; i < ROTATED; i++) values[i] = fmaf(input(rotations[i].partner), rotations[i].sine, values[i]);
-        float scale = norm ? rsqrtf(fmaf(warp_sum(squares), 1.f / DIM, Spec::EPS)) : 1.f;
+        float scale = norm || (Spec::VALUE_NORM && is_value) ? rsqrtf(fmaf(warp_sum(squares), 1.f / DIM, Spec::EPS)) : 1.f;
         UNROLL for (int i = 0; i < EACH; i++) values[i] *= scale;
         if (is_value) return Cache::Values::write(tile, index % Cache::KEYS, values);
         if (!is_query) return Cache::Keys::write(tile, index % Cache::KEYS, values);

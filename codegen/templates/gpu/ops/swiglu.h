@@ -1,11 +1,13 @@
-// out = silu(gate) * up, encoded for the product that follows, from x = [gate | up]. A warp takes a span of a row.
+// out = silu(gate) * up, encoded for the product that follows, from x = [gate | up] for each of PARTS.
+// A warp takes a span of a row, and each part has whole spans.
 #pragma once
 #include "gpu/tiles/inputs.h"
 #include "gpu/tiles/partials.h"
 
 template <class Spec>
 struct Swiglu {
-    using Unit = WarpPerUnit<Spec::WARPS, ceil_div(Spec::WIDTH, SPAN)>;
+    static constexpr int SPANS = ceil_div(Spec::WIDTH, SPAN);
+    using Unit = WarpPerUnit<Spec::WARPS, Spec::PARTS * SPANS>;
     static constexpr int THREADS = 32 * Spec::WARPS, SHARED_BYTES = 0;
 
     struct Operands {
@@ -21,12 +23,12 @@ struct Swiglu {
         bool has_work = unit.row < pass.counts().rows;
         wait();
         if (!has_work) return;
-        int column = unit.index * SPAN + 8 * lane_index();
+        int column = unit.index % SPANS * SPAN + 8 * lane_index(), part_at = unit.index / SPANS * 2 * Spec::WIDTH;
         Eight out = {};
         if (column < Spec::WIDTH) {
-            Eight gate = operands.x.template load<8>(pass, unit.row, column);
-            Eight up = operands.x.template load<8>(pass, unit.row, Spec::WIDTH + column);
-            UNROLL for (int i = 0; i < 8; i++) out[i] = silu(gate[i]) * up[i];
+            Eight gate = operands.x.template load<8>(pass, unit.row, part_at + column);
+            Eight up = operands.x.template load<8>(pass, unit.row, part_at + Spec::WIDTH + column);
+            UNROLL for (int i = 0; i < 8; i++) out[i] = (Spec::GELU ? gelu(gate[i]) : silu(gate[i])) * up[i];
         }
         operands.out.store(unit.row, unit.index, out);
     }

@@ -110,7 +110,7 @@ private:
         memory_[region] = device_memory(bytes);
         device_.regions.base[region] = memory_[region].get();
         // A tensor that is never loaded counts as zeros. Attention weighs unwritten values by zero, which a NaN survives.
-        if (bytes && region != SCRATCH && region != STATE) check(GPU(MemsetAsync)(memory_[region].get(), 0, bytes, stream()), "clearing memory");
+        if (bytes && region != SCRATCH) check(GPU(MemsetAsync)(memory_[region].get(), 0, bytes, stream()), "clearing memory");
     }
 
     Pass begin(const luce_batch& batch) {

@@ -46,7 +46,7 @@ private:
         for (int first = 0; first < tensor.outputs; first += chunk_rows) {
             int rows = std::min(chunk_rows, tensor.outputs - first);
             send(staging_.get(), data + first * row_bytes, rows * row_bytes, stream, "loading weights");
-            PackJob job = {staging_.get(), to, first, rows, tensor.inputs, ceil_div(tensor.outputs, 16), steps};
+            PackJob job = {staging_.get(), to, first, rows, tensor.inputs, ceil_div(tensor.outputs / tensor.matrices, 16), steps};
             check(launch(pack_tiles<Format>, ceil_div(rows, 16) * steps, 32, 0, stream.get(), false, job), "packing weights");
         }
     }

@@ -1,8 +1,9 @@
 // One layer's cache: [page][keys, values][KV_HEADS][tile], where a tile holds one head of KEYS tokens (sheets.h).
 #pragma once
+#include "common/pages.h"
 #include "gpu/tiles/sheets.h"
 
-// Heads gives HEADS, KV_HEADS, HEAD_DIM, GATED, TILE_KEYS, and the types Key and Value.
+// Heads gives HEADS, KV_HEADS, HEAD_DIM, GATED, TILE_KEYS, RING, and the types Key and Value.
 template <class Heads>
 struct KvCache {
     // A token's heads, counting those of its keys and then those of its values.
@@ -14,7 +15,7 @@ struct KvCache {
 
     // The tile that has the token at this index of the sequence's cache.
     DEVICE uint8_t* tile(const Pass& pass, const luce_sequence& sequence, bool of_values, int kv_head, int index) const {
-        size_t page = pass.pages[sequence.first_page + index / PAGE_TOKENS];
+        size_t page = page_of<Heads::RING>(pass.pages, sequence, index);
         int within = kv_head * TILES + unsigned(index) % PAGE_TOKENS / KEYS;
         return bytes + page * PAGE_BYTES + (of_values ? VALUES_AT + within * Values::BYTES : within * Keys::BYTES);
     }

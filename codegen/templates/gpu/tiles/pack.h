@@ -7,7 +7,7 @@ struct PackJob {
     const uint8_t* rows;
     uint8_t* matrix;
     int first_row, row_count;  // of those in `rows`; the first is a multiple of 16
-    int inputs, tiles, steps;  // of the whole matrix
+    int inputs, tiles, steps;  // of a whole matrix, which more may follow
 };
 
 template <class Format>
@@ -44,5 +44,6 @@ struct Packer {
 template <class Format>
 __global__ void __launch_bounds__(32) pack_tiles(PackJob job) {
     Packer<Format> packer = {job, int(blockIdx.x) / job.steps, int(blockIdx.x) % job.steps};
-    packer.write(job.matrix + (size_t(packer.step) * job.tiles + job.first_row / 16 + packer.tile) * Tile<Format>::BYTES);
+    int tile = job.first_row / 16 + packer.tile;
+    packer.write(job.matrix + ((size_t(tile / job.tiles) * job.steps + packer.step) * job.tiles + tile % job.tiles) * Tile<Format>::BYTES);
 }

@@ -1,0 +1,32 @@
+name: gemma-4-26b-a4b
+hub:
+  repo: bartowski/google_gemma-4-26B-A4B-it-GGUF
+  file: google_gemma-4-26B-A4B-it-{quant}.gguf
+quant: Q4_K_M
+shapes:
+  family: gemma4
+  layers: 30
+  width: 2816
+  ffn: 2112
+  heads: 16
+  head_dim: 512
+  vocab: 262144
+  tied: true
+  context: 262144
+  rope_base: 1.0e+6
+  metadata:
+    expert_count: 128
+    expert_used_count: 8
+    expert_feed_forward_length: 704
+    final_logit_softcapping: 30.0
+    attention:
+      sliding_window: 1024
+      sliding_window_pattern: [true, true, true, true, true, false]
+      head_count_kv: [8, 8, 8, 8, 8, 2]
+      key_length_swa: 256
+      value_length_swa: 256
+    rope: {freq_base_swa: 1.0e+4, dimension_count_swa: 256}
+sampler:
+  temperature: 1.0
+  top_p: 0.95
+  top_k: 64

@@ -1,0 +1,33 @@
+"""The markup of the formats that put each parameter between tags."""
+
+from dataclasses import dataclass
+
+from luce.serve.parsing.calls import CLOSE, OPEN
+
+
+@dataclass(frozen=True)
+class Tags:
+    """Each as a template writes it. A reader needs the newlines only beside a value."""
+
+    before_name: str
+    after_name: str
+    before_key: str
+    after_key: str
+    before_value: str
+    after_value: str
+    # Between the last parameter and CLOSE.
+    last: str
+
+    def head(self, name: str) -> str:
+        return f"{OPEN}{self.before_name}{name}{self.after_name}"
+
+    def parameter(self, key: str) -> str:
+        return f"{self.before_key}{key}{self.after_key}{self.before_value}"
+
+    @property
+    def value_ends(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys((self.after_value.rstrip(), self.after_value.strip())))
+
+    @property
+    def after_a_value(self) -> tuple[str, ...]:
+        return tuple(filter(None, (self.before_key, self.last.strip(), CLOSE)))

@@ -1,0 +1,60 @@
+"""One layer of experts of each kind, fed straight from the embeddings so that no rounding tips a choice."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from luce.engine.runner import Feed, Outputs
+from luce.models.families import network_of
+from luce.models.reference import Reference
+from support.targets import EVERY_TARGET, MEGAKERNELS, logits_of, row_errors
+from support.tiny import SHAPES, tiny_model
+
+# Experts of 320 end within a span, and take types with small blocks.
+CASES = {
+    "gemma4": (("Q8_0", "Q5_0", "MXFP4"), {"expert_feed_forward_length": 320}),
+    "laguna": (("F16", "Q4_K", "IQ3_S", "Q6_K", "Q8_0"), {"leading_dense_block_count": 0, "expert_count": 40}),
+    "qwen35moe": (("Q4_K", "Q5_K"), {"expert_used_count": 3}),
+}
+# The CPU, one emulated GPU and the real one run each kind. The other targets share the kinds out.
+PAIRS = [
+    pytest.param((*target.values, family), id=f"{target.id}-{family}", marks=target.marks)
+    for index, target in enumerate([*EVERY_TARGET, *MEGAKERNELS])
+    for turn, family in enumerate(CASES)
+    if target.id in ("cpu", "emulated-sm_90", "gpu-auto") or index % len(CASES) == turn
+]
+
+
+@pytest.fixture(scope="module", params=PAIRS)
+def layer(request, tmp_path_factory):
+    (target, family), folder = request.param, tmp_path_factory.mktemp("experts")
+    types, settings = CASES[family]
+    weights = tiny_model(folder, family, types=types, layers=1, metadata=SHAPES[family].metadata | settings)
+    whole = network_of(weights.header)
+    start = max(index for index, op in enumerate(whole.body) if whole.opens_branch(op))
+    norm = replace(whole.body[start], branch=None, branch_weight=None)
+    network = replace(whole, body=(whole.body[0], norm, *whole.body[start + 1 :]))
+    with target.runner(network, weights) as runner:
+        yield runner, Reference(network, weights, gpu_rounding=True)
+
+
+def run(runner, tokens, chunks):
+    logits = logits_of(runner, sequence := runner.new_sequence(), tokens, chunks)
+    runner.release(sequence)
+    return logits
+
+
+def test_passes_of_every_size_match_the_reference(layer):
+    runner, reference = layer
+    # The last pass has one token so often that its experts need several jobs of either height.
+    tokens = [*np.random.default_rng(0).integers(600, size=45).tolist(), *[7] * 70]
+    assert row_errors(run(runner, tokens, [1, 3, 20, 91]), reference.logits(tokens)).max() < 0.02
+
+
+def test_a_row_is_the_same_whichever_rows_share_its_experts(layer):
+    runner, tokens = layer[0], list(range(100, 124))
+    alone, first, second = run(runner, tokens, [1, 1, 22]), runner.new_sequence(), runner.new_sequence()
+    runner.forward([Feed(first, tokens[::-1][:5], outputs=Outputs.NONE), Feed(second, tokens, outputs=Outputs.ALL)])
+    np.testing.assert_array_equal(runner.logits(), alone)
+    runner.release(first), runner.release(second)
