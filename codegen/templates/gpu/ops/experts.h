@@ -62,10 +62,10 @@ struct Experts {
         const int rows = lists.rows_of(job, Shape::TALL);
         matrix.tiles += size_t(job.expert) * (Block::STEPS * (matrix.outputs / 16) * Block::Weights::BYTES);
 
-        Block block;
+        Block block(matrix, item.block);
         Gatherer<Encoding, Block::STEPS> inputs(operands.in.template of<Encoding>(), pairs, rows);
-        if (!block.run(matrix, item.block, 0, Block::STEPS, rows, inputs, [] {})) return;
+        if (!block.run(block.weights_from(matrix, 0), inputs, Block::STEPS, rows, [] {})) return;
         float* out = operands.out + matrix.first_column;
-        block.each_sum(matrix, item.block, rows, [&](int row, int output, float sum) { out[size_t(pairs[row]) * OUTPUTS + output] = sum; });
+        block.each_sum(matrix, rows, [&](int row, int output, float sum) { out[size_t(pairs[row]) * OUTPUTS + output] = sum; });
     }
 };

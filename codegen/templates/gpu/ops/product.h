@@ -39,17 +39,18 @@ struct Product {
     static DEVICE void multiply(const Pass& pass, const Operands& operands, const Item& item, const Matrix& matrix, Wait wait) {
         using Block = BlockProduct<Shape, Format, BLOCK_TILES, WARP_TILES, STAGES>;
         using Encoding = typename Block::Encoding;
+        Block block(matrix, item.block);
         int rows = min(BLOCK_ROWS, rows_of(pass.counts()) - item.first_row);
         int first_step = item.slice * Block::STEPS / item.slices, steps = (item.slice + 1) * Block::STEPS / item.slices - first_step;
+        auto weights = block.weights_from(matrix, first_step);
         RunCopier<THREADS, Block::INPUT_BYTES> inputs(
             operands.in.template of<Encoding>() + input_offset<Encoding>(first_step, item.first_row), rows * Encoding::STRIDE, input_offset<Encoding>(1, 0));
-        Block block;
-        if (!block.run(matrix, item.block, first_step, steps, rows, inputs, wait)) return;
+        if (!block.run(weights, inputs, steps, rows, wait)) return;
 
         // Read again, not kept: the loop has no registers to spare.
         rows = rows_of(pass.counts()) - item.first_row;
         float* out = operands.out.at(rows_of(pass.bound), item.slice, item.first_row) + matrix.first_column;
-        block.each_sum(matrix, item.block, rows, [&](int row, int output, float sum) {
+        block.each_sum(matrix, rows, [&](int row, int output, float sum) {
             if constexpr (Shape::CAP > 0) sum = Shape::CAP * tanhf(sum * (1 / Shape::CAP));
             out[row * Shape::Result::STRIDE + output] = sum;
         });

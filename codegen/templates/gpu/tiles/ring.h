@@ -24,19 +24,21 @@ struct BlockProduct {
     static_assert(BOOK_BYTES + STAGES * STAGE_BYTES + (round_up(BLOCK_TILES, WARP_TILES) - BLOCK_TILES) * Weights::BYTES <= Shape::SHARED_BYTES);
 
     WarpProduct<Format, WARP_TILES, Shape::WARP_GROUPS, Shape::FIRM_SUMS> product;
+    int matrix_tiles, first_tile, tiles, warp_tile, warp_row;
 
-    static DEVICE int warp_tile() { return warp_index() / Shape::ROW_WARPS * WARP_TILES; }
-    static DEVICE int warp_row() { return warp_index() % Shape::ROW_WARPS * WARP_ROWS; }
-    static DEVICE int first_tile(const Matrix& matrix, int block) { return (block - matrix.first_block) * BLOCK_TILES; }
+    DEVICE BlockProduct(const Matrix& matrix, int block)
+        : matrix_tiles(ceil_div(matrix.outputs, 16)), first_tile((block - matrix.first_block) * BLOCK_TILES), tiles(min(BLOCK_TILES, matrix_tiles - first_tile)) {}
+
+    using Copier = RunCopier<THREADS, WEIGHT_BYTES>;
+
+    DEVICE Copier weights_from(const Matrix& matrix, int step) const {
+        return {matrix.tiles + (size_t(step) * matrix_tiles + first_tile) * Weights::BYTES, tiles * Weights::BYTES, matrix_tiles * Weights::BYTES};
+    }
 
     // `inputs.copy_next(to)` fetches a step of the rows. The weights start to arrive before the wait.
     // Returns whether this warp has sums.
     template <class Inputs, class Wait>
-    DEVICE bool run(const Matrix& matrix, int block, int first_step, int steps, int rows, Inputs inputs, Wait wait) {
-        int matrix_tiles = ceil_div(matrix.outputs, 16), first = first_tile(matrix, block), tiles = min(BLOCK_TILES, matrix_tiles - first);
-        RunCopier<THREADS, WEIGHT_BYTES> weights(
-            matrix.tiles + (size_t(first_step) * matrix_tiles + first) * Weights::BYTES, tiles * Weights::BYTES, matrix_tiles * Weights::BYTES);
-
+    DEVICE bool run(Copier weights, Inputs inputs, int steps, int rows, Wait wait) {
         uint8_t *const ring = shared_memory() + BOOK_BYTES, *const last = ring + (STAGES - 1) * STAGE_BYTES;
         const uint32_t* book = reinterpret_cast<const uint32_t*>(shared_memory());
         if constexpr (BOOK_BYTES > 0)
@@ -48,7 +50,8 @@ struct BlockProduct {
             close_copies();
         }
 
-        bool has_work = warp_tile() < tiles && warp_row() < rows;
+        warp_tile = warp_index() / Shape::ROW_WARPS * WARP_TILES, warp_row = warp_index() % Shape::ROW_WARPS * WARP_ROWS;
+        bool has_work = warp_tile < tiles && warp_row < rows;
         uint8_t *stage = ring, *vacant = last;
         auto refill = [&](int step, uint8_t* into) {
             if (step < steps) weights.copy_next(into), inputs.copy_next(into + WEIGHT_BYTES);
@@ -58,7 +61,7 @@ struct BlockProduct {
             await_copies<AHEAD - 1>();
             __syncthreads();  // this step has arrived, and every warp is done with the one before it
             if constexpr (STAGES > 1) refill(step + AHEAD, vacant);
-            if (has_work) product.add(stage + warp_tile() * Weights::BYTES, book, stage + WEIGHT_BYTES + warp_row() * Encoding::STRIDE);
+            if (has_work) product.add(stage + warp_tile * Weights::BYTES, book, stage + WEIGHT_BYTES + warp_row * Encoding::STRIDE);
             if constexpr (STAGES == 1) {
                 __syncthreads();
                 refill(step + 1, stage);
@@ -71,13 +74,13 @@ struct BlockProduct {
 
     // Calls store(row, output, sum) for this thread's sums.
     template <class Store>
-    DEVICE void each_sum(const Matrix& matrix, int block, int rows, Store store) const {
+    DEVICE void each_sum(const Matrix& matrix, int rows, Store store) const {
         UNROLL for (int t = 0; t < WARP_TILES; t++)
             UNROLL for (int g = 0; g < Shape::WARP_GROUPS; g++)
                 UNROLL for (int i = 0; i < Layout::SUMS; i++) {
-                    int output = (first_tile(matrix, block) + warp_tile() + t) * 16 + Layout::row(Layout::own_of_sum(i));
-                    int row = warp_row() + g * Layout::GROUP + Layout::column_of_sum(i);
-                    if (warp_tile() + t < BLOCK_TILES && output < matrix.outputs && row < rows) store(row, output, product.sums[t][g][i]);
+                    int output = (first_tile + warp_tile + t) * 16 + Layout::row(Layout::own_of_sum(i));
+                    int row = warp_row + g * Layout::GROUP + Layout::column_of_sum(i);
+                    if (warp_tile + t < BLOCK_TILES && output < matrix.outputs && row < rows) store(row, output, product.sums[t][g][i]);
                 }
     }
 };
