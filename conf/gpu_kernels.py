@@ -73,7 +73,8 @@ class ExpertRows:
     stages: PositiveInt = 5
     # Blocks are short while an expert has no more rows than this on average.
     short_rows: PositiveInt = 8
-    # The most that a warp of a tall block takes.
+    # The most rows of a tall block, and of one of its warps.
+    tall_rows: PositiveInt = 64
     warp_rows: Annotated[int, Field(ge=16, multiple_of=16)] = 32
 
 

@@ -93,8 +93,9 @@ def expert_functions(name: str, spec: specs.Experts, config: Config) -> list[Pro
 
 
 def tall_experts(config: Config) -> ManyRows:
-    many = config.kernels.gpu.many
-    return replace(many, warp_rows=min(many.warp_rows, config.kernels.gpu.experts.warp_rows))
+    many, tuning = config.kernels.gpu.many, config.kernels.gpu.experts
+    rows, warp_rows = min(many.row_warps * many.warp_rows, tuning.tall_rows), min(many.warp_rows, tuning.warp_rows)
+    return replace(many, row_warps=max(1, rows // warp_rows), warp_rows=warp_rows)
 
 
 def _few_block(spec: specs.Product, rows: int, config: Config) -> Block:

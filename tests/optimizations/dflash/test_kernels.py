@@ -119,11 +119,20 @@ def test_a_pass_gives_the_tapped_layers_outputs(drafting):
     drafting.runner.release(sequence)
 
 
+def is_the_chain_but_for_a_tie(tokens, draft):
+    """A selector's two best scores may lie closer than the logits under them are exact."""
+    if draft.edges is None:
+        return tokens == draft.chain
+    places = [candidates.tolist().index(token) for candidates, token in zip(draft.candidates, tokens, strict=True)]
+    scores = [edges[before] for edges, before in zip(draft.edges, [0, *places], strict=False)]
+    return all(row[place] > row.max() - 0.005 for row, place in zip(scores, places, strict=True))
+
+
 def test_the_chain_and_its_logits_match_the_reference(drafting, text):
     sequence, anchor, draft = text
     (outcome,) = drafting.grow(drafting.proposal(sequence, anchor, drafting.drafter.depth, width=1))
     assert row_errors(drafting.runner.read("drafted", drafting.drafter.block), draft.logits).max() < 0.005
-    assert outcome.tokens == [anchor, *draft.chain]
+    assert outcome.tokens[0] == anchor and is_the_chain_but_for_a_tie(outcome.tokens[1:], draft)
     assert sequence.cached == 125
 
 
