@@ -17,15 +17,15 @@ TOKENS = np.random.default_rng(0).integers(0, 600, 48).tolist()
 # Of the logits' own size. Rounding the products' inputs to eight bits accounts for about 0.013.
 TOLERANCE = 0.05
 
-PRODUCT = "gpu/ops/product.h"
+RING = "gpu/tiles/ring.h"
 EVEN_AND_ODD = "lane_index() % 16 / 2, lane_index() % 2"
 TWO_RUNS = "lane_index() % 8, lane_index() % 16 / 8"
 WAIT_ON_RETURN = " struct Late { Wait wait; ~Late() { wait(); } } late{wait};"
 # The hardware, a file, some text in it, and what replaces that text's first occurrence.
 FAULTS = {
-    "no barrier after asynchronous copies": ("sm_90", PRODUCT, "__syncthreads();", ""),
-    "no barrier after plain copies": ("gfx1100", PRODUCT, "__syncthreads();", ""),
-    "a wait that comes too late": ("sm_90", PRODUCT, " wait();", WAIT_ON_RETURN),
+    "no barrier after asynchronous copies": ("sm_90", RING, "__syncthreads();", ""),
+    "no barrier after plain copies": ("gfx1100", RING, "__syncthreads();", ""),
+    "a wait that comes too late": ("sm_90", RING, " wait();", WAIT_ON_RETURN),
     "wrong layout of mma's factors": (
         "sm_90",
         "gpu/matrix/layouts.h",
