@@ -41,7 +41,8 @@ def is_router(tensor: Tensor) -> bool:
 
 def is_matrix(tensor: Tensor) -> bool:
     """Whether a layout decides its type."""
-    return len(tensor.shape) >= 2 and role_of(tensor) != "ssm_conv1d" and not is_router(tensor)
+    rank = 3 if role_of(tensor).endswith("_exps") else 2
+    return len(tensor.shape) == rank and role_of(tensor) != "ssm_conv1d" and not is_router(tensor)
 
 
 def retype(header: Header, choose: Callable[[Tensor], Type]) -> Header:
