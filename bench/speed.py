@@ -14,7 +14,7 @@ from luce.build.builder import build_model
 from luce.build.runnable import require_runnable
 from luce.codegen.manifest import Manifest
 from luce.codegen.plan import PAGE_TOKENS, round_up
-from luce.conf.draft_schema import DraftKind, Residency
+from luce.conf.draft_schema import Residency
 from luce.conf.hardware_schema import Backend, HardwareConfig
 from luce.conf.schema import Config
 from luce.engine.loading import fetch_weights, open_decoder
@@ -22,7 +22,7 @@ from luce.engine.memory import MemoryPlan, plan_memory
 from luce.engine.runner import Runner
 from luce.errors import LuceError
 from luce.models.synthetic import is_synthetic
-from luce.optimizations.dflash.decode import DflashSpeculator
+from luce.optimizations.ddtree.blocks import BlockSpeculator
 from luce.progress import notice
 
 KERNEL_REPEATS = 5
@@ -51,7 +51,7 @@ def measure_speed(config: Config) -> SpeedResult:
         used = None if device.unified_memory else free_before - device.free_bytes or None
         breakdowns = [_breakdown(stopwatch, manifest, workload, rows, bandwidth) for rows in config.bench.kernel_rows]
         stopwatch.release()
-        speculation = time_speculation(decoder, workload, config) if isinstance(decoder, DflashSpeculator) else None
+        speculation = time_speculation(decoder, workload, config) if isinstance(decoder, BlockSpeculator) else None
     theirs = time_llama_cpp(timer, model.path, workload, config) if timer else None
 
     tokens = workload.context * workload.users
@@ -118,7 +118,7 @@ def _bandwidth(hardware: HardwareConfig) -> Bandwidth | None:
 def _plan(manifest: Manifest, config: Config, workload: Workload, free_bytes: int) -> MemoryPlan:
     """Just the cache that the workload needs, unless `kv.context` asks for more."""
     longest = max(workload.longest(), workload.context + max(config.bench.kernel_rows, default=0))
-    if config.draft.kind is DraftKind.dflash:
+    if config.draft.kind.has_weights:
         longest = max(longest, workload.context + longest_reply(workload, config) + PAGE_TOKENS)
     needed = workload.users * round_up(longest, PAGE_TOKENS)
     kv = replace(config.kv, context=max(needed, config.kv.context or 0))

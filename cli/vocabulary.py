@@ -94,7 +94,7 @@ def _command(name: str) -> _Command:
 
 def _values() -> dict[str, list[str]]:
     from luce.conf import groups
-    from luce.conf.compose import WEIGHTLESS_DRAFTS
+    from luce.conf.compose import FILELESS_DRAFTS
     from luce.conf.layers import settings
     from luce.models.layouts import LAYOUTS
     from luce.tune.record import stored_profiles
@@ -102,7 +102,7 @@ def _values() -> dict[str, list[str]]:
     values = {key: _choices(kind) for key, kind in settings().items() if key != "choices"}
     values |= {group: groups.names(group) for group in groups.GROUPS}
     values["hardware"].append("auto")
-    values["draft"] += WEIGHTLESS_DRAFTS
+    values["draft"] += FILELESS_DRAFTS
     values["profile"] = [path.stem for path in stored_profiles()]
     values["model.quant"] = values["draft.quant"] = list(LAYOUTS)
     return values

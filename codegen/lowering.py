@@ -7,7 +7,7 @@ from functools import cached_property
 from luce.codegen import experts
 from luce.codegen.constants import Constants, Partials
 from luce.codegen.plan import PAGE_TOKENS, Buffer, Call, Export, Plan, Region, ceil_div
-from luce.codegen.program import Portable, Program, Scratch, Step, Table
+from luce.codegen.program import Portable, Program, Scratch, State, Step, Table
 from luce.conf.schema import Config
 from luce.models.kv_types import head_bytes
 from luce.models.ops import Attention, DeltaNet, Embed, ExpertProduct, Mix, Norm, Product, Route, SwiGlu, Tensor, Value
@@ -29,13 +29,14 @@ class Lowering(ABC):
 
     def lower(self) -> Plan:
         program, plan = self.program, self.plan
-        routes = any(isinstance(step, Route) for step in program.body)
-        plan.body = self._calls([experts.unroute(self.lists, self.rows), *program.body] if routes else program.body)
+        plan.body = self._calls(program.body)
         plan.head = self._calls(program.network.head, on_outputs=True)
         logits = program.network.head[1].out
         plan.head += self.sampling(logits)
-        plan.draft = self._calls(program.draft_body) + self._calls(program.draft_head, on_outputs=True)
+        for each in program.draft:
+            plan.draft += self._calls(each.body) + self._calls(each.head, on_outputs=True)
         plan.grow, plan.accept = self._calls(program.grow), self._calls(program.accept)
+        plan.commit += self._calls(program.commit)
         for name, value in {"logits": logits, **program.exports}.items():
             layout, buffer = self.places[value.name]
             plan.exports[name] = Export(buffer, value.width, layout.stride)
@@ -106,17 +107,20 @@ class Lowering(ABC):
         inputs = [buffer for _, buffer in places.values()]
         return self.plan.call(step.template, spec, *out, *inputs, *map(self._operand, step.others))
 
-    def _operand(self, operand: Scratch | Table | Tensor | None) -> Buffer | None:
+    def _operand(self, operand: Scratch | State | Table | Tensor | None) -> Buffer | None:
         match operand:
             case Scratch():
                 return self.plan.scratch(operand.name, operand.nbytes)
+            case State():
+                return self.plan.shared(Region.STATE, operand.name, operand.nbytes)
             case Table():
                 return self.plan.table(operand.tensor)
         return self.plan.floats(operand) if operand else None
 
     def _calls(self, steps: Sequence[Step], *, on_outputs: bool = False) -> list[Call]:
         self.on_outputs = on_outputs
-        calls = []
+        routes = any(isinstance(step, Route) for step in steps)
+        calls = [self.portable(experts.unroute(self.lists, self.rows))] if routes else []
         for index, step in enumerate(steps):
             match step:
                 case Portable():

@@ -102,7 +102,7 @@ class Plan:
     exports: dict[str, Export] = field(default_factory=dict)
     _kernels: dict[tuple[str, Hashable], Kernel] = field(default_factory=dict)
     _placements: dict[str, Placement] = field(default_factory=dict)
-    _scratch: dict[str, Buffer] = field(default_factory=dict)
+    _shared: dict[tuple[Region, str], Buffer] = field(default_factory=dict)
     _buffers: list[Buffer] = field(default_factory=list)
 
     @property
@@ -130,10 +130,13 @@ class Plan:
         return self._buffers[-1]
 
     def scratch(self, name: str, nbytes: int) -> Buffer:
-        """The scratch buffer of this name, grown to hold `nbytes`."""
-        if name not in self._scratch:
-            self._scratch[name] = self.allocate(Region.SCRATCH, name, 0)
-        buffer = self._scratch[name]
+        return self.shared(Region.SCRATCH, name, nbytes)
+
+    def shared(self, region: Region, name: str, nbytes: int) -> Buffer:
+        """The region's buffer of this name, grown to hold `nbytes`."""
+        if (region, name) not in self._shared:
+            self._shared[region, name] = self.allocate(region, name, 0)
+        buffer = self._shared[region, name]
         buffer.nbytes = max(buffer.nbytes, nbytes)
         return buffer
 

@@ -1,6 +1,6 @@
 """All that a build computes, before it is lowered: a network's ops, and the steps that optimizations add to them."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from luce.models.ops import Network, Op, Tensor, Value, tensors_of
@@ -9,6 +9,14 @@ from luce.models.ops import Network, Op, Tensor, Value, tensors_of
 @dataclass(frozen=True)
 class Scratch:
     """Memory whose layout is the ops' own business. Equal names share it."""
+
+    name: str
+    nbytes: int
+
+
+@dataclass(frozen=True)
+class State:
+    """Like Scratch, but `nbytes` for each slot of state, with which it is saved and restored."""
 
     name: str
     nbytes: int
@@ -33,7 +41,7 @@ class Portable:
     out: Value | None = None
     # Each one's layout joins the constants under its key.
     reads: Mapping[str, Value] = field(default_factory=dict)
-    others: tuple[Scratch | Table | Tensor | None, ...] = ()
+    others: tuple[Scratch | State | Table | Tensor | None, ...] = ()
     # Of its block on a GPU, and the size of its `Shared`.
     warps: int = 4
     shared_bytes: int = 0
@@ -42,27 +50,41 @@ class Portable:
 Step = Op | Portable
 
 
+@dataclass(frozen=True)
+class Round:
+    """A pass over a drafter's blocks, all of whose rows are outputs. The head's ops work as the network's head does."""
+
+    body: Sequence[Step]
+    head: Sequence[Step]
+
+
 @dataclass
 class Program:
     """`body` starts as the network's. The other lists are the stages of luce_speculate (templates/common/luce.h)."""
 
     network: Network
     body: list[Step]
-    # On a drafter's blocks, all of whose rows are outputs. The head's Norm and Products are those of the network's.
-    draft_body: list[Step] = field(default_factory=list)
-    draft_head: list[Step] = field(default_factory=list)
-    # On the trees: before the model's pass, and between it and the commit.
+    draft: list[Round] = field(default_factory=list)
+    # On the trees: before the model's pass, between it and the commit, and on the paths that any commit keeps.
     grow: list[Portable] = field(default_factory=list)
     accept: list[Portable] = field(default_factory=list)
+    commit: list[Portable] = field(default_factory=list)
     # Values that `luce_read` offers beside the logits. Each must be one that is never left in slices.
     exports: dict[str, Value] = field(default_factory=dict)
     # The source of the Portable ops.
     files: dict[str, str] = field(default_factory=dict)
 
     def steps(self) -> Iterator[Step]:
-        for stage in (self.body, self.network.head, self.draft_body, self.draft_head, self.grow, self.accept):
+        drafting = (stage for each in self.draft for stage in (each.body, each.head))
+        for stage in (self.body, self.network.head, *drafting, self.grow, self.accept, self.commit):
             yield from stage
 
     def model_tensors(self) -> frozenset[Tensor]:
         """Any other tensor is a drafter's."""
         return frozenset(tensor for op in (*self.network.body, *self.network.head) for tensor in tensors_of(op))
+
+
+def tap(x: Value, branch: Value | None, out: Value, first: int = 0) -> Portable:
+    """Copies x + branch to the columns of `out` from `first` on."""
+    constants = {"width": x.width, "first": first, "all": out.width, "branched": branch is not None}
+    return Portable("tap", constants, out, {"x": x, "branch": branch or x}, warps=8)

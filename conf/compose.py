@@ -19,7 +19,7 @@ from luce.progress import notice_once
 
 FIRST_MODEL = "smollm2-360m"
 NO_DRAFT = DraftKind.none.value
-WEIGHTLESS_DRAFTS = (NO_DRAFT, DraftKind.lookup.value)
+FILELESS_DRAFTS = (NO_DRAFT, DraftKind.lookup.value, DraftKind.mtp.value)
 
 
 def parse_overrides(overrides: Sequence[str]) -> dict[str, str]:
@@ -83,7 +83,7 @@ def _absolute(group: str, choice: str) -> str:
 
 
 def _names(group: str) -> list[str]:
-    return [*(WEIGHTLESS_DRAFTS if group == "draft" else ()), *groups.names(group)]
+    return [*(FILELESS_DRAFTS if group == "draft" else ()), *groups.names(group)]
 
 
 def _choose_weights(group: str, choice: str) -> groups.Choice:
@@ -96,7 +96,7 @@ def _choose_weights(group: str, choice: str) -> groups.Choice:
 
 
 def _draft_layers(choice: str) -> list[Layer]:
-    if choice in WEIGHTLESS_DRAFTS:
+    if choice in FILELESS_DRAFTS:
         return [Layer({"draft": {"name": choice, "kind": choice}})]
     return [Layer({"draft.kind": DraftKind.dflash}), *groups.compose(draft=_choose_weights("draft", choice))]
 

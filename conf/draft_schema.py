@@ -12,7 +12,12 @@ from luce.conf.model_schema import HubConfig
 class DraftKind(StrEnum):
     none = "none"
     lookup = "lookup"
+    mtp = "mtp"
     dflash = "dflash"  # DFlash2 and DSpark too: a file's tensors say which
+
+    @property
+    def has_weights(self) -> bool:
+        return self in (DraftKind.mtp, DraftKind.dflash)
 
 
 class Residency(StrEnum):
@@ -81,7 +86,7 @@ class DraftConfig:
     # The layout to download, to import a checkpoint as, or to give random weights.
     quant: str = "Q8_0"
     shapes: DraftShapes = field(default_factory=DraftShapes)
-    # Rows of the drafter's block, the anchor included. Unset, as many as it was trained with.
+    # Rows of the drafter's block, the anchor included. Unset, as many as it was trained with, or 4 for MTP.
     block: Annotated[int, Field(ge=2, le=32)] | None = None
     # Each of the next seven, when set, replaces what the drafter's file says.
     taps: list[NonNegativeInt] | None = None

@@ -70,6 +70,8 @@ class ShapesConfig:
     value_heads: int = 0
     state_dim: int = 0
     conv_taps: int = 4
+    # Whether the file has an MTP block after its layers.
+    mtp: bool = False
     # Any other GGUF keys of the family, nested at their dots. They win over the above. A list repeats over the layers.
     metadata: dict[str, Any] = field(default_factory=dict)
 

@@ -118,13 +118,16 @@ def _usable_bytes(config: Config, device: Device) -> int:
 
 
 def _refuse_hopeless(config: Config) -> None:
-    """What can be known before many gigabytes are downloaded."""
+    """What can be known before many gigabytes are downloaded. An optimization adds `decode.check(config, network)`."""
     hardware = config.hardware
     devices = detect.devices(hardware.backend)
     if not devices:
         absent = f"hardware={hardware.name} needs a {hardware.backend.upper()} GPU, and none answers"
         raise LuceError(f"{absent}; run `luce check`, or use hardware=auto")
-    weights, memory = header_for(config.model).nbytes, devices[0].total_bytes
+    header = header_for(config.model)
+    for check in hooks("decode", "check"):
+        check(config, network_of(header))
+    weights, memory = header.nbytes, devices[0].total_bytes
     if weights > memory:
         sizes = f"its weights take {weights / GIB:.2f} GiB, and {devices[0].name} has {memory / GIB:.2f} GiB"
         raise LuceError(f"the model does not fit: {sizes}; use a smaller model or quant")

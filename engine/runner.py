@@ -47,7 +47,7 @@ class Runner:
         self._tensor_indices = {tensor.name: index for index, tensor in enumerate(manifest.tensors)}
         self._batch = BatchWriter(manifest, pages=pages, slots=slots)
         self._blocks, self._step = BatchWriter(manifest, pages=pages, slots=slots), StepWriter(slots)
-        self.header: Header | None = None  # of the model's weights, once they are loaded
+        self.weights: Weights | None = None  # the model's, once they are loaded
         self._sequences: set[Sequence] = set()
         self.companions = ExitStack()  # what must be closed before the model is
         self._outputs = 0
@@ -65,6 +65,10 @@ class Runner:
     def __exit__(self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None) -> None:
         self.close()
 
+    @property
+    def header(self) -> Header | None:
+        return self.weights.header if self.weights else None
+
     def close(self) -> None:
         self.companions.close()
         self._model.close()
@@ -72,7 +76,7 @@ class Runner:
     def load(self, weights: Weights) -> None:
         """Loads every tensor of the model."""
         self._load(weights, drafter=False)
-        self.header = weights.header
+        self.weights = weights
 
     def load_drafter(self, weights: Weights) -> None:
         self._model.hold_drafter(True)

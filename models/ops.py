@@ -278,12 +278,29 @@ def tensors_of(op: Op) -> tuple[Tensor, ...]:
 
 
 @dataclass(frozen=True)
+class Mtp:
+    """A block beyond the last layer, which guesses the token after a row's without the other layers.
+
+    Its hidden state starts as fuse [rms(embedding) * token_norm | rms(s) * state_norm], and then `body` and `head`
+    run. s is what the row before gave the logits: the model's own where it has read that row, and else this block's.
+    """
+
+    embed: Embed
+    token_norm: Tensor
+    state_norm: Tensor
+    fuse: Tensor
+    body: tuple[Op, ...]
+    head: tuple[Norm, Product]
+
+
+@dataclass(frozen=True)
 class Network:
     """`body` runs on every row. `head`, a Norm and the Product that gives logits, runs on the rows asked for."""
 
     body: tuple[Op, ...]
     head: tuple[Norm, Product]
     trained_context: int
+    mtp: Mtp | None = None
 
     @property
     def vocab(self) -> int:

@@ -39,7 +39,7 @@ def float_header(shapes: ShapesConfig) -> Header:
 def _settings(shapes: ShapesConfig) -> dict[str, Any]:
     rope_dims = shapes.rope_dims or shapes.head_dim
     settings: dict[str, Any] = {
-        "block_count": shapes.layers,
+        "block_count": shapes.layers + shapes.mtp,
         "context_length": shapes.context,
         "embedding_length": shapes.width,
         "feed_forward_length": shapes.ffn,
@@ -63,6 +63,8 @@ def _settings(shapes: ShapesConfig) -> dict[str, Any]:
             # The pairs of a head are dealt in turn to time, row and column.
             "rope.dimension_sections": [*(len(range(axis, rope_dims // 2, 3)) for axis in range(3)), 0],
         }
+    if shapes.mtp:
+        settings["nextn_predict_layers"] = 1
     if not shapes.ffn:
         del settings["feed_forward_length"]
     return settings | dict(_flattened(shapes.metadata, shapes.layers))

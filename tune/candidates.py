@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from luce.build.builder import Build, build
 from luce.codegen.generate import generate
 from luce.codegen.project import Project
-from luce.conf.draft_schema import DraftConfig, DraftKind
+from luce.conf.draft_schema import DraftConfig
 from luce.conf.schema import Config
 from luce.engine.memory import MemoryPlan, plan_memory
 from luce.errors import LuceError
@@ -45,7 +45,7 @@ def candidate_for(config: Config, model: ModelFile, values: Values, *, drafts: b
     project = generate(network, config)
     plan = plan_memory(project.manifest, config)
     plan.require_fit()
-    if config.draft.kind is DraftKind.dflash and not drafts:
+    if config.draft.kind.has_weights and not drafts:
         project = generate(network, replace(config, draft=DraftConfig()))
     at_run_time = {key: value for key, value in values.items() if not key.startswith(COMPILED)}
     return Candidate(config, project, plan, digest_of([dict(project.files), project.flags, at_run_time]))

@@ -13,11 +13,14 @@ quant_overrides:
     ssm_beta: Q8_0
     attn_qkv: Q4_K*19 IQ4_XS
     ssm_out: Q5_K*20 IQ4_XS
-    attn_k: IQ4_NL Q4_K*15
-    attn_v: Q6_K*2 Q5_K
-    ffn_gate: IQ3_S*23 IQ3_XXS*9 Q3_K*4 IQ2_S*4 IQ2_XS IQ4_XS
-    ffn_up: Q2_K IQ2_XS IQ2_S*3 Q3_K*4 IQ3_XXS*8 IQ3_S*23 Q4_K*21 IQ4_XS
-    ffn_down: Q5_K*16 IQ4_XS
+    attn_q: IQ4_XS*16 Q6_K
+    attn_k: IQ4_NL Q4_K*15 Q8_0
+    attn_v: Q6_K*2 Q5_K*14 Q8_0
+    attn_output: IQ4_XS*16 Q6_K
+    ffn_gate: IQ3_S*23 IQ3_XXS*9 Q3_K*4 IQ2_S*4 IQ2_XS IQ4_XS*23 Q6_K
+    ffn_up: Q2_K IQ2_XS IQ2_S*3 Q3_K*4 IQ3_XXS*8 IQ3_S*23 Q4_K*21 IQ4_XS*3 Q6_K
+    ffn_down: Q5_K*16 IQ4_XS*48 Q6_K
+    nextn.eh_proj: Q6_K
 shapes:
   family: qwen35
   layers: 64
@@ -36,6 +39,7 @@ shapes:
   key_heads: 16
   value_heads: 48
   state_dim: 128
+  mtp: true
 sampler:
   temperature: 1.0
   top_p: 0.95

@@ -1,9 +1,12 @@
 """The runs of ops that families share."""
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import replace
 
+from luce.errors import LuceError
 from luce.models.families.parts import Parts, inconsistent
-from luce.models.ops import Attention, Embed, Network, Norm, Op, Product, Rope, SwiGlu, Tensor, Value
+from luce.models.ops import Attention, Embed, Mtp, Network, Norm, Op, Product, Rope, SwiGlu, Tensor, Value
 
 # The ops of one of a layer's branches, from its number.
 Branch = Callable[[int], Sequence[Op]]
@@ -87,18 +90,47 @@ def feed_forward(parts: Parts, layer: int, *, gelu: bool = False) -> list[Op]:
     return [gate_up, gate, project_out(parts, layer, "ffn_down", gate.out)]
 
 
-def decoder(parts: Parts, mixer: Branch, *, ffn: Branch | None = None, ffn_norm: str = "ffn_norm") -> Network:
+def decoder(
+    parts: Parts,
+    mixer: Branch,
+    *,
+    ffn: Branch | None = None,
+    ffn_norm: str = "ffn_norm",
+    mtp_mixer: Branch | None = None,
+) -> Network:
     """A pre-norm decoder: each layer adds `mixer(layer)` to the hidden state, then `ffn(layer)` or a SwiGLU block."""
     hidden, normed, branch = (Value(name, parts.width) for name in ("hidden", "normed", "branch"))
 
     def norm(name: str, added: Value | None = branch) -> Norm:
         return Norm(hidden, added, parts.tensor(f"{name}.weight", parts.width), parts.eps, normed)
 
+    def block(layer: int, mix: Branch, added: Value | None) -> list[Op]:
+        ops = [norm(f"blk.{layer}.attn_norm", added), *mix(layer), norm(f"blk.{layer}.{ffn_norm}")]
+        return [*ops, *(ffn(layer) if ffn else feed_forward(parts, layer))]
+
+    def own_table(name: str, otherwise: Tensor) -> Tensor:
+        return parts.tensor(f"{name}.weight", *otherwise.shape) if parts.has(f"{name}.weight") else otherwise
+
+    def mtp(layer: int, mix: Branch) -> Mtp:
+        own = f"blk.{layer}.nextn"
+        logits = product(normed, (own_table(f"{own}.shared_head_head", output),), "logits")
+        return Mtp(
+            embed=Embed(own_table(f"{own}.embed_tokens", table), Value("embedded", parts.width)),
+            token_norm=parts.weight(layer, "nextn.enorm", parts.width),
+            state_norm=parts.weight(layer, "nextn.hnorm", parts.width),
+            fuse=parts.weight(layer, "nextn.eh_proj", parts.width, 2 * parts.width),
+            body=tuple(block(layer, mix, None)),
+            head=(norm(f"{own}.shared_head_norm"), logits),
+        )
+
     table = parts.tensor("token_embd.weight", parts.vocab, parts.width)
     body: list[Op] = [Embed(table, hidden)]
     for layer in range(parts.layers):
-        body += [norm(f"blk.{layer}.attn_norm", branch if layer else None), *mixer(layer)]
-        body += [norm(f"blk.{layer}.{ffn_norm}"), *(ffn(layer) if ffn else feed_forward(parts, layer))]
-    output = parts.tensor("output.weight", *table.shape) if parts.has("output.weight") else table
+        body += block(layer, mixer, branch if layer else None)
+    output = own_table("output", table)
     head = (norm("output_norm"), product(normed, (output,), "logits"))
-    return Network(tuple(body), head, parts.count("context_length"))
+    network = Network(tuple(body), head, parts.count("context_length"))
+    if mtp_mixer and parts.blocks > parts.layers:
+        with suppress(LuceError):  # the answers do not depend on it
+            return replace(network, mtp=mtp(parts.layers, mtp_mixer))
+    return network

@@ -80,7 +80,7 @@ class Parts:
             return value
         if len(value) not in (self.layers, self.blocks):
             raise self.fault(f"{key} has {len(value)} entries for {self.blocks} blocks")
-        return value[layer]
+        return value[min(layer, len(value) - 1)]  # an MTP block with no entry is like the last layer
 
     def count(self, key: str, *, default: int | None = None, layer: int | None = None, least: int = 1) -> int:
         value, most = self.setting(key, default, layer), self.limits[key]

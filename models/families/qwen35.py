@@ -5,20 +5,22 @@ The three sections of their RoPE share one position for text, which makes it ord
 
 from collections.abc import Sequence
 
-from luce.models.families.blocks import attention, decoder, project_in, project_out
+from luce.models.families.blocks import Branch, attention, decoder, project_in, project_out
 from luce.models.families.parts import Parts, inconsistent
 from luce.models.ops import DeltaNet, Network, Op, Value
 
 
-def network(parts: Parts) -> Network:
-    return decoder(parts, lambda layer: mixer(parts, layer), ffn_norm="post_attention_norm")
-
-
-def mixer(parts: Parts, layer: int) -> Sequence[Op]:
+def network(parts: Parts, ffn: Branch | None = None) -> Network:
     interval = parts.count("full_attention_interval", default=4)
-    if parts.setting("attention.recurrent_layers", (layer + 1) % interval != 0, layer):
-        return delta_net(parts, layer)
-    return attention(parts, layer, head_norms=True, gated=True)
+
+    def attend(layer: int) -> Sequence[Op]:
+        return attention(parts, layer, head_norms=True, gated=True)
+
+    def mixer(layer: int) -> Sequence[Op]:
+        recurs = parts.setting("attention.recurrent_layers", (layer + 1) % interval != 0, layer)
+        return delta_net(parts, layer) if recurs else attend(layer)
+
+    return decoder(parts, mixer, ffn=ffn, ffn_norm="post_attention_norm", mtp_mixer=attend)
 
 
 def delta_net(parts: Parts, layer: int) -> list[Op]:

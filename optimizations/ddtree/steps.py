@@ -25,6 +25,8 @@ class Scores:
     shifted: bool
     bias: Value | None = None
     target_tokens: Tensor | None = None
+    # Whether a row's scores are conditioned on the best token of each row before it.
+    chained: bool = False
 
 
 def top_k(scores: Scores, config: Config, *, feeds: bool = False) -> list[Portable]:
@@ -37,7 +39,7 @@ def top_k(scores: Scores, config: Config, *, feeds: bool = False) -> list[Portab
         Portable("survey", constants, reads=reads, others=(stretches,)),
         Portable(
             "pick",
-            {**constants, "shifted": scores.shifted, "feeds": feeds},
+            {**constants, "shifted": scores.shifted, "chained": scores.chained, "feeds": feeds},
             reads=reads,
             others=(stretches, candidates(config), scores.target_tokens),
             warps=8,

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from luce.codegen.program import Program
+from luce.codegen.program import Program, Round
 from luce.codegen.project import verbatim
 from luce.conf.draft_schema import DraftKind
 from luce.conf.schema import Config
@@ -19,7 +19,7 @@ def extend_program(program: Program, config: Config) -> None:
     drafter = drafter_for(config, program.network)
     steps = DrafterSteps(drafter, program.network, config)
     program.body = [*steps.tapped(program.body), *steps.context()]
-    program.draft_body, program.draft_head = steps.body(), steps.head()
+    program.draft.append(Round(steps.body(), steps.head()))
     program.grow.append(grow(config, shifted=drafter.shifted))
     program.exports |= {"features": steps.features, "drafted": steps.logits.out}
     program.files |= verbatim("portable/*.h", folder=TEMPLATES)

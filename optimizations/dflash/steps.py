@@ -7,7 +7,7 @@ values beside its own, in the same pages. So commits, preemption and chunked pro
 from collections.abc import Sequence
 from dataclasses import replace
 
-from luce.codegen.program import Portable, Step, Table
+from luce.codegen.program import Portable, Step, Table, tap
 from luce.conf.schema import Config
 from luce.models.families.blocks import product
 from luce.models.ops import Attention, Embed, Network, Norm, Product, Rope, SwiGlu, Value
@@ -47,7 +47,7 @@ class DrafterSteps:
         norm = Norm(
             Value("context", self._width), None, drafter.fused_norm, drafter.eps, Value("context normed", self._width)
         )
-        steps: list[Step] = [fuse, _tap(fuse.out, None, norm.x, 0), norm]
+        steps: list[Step] = [fuse, tap(fuse.out, None, norm.x), norm]
         for index, layer in enumerate(drafter.layers):
             kv = product(norm.out, (layer.k, layer.v), "context kv")
             attention = self._attention(index, layer, kv.out)
@@ -90,11 +90,11 @@ class DrafterSteps:
         if layer not in self._drafter.taps or not (last.branch_weight or last.scale):
             return self._taps(layer, self._branch)
         again = replace(last, x=Value("last hidden", self._width), out=Value("last normed", self._width))
-        return [_tap(self._hidden, None, again.x, 0), again, *self._taps(layer, None, again.x)]
+        return [tap(self._hidden, None, again.x), again, *self._taps(layer, None, again.x)]
 
     def _taps(self, layer: int, branch: Value | None, x: Value | None = None) -> list[Step]:
         places = [place for place, tapped in enumerate(self._drafter.taps) if tapped == layer]
-        return [_tap(x or self._hidden, branch, self.features, place * self._width) for place in places]
+        return [tap(x or self._hidden, branch, self.features, place * self._width) for place in places]
 
     def _attention(self, index: int, layer: Layer, x: Value) -> Attention:
         drafter = self._drafter
@@ -143,19 +143,14 @@ class DrafterSteps:
         """Each round settles one more row. All rows cost a round as little as one, so none needs its own kernels."""
         previous = Embed(markov.previous, Value("previous", markov.previous.shape[1]))
         bias = product(previous.out, (markov.following,), "markov bias")
+        biased = replace(scores, bias=bias.out, chained=True)
         steps: list[Step] = []
         for left in reversed(range(self._drafter.block)):
-            steps += [previous, bias, *top_k(replace(scores, bias=bias.out), self._config, feeds=left > 0)]
-        reads, head = {"hidden": bias.out, "previous": bias.out}, markov.confidence
-        if head:
+            steps += [previous, bias, *top_k(biased, self._config, feeds=left > 0)]
+        if head := markov.confidence:
             of_hidden = product(self._normed, (head.of_hidden,), "confidence of hidden")
             of_previous = product(previous.out, (head.of_previous,), "confidence of previous")
-            steps += [of_hidden, of_previous]
             reads = {"hidden": of_hidden.out, "previous": of_previous.out}
-        others = (candidates(self._config), head.bias if head else None)
-        return [*steps, Portable("confide", {"confident": head is not None}, None, reads, others, warps=1)]
-
-
-def _tap(x: Value, branch: Value | None, out: Value, first: int) -> Portable:
-    constants = {"width": x.width, "first": first, "all": out.width, "branched": branch is not None}
-    return Portable("tap", constants, out, {"x": x, "branch": branch or x}, warps=8)
+            confide = Portable("confide", {}, None, reads, (candidates(self._config), head.bias), warps=1)
+            steps += [of_hidden, of_previous, confide]
+        return steps

@@ -49,11 +49,12 @@ def test_the_35b_has_the_published_counts_and_gemma_31b_its_tensors():
 def test_qwen38_has_the_mix_of_the_published_file():
     header = configured("qwen3.8-27b")
     assert Counter(tensor.type.name for tensor in header.tensors.values()) == {
-        **{"F32": 353, "Q8_0": 96, "Q6_K": 2},  # without the MTP block's 7, 2 and 6
+        **{"F32": 360, "Q8_0": 98, "Q6_K": 8},
         **{"Q5_K": 51, "Q4_K": 55, "IQ4_XS": 211, "IQ3_S": 46, "IQ3_XXS": 17, "Q3_K": 9},
         **{"IQ2_S": 7, "IQ2_XS": 2, "IQ4_NL": 1, "Q2_K": 1},
     }
-    assert header.nbytes - header.tensors["token_embd.weight"].nbytes == pytest.approx(13.345e9, rel=0.002)
+    read = [tensor for name, tensor in header.tensors.items() if not name.startswith(("token_embd", "blk.64."))]
+    assert sum(tensor.nbytes for tensor in read) == pytest.approx(13.345e9, rel=0.002)
 
 
 @pytest.mark.parametrize(

@@ -133,6 +133,12 @@ def _read_lattice(draft, rows, k):
     draft.edges = np.stack([edges[row][np.ix_(order[max(row - 1, 0)], order[row])] for row in range(len(rows))])
 
 
+def llama_mtp(model, tokens, depth):
+    """[depth, vocab]: the logits of the MTP block's greedy guesses after the tokens."""
+    answer = _ask("mtp", model=model, tokens=[int(token) for token in tokens], depth=depth)
+    return np.frombuffer(answer, np.float32).reshape(depth, -1)
+
+
 def llama_tokenize(model, texts, *, control=True):
     """Each text's tokens, with no BOS. Without `control`, the spellings of control tokens stay text."""
     return json.loads(_ask("tokenize", model=model, texts=texts, control=control))

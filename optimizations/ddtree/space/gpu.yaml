@@ -4,4 +4,4 @@ ddtree.budget:
   unless: {draft.kind: [none], model.synthetic: [true]}
 ddtree.chain:
   choices: [4, 8]
-  when: {draft.kind: [dflash], model.synthetic: [false]}
+  when: {draft.kind: [dflash, mtp], model.synthetic: [false]}

@@ -1,7 +1,7 @@
 draft.block:
-  choices: [4, 6, 8, 12]
-  when: {draft.kind: [dflash], model.synthetic: [false]}
+  choices: [3, 4, 6, 8, 12]
+  when: {draft.kind: [dflash, mtp], model.synthetic: [false]}
 draft.residency:
   choices: [persistent, request]
-  when: {draft.kind: [dflash]}
+  when: {draft.kind: [dflash, mtp]}
   trades: memory

@@ -1,4 +1,5 @@
 // Puts a question to llama.cpp. The request is JSON on standard input; the answer goes to standard output.
+#include <algorithm>
 #include <cstdio>
 #include <iostream>
 #include <nlohmann/json.hpp>
@@ -15,20 +16,23 @@
 
 using Json = nlohmann::ordered_json;
 
-static llama_model* load(const std::string& path, bool vocab_only) {
+static llama_model* load(const std::string& path, bool vocab_only, bool mtp = false) {
     llama_model_params params = llama_model_default_params();
     params.vocab_only = vocab_only;
+    params.load_mtp = mtp;
     llama_model* model = llama_model_load_from_file(path.c_str(), params);
     if (!model) throw std::runtime_error("cannot load " + path);
     return model;
 }
 
 // `exact` keeps attention in float32. A drafter reads its `target`'s tables.
-static llama_context* context_for(llama_model* model, size_t rows, bool exact, llama_context* target = nullptr) {
+static llama_context* context_for(llama_model* model, size_t rows, bool exact, llama_context* target = nullptr,
+                                  llama_context_type type = LLAMA_CONTEXT_TYPE_DEFAULT) {
     llama_context_params params = llama_context_default_params();
     params.n_ctx = params.n_batch = rows;
     params.n_threads = params.n_threads_batch = std::thread::hardware_concurrency();
     params.ctx_other = target;
+    params.ctx_type = type;
     if (exact) {
         params.type_k = params.type_v = GGML_TYPE_F32;
         params.flash_attn_type = LLAMA_FLASH_ATTN_TYPE_DISABLED;
@@ -117,6 +121,36 @@ static void draft(const Json& request) {
     if (top_k || confidence) emit(llama_get_embeddings_nextn(drafter), block.size() * llama_model_n_embd(model));
 }
 
+// Writes the logits of each greedy guess that the MTP block makes after the tokens, the last of which the model has not read.
+static void mtp(const Json& request) {
+    std::vector<llama_token> tokens = request["tokens"];
+    llama_model* model = load(request["model"], false, true);
+    size_t known = tokens.size(), rows = known - 1 + size_t(request["depth"]), width = llama_model_n_embd(model);
+    llama_context* trunk = context_for(model, rows, true);
+    llama_context* block = context_for(model, rows, true, nullptr, LLAMA_CONTEXT_TYPE_MTP);
+    llama_set_embeddings_nextn(trunk, true, false);
+    llama_set_embeddings_nextn(block, true, true);
+    decode(trunk, {tokens.begin(), tokens.end() - 1});
+
+    std::vector<float> state(width);
+    for (llama_pos row = 0; row < llama_pos(rows); ++row) {
+        llama_batch_ext* batch = llama_batch_ext_init(block);
+        llama_pos positions[] = {row, row, row, 0};
+        int index = llama_batch_ext_add_token(batch, 0, tokens[row]);
+        llama_batch_ext_set_pos(batch, index, positions);
+        llama_batch_ext_set_embd_state(batch, index, {state.data(), 1, width});
+        llama_batch_ext_set_output_logits(batch, index, true);
+        if (llama_process(block, LLAMA_PROCESS_TYPE_DECODE, batch)) throw std::runtime_error("cannot run the MTP block");
+        bool guesses = size_t(row) + 1 >= known;
+        const float* next = guesses ? llama_get_embeddings_nextn(block) : llama_get_embeddings_nextn(trunk) + row * width;
+        state.assign(next, next + width);
+        if (!guesses) continue;
+        const float* scores = llama_get_logits(block);
+        emit(scores, vocab_of(model));
+        tokens.push_back(std::max_element(scores, scores + vocab_of(model)) - scores);
+    }
+}
+
 static void tokenize(const Json& request) {
     const llama_vocab* vocab = llama_model_get_vocab(load(request["model"], true));
     Json answer = Json::array();
@@ -154,6 +188,7 @@ int main() {
     std::string question = request["question"];
     if (question == "logits") logits(request);
     if (question == "draft") draft(request);
+    if (question == "mtp") mtp(request);
     if (question == "tokenize") tokenize(request);
     if (question == "quantize") quantize(request);
     if (question == "render") render(request);

@@ -2,6 +2,7 @@
 //
 // A team takes a row. It keeps the best unused score of every stretch, so a pick reads one stretch again and no more.
 // With Spec::FEEDS it only finds the best token, and makes that the token of the block's next row.
+// With Spec::CHAINED the scores hold only after the best token of the row before, so nothing follows its others.
 #pragma once
 #include "portable/candidates.h"
 
@@ -59,7 +60,8 @@ struct Pick {
         Candidates& out = operands.candidates[row];
         for (int way = 0; way < WAYS; way++) {
             if (team.leads()) out.tokens[way] = operands.token_of(best);
-            team.each(WAYS, [&](int before) { out.edges[before][way] = best ? Ranked::score(best) - log_total : -INFINITY; });
+            float edge = best ? Ranked::score(best) - log_total : -INFINITY;
+            team.each(WAYS, [&](int before) { out.edges[before][way] = Spec::CHAINED && before ? -INFINITY : edge; });
             int stretch = best ? Ranked::index(best) / Stretch::TOKENS : 0;
             uint64_t next = 0;
             operands.scores.each(team, row, stretch, [&](float score, int token) {

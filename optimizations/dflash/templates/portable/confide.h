@@ -1,6 +1,4 @@
-// DSpark's Candidates are conditioned on its best chain, so only that chain's nodes may have children.
-//
-// With Spec::CONFIDENT, the confidence head gives the best token's chance, and the others share what is left.
+// DSpark's confidence head gives the chance of a row's best token, and its other Candidates share what is left.
 // A team takes a row, and a thread one of its candidates.
 #pragma once
 #include "portable/candidates.h"
@@ -22,13 +20,10 @@ struct Confide {
     template <class Team>
     static TEAM_CODE void run(const Team& team, const Operands& operands, int row) {
         auto& edges = operands.candidates[row].edges;
-        if constexpr (Spec::CONFIDENT) {
-            float logit = operands.of_hidden.at(team, row, 0) + operands.of_previous.at(team, row, 0) + *operands.bias;
-            float chance = 1 / (1 + expf(-logit)), left = (1 - chance) / larger(1 - expf(edges[0][0]), 1e-6f);
-            team.sync();
-            team.each(WAYS, [&](int way) { edges[0][way] = logf(way ? smaller(left * expf(edges[0][way]), 0.99f * chance) : chance); });
-        }
-        team.each((WAYS - 1) * WAYS, [&](int i) { edges[1 + i / WAYS][i % WAYS] = -INFINITY; });
+        float logit = operands.of_hidden.at(team, row, 0) + operands.of_previous.at(team, row, 0) + *operands.bias;
+        float chance = 1 / (1 + expf(-logit)), left = (1 - chance) / larger(1 - expf(edges[0][0]), 1e-6f);
+        team.sync();
+        team.each(WAYS, [&](int way) { edges[0][way] = logf(way ? smaller(left * expf(edges[0][way]), 0.99f * chance) : chance); });
     }
 };
 

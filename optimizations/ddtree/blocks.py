@@ -1,0 +1,34 @@
+"""Decoding with a drafter that is part of the build: its kernels turn a block of rows into a tree."""
+
+from collections.abc import Sequence
+
+from luce.conf.draft_schema import Residency
+from luce.conf.schema import Config
+from luce.engine.decoding import Stream
+from luce.engine.runner import Runner, Weights
+from luce.optimizations.ddtree.budget import Forecast
+from luce.optimizations.ddtree.speculator import Offer, Speculator
+
+
+class BlockSpeculator(Speculator):
+    """A block is the text's last token and then `masks`."""
+
+    def __init__(self, runner: Runner, config: Config, weights: Weights, depth: int, masks: Sequence[int]) -> None:
+        super().__init__(runner, config, depth)
+        self._weights, self._masks = weights, masks
+        self._stays = config.draft.residency is Residency.persistent
+        if self._stays:
+            runner.load_drafter(weights)
+        self.rest()
+
+    def offer(self, stream: Stream, depth: int, forecast: Forecast) -> Offer:
+        nodes = self.nodes if self.width > 1 else min(self.nodes, depth)
+        return Offer(forecast.chances[:nodes], block=[stream.tokens[-1], *self._masks])
+
+    def wake(self) -> None:
+        if not self._stays:
+            self.runner.load_drafter(self._weights)
+
+    def rest(self) -> None:
+        if not self._stays:
+            self.runner.unload_drafter()
