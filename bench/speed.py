@@ -17,10 +17,10 @@ from luce.codegen.plan import PAGE_TOKENS, round_up
 from luce.conf.draft_schema import Residency
 from luce.conf.hardware_schema import Backend, HardwareConfig
 from luce.conf.schema import Config
-from luce.engine.loading import fetch_weights, open_decoder
-from luce.engine.memory import MemoryPlan, plan_memory
-from luce.engine.runner import Runner
+from luce.engine.loading import fetch_weights, open_decoder, start_runner, usable_bytes
+from luce.engine.memory import MemoryPlan, plan_memory, settle_memory
 from luce.errors import LuceError
+from luce.models.families import network_of
 from luce.models.synthetic import is_synthetic
 from luce.optimizations.ddtree.blocks import BlockSpeculator
 from luce.progress import notice
@@ -34,13 +34,14 @@ def measure_speed(config: Config) -> SpeedResult:
         raise LuceError(f"cannot time {hardware.name}: no {hardware.backend.upper()} GPU found; leave out hardware=")
     timer = find_timer(config) if config.bench.llama_cpp else None
     model = fetch_weights(config)
+    settle_memory(network_of(model.header), config, usable_bytes(config))
     build = build_model(model.header, config)
     manifest, bandwidth = build.manifest, _bandwidth(hardware)
     free_before = require_runnable(manifest, build.toolkit).free_bytes
     plan = _plan(manifest, config, workload, free_before)
 
     began = time.perf_counter()
-    with Runner(build, model, pages=plan.pages, slots=plan.slots, threads=hardware.units) as runner:
+    with start_runner(build, _steady(config), model, plan) as runner:
         decoder = open_decoder(runner, _steady(config))
         load_seconds = time.perf_counter() - began
         notice("Timing luce.")
@@ -87,9 +88,9 @@ def traffic_of(manifest: Manifest, context: int, users: int) -> Traffic:
 
 
 def _steady(config: Config) -> Config:
-    """Every step of speculation is alike, and the drafter stays for the other passes."""
+    """Every step of speculation is alike, and the drafter stays for the other passes. Random tokens teach nothing."""
     ddtree, draft = replace(config.ddtree, adaptive=False), replace(config.draft, residency=Residency.persistent)
-    return replace(config, ddtree=ddtree, draft=draft)
+    return replace(config, ddtree=ddtree, draft=draft, experts=replace(config.experts, remember=False))
 
 
 def _workload(config: Config) -> Workload:

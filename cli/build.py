@@ -8,7 +8,8 @@ from luce.cli.shared import add_json, add_overrides, print_json
 from luce.codegen.generate import generate
 from luce.conf.detect.device import GIB
 from luce.conf.schema import Config
-from luce.engine.memory import MemoryPlan, plan_memory, settle_kv_type
+from luce.engine.experts.berths import bytes_of
+from luce.engine.memory import MemoryPlan, plan_memory, settle_memory
 from luce.models.families import network_of
 from luce.models.sources import header_for
 from luce.tune.profiles import resolve_config
@@ -22,7 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     config = resolve_config(args.overrides)
     network = network_of(header_for(config.model))
-    settle_kv_type(network, config)
+    settle_memory(network, config)
     project = generate(network, config)
     plan = plan_memory(project.manifest, config)
     plan.require_fit()
@@ -37,7 +38,7 @@ def run(args: argparse.Namespace) -> None:
             "arch": config.hardware.arch,
             "directory": built.directory,
             "library": built.library,
-            "memory": asdict(plan) | {"total": plan.total},
+            "memory": asdict(plan) | {"experts": plan.experts, "total": plan.total},
             "resources": {name: used.model_dump() for name, used in built.manifest.resources.items()},
         }
     )
@@ -46,6 +47,7 @@ def run(args: argparse.Namespace) -> None:
 def _summary(config: Config, built: Build, plan: MemoryPlan) -> str:
     sizes = [
         ("weights", plan.weights, ""),
+        ("experts", plan.experts, ""),
         ("drafter", plan.drafter, ""),
         ("scorer", plan.scorer, ""),
         ("KV cache", plan.kv, f"for {plan.pages * built.manifest.limits.page_tokens:,} tokens, in {config.kv.label}"),
@@ -56,6 +58,9 @@ def _summary(config: Config, built: Build, plan: MemoryPlan) -> str:
     ]
     lines = [f"{config.model.name} for {config.hardware.name} ({config.hardware.arch})"]
     lines += [f"  {name:<9}{size / GIB:7.2f} GiB {note}".rstrip() for name, size, note in sizes if size]
+    for where, counts in (("in host memory", plan.berths.host), ("only in the file", plan.berths.filed)):
+        if size := bytes_of(counts):
+            lines.append(f"{size / GIB:.2f} GiB of experts lie {where}")
     if plan.cold:
         lines.append(f"A request of {plan.request_context:,} tokens keeps {plan.cold / GIB:.2f} GiB in host memory")
     elif plan.largest_context is not None:

@@ -8,6 +8,7 @@ from typing import Any
 from luce.cli.shared import add_actions, add_json, print_json, print_yaml, table, take_action
 from luce.conf.export import dotted
 from luce.errors import LuceError, unknown
+from luce.optimizations.experts import usage
 from luce.progress import notice
 from luce.tune.record import REPORT_SUFFIX, Profile, read_profile, stored_profiles
 
@@ -107,7 +108,8 @@ def _remove(paths: list[Path], *, as_json: bool) -> None:
         raise LuceError("name the profiles to remove, as in `luce profiles remove coding`")
     for path in paths:
         path.unlink()
-        path.with_suffix(REPORT_SUFFIX).unlink(missing_ok=True)
+        for suffix in (REPORT_SUFFIX, usage.SUFFIX):
+            path.with_suffix(suffix).unlink(missing_ok=True)
     if as_json:
         print_json({"removed": [path.stem for path in paths]})
     else:

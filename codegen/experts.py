@@ -28,10 +28,10 @@ def unroute(lists: Lists, rows: int) -> Portable:
     return Portable("unroute", {"counts": lists.counts}, others=(lists.scratch(rows),))
 
 
-def route(op: Route, lists: Lists, rows: int) -> Portable:
+def route(op: Route, lists: Lists, rows: int, tally: Scratch | None) -> Portable:
     constants = {name: getattr(op, name) for name in ("first", "sigmoid", "sharpness", "factor", "gates_shared")}
     constants |= {"lists": lists, "biased": op.bias is not None}
-    others = (lists.scratch(rows), op.bias, op.expert_factors)
+    others = (lists.scratch(rows), op.bias, op.expert_factors, tally)
     return Portable("route", constants, op.out, {"x": op.x}, others, 1, 4 * (2 * op.experts + op.used))
 
 

@@ -1,12 +1,15 @@
 """What the back ends' lowerings share: the order of a program's stages, Portable ops, and attention's caches."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from functools import cached_property
+from itertools import chain
 
 from luce.codegen import experts
 from luce.codegen.constants import Constants, Partials
-from luce.codegen.plan import PAGE_TOKENS, Buffer, Call, Export, Plan, Region, ceil_div
+from luce.codegen.manifest import USES
+from luce.codegen.plan import ALIGNMENT, PAGE_TOKENS, Buffer, Call, Export, Plan, Region, ceil_div, round_up
 from luce.codegen.program import Portable, Program, Scratch, State, Step, Table
 from luce.conf.schema import Config
 from luce.models.kv_types import head_bytes
@@ -20,7 +23,7 @@ OwnOp = Embed | Norm | Product | SwiGlu | Attention | DeltaNet | ExpertProduct
 class Lowering(ABC):
     def __init__(self, program: Program, config: Config) -> None:
         self.program, self.config = program, config
-        self.plan = Plan(program.model_tensors())
+        self.plan = Plan(program.model_tensors(), frozenset(chain(*program.placed_layers())))
         # Whether the steps at hand work on the batch's outputs, not on all its rows.
         self.on_outputs = False
         # Where each value lies that was last written as floats.
@@ -29,7 +32,10 @@ class Lowering(ABC):
 
     def lower(self) -> Plan:
         program, plan = self.program, self.plan
-        plan.body = self._calls(program.body)
+        for value in program.given:
+            self.floats(value)
+        tallies = self._tallies()
+        plan.body = self._calls(program.body, tallies=tallies)
         plan.head = self._calls(program.network.head, on_outputs=True)
         logits = program.network.head[1].out
         plan.head += self.sampling(logits)
@@ -39,7 +45,10 @@ class Lowering(ABC):
         plan.commit += self._calls(program.commit)
         for name, value in {"logits": logits, **program.exports}.items():
             layout, buffer = self.places[value.name]
-            plan.exports[name] = Export(buffer, value.width, layout.stride)
+            plan.exports[name] = Export(buffer, value.width, layout.stride, buffer.nbytes // (4 * layout.stride))
+        if tallies:
+            first, width = plan.scratch(tallies[0].name, 0), tallies[0].nbytes // 4
+            plan.exports[USES] = Export(first, width, width, len(tallies))
         return plan
 
     @abstractmethod
@@ -117,8 +126,16 @@ class Lowering(ABC):
                 return self.plan.table(operand.tensor)
         return self.plan.floats(operand) if operand else None
 
-    def _calls(self, steps: Sequence[Step], *, on_outputs: bool = False) -> list[Call]:
-        self.on_outputs = on_outputs
+    def _tallies(self) -> list[Scratch]:
+        """A count for each expert of each layer that the host places. Allocated in a row, they are one export."""
+        layers = enumerate(self.program.placed_layers())
+        tallies = [Scratch(f"uses {layer}", round_up(4 * first.matrices, ALIGNMENT)) for layer, (first, *_) in layers]
+        for tally in tallies:
+            self._operand(tally)
+        return tallies
+
+    def _calls(self, steps: Sequence[Step], *, on_outputs: bool = False, tallies: Iterable[Scratch] = ()) -> list[Call]:
+        self.on_outputs, unused = on_outputs, iter(tallies)
         routes = any(isinstance(step, Route) for step in steps)
         calls = [self.portable(experts.unroute(self.lists, self.rows))] if routes else []
         for index, step in enumerate(steps):
@@ -126,7 +143,9 @@ class Lowering(ABC):
                 case Portable():
                     calls.append(self.portable(step))
                 case Route():
-                    calls.append(self.portable(experts.route(step, self.lists, self.rows)))
+                    tally = next(unused, None)
+                    routing = self.portable(experts.route(step, self.lists, self.rows, tally))
+                    calls.append(replace(routing, pauses=tally is not None))
                 case Mix():
                     calls.append(self.portable(experts.mix(step, self.lists, self.rows)))
                 case _:

@@ -2,11 +2,15 @@
 
 from typing import Literal
 
+from gguf import GGMLQuantizationType
 from pydantic import BaseModel
 
 from luce.conf.hardware_schema import Backend
+from luce.models.ops import Tensor
 
 ABI_VERSION = 1
+# The export that has a row for each of `expert_layers`, and in place of floats, counts of use that wrap around.
+USES = "uses"
 
 
 class TensorEntry(BaseModel, frozen=True):
@@ -15,6 +19,12 @@ class TensorEntry(BaseModel, frozen=True):
     type: str
     # Whether it is the drafter's, and so comes from another file.
     drafter: bool = False
+    # Where the host places its experts: what each one's matrix takes.
+    expert_bytes: int = 0
+
+    @property
+    def file_bytes(self) -> int:
+        return Tensor(self.name, self.shape, GGMLQuantizationType[self.type]).nbytes
 
 
 class KernelEntry(BaseModel, frozen=True):
@@ -50,6 +60,9 @@ class Sizes(BaseModel, frozen=True):
     state_slot: int
     drafter: int = 0
 
+    def total(self, pages: int, slots: int) -> int:
+        return self.weights + self.drafter + self.scratch + pages * self.kv_page + slots * self.state_slot
+
 
 class Manifest(BaseModel, frozen=True):
     version: Literal[1] = 1
@@ -65,5 +78,7 @@ class Manifest(BaseModel, frozen=True):
     kernels: tuple[KernelEntry, ...]
     # What `luce_read` offers, in the order of its indices, with the floats in a row of each.
     exports: dict[str, int] = {}
+    # For each layer whose experts the host places, the indices of their tensors. `sizes` leaves those experts out.
+    expert_layers: tuple[tuple[int, ...], ...] = ()
     # By GPU function. The plan gives the shared memory; the build adds what the compiler reports.
     resources: dict[str, Resources] = {}

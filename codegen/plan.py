@@ -34,6 +34,7 @@ class Form(StrEnum):
     PACKED = "PACKED"  # a matrix in the back end's layout
     FLOATS = "FLOATS"
     AS_FILED = "AS_FILED"
+    ADDRESSES = "ADDRESSES"  # of each expert's PACKED matrix
 
 
 @dataclass(eq=False)
@@ -67,6 +68,8 @@ class Call:
     operands: tuple[Buffer | None, ...]
     # Of its weights, by a step of one row.
     share_read: float = 1.0
+    # Whether the host may have to act before the next call.
+    pauses: bool = False
 
 
 @dataclass(frozen=True)
@@ -74,25 +77,30 @@ class Placement:
     tensor: Tensor
     form: Form
     buffer: Buffer
+    # What each of its ADDRESSES leads to.
+    expert_bytes: int = 0
+
+    @property
+    def held_bytes(self) -> int:
+        return self.expert_bytes * self.tensor.matrices or self.buffer.nbytes
 
 
 @dataclass(frozen=True)
 class Export:
-    """Rows of `width` floats, `stride` apart, that the host may read."""
+    """Rows of `width` floats, `stride` apart, that the host may read and write."""
 
     buffer: Buffer
     width: int
     stride: int
-
-    @property
-    def most_rows(self) -> int:
-        return self.buffer.nbytes // (4 * self.stride)
+    most_rows: int
 
 
 @dataclass
 class Plan:
     # Any other tensor is a drafter's.
     model_tensors: frozenset[Tensor]
+    # Those kept as ADDRESSES.
+    addressed: frozenset[Tensor] = frozenset()
     body: list[Call] = field(default_factory=list)
     head: list[Call] = field(default_factory=list)
     commit: list[Call] = field(default_factory=list)
@@ -141,6 +149,9 @@ class Plan:
         return buffer
 
     def matrix(self, tensor: Tensor, packed_bytes: int) -> Buffer:
+        if tensor in self.addressed:
+            expert_bytes = round_up(packed_bytes // tensor.matrices, ALIGNMENT)
+            return self._place(tensor, 8 * tensor.matrices, Form.ADDRESSES, expert_bytes)
         return self._place(tensor, packed_bytes, Form.PACKED)
 
     def floats(self, tensor: Tensor) -> Buffer:
@@ -149,12 +160,12 @@ class Plan:
     def table(self, tensor: Tensor) -> Buffer:
         return self._place(tensor, tensor.nbytes, Form.AS_FILED)
 
-    def _place(self, tensor: Tensor, nbytes: int, form: Form) -> Buffer:
+    def _place(self, tensor: Tensor, nbytes: int, form: Form, expert_bytes: int = 0) -> Buffer:
         if tensor.name not in self._placements:
             region = Region.WEIGHTS if tensor in self.model_tensors else Region.DRAFT
             # Labelled by number: a tensor's name comes from the file, and must not reach the compiler.
             buffer = self.allocate(region, f"tensor {len(self._placements)}", nbytes)
-            self._placements[tensor.name] = Placement(tensor, form, buffer)
+            self._placements[tensor.name] = Placement(tensor, form, buffer, expert_bytes)
         return self._placements[tensor.name].buffer
 
     def lay_out(self) -> dict[Region, int]:

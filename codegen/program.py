@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from luce.models.ops import Network, Op, Tensor, Value, tensors_of
+from luce.models.ops import ExpertProduct, Network, Op, Route, Tensor, Value, tensors_of
 
 
 @dataclass(frozen=True)
@@ -71,6 +71,10 @@ class Program:
     commit: list[Portable] = field(default_factory=list)
     # Values that `luce_read` offers beside the logits. Each must be one that is never left in slices.
     exports: dict[str, Value] = field(default_factory=dict)
+    # Exports that `luce_write` fills before a pass.
+    given: list[Value] = field(default_factory=list)
+    # Whether the host says where each of the network's experts lies, and learns which are used.
+    places_experts: bool = False
     # The source of the Portable ops.
     files: dict[str, str] = field(default_factory=dict)
 
@@ -78,6 +82,16 @@ class Program:
         drafting = (stage for each in self.draft for stage in (each.body, each.head))
         for stage in (self.body, self.network.head, *drafting, self.grow, self.accept, self.commit):
             yield from stage
+
+    def placed_layers(self) -> list[list[Tensor]]:
+        """For each layer whose experts the host places, their matrices."""
+        layers: list[list[Tensor]] = []
+        for op in self.network.body if self.places_experts else ():
+            if isinstance(op, Route):
+                layers.append([])
+            elif isinstance(op, ExpertProduct):
+                layers[-1] += op.weights
+        return layers
 
     def model_tensors(self) -> frozenset[Tensor]:
         """Any other tensor is a drafter's."""

@@ -10,12 +10,9 @@ import jinja2
 
 from luce.codegen.formats import TEMPLATES, codebook_of, header_of
 from luce.codegen.manifest import ABI_VERSION, KernelEntry, Limits, Manifest, Sizes, TensorEntry
-from luce.codegen.plan import PAGE_TOKENS, Plan, Region
+from luce.codegen.plan import PAGE_TOKENS, Placement, Plan, Region
 from luce.codegen.program import Program
 from luce.conf.schema import Config
-from luce.models.ops import Network
-
-_WEIGHTS = (Region.WEIGHTS, Region.DRAFT)
 
 
 @dataclass(frozen=True)
@@ -51,7 +48,7 @@ def verbatim(*patterns: str, folder: Path = TEMPLATES) -> dict[str, str]:
 
 def common_project(program: Program, config: Config, plan: Plan) -> Project:
     """The C interface, the quant formats in use, the Portable ops, the table of calls, and the manifest."""
-    manifest = _manifest(program.network, config, plan)
+    manifest = _manifest(program, config, plan)
     types = sorted({placement.tensor.type for placement in plan.placements})
     headers = [header_of(kind) for kind in types]
     values = {"plan": plan, "manifest": manifest, "types": types, "headers": headers}
@@ -66,14 +63,16 @@ def common_project(program: Program, config: Config, plan: Plan) -> Project:
     return Project(files, manifest)
 
 
-def _manifest(network: Network, config: Config, plan: Plan) -> Manifest:
-    sizes = plan.lay_out()
+def _manifest(program: Program, config: Config, plan: Plan) -> Manifest:
+    network, sizes = program.network, plan.lay_out()
+    held_bytes = {placement.buffer: placement.held_bytes for placement in plan.placements}
+    indices = {placement.tensor: index for index, placement in enumerate(plan.placements)}
     calls: Counter[int] = Counter()
     weight_bytes: Counter[int] = Counter()
     for call in plan.body + plan.head:
         calls[call.kernel.index] += 1
         if call.kernel.template != "embed":  # it reads a row of its table, not all of it
-            held = sum(b.nbytes for b in call.operands if b and b.region in _WEIGHTS)
+            held = sum(held_bytes.get(buffer, 0) for buffer in call.operands if buffer)
             weight_bytes[call.kernel.index] += int(held * call.share_read)
     batch = config.batch
     return Manifest(
@@ -89,13 +88,22 @@ def _manifest(network: Network, config: Config, plan: Plan) -> Manifest:
             state_slot=sizes[Region.STATE],
             drafter=sizes[Region.DRAFT],
         ),
-        tensors=tuple(
-            TensorEntry(name=t.name, shape=t.shape, type=t.type.name, drafter=t not in plan.model_tensors)
-            for t in (placement.tensor for placement in plan.placements)
-        ),
+        tensors=tuple(_entry(placement, plan) for placement in plan.placements),
         kernels=tuple(
             KernelEntry(name=k.name, summary=str(k.spec), calls=calls[k.index], weight_bytes=weight_bytes[k.index])
             for k in plan.kernels
         ),
         exports={name: export.width for name, export in plan.exports.items()},
+        expert_layers=tuple(tuple(indices[tensor] for tensor in layer) for layer in program.placed_layers()),
+    )
+
+
+def _entry(placement: Placement, plan: Plan) -> TensorEntry:
+    tensor = placement.tensor
+    return TensorEntry(
+        name=tensor.name,
+        shape=tensor.shape,
+        type=tensor.type.name,
+        drafter=tensor not in plan.model_tensors,
+        expert_bytes=placement.expert_bytes,
     )

@@ -15,7 +15,7 @@ def auto_hardware() -> groups.Choice:
     for backend in (Backend.cuda, Backend.hip):
         for gpu in detect.devices(backend)[:1]:
             if name := config_for(gpu):
-                return _fitted(gpu, name)
+                return fitted(gpu, name)
             notice_once(f"Passing over {gpu.name}: there is no hardware config for {gpu.arch}.")
     return named_hardware("cpu")
 
@@ -29,7 +29,7 @@ def named_hardware(name: str) -> groups.Choice:
 
 def hardware_of(device: Device, name: str) -> HardwareConfig:
     """The config `name`, with the device's figures."""
-    return checked(groups.compose(hardware=_fitted(device, name))).hardware
+    return checked(groups.compose(hardware=fitted(device, name))).hardware
 
 
 def config_for(device: Device) -> str | None:
@@ -59,7 +59,7 @@ def _is_product(device: Device, name: str) -> bool:
     return (product.arch, product.units) == (device.arch, device.units)
 
 
-def _fitted(device: Device, name: str) -> groups.Choice:
+def fitted(device: Device, name: str) -> groups.Choice:
     choice = groups.choose("hardware", name)
     choice.layers.append(_figures_of(device))
     return choice

@@ -6,7 +6,7 @@ from typing import Annotated
 
 from pydantic import Field, NonNegativeInt, PositiveInt
 
-from luce.conf.hardware_schema import Amount
+from luce.conf.hardware_schema import Amount, DeviceName
 
 Share = Annotated[float, Field(gt=0, le=1)]
 
@@ -63,6 +63,8 @@ class PflashConfig:
     least_tokens: PositiveInt = 512
     # Any model. Unset, it is `model.scorer`.
     scorer: str | None = None
+    # Where it runs, such as cpu or cuda:1. Unset, beside the model.
+    device: DeviceName | None = None
     # The share of its attention layers that run.
     layers: Share = 0.75
     # The tokens that it reads at a time, and how many of the question's last ones it listens to.

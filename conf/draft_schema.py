@@ -6,6 +6,7 @@ from typing import Annotated
 
 from pydantic import Field, NonNegativeInt, PositiveInt
 
+from luce.conf.hardware_schema import DeviceName
 from luce.conf.model_schema import HubConfig
 
 
@@ -101,7 +102,13 @@ class DraftConfig:
     # Whether a row proposes the token after it, and not its own.
     shifted: bool | None = None
     residency: Residency = Residency.persistent
+    # Where it runs, such as cpu or cuda:1. Unset, beside the model.
+    device: DeviceName | None = None
     lookup: LookupConfig = field(default_factory=LookupConfig)
+
+    def __post_init__(self) -> None:
+        if self.device and self.kind is DraftKind.mtp:
+            raise ValueError("draft=mtp is a part of the model, and runs on its device; leave out draft.device")
 
 
 @dataclass

@@ -9,6 +9,7 @@ from luce.conf.bench_schema import BenchConfig
 from luce.conf.context_schema import KvConfig, KvFlashConfig, KvFlashPolicy, PflashConfig, PflashMode
 from luce.conf.cpu_kernels import CpuKernels
 from luce.conf.draft_schema import DdtreeConfig, DraftConfig, DraftKind
+from luce.conf.experts_schema import ExpertsConfig
 from luce.conf.gpu_kernels import GpuKernels
 from luce.conf.hardware_schema import HardwareConfig
 from luce.conf.model_schema import ModelConfig
@@ -81,6 +82,7 @@ class Config:
     kv: KvConfig = field(default_factory=KvConfig)
     pflash: PflashConfig = field(default_factory=PflashConfig)
     kvflash: KvFlashConfig = field(default_factory=KvFlashConfig)
+    experts: ExpertsConfig = field(default_factory=ExpertsConfig)
     toolchain: ToolchainConfig = field(default_factory=ToolchainConfig)
     serve: ServeConfig = field(default_factory=ServeConfig)
     prefix_cache: PrefixCacheConfig = field(default_factory=PrefixCacheConfig)

@@ -7,7 +7,7 @@ from pathlib import Path
 from luce.codegen.generate import generate
 from luce.conf.draft_schema import DraftKind
 from luce.conf.schema import Config
-from luce.engine.memory import plan_memory
+from luce.engine.memory import plan_memory, settle_memory
 from luce.errors import LuceError
 from luce.models.families import network_of
 from luce.models.hub import MODEL, HubModel, Role
@@ -48,7 +48,8 @@ def entry_for(name: str, load: Callable[[], Config]) -> Entry:
             return replace(entry, problem="its shapes are unknown until it is downloaded")
         header = header_for(model)
         entry = replace(entry, weights=header.nbytes)
-        manifest = generate(network_of(header), config).manifest
+        settle_memory(network := network_of(header), config)
+        manifest = generate(network, config).manifest
     except LuceError as error:
         return replace(entry, problem=str(error))
     plan = plan_memory(manifest, config)

@@ -1,6 +1,7 @@
 """The binding of luce.h: its structs' layouts, and a model opened in a build's shared library."""
 
 import ctypes
+from collections.abc import Callable
 from ctypes import POINTER, byref, c_char_p, c_float, c_int32, c_uint64, c_void_p
 from pathlib import Path
 from struct import Struct
@@ -23,6 +24,7 @@ ADJUSTMENT = Struct("=2if")  # token, seen, bias
 BATCH = Struct("=6Q6i")
 STEP = Struct("=3Qi4x")  # the addresses of the blocks, the batch and the trees; verify
 PLACE = Struct("=Qi4x")  # host, number
+MOVE = Struct("=2i3Q")  # tensor, expert, to, from, data
 TREE = np.dtype(
     [
         ("asked", "i4, i4, i4, i4, i4, f4, f4, i4"),  # block, depth, width, chain, sought, floor, noise, forced
@@ -36,6 +38,7 @@ TREE = np.dtype(
 # Of a page or a slot of state: its number on the device, or its bytes on the host.
 Place = int | NDArray[np.uint8]
 
+_PAUSE = ctypes.CFUNCTYPE(c_int32, c_int32)
 _ARGUMENTS: dict[str, list[type]] = {
     "luce_open": [POINTER(c_int32), POINTER(c_void_p)],
     "luce_close": [c_void_p],
@@ -44,8 +47,12 @@ _ARGUMENTS: dict[str, list[type]] = {
     "luce_commit": [c_void_p, c_void_p],
     "luce_speculate": [c_void_p, c_void_p],
     "luce_hold_drafter": [c_void_p, c_int32],
+    "luce_hold_experts": [c_void_p, c_uint64, c_uint64],
+    "luce_move_expert": [c_void_p, c_char_p],
+    "luce_set_pause": [c_void_p, c_void_p],
     "luce_copy": [c_void_p, c_int32, c_char_p, c_char_p],
     "luce_read": [c_void_p, c_int32, c_int32, c_int32, c_void_p],
+    "luce_write": [c_void_p, c_int32, c_int32, c_int32, c_void_p],
     "luce_time_kernels": [c_void_p, c_void_p, POINTER(c_float)],
 }
 
@@ -59,6 +66,9 @@ class NativeModel:
 
     def __init__(self, library: Path, *, pages: int, slots: int, threads: int, device: int) -> None:
         self._api = _bind(library)
+        # The build holds the address of the first. An exception cannot pass through it, and waits in the second.
+        self._pause: object = None
+        self._raised: BaseException | None = None
         handle = c_void_p()
         self._check(self._api.luce_open((c_int32 * 4)(pages, slots, threads, device), byref(handle)))
         self._handle: c_void_p | None = handle
@@ -84,6 +94,27 @@ class NativeModel:
     def hold_drafter(self, held: bool) -> None:
         self._check(self._api.luce_hold_drafter(self._open(), held))
 
+    def hold_experts(self, device_bytes: int, host_bytes: int) -> None:
+        self._check(self._api.luce_hold_experts(self._open(), device_bytes, host_bytes))
+
+    def move_expert(self, tensor: int, expert: int, to: int, source: Place) -> None:
+        """`source` is an offset, or the matrix's bytes in a GGUF."""
+        origin = (source, 0) if isinstance(source, int) else (0, source.ctypes.data)
+        self._check(self._api.luce_move_expert(self._open(), MOVE.pack(tensor, expert, to, *origin)))
+
+    def set_pause(self, pause: Callable[[int], None] | None) -> None:
+        def guarded(layer: int) -> bool:
+            try:
+                if pause:
+                    pause(layer)
+            except BaseException as error:
+                self._raised = error
+                return True
+            return False
+
+        self._pause = _PAUSE(guarded) if pause else None
+        self._check(self._api.luce_set_pause(self._open(), self._pause))
+
     def copy(self, to: Place, source: Place, *, is_state: bool) -> None:
         places = [PLACE.pack(0, at) if isinstance(at, int) else PLACE.pack(at.ctypes.data, 0) for at in (to, source)]
         self._check(self._api.luce_copy(self._open(), is_state, *places))
@@ -92,6 +123,9 @@ class NativeModel:
         floats = np.empty((rows, width), np.float32)
         self._check(self._api.luce_read(self._open(), export, first, rows, floats.ctypes.data))
         return floats
+
+    def write(self, export: int, floats: NDArray[np.float32]) -> None:
+        self._check(self._api.luce_write(self._open(), export, 0, len(floats), floats.ctypes.data))
 
     def time_kernels(self, batch: int, kernels: int) -> list[float]:
         milliseconds = (c_float * kernels)()
@@ -105,7 +139,8 @@ class NativeModel:
 
     def _check(self, status: int) -> None:
         if status:
-            raise NativeError(self._api.luce_error().decode(errors="replace"))
+            raised, self._raised = self._raised, None
+            raise raised or NativeError(self._api.luce_error().decode(errors="replace"))
 
 
 def _bind(library: Path) -> ctypes.CDLL:

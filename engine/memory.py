@@ -1,23 +1,27 @@
 """What a build needs of its device's memory, and how much context is left room for."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from luce.codegen.extensions import hooks
 from luce.codegen.generate import generate
 from luce.codegen.manifest import Manifest
 from luce.codegen.plan import ceil_div
+from luce.conf import detect
 from luce.conf.context_schema import KvType
 from luce.conf.detect.device import GIB
 from luce.conf.hardware_schema import Backend
 from luce.conf.schema import Config
+from luce.engine.experts.berths import Berths, all_experts, berths_within, bytes_of
 from luce.errors import LuceError
-from luce.models.ops import Network
-from luce.progress import notice
+from luce.models.ops import Network, Route
+from luce.progress import notice, notice_once
 
 # Set aside on a GPU for the driver's context, the kernels' code and their graphs.
 DRIVER_BYTES = 768 * 2**20
 # Where a request's state is this large, as sliding windows make it, fewer requests run than would crowd out the cache.
 LARGE_STATE_BYTES, STATE_SHARE = 2**28, 2 / 3
+# Of the host's free memory, experts take at most this unasked. The rest is for the file's pages and other programs.
+HOST_SHARE = 0.75
 
 
 @dataclass(frozen=True)
@@ -40,10 +44,16 @@ class MemoryPlan:
     scorer: int = 0
     # Of host memory, for the pages of one request that has the whole context and leaves the pool.
     cold: int = 0
+    # Where experts lie in tiers, `weights` leaves them out.
+    berths: Berths = field(default_factory=Berths)
+
+    @property
+    def experts(self) -> int:
+        return bytes_of(self.berths.device)
 
     @property
     def parts(self) -> dict[str, int]:
-        names = ("weights", "drafter", "scorer", "kv", "state", "scratch", "driver")
+        names = ("weights", "experts", "drafter", "scorer", "kv", "state", "scratch", "driver")
         return {name: getattr(self, name) for name in names}
 
     @property
@@ -63,6 +73,8 @@ class MemoryPlan:
             return f"a context of {self.context} tokens {sizes}; set kv.context={self.largest_context} or less"
         least = self.total - self.state - self.kv + self.state // self.slots + self.kv // self.pages
         fits_alone = least <= self.capacity
+        if self.experts > self.total - self.capacity:
+            return f"with its experts the model {sizes}; lower experts.resident"
         remedy = "lower serve.max_running" if fits_alone else "use a smaller model or quant, or free some memory"
         return f"the model does not fit: it {sizes}; {remedy}"
 
@@ -76,11 +88,12 @@ def plan_memory(manifest: Manifest, config: Config, free_bytes: int | None = Non
     sizes, page_tokens, slots = manifest.sizes, manifest.limits.page_tokens, config.serve.max_running
     capacity = free_bytes if free_bytes is not None else int(config.hardware.memory_gib * GIB) or None
     driver = 0 if manifest.backend is Backend.cpu else DRIVER_BYTES
-    scorer = sum(bytes_of(config) for bytes_of in hooks("decode", "scorer_bytes"))
+    scorer = sum(scorer_bytes(config) for scorer_bytes in hooks("decode", "scorer_bytes"))
+    berths = _berths(manifest, config, 0)
 
-    largest = None
+    largest = room = None
     if capacity is not None:
-        room = capacity - sizes.weights - sizes.drafter - scorer - sizes.scratch - driver
+        room = capacity - sizes.weights - sizes.drafter - scorer - sizes.scratch - driver - bytes_of(berths.device)
         if sizes.state_slot > LARGE_STATE_BYTES:
             slots = max(1, min(slots, int(STATE_SHARE * room) // sizes.state_slot))
         largest = max(0, room - slots * sizes.state_slot) // max(sizes.kv_page, 1) * page_tokens
@@ -90,6 +103,7 @@ def plan_memory(manifest: Manifest, config: Config, free_bytes: int | None = Non
         if largest is not None and not pools:
             context = min(context, max(largest, page_tokens))
     pages = ceil_div(pools or context, page_tokens)
+    left = None if room is None else room + bytes_of(berths.device) - slots * sizes.state_slot - pages * sizes.kv_page
     return MemoryPlan(
         weights=sizes.weights,
         drafter=sizes.drafter,
@@ -105,7 +119,40 @@ def plan_memory(manifest: Manifest, config: Config, free_bytes: int | None = Non
         slots=slots,
         scorer=scorer,
         cold=ceil_div(min(context, manifest.trained_context), page_tokens) * sizes.kv_page if pools else 0,
+        berths=_berths(manifest, config, left),
     )
+
+
+def _berths(manifest: Manifest, config: Config, room: int | None) -> Berths:
+    """`room` is what the device has left for experts; None if that is unknown."""
+    settings, whole = config.experts, bytes_of(all_experts(manifest))
+    if not whole:
+        return Berths()
+    device = whole if room is None else room
+    host = HOST_SHARE * detect.devices(Backend.cpu)[0].free_bytes
+    if config.hardware.unified_memory:
+        device, host = device if device >= whole else int(HOST_SHARE * device), 0
+    return berths_within(
+        manifest,
+        device if settings.resident is None else int(settings.resident * whole),
+        int(host if settings.host_gb is None else settings.host_gb * 1e9),
+    )
+
+
+def settle_memory(network: Network, config: Config, free_bytes: int | None = None) -> None:
+    """Decides what the config leaves to the memory. Tiers lose nothing, so they come before a smaller KV type."""
+    settle_experts(network, config, free_bytes)
+    settle_kv_type(network, config, free_bytes)
+
+
+def settle_experts(network: Network, config: Config, free_bytes: int | None = None) -> None:
+    if config.experts.tiered is None and any(isinstance(op, Route) for op in network.body):
+        manifest = generate(network, config).manifest
+        plan = plan_memory(manifest, config, free_bytes)
+        is_short = not config.kv.context and plan.context < min(config.kv.auto_context, manifest.trained_context)
+        config.experts.tiered = bool(plan.problem or is_short)
+        if config.experts.tiered:
+            notice_once("Not all of the experts fit the device beside the context, so they lie in tiers.")
 
 
 def settle_kv_type(network: Network, config: Config, free_bytes: int | None = None) -> None:

@@ -12,6 +12,9 @@ from numpy.typing import NDArray
 from luce.build.builder import Build
 from luce.codegen.manifest import Manifest
 from luce.engine.batch import BatchWriter, Feed, Outputs, Sequence, Tree
+from luce.engine.experts.berths import Berths, berths_within
+from luce.engine.experts.tiers import ExpertTiers
+from luce.engine.following import Follower, Gain
 from luce.engine.library import NativeModel, Place
 from luce.engine.pool import Exhausted, Pool
 from luce.engine.sampling import Sampling
@@ -36,8 +39,17 @@ class Runner:
     """With `weights=None` nothing is loaded yet: `load` and `load_tensor` fill or replace tensors at any time."""
 
     def __init__(
-        self, build: Build, weights: Weights | None, *, pages: int, slots: int, threads: int = 1, device: int = 0
+        self,
+        build: Build,
+        weights: Weights | None,
+        *,
+        pages: int,
+        slots: int,
+        threads: int = 1,
+        device: int = 0,
+        berths: Berths | None = None,
     ) -> None:
+        """`berths` is for a build whose experts lie in tiers; it is otherwise the fewest that can run."""
         self.manifest = manifest = build.manifest
         if weights is not None:
             check_tensors(manifest, weights.header)
@@ -50,9 +62,13 @@ class Runner:
         self.weights: Weights | None = None  # the model's, once they are loaded
         self._sequences: set[Sequence] = set()
         self.companions = ExitStack()  # what must be closed before the model is
+        self.follower: Follower | None = None
+        self.experts: ExpertTiers | None = None
         self._outputs = 0
         self._speculated: list[tuple[Feed, Outcome]] = []
         try:
+            if manifest.expert_layers:
+                self.experts = ExpertTiers(self._model, manifest, berths or berths_within(manifest, 0, 0))
             if weights is not None:
                 self.load(weights)
         except BaseException:
@@ -76,6 +92,9 @@ class Runner:
     def load(self, weights: Weights) -> None:
         """Loads every tensor of the model."""
         self._load(weights, drafter=False)
+        if self.experts:
+            with bar("Placing experts", len(self.experts.tier), unit="experts") as advance:
+                self.experts.fill(advance)
         self.weights = weights
 
     def load_drafter(self, weights: Weights) -> None:
@@ -95,7 +114,13 @@ class Runner:
                 advance(size)
 
     def load_tensor(self, name: str, data: NDArray[np.uint8]) -> None:
-        self._model.load_tensor(self._tensor_indices[name], data)
+        index = self._tensor_indices[name]
+        if self.experts and self.manifest.tensors[index].expert_bytes:
+            if data.nbytes != self.manifest.tensors[index].file_bytes:
+                raise ValueError("a tensor's size is not the one that this build was made for")
+            self.experts.set_source(index, data)
+        else:
+            self._model.load_tensor(index, data)
 
     def new_sequence(self) -> Sequence:
         sequence = Sequence(self.slots.take(1)[0])
@@ -124,9 +149,12 @@ class Runner:
         except BaseException:
             _drop_trees(feeds)
             raise
+        first, gains = 0, []
         for feed in feeds:
+            rows = range(first, (first := first + len(feed.tokens)))
             if feed.parents is None:
-                feed.sequence.tokens += feed.tokens
+                gains.append(Gain(feed.sequence, feed.tokens, rows))
+        self._extend(gains)
         self._outputs, self._speculated = self._batch.output_count, []
         return self._batch.sampled()
 
@@ -144,8 +172,11 @@ class Runner:
             _drop_trees(feeds)
         outcomes = [self._step.outcome(index) for index in range(len(feeds))]
         self._speculated = list(zip(feeds, outcomes, strict=True))
-        for feed, outcome in self._speculated:
-            feed.sequence.tokens += [feed.tokens[0], *outcome.following][:-1]
+        gains = []
+        for index, (feed, outcome) in enumerate(self._speculated if verify else ()):
+            rows = self._rows_drawn(index) if self.follower else ()
+            gains.append(Gain(feed.sequence, [feed.tokens[0], *outcome.following[:-1]], rows))
+        self._extend(gains)
         self._outputs = _rows_of(self._speculated)
         return outcomes
 
@@ -155,31 +186,40 @@ class Runner:
 
     def logits_drawn(self, index: int) -> list[NDArray[np.float32]]:
         """Those from which the last call drew each token for this one of its feeds."""
-        if self._speculated:
-            feed, outcome = self._speculated[index]
-            rows = [_rows_of(self._speculated[:index]) + node for node in outcome.path(feed)]
-        else:
-            rows = list(range(self._outputs)[self._batch.output_ranges[index]])
-        return [self.read("logits", 1, row)[0] for row in rows]
+        return [self.read("logits", 1, row)[0] for row in self._rows_drawn(index)]
 
     def read(self, export: str, rows: int, first: int = 0) -> NDArray[np.float32]:
         """Rows of one of the manifest's exports, as the last pass left it."""
         return self._model.read(list(self.manifest.exports).index(export), first, rows, self.manifest.exports[export])
 
+    def write(self, export: str, rows: NDArray[np.float32]) -> None:
+        """The first rows of an export that the next pass takes as given."""
+        shaped = np.ascontiguousarray(rows, np.float32).reshape(-1, self.manifest.exports[export])
+        self._model.write(list(self.manifest.exports).index(export), shaped)
+
+    def copy_bytes(self, *, is_state: bool) -> int:
+        """Of a slot of state on the host, or else of a page, which ends with the follower's part."""
+        sizes = self.manifest.sizes
+        return sizes.state_slot if is_state else sizes.kv_page + (self.follower.page_bytes if self.follower else 0)
+
     def copy(self, to: Place, source: Place, *, is_state: bool) -> None:
         """A slot of state, or else a page."""
-        size = self.manifest.sizes.state_slot if is_state else self.manifest.sizes.kv_page
+        size = self.copy_bytes(is_state=is_state)
         if any(not isinstance(place, int) and place.nbytes != size for place in (to, source)):
             raise ValueError(f"a copy on the host must have {size} bytes")
         self._model.copy(to, source, is_state=is_state)
+        if self.follower and not is_state:
+            own = self.manifest.sizes.kv_page
+            self.follower.copy_page(*(place if isinstance(place, int) else place[own:] for place in (to, source)))
 
     def copy_out(self, number: int, *, is_state: bool) -> NDArray[np.uint8]:
-        data = np.zeros(self.manifest.sizes.state_slot if is_state else self.manifest.sizes.kv_page, np.uint8)
-        self._model.copy(data, number, is_state=is_state)
+        data = np.zeros(self.copy_bytes(is_state=is_state), np.uint8)
+        self.copy(data, number, is_state=is_state)
         return data
 
     def commit(self, paths: abc.Sequence[tuple[Sequence, abc.Sequence[int]]]) -> None:
         """Ends each sequence's pending tree, keeping the nodes of a path from its root. An empty path keeps none."""
+        assert not self.follower, "a follower needs the path's rows, which only `speculate` still has"
         self._require_open([sequence for sequence, _ in paths])
         kept = []
         for sequence, path in paths:
@@ -207,6 +247,19 @@ class Runner:
         finally:
             _drop_trees(feeds)
 
+    def _rows_drawn(self, index: int) -> abc.Sequence[int]:
+        if not self._speculated:
+            return range(self._outputs)[self._batch.output_ranges[index]]
+        feed, outcome = self._speculated[index]
+        first = _rows_of(self._speculated[:index])
+        return [first + node for node in outcome.path(feed)]
+
+    def _extend(self, gains: abc.Sequence[Gain]) -> None:
+        if self.follower and gains:
+            self.follower.follow(gains)
+        for sequence, tokens, _ in gains:
+            sequence.tokens += tokens
+
     def _write(self, feeds: abc.Sequence[Feed], batch: BatchWriter) -> None:
         self._require_open([feed.sequence for feed in feeds])
         _drop_trees(feeds)
@@ -216,6 +269,8 @@ class Runner:
             if feed.parents is not None:
                 sequence.pending = Tree(tuple(feed.tokens), tuple(feed.parents), self._free_log_rows(len(feed.tokens)))
         batch.write_pass(feeds)
+        if self.experts and batch is self._batch:
+            self.experts.watch()
 
     def _require_open(self, sequences: list[Sequence]) -> None:
         if len(self._sequences.intersection(sequences)) != len(sequences):

@@ -16,6 +16,8 @@ from luce.bench.timing import Stopwatch, Workload
 from luce.build.builder import Build
 from luce.codegen.plan import ceil_div
 from luce.conf.schema import Config
+from luce.engine.loading import usable_bytes
+from luce.engine.memory import plan_memory
 from luce.engine.runner import Runner
 from luce.models.gguf_file import ModelFile
 from luce.tune.isolation import isolated
@@ -65,7 +67,8 @@ def _measure(build: Build, model: Path, config: Config) -> tuple[Speed, Evidence
     tune = config.tune
     workload = Workload(rows=(1, tune.few_rows), context=tune.context, users=1, warmup=WARMUP, repeats=tune.repeats)
     pages = ceil_div(max(workload.longest(), 2 * tune.context), build.manifest.limits.page_tokens)
-    with Runner(build, ModelFile(model), pages=pages, slots=1, threads=config.hardware.units) as runner:
+    berths = plan_memory(build.manifest, config, usable_bytes(config)).berths
+    with Runner(build, ModelFile(model), pages=pages, slots=1, threads=config.hardware.units, berths=berths) as runner:
         evidence = gather_evidence(runner, config)
         times = Stopwatch(runner, workload.users).run(workload)
     speed = Speed(

@@ -14,10 +14,11 @@ from luce.conf.groups import literal_path
 from luce.conf.hardware_schema import Backend, HardwareConfig
 from luce.conf.schema import Config
 from luce.engine.loading import fetch_weights
-from luce.engine.memory import settle_kv_type
+from luce.engine.memory import settle_experts, settle_memory
 from luce.errors import LuceError
 from luce.models.families import network_of
 from luce.models.synthetic import is_synthetic
+from luce.optimizations.experts.usage import UsageFile
 from luce.progress import notice
 from luce.serve.model import Model
 from luce.tune.candidates import candidate_for
@@ -70,10 +71,11 @@ def tune(overrides: Sequence[str]) -> Tuned:
     if asked.tune.storage:
         parse_storage(asked.tune.storage)  # before any download
     model = fetch_weights(asked)
+    settle_experts(network_of(model.header), asked)
     declarations = Declarations(replace(asked, model=replace(asked.model, synthetic=is_synthetic(model.header))))
     starts = declarations.starts(given)
     config = load_config([f"{key}={given[key]}" for key in given if key not in {"profile", *starts}], layer=inherited)
-    settle_kv_type(network_of(model.header), config)
+    settle_memory(network_of(model.header), config)
     settings = {key: value_of(asked, key) for key in given if key.startswith(TUNABLE)}
     fixed = {key: value for key, value in settings.items() if key not in starts}
     space = declarations.space(config, settings)
@@ -130,6 +132,7 @@ def tune(overrides: Sequence[str]) -> Tuned:
         digests=digests,
     )
     name = name or _default_name(config, digests)
+    UsageFile(config, model.header).give_to(name)
     path, report = write_profile(name, profile), write_report(name, profile, changes, stages, config)
     return Tuned(name, path, report, profile, changes, measurements.speedup(config.tune.weights), stages)
 

@@ -19,7 +19,7 @@ KERNELS = ("kernels.", "megakernel.", "hardware.units")
 # These suit only the drafter that they were tuned with.
 DRAFTING = ("ddtree.", "draft.block", "draft.residency", "draft.lookup.")
 # Profiles get passed around, so they cannot name a compiler to run or an address to listen on.
-TUNABLE = (*KERNELS, *DRAFTING, "batch.", "kv.", "pflash.", "prefix_cache.")
+TUNABLE = (*KERNELS, *DRAFTING, "batch.", "kv.", "experts.", "pflash.", "prefix_cache.")
 
 
 def require_known(key: str) -> None:

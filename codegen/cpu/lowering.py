@@ -74,7 +74,8 @@ class CpuLowering(Lowering):
             return self.plan.call(
                 "product", replace(spec, cap=op.cap), *operands, None, *self._factors(op, spec, self.rows)
             )
-        spec = replace(spec, lists=self.lists, own_inputs=op.x.width > op.inputs)
+        by_address = op.weights[0] in self.plan.addressed
+        spec = replace(spec, lists=self.lists, own_inputs=op.x.width > op.inputs, by_address=by_address)
         call = self.plan.call("experts", spec, *operands, self.routing, *self._factors(op, spec, self.rows * op.used))
         return replace(call, share_read=op.used / self.lists.experts)
 

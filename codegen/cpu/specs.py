@@ -48,6 +48,7 @@ class ProductSpec:
     # For experts, whose matrices these are.
     lists: Lists | None = None
     own_inputs: bool = False
+    by_address: bool = False
 
     @property
     def types(self) -> list[str]:

@@ -105,7 +105,8 @@ class GpuLowering(Lowering):
     def _experts(self, op: ops.ExpertProduct, later: Sequence[Step]) -> Call:
         matrices = tuple(specs.Matrix(tensor.type, tensor.outputs) for tensor in op.weights)
         parts = op.x.width // op.inputs
-        spec = specs.Experts(matrices, op.inputs, Partials(op.out.width), False, 0.0, self.lists, parts > 1)
+        reach = self.lists, parts > 1, op.weights[0] in self.plan.addressed
+        spec = specs.Experts(matrices, op.inputs, Partials(op.out.width), False, 0.0, *reach)
         operands = self.floats(op.out), *self._encoded(op.x, [op, *later], parts), self.routing
         call = self.plan.call("experts", spec, *operands, *map(self._matrix, op.weights))
         return replace(call, share_read=op.used / self.lists.experts)

@@ -68,6 +68,7 @@ class Experts(Product):
 
     lists: Lists
     own_inputs: bool
+    by_address: bool
 
     def __str__(self) -> str:
         return f"{self.lists.used} of {self.lists.experts} experts, {super().__str__()}"

@@ -25,7 +25,7 @@ _MOST_DROPPED = 16384
 class Tiers:
     def __init__(self, runner: Runner, settings: PrefixCacheConfig, files: Files | None) -> None:
         self._runner, self._settings, self._files = runner, settings, files
-        self._sizes = (runner.manifest.sizes.kv_page, runner.manifest.sizes.state_slot)
+        self._sizes = (runner.copy_bytes(is_state=False), runner.copy_bytes(is_state=True))
         self.is_recurrent = self._sizes[1] > 0
         self._on_device: dict[Pool, OrderedDict[Piece, int]] = {
             runner.pages: OrderedDict(),

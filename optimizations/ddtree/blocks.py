@@ -11,14 +11,22 @@ from luce.optimizations.ddtree.speculator import Offer, Speculator
 
 
 class BlockSpeculator(Speculator):
-    """A block is the text's last token and then `masks`."""
+    """A block is the text's last token and then `masks`. The weights go to `holder`, if not to the model's runner."""
 
-    def __init__(self, runner: Runner, config: Config, weights: Weights, depth: int, masks: Sequence[int]) -> None:
+    def __init__(
+        self,
+        runner: Runner,
+        config: Config,
+        weights: Weights,
+        depth: int,
+        masks: Sequence[int],
+        holder: Runner | None = None,
+    ) -> None:
         super().__init__(runner, config, depth)
-        self._weights, self._masks = weights, masks
+        self._weights, self._masks, self._holder = weights, masks, holder or runner
         self._stays = config.draft.residency is Residency.persistent
         if self._stays:
-            runner.load_drafter(weights)
+            self._holder.load_drafter(weights)
         self.rest()
 
     def offer(self, stream: Stream, depth: int, forecast: Forecast) -> Offer:
@@ -27,8 +35,8 @@ class BlockSpeculator(Speculator):
 
     def wake(self) -> None:
         if not self._stays:
-            self.runner.load_drafter(self._weights)
+            self._holder.load_drafter(self._weights)
 
     def rest(self) -> None:
         if not self._stays:
-            self.runner.unload_drafter()
+            self._holder.unload_drafter()

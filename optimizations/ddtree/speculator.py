@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections import abc
 from dataclasses import dataclass
+from functools import partial
 from time import perf_counter
 from weakref import WeakKeyDictionary
 
@@ -41,6 +42,8 @@ class Speculator(Decoder, ABC):
         self.width = settings.width if settings.budget else 1
         # For benchmarks: every path has at least this many nodes.
         self.forced = 0
+        # Grows the blocks' trees where the model's own build cannot.
+        self.grow_elsewhere: abc.Callable[[list[Proposal]], list[Outcome]] | None = None
         # A GPU's step costs what it was launched for; a CPU's costs the rows that the trees turn out to have.
         self._pays_by_row = runner.manifest.backend is Backend.cpu
         self._costs = Costs()
@@ -81,9 +84,10 @@ class Speculator(Decoder, ABC):
 
     def _run(self, proposals: list[Proposal], constraints: list[Constraint | None]) -> list[Outcome]:
         """A grammar needs a mask for each node, so then the trees come to the host between growing and running."""
-        if not any(constraints):
+        if not (any(constraints) or self.grow_elsewhere):
             return self.runner.speculate(proposals)
-        grown = self.runner.speculate(proposals, verify=False) if any(each.block for each in proposals) else []
+        grow = self.grow_elsewhere or partial(self.runner.speculate, verify=False)
+        grown = grow(proposals) if any(each.block for each in proposals) else []
         for proposal, tree in zip(proposals, grown, strict=False):
             proposal.feed.tokens, proposal.feed.parents, proposal.block = tree.tokens, tree.parents, None
         for proposal, constraint in zip(proposals, constraints, strict=True):

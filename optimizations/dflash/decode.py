@@ -1,13 +1,22 @@
 """Decoding with a DFlash drafter."""
 
+from luce.build.builder import build
 from luce.conf.draft_schema import DraftKind
+from luce.conf.other_device import on_device
 from luce.conf.schema import Config
-from luce.engine.runner import Runner
+from luce.engine.loading import open_beside
+from luce.engine.runner import Runner, Weights
 from luce.models.families import network_of
 from luce.models.ops import Network
 from luce.optimizations.ddtree.blocks import BlockSpeculator
 from luce.optimizations.ddtree.speculator import Speculator
+from luce.optimizations.dflash.elsewhere import Elsewhere
+from luce.optimizations.dflash.generate import drafter_project
 from luce.optimizations.dflash.sources import fetch_drafter
+
+
+def check(config: Config, target: Network) -> None:
+    _config_elsewhere(config)
 
 
 def fetch(config: Config, target: Network) -> None:
@@ -15,10 +24,25 @@ def fetch(config: Config, target: Network) -> None:
         fetch_drafter(config, target)
 
 
+def attach(runner: Runner, config: Config, weights: Weights) -> None:
+    if own := _config_elsewhere(config):
+        built = build(drafter_project(network_of(weights.header), own), own)
+        drafting = open_beside(built, own, weights, config.draft.device, runner.pages.size, runner.slots.size)
+        runner.follower = Elsewhere(runner, runner.companions.enter_context(drafting))
+
+
 def open_decoder(runner: Runner, config: Config) -> Speculator | None:
     if config.draft.kind is not DraftKind.dflash:
         return None
     assert runner.header, "a drafter is checked against the model's weights"
     weights = fetch_drafter(config, network_of(runner.header))
-    drafter = weights.drafter
-    return BlockSpeculator(runner, config, weights, drafter.depth, [drafter.mask_token] * (drafter.block - 1))
+    drafter, far = weights.drafter, runner.follower if isinstance(runner.follower, Elsewhere) else None
+    masks = [drafter.mask_token] * (drafter.block - 1)
+    speculator = BlockSpeculator(runner, config, weights, drafter.depth, masks, far.runner if far else None)
+    speculator.grow_elsewhere = far.grow if far else None
+    return speculator
+
+
+def _config_elsewhere(config: Config) -> Config | None:
+    device = config.draft.device if config.draft.kind is DraftKind.dflash else None
+    return on_device(config, device, "draft.device") if device else None

@@ -1,25 +1,47 @@
-"""Adds a drafter to a build."""
+"""Adds a drafter to a build. One on another device has a build of its own, and the model's has only the taps."""
 
+from dataclasses import replace
 from pathlib import Path
 
+from luce.codegen.generate import generate_program
 from luce.codegen.program import Program, Round
-from luce.codegen.project import verbatim
+from luce.codegen.project import Project, verbatim
 from luce.conf.draft_schema import DraftKind
 from luce.conf.schema import Config
+from luce.models.ops import Network
+from luce.optimizations.ddtree import generate as ddtree
 from luce.optimizations.ddtree.steps import grow
 from luce.optimizations.dflash.sources import drafter_for
 from luce.optimizations.dflash.steps import DrafterSteps
 
 TEMPLATES = Path(__file__).parent / "templates"
+FEATURES = "features"
 
 
 def extend_program(program: Program, config: Config) -> None:
     if config.draft.kind is not DraftKind.dflash:
         return
-    drafter = drafter_for(config, program.network)
-    steps = DrafterSteps(drafter, program.network, config)
-    program.body = [*steps.tapped(program.body), *steps.context()]
+    steps = DrafterSteps(drafter_for(config, program.network), program.network, config)
+    program.body = steps.tapped(program.body)
+    program.exports[FEATURES] = steps.features
+    if not config.draft.device:
+        _add_drafting(program, steps, config)
+
+
+def drafter_project(target: Network, config: Config) -> Project:
+    """A pass takes the features as given. Of the target it holds only the embedding and the head."""
+    steps = DrafterSteps(drafter_for(config, target), target, config)
+    norm = replace(target.head[0], branch=None, branch_weight=None, scale=None)
+    shell = Network(target.body[:1], (norm, target.head[1]), target.trained_context)
+    program = Program(shell, [], exports={FEATURES: steps.features}, given=[steps.features])
+    _add_drafting(program, steps, config)
+    ddtree.extend_program(program, config)
+    return generate_program(program, config)
+
+
+def _add_drafting(program: Program, steps: DrafterSteps, config: Config) -> None:
+    program.body += steps.context()
     program.draft.append(Round(steps.body(), steps.head()))
-    program.grow.append(grow(config, shifted=drafter.shifted))
-    program.exports |= {"features": steps.features, "drafted": steps.logits.out}
+    program.grow.append(grow(config, shifted=steps.drafter.shifted))
+    program.exports["drafted"] = steps.logits.out
     program.files |= verbatim("portable/*.h", folder=TEMPLATES)

@@ -20,7 +20,7 @@ SELECT_BYTES = 4 * WAYS * (2 * 129 + WAYS)
 
 class DrafterSteps:
     def __init__(self, drafter: Drafter, target: Network, config: Config) -> None:
-        self._drafter, self._target, self._config = drafter, target, config
+        self.drafter, self._target, self._config = drafter, target, config
         # The block's pass borrows the target's buffers.
         norm, logits = target.head
         assert norm.branch
@@ -42,7 +42,7 @@ class DrafterSteps:
 
     def context(self) -> list[Step]:
         """From the features to each layer's keys and values."""
-        drafter = self._drafter
+        drafter = self.drafter
         fuse = product(self.features, (drafter.fuse,), "fused")
         norm = Norm(
             Value("context", self._width), None, drafter.fused_norm, drafter.eps, Value("context normed", self._width)
@@ -56,7 +56,7 @@ class DrafterSteps:
         return steps
 
     def body(self) -> list[Step]:
-        drafter, embed = self._drafter, self._target.body[0]
+        drafter, embed = self.drafter, self._target.body[0]
         assert isinstance(embed, Embed)
         steps: list[Step] = [Embed(drafter.embedding, self._hidden) if drafter.embedding else embed]
         branch = None
@@ -76,7 +76,7 @@ class DrafterSteps:
         return steps
 
     def head(self) -> list[Step]:
-        drafter, logits = self._drafter, self.logits
+        drafter, logits = self.drafter, self.logits
         branch = self._blended if drafter.layers[-1].ffn_convolution else self._branch
         steps: list[Step] = [Norm(self._hidden, branch, drafter.output_norm, drafter.eps, self._normed), logits]
         scores = Scores(logits.out, drafter.shifted, target_tokens=drafter.target_tokens)
@@ -87,17 +87,17 @@ class DrafterSteps:
     def _last_taps(self, layer: int) -> list[Step]:
         """Only the head adds the last branch, and only for its rows. If it does more than add, a copy runs."""
         last = self._target.head[0]
-        if layer not in self._drafter.taps or not (last.branch_weight or last.scale):
+        if layer not in self.drafter.taps or not (last.branch_weight or last.scale):
             return self._taps(layer, self._branch)
         again = replace(last, x=Value("last hidden", self._width), out=Value("last normed", self._width))
         return [tap(self._hidden, None, again.x), again, *self._taps(layer, None, again.x)]
 
     def _taps(self, layer: int, branch: Value | None, x: Value | None = None) -> list[Step]:
-        places = [place for place, tapped in enumerate(self._drafter.taps) if tapped == layer]
+        places = [place for place, tapped in enumerate(self.drafter.taps) if tapped == layer]
         return [tap(x or self._hidden, branch, self.features, place * self._width) for place in places]
 
     def _attention(self, index: int, layer: Layer, x: Value) -> Attention:
-        drafter = self._drafter
+        drafter = self.drafter
         return Attention(
             x=x,
             heads=drafter.heads,
@@ -132,7 +132,7 @@ class DrafterSteps:
         constants = {
             "rank": hidden.out.width,
             "top_k": selector.top_k,
-            "shifted": self._drafter.shifted,
+            "shifted": self.drafter.shifted,
             "predecessors": selector.predecessors.type,
             "successors": selector.successors.type,
         }
@@ -145,7 +145,7 @@ class DrafterSteps:
         bias = product(previous.out, (markov.following,), "markov bias")
         biased = replace(scores, bias=bias.out, chained=True)
         steps: list[Step] = []
-        for left in reversed(range(self._drafter.block)):
+        for left in reversed(range(self.drafter.block)):
             steps += [previous, bias, *top_k(biased, self._config, feeds=left > 0)]
         if head := markov.confidence:
             of_hidden = product(self._normed, (head.of_hidden,), "confidence of hidden")

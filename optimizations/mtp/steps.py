@@ -64,7 +64,8 @@ class MtpSteps:
 
     def rounds(self) -> list[Round]:
         (norm, logits), depth = self._block.head, depth_of(self._config)
-        head, scores = [norm, tap(norm.out, None, self._states), logits], Scores(logits.out, shifted=True, chained=True)
+        head: list[Step] = [norm, tap(norm.out, None, self._states), logits]
+        scores = Scores(logits.out, shifted=True, chained=True)
         return [
             Round(
                 [*self._fused(norm.x, has_states=settled > 0), *self._block.body],

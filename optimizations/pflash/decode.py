@@ -12,6 +12,11 @@ from luce.optimizations.pflash.program import QUESTION, scorer_config, scorer_pr
 from luce.optimizations.pflash.scorer import WindowScorer
 
 
+def check(config: Config, target: Network) -> None:
+    if config.needs_scorer:
+        scorer_config(config)
+
+
 def fetch(config: Config, target: Network) -> None:
     if config.needs_scorer:
         _prepared(scorer_config(config))
@@ -25,13 +30,12 @@ def open_scorer(config: Config) -> WindowScorer | None:
 
 
 def scorer_bytes(config: Config) -> int:
-    """Of the device's memory. Needs neither the weights nor a compiler."""
-    if not config.needs_scorer:
+    """Of the model's device. Needs neither the weights nor a compiler."""
+    if not config.needs_scorer or config.pflash.device:
         return 0
     own = scorer_config(config)
     manifest = scorer_project(network_of(header_for(own.model)), own).manifest
-    sizes, pages = manifest.sizes, ceil_div(own.pflash.window + QUESTION, manifest.limits.page_tokens)
-    return sizes.weights + sizes.scratch + sizes.state_slot + pages * sizes.kv_page
+    return manifest.sizes.total(ceil_div(own.pflash.window + QUESTION, manifest.limits.page_tokens), slots=1)
 
 
 def _prepared(own: Config) -> tuple[Build, ModelFile]:

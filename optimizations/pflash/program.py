@@ -10,6 +10,7 @@ from luce.codegen.program import Portable, Program, Scratch, Step
 from luce.codegen.project import Project, verbatim
 from luce.conf.compose import load_config
 from luce.conf.context_schema import KvConfig, KvFlashConfig, PflashConfig
+from luce.conf.other_device import on_device
 from luce.conf.schema import BatchConfig, Config
 from luce.errors import LuceError
 from luce.models.ops import Attention, Blocks, Network, Value, Yarn
@@ -25,11 +26,11 @@ ORDER = "order"
 
 
 def scorer_config(config: Config) -> Config:
-    """The scorer's own, on the target's device. Its `kv.context` is one window and the question."""
+    """The scorer's own. Its `kv.context` is one window and the question."""
     name = config.pflash.scorer or config.model.scorer
     own = load_config([f"model={name}", "draft=none", "hardware=cpu", f"model.synthetic={config.model.synthetic}"])
     rows = round_up(max(config.batch.rows, QUESTION), _block_tokens(config.pflash))
-    return replace(
+    own = replace(
         own,
         hardware=config.hardware,
         kernels=config.kernels,
@@ -40,6 +41,7 @@ def scorer_config(config: Config) -> Config:
         pflash=config.pflash,
         choices={},  # or it would be remembered as the user's model
     )
+    return on_device(own, config.pflash.device, "pflash.device") if config.pflash.device else own
 
 
 def scorer_project(network: Network, config: Config) -> Project:

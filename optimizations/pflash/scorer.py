@@ -7,8 +7,9 @@ from contextlib import suppress
 from luce.build.builder import Build
 from luce.codegen.plan import ceil_div, round_up
 from luce.conf.schema import Config
+from luce.engine.loading import open_beside
 from luce.engine.relevance import Ranking
-from luce.engine.runner import Feed, Outputs, Runner, Weights
+from luce.engine.runner import Feed, Outputs, Weights
 from luce.errors import LuceError
 from luce.models.chat import ChatTemplate
 from luce.models.header import Header
@@ -26,7 +27,7 @@ class WindowScorer:
         self._closing = self._tokenizer.encode(closing)[-QUESTION // 4 :]
         [*_, self._filler] = self._tokenizer.encode("\n")
         pages = ceil_div(self._window + QUESTION, build.manifest.limits.page_tokens)
-        self._runner = Runner(build, weights, pages=pages, slots=1, threads=config.hardware.units)
+        self._runner = open_beside(build, config, weights, config.pflash.device, pages, slots=1)
 
     def close(self) -> None:
         self._runner.close()

@@ -45,6 +45,19 @@ def test_the_27b_compiles_without_spills_in_its_steps(hardware):
     assert {name: size for name, size in spilled.items() if not ONLY_FOR_PROMPTS.fullmatch(name)} == {}
 
 
+@pytest.mark.every_gpu
+@pytest.mark.parametrize("hardware", ["rtx3090", "rtx5090", "r9700"])
+@pytest.mark.parametrize("model", ["qwen3.8-27b", "qwen3.6-35b-a3b", "gemma-4-31b", "gemma-4-26b-a4b", "laguna-xs-2.1"])
+def test_the_other_large_models_compile(model, hardware):
+    assert all(used.registers > 0 for used in built(f"model={model}", f"hardware={hardware}").values())
+
+
+@pytest.mark.parametrize("hardware", ["rtx3090", "r9700"])
+def test_experts_in_tiers_compile(hardware):
+    resources = built("model=qwen3.6-35b-a3b", f"hardware={hardware}", "experts.resident=0.6")
+    assert any(name.startswith("experts") and used.registers > 0 for name, used in resources.items())
+
+
 @pytest.mark.parametrize("hardware", ["rtx3090", "rx7900xtx", "r9700"])
 def test_the_megakernel_compiles_with_a_quantized_cache(hardware):
     model = ["model=qwen3.5-0.8b", "model.quant=Q4_K_M", "kv.key_type=q4_0", "kv.value_type=tq3_0"]

@@ -185,9 +185,9 @@ def _write_checkpoint(folder, settings, tokens):
         mtp |= {f"{norm}.weight": (width,) for norm in ("norm", "pre_fc_norm_embedding", "pre_fc_norm_hidden")}
         mtp["fc.weight"] = (width, 2 * width)
         weights = {name: weight.clone() for name, weight in weights.items()}
-        save_file(
-            weights | {f"mtp.{name}": torch.randn(shape) for name, shape in mtp.items()}, folder / "model.safetensors"
-        )
+        for name, shape in mtp.items():  # as strong as the model's own weights
+            weights[f"mtp.{name}"] = (torch.randn(shape) * (shape[-1] ** -0.5 if shape[1:] else 0.2)).half().float()
+        save_file(weights, folder / "model.safetensors")
     return logits
 
 

@@ -75,6 +75,11 @@ EVERY_TARGET = [CPU, *EMULATED, *GPUS]
 EACH_KIND = [CPU, EMULATED[0], GPUS[0]]
 
 
+def case(target, name):
+    """A parameter of a fixture: one of the targets above, and a name."""
+    return pytest.param((*target.values, name), id=f"{target.id}-{name}", marks=target.marks)
+
+
 def logits_of(runner, sequence, tokens, chunks):
     """Feeds the tokens in passes of these sizes, and gives every row's logits."""
     assert sum(chunks) == len(tokens)

@@ -1,5 +1,6 @@
 // The C interface: checks each argument, so that no kernel indexes out of bounds, and turns exceptions into codes.
 #include <algorithm>
+#include <set>
 #include <stdexcept>
 #include <string>
 
@@ -9,6 +10,8 @@ struct luce_model {
     luce_options options;
     std::unique_ptr<Backend> backend;
     bool holds_drafter = true;
+    uint64_t device_experts = 0, host_experts = 0;  // bytes
+    std::set<std::pair<int, int>> unplaced;         // a tensor, and one of its experts
 };
 
 namespace {
@@ -61,6 +64,7 @@ void check_sequences(const luce_options& options, const luce_batch& batch) {
 void check_pass(const luce_model& model, const luce_batch& batch) {
     const luce_options& options = model.options;
     require(model.holds_drafter, "the drafter is not loaded");
+    require(model.unplaced.empty() || model.backend->pause, "some experts have no place");
     check_sequences(options, batch);
     for (int r = 0; r < batch.row_count; r++) {
         const luce_row& row = batch.rows[r];
@@ -113,6 +117,20 @@ void check_step(const luce_model& model, const luce_step& step) {
     }
 }
 
+// A matrix lies wholly in the device's memory or in the host's.
+void check_berth(const luce_model& model, uint64_t offset, uint64_t bytes) {
+    uint64_t end = model.device_experts + (offset < model.device_experts ? 0 : model.host_experts);
+    require(offset % 256 == 0 && offset < end && bytes <= end - offset, "an expert lies outside the memory held for them");
+}
+
+Export rows_of_export(int index, int first, int rows) {
+    require(below(index, EXPORTS.size()), "no such export");
+    Export part = EXPORTS[index];
+    require(range_within(first, rows, part.most_rows), "more rows than a pass can have");
+    part.at.offset += uint64_t(first) * part.stride * sizeof(float);
+    return part;
+}
+
 }  // namespace
 
 int luce_abi_version() { return ABI_VERSION; }
@@ -123,6 +141,9 @@ int luce_open(const luce_options* options, luce_model** model) {
     return guarded([&] {
         require(options->pages > 0 && options->slots > 0 && options->threads > 0, "pages, slots and threads must be positive");
         *model = new luce_model{*options, open_backend(*options)};
+        for (size_t index = 0; index < TENSORS.size(); index++)
+            for (int expert = 0; TENSORS[index].expert_bytes && expert < TENSORS[index].matrices; expert++)
+                (*model)->unplaced.emplace(index, expert);
     });
 }
 
@@ -130,7 +151,7 @@ void luce_close(luce_model* model) { delete model; }
 
 int luce_load_tensor(luce_model* model, int32_t index, const void* data, uint64_t bytes) {
     return guarded([&] {
-        require(below(index, TENSORS.size()), "no such tensor");
+        require(below(index, TENSORS.size()) && !TENSORS[index].expert_bytes, "no such tensor");
         require(bytes == TENSORS[index].file_bytes, "a tensor's size is not the one that this build was made for");
         require(model->holds_drafter || TENSORS[index].at.region != DRAFT, "the drafter has no memory");
         model->backend->load_tensor(TENSORS[index], static_cast<const uint8_t*>(data));
@@ -165,6 +186,30 @@ int luce_hold_drafter(luce_model* model, int32_t held) {
     });
 }
 
+int luce_hold_experts(luce_model* model, uint64_t device_bytes, uint64_t host_bytes) {
+    return guarded([&] {
+        require(model->device_experts + model->host_experts == 0, "the experts have their memory already");
+        model->backend->hold_experts(device_bytes, host_bytes);
+        model->device_experts = device_bytes, model->host_experts = host_bytes;
+    });
+}
+
+int luce_move_expert(luce_model* model, const luce_move* move) {
+    return guarded([&] {
+        require(below(move->tensor, TENSORS.size()), "no such tensor");
+        const TensorSlot& tensor = TENSORS[move->tensor];
+        require(tensor.expert_bytes && below(move->expert, tensor.matrices), "no such expert");
+        check_berth(*model, move->to, tensor.expert_bytes);
+        if (!move->data) check_berth(*model, move->from, tensor.expert_bytes);
+        model->backend->move_expert(tensor, *move);
+        model->unplaced.erase({move->tensor, move->expert});
+    });
+}
+
+int luce_set_pause(luce_model* model, luce_pause pause) {
+    return guarded([&] { model->backend->pause = pause; });
+}
+
 int luce_copy(luce_model* model, int32_t is_state, const luce_place* to, const luce_place* from) {
     return guarded([&] {
         for (const luce_place* place : {to, from})
@@ -176,11 +221,15 @@ int luce_copy(luce_model* model, int32_t is_state, const luce_place* to, const l
 
 int luce_read(luce_model* model, int32_t index, int32_t first, int32_t rows, float* floats) {
     return guarded([&] {
-        require(below(index, EXPORTS.size()), "no such export");
-        Export from = EXPORTS[index];
-        require(range_within(first, rows, from.most_rows), "more rows than a pass can have");
-        from.at.offset += uint64_t(first) * from.stride * sizeof(float);
+        Export from = rows_of_export(index, first, rows);
         if (rows > 0) model->backend->read(from, rows, floats);
+    });
+}
+
+int luce_write(luce_model* model, int32_t index, int32_t first, int32_t rows, const float* floats) {
+    return guarded([&] {
+        Export to = rows_of_export(index, first, rows);
+        if (rows > 0) model->backend->write(to, rows, floats);
     });
 }
 

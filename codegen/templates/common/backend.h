@@ -1,18 +1,34 @@
 // What a back end implements. Arguments have been checked by the time they arrive; failures are exceptions.
 #pragma once
 #include <memory>
+#include <stdexcept>
 
 #include "common/program.h"
 
+// Counts the layers of one pass.
+struct Pauses {
+    luce_pause pause = nullptr;
+    int layer = 0;
+
+    void after(const Call& call) {
+        if (call.pauses && pause && pause(layer++)) throw std::runtime_error("the pass was ended in a pause");
+    }
+};
+
 struct Backend {
+    luce_pause pause = nullptr;
+
     virtual ~Backend() = default;
     virtual void load_tensor(const TensorSlot& tensor, const uint8_t* data) = 0;
     virtual void forward(const luce_batch& batch, int32_t* tokens) = 0;
     virtual void commit(const luce_batch& paths) = 0;
     virtual void speculate(const luce_step& step) = 0;
     virtual void hold_drafter(bool held) = 0;
+    virtual void hold_experts(uint64_t device_bytes, uint64_t host_bytes) = 0;
+    virtual void move_expert(const TensorSlot& tensor, const luce_move& move) = 0;
     virtual void copy(Region region, const luce_place& to, const luce_place& from) = 0;
     virtual void read(const Export& from, int rows, float* to) = 0;
+    virtual void write(const Export& to, int rows, const float* from) = 0;
     // Adds to each kernel's entry.
     virtual void time_kernels(const luce_batch& batch, float* milliseconds) = 0;
 };

@@ -103,6 +103,17 @@ struct luce_options {
     int32_t device;   // for a GPU
 };
 
+// Where one expert's matrix is to lie, and where it comes from: its bytes in a GGUF, or if `data` is null, `from`.
+// Offsets run through the device's memory for experts, and on through the host's.
+struct luce_move {
+    int32_t tensor, expert;
+    uint64_t to, from;
+    const void* data;
+};
+
+// Called in mid-pass, when a layer has been routed. It may read exports and move experts. Any result but 0 ends the pass.
+typedef int (*luce_pause)(int32_t layer);
+
 struct luce_model;
 
 LUCE_API int luce_abi_version();
@@ -127,6 +138,15 @@ LUCE_API int luce_speculate(luce_model* model, const luce_step* step);
 // Gives up the memory of the drafter's weights, or takes it again, to be loaded anew. No pass runs without it.
 LUCE_API int luce_hold_drafter(luce_model* model, int32_t held);
 
+// For a build with `expert_layers`, once: takes the memory for its experts. Kernels read the host's part in place.
+LUCE_API int luce_hold_experts(luce_model* model, uint64_t device_bytes, uint64_t host_bytes);
+
+// Passes read the matrix at its new place. None runs until every matrix has one, unless there is a pause.
+LUCE_API int luce_move_expert(luce_model* model, const luce_move* move);
+
+// Null for none. A pause must see to it that the experts which its layer has chosen are in place.
+LUCE_API int luce_set_pause(luce_model* model, luce_pause pause);
+
 // Copies a slot of state, or else a page. The manifest has their sizes. Other threads may call it, even during a pass,
 // on pages that no other call is writing.
 LUCE_API int luce_copy(luce_model* model, int32_t is_state, const luce_place* to, const luce_place* from);
@@ -134,6 +154,9 @@ LUCE_API int luce_copy(luce_model* model, int32_t is_state, const luce_place* to
 // Rows of export `index` of the manifest, as the last pass left it. Export 0 has a row for each output:
 // the model's own logits, before bias and penalties.
 LUCE_API int luce_read(luce_model* model, int32_t index, int32_t first, int32_t rows, float* floats);
+
+// Fills rows of an export that the next pass takes as given.
+LUCE_API int luce_write(luce_model* model, int32_t index, int32_t first, int32_t rows, const float* floats);
 
 // Runs the batch as luce_forward does, and writes how much of the time went to each kernel of the manifest.
 LUCE_API int luce_time_kernels(luce_model* model, const luce_batch* batch, float* milliseconds);

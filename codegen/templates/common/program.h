@@ -15,10 +15,12 @@ struct Address {
 struct Call {
     int kernel;
     Address operands[MAX_OPERANDS];
+    bool pauses = false;  // it has routed a layer whose experts the host places
 };
 
-// How a tensor is kept: as a matrix in the back end's layout, as plain floats, or as the bytes of its file.
-enum class Form { PACKED, FLOATS, AS_FILED };
+// How a tensor is kept: as a matrix in the back end's layout, as plain floats, as the bytes of its file, or as the
+// address of each expert's packed matrix.
+enum class Form { PACKED, FLOATS, AS_FILED, ADDRESSES };
 
 struct TensorSlot {
     WeightType type;
@@ -27,9 +29,12 @@ struct TensorSlot {
     int matrices;         // one for each expert
     uint64_t file_bytes;
     Address at;
+    uint64_t expert_bytes;  // what each of its ADDRESSES leads to
+
+    TensorSlot one_expert() const { return {type, Form::PACKED, outputs / matrices, inputs, 1, file_bytes / matrices, {}, 0}; }
 };
 
-// Rows of floats that the host may read. The first is the logits.
+// Rows of floats that the host may read and write. The first is the logits.
 struct Export {
     Address at;
     int width, stride, most_rows;

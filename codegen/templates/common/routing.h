@@ -34,3 +34,10 @@ struct Routing {
         return left < height(tall) ? left : height(tall);
     }
 };
+
+// `matrices` is the experts' matrices one after another, or else a table of their addresses.
+template <bool BY_ADDRESS>
+LUCE_INLINE const uint8_t* matrix_of(int expert, const uint8_t* matrices, size_t bytes) {
+    if constexpr (BY_ADDRESS) return reinterpret_cast<const uint8_t* const*>(matrices)[expert];
+    else return matrices + expert * bytes;
+}

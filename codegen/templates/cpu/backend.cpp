@@ -53,21 +53,7 @@ public:
     }
 
     void load_tensor(const TensorSlot& tensor, const uint8_t* data) override {
-        uint8_t* to = static_cast<uint8_t*>(regions.resolve(tensor.at));
-        if (tensor.form == Form::AS_FILED) return void(memcpy(to, data, tensor.file_bytes));
-        with_format(tensor.type, [&](auto format) {
-            using F = decltype(format);
-            if (tensor.form == Form::PACKED) {
-                size_t filed = tensor.file_bytes / tensor.outputs * TILE, packed = tile_bytes<F>(tensor.inputs);
-                pool.run(ceil_div(tensor.outputs, TILE), [&](int tile, int) {
-                    pack_tile<F>(data + tile * filed, std::min(TILE, tensor.outputs - tile * TILE), tensor.inputs,
-                                 to + tile * packed);
-                });
-            } else if constexpr (F::FLOAT) {
-                for (size_t i = 0; i < tensor.file_bytes / F::BYTES; i++)
-                    reinterpret_cast<float*>(to)[i] = F::value(data + i * F::BYTES);
-            }
-        });
+        load(tensor, data, static_cast<uint8_t*>(regions.resolve(tensor.at)));
     }
 
     void forward(const luce_batch& given, int32_t* tokens) override {
@@ -102,10 +88,23 @@ public:
         else mappings[DRAFT].reset();
     }
 
+    void hold_experts(uint64_t device_bytes, uint64_t host_bytes) override { experts = std::make_unique<Mapping>(device_bytes + host_bytes); }
+
+    void move_expert(const TensorSlot& tensor, const luce_move& move) override {
+        uint8_t* to = experts->data() + move.to;
+        if (move.data) load(tensor.one_expert(), static_cast<const uint8_t*>(move.data), to);
+        else memmove(to, experts->data() + move.from, tensor.expert_bytes);
+        static_cast<uint8_t**>(regions.resolve(tensor.at))[move.expert] = to;
+    }
+
     void copy(Region region, const luce_place& to, const luce_place& from) override { regions.copy(region, to, from, memcpy); }
 
     void read(const Export& from, int rows, float* to) override {
         memcpy(to, floats_of(from), size_t(rows) * from.width * sizeof(float));
+    }
+
+    void write(const Export& to, int rows, const float* from) override {
+        memcpy(regions.resolve(to.at), from, size_t(rows) * to.width * sizeof(float));
     }
 
     void time_kernels(const luce_batch& given, float* milliseconds) override {
@@ -116,6 +115,23 @@ public:
 
 private:
     using Clock = std::chrono::steady_clock;
+
+    void load(const TensorSlot& tensor, const uint8_t* data, uint8_t* to) {
+        if (tensor.form == Form::AS_FILED) return void(memcpy(to, data, tensor.file_bytes));
+        with_format(tensor.type, [&](auto format) {
+            using F = decltype(format);
+            if (tensor.form == Form::PACKED) {
+                size_t filed = tensor.file_bytes / tensor.outputs * TILE, packed = tile_bytes<F>(tensor.inputs);
+                pool.run(ceil_div(tensor.outputs, TILE), [&](int tile, int) {
+                    pack_tile<F>(data + tile * filed, std::min(TILE, tensor.outputs - tile * TILE), tensor.inputs,
+                                 to + tile * packed);
+                });
+            } else if constexpr (F::FLOAT) {
+                for (size_t i = 0; i < tensor.file_bytes / F::BYTES; i++)
+                    reinterpret_cast<float*>(to)[i] = F::value(data + i * F::BYTES);
+            }
+        });
+    }
 
     void map(Region region) {
         mappings[region] = std::make_unique<Mapping>(regions.bytes(region));
@@ -131,6 +147,7 @@ private:
 
     void run(const std::vector<Call>& calls, const Pass& pass, float* milliseconds = nullptr) {
         if (pass.rows == 0) return;
+        Pauses pauses = {pause};
         for (const Call& call : calls) {
             Operand operands[MAX_OPERANDS];
             for (int i = 0; i < MAX_OPERANDS; i++) operands[i].at = regions.resolve(call.operands[i]);
@@ -138,11 +155,12 @@ private:
             run_kernel(call.kernel, pass, operands);
             if (milliseconds)
                 milliseconds[call.kernel] += std::chrono::duration<float, std::milli>(Clock::now() - start).count();
+            pauses.after(call);
         }
     }
 
     Regions regions;
-    std::unique_ptr<Mapping> mappings[NOWHERE];
+    std::unique_ptr<Mapping> mappings[NOWHERE], experts;
     Workspace workspace;
     Rotations rotations;
     Pool pool;

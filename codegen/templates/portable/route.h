@@ -16,6 +16,7 @@ struct Route {
         Input<typename Spec::X> x;
         Lists* lists;
         const float *bias, *expert_factors;
+        int32_t* uses;  // of each expert, in all passes so far; may be null
     };
     struct Shared {
         // A softmax is left at its logit, since only the shares among the chosen count.
@@ -60,6 +61,7 @@ struct Route {
             out[choice] = share(choice) / total * Spec::FACTOR * (operands.expert_factors ? operands.expert_factors[expert] : 1);
             out[USED + choice] = expert;
             enlist(team, *operands.lists, expert, row * USED + choice);
+            if (operands.uses) team.count_up(operands.uses[expert]);
         });
         if (team.leads()) out[2 * USED] = gate;
     }

@@ -8,7 +8,7 @@ import pytest
 from luce.engine.runner import Feed, Outputs
 from luce.models.families import network_of
 from luce.models.reference import Reference
-from support.targets import EVERY_TARGET, MEGAKERNELS, logits_of, row_errors
+from support.targets import EVERY_TARGET, MEGAKERNELS, case, logits_of, row_errors
 from support.tiny import SHAPES, tiny_model
 
 # Experts of 320 end within a span, and take types with small blocks.
@@ -19,7 +19,7 @@ CASES = {
 }
 # The CPU, one emulated GPU and the real one run each kind. The other targets share the kinds out.
 PAIRS = [
-    pytest.param((*target.values, family), id=f"{target.id}-{family}", marks=target.marks)
+    case(target, family)
     for index, target in enumerate([*EVERY_TARGET, *MEGAKERNELS])
     for turn, family in enumerate(CASES)
     if target.id in ("cpu", "emulated-sm_90", "gpu-auto") or index % len(CASES) == turn

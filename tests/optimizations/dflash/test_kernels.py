@@ -11,7 +11,7 @@ from luce.engine.trees import Growth, Proposal
 from luce.models.families import network_of
 from support.drafters import draft_reference, open_drafter, random_drafter
 from support.oracles import llama_draft
-from support.targets import CPU, EMULATED, GPUS, Target, row_errors
+from support.targets import CPU, EMULATED, GPUS, Target, case, row_errors
 from support.tiny import tiny_model
 
 VOCAB = 2400  # three stretches, the last one short
@@ -20,14 +20,8 @@ OPTIONS = {
     "dflash2": {"window": 70, "sliding": [0, 1], "causal": False, "selector_rank": 160},
     "dspark": {"block": 5},
 }
-
-
-def _case(target, kind):
-    return pytest.param((*target.values, kind), id=f"{target.id}-{kind}", marks=target.marks)
-
-
-CASES = [_case(target, kind) for target in (CPU, GPUS[0]) for kind in OPTIONS]
-CASES += [_case(EMULATED[0], "dflash2"), _case(EMULATED[3], "dspark"), _case(GPUS[1], "dflash2")]
+CASES = [case(target, kind) for target in (CPU, GPUS[0]) for kind in OPTIONS]
+CASES += [case(EMULATED[0], "dflash2"), case(EMULATED[3], "dspark"), case(GPUS[1], "dflash2")]
 
 
 @dataclass

@@ -16,18 +16,12 @@ from luce.models.gguf_file import ModelFile
 from support.oracles import llama_mtp
 from support.oracles_models import oracle_model
 from support.speculation import answers, plain_tokens, tokens_of
-from support.targets import CPU, EMULATED, GPUS, MEGAKERNELS, row_errors
+from support.targets import CPU, EMULATED, GPUS, MEGAKERNELS, case, row_errors
 from support.tiny import tiny_model
 
 DEPTH = 4
-
-
-def _case(target, model):
-    return pytest.param((*target.values, model), id=f"{target.id}-{model}", marks=target.marks)
-
-
-CASES = [_case(target, model) for target in (CPU, GPUS[0]) for model in ("converted", "qwen35", "qwen35moe")]
-CASES += [_case(EMULATED[0], "qwen35moe"), _case(MEGAKERNELS[2], "qwen35")]
+CASES = [case(target, model) for target in (CPU, GPUS[0]) for model in ("converted", "qwen35", "qwen35moe")]
+CASES += [case(EMULATED[0], "qwen35moe"), case(MEGAKERNELS[2], "qwen35")]
 
 
 @pytest.fixture(scope="module", params=CASES)

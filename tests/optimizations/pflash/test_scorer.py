@@ -1,5 +1,6 @@
 """The scorer's kernels against NumPy: which blocks attention sees, and how the cells are ranked."""
 
+from contextlib import closing
 from dataclasses import replace
 
 import numpy as np
@@ -11,9 +12,10 @@ from luce.errors import LuceError
 from luce.models.families import network_of
 from luce.models.ops import Attention
 from luce.models.reference import Reference, rms, rotate
+from luce.optimizations.pflash.decode import open_scorer, scorer_bytes
 from luce.optimizations.pflash.program import CELL, LEAD, MARGIN, scorer_config, scorer_project
 from luce.optimizations.pflash.scorer import WindowScorer
-from support.targets import CPU, EMULATED, GPUS, row_errors
+from support.targets import CPU, EMULATED, GPUS, Target, row_errors
 from support.tiny import tiny_model
 
 BLOCK, NEAR, SAMPLES, QUERIES, ALPHA = 64, 4, 16, 4, 0.95
@@ -110,6 +112,16 @@ def test_cells_of_all_windows_are_ranked_by_the_attention_of_the_question(built,
     assert (ranking.edges[0], ranking.edges[-1], len(ranking.edges)) == (0, len(TEXT), len(scores) + 1)
     # Cells that all but tie may change places.
     assert np.diff(scores[ranking.order]).max() < 0.01 * np.ptp(scores)
+
+
+def test_a_scorer_on_the_cpu_ranks_for_a_model_on_a_gpu_and_takes_none_of_its_memory(weights):
+    settings = [f"pflash.scorer={weights.path}", "pflash.mode=always", *SETTINGS]
+    card, orders = Target("rtx3090"), []
+    for config in (card.config(*settings, "pflash.device=cpu"), Target("cpu").config(*settings)):
+        with closing(open_scorer(config)) as scorer:
+            orders.append(list(Rankings(scorer).rank(TEXT, "What is it?").order))
+    assert orders[0] == orders[1] != sorted(orders[0])
+    assert scorer_bytes(card.config(*settings, "pflash.device=cpu")) == 0 < scorer_bytes(card.config(*settings))
 
 
 def test_a_window_beyond_the_scorers_training_is_refused(weights):

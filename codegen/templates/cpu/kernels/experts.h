@@ -5,7 +5,7 @@
 #include "common/routing.h"
 #include "cpu/kernels/product.h"
 
-template <class Shape>
+template <class Shape, bool BY_ADDRESS>
 struct Experts {
     using Lists = Routing<Shape>;
     static_assert(Lists::height(false) == PANEL_ROWS);
@@ -41,7 +41,7 @@ struct Experts {
 
     template <class F>
     void multiply(Matrix matrix, int tile, Inputs<F>* panels, int job) const {
-        matrix.tiles += size_t(lists.jobs[false][job].expert) * (matrix.outputs / TILE) * tile_bytes<F>(product.inputs);
+        matrix.tiles = matrix_of<BY_ADDRESS>(lists.jobs[false][job].expert, matrix.tiles, matrix.outputs / TILE * tile_bytes<F>(product.inputs));
         product.multiply_panel<F>(matrix, tile, product.panel_at<F>(panels, starts[job]), height_of(job), pairs_of(job));
     }
 };

@@ -1,7 +1,7 @@
 // out = W[expert] x for each pair of a row and an expert that it chose, as [row][USED][OUTPUTS] floats.
 //
 // A block takes one job (common/routing.h) and a run of its expert's tiles, and gathers the job's rows as it goes.
-// The experts' matrices follow one another, each in tiles of its own. Where every choice has its own input, a row has
+// Each expert's matrix is in tiles of its own, which may lie in host memory. Where every choice has its own input, a row has
 // those one after another, each in whole steps.
 #pragma once
 #include "common/routing.h"
@@ -60,7 +60,7 @@ struct Experts {
         if (item.job >= lists.job_count(Shape::TALL)) return;
         const int32_t* pairs = lists.pairs[job.expert] + job.first;
         const int rows = lists.rows_of(job, Shape::TALL);
-        matrix.tiles += size_t(job.expert) * (Block::STEPS * (matrix.outputs / 16) * Block::Weights::BYTES);
+        matrix.tiles = matrix_of<Shape::BY_ADDRESS>(job.expert, matrix.tiles, Block::STEPS * (matrix.outputs / 16) * Block::Weights::BYTES);
 
         Block block(matrix, item.block);
         Gatherer<Encoding, Block::STEPS> inputs(operands.in.template of<Encoding>(), pairs, rows);

@@ -1,5 +1,6 @@
 // The GPU back end: owns the device's memory, and hands each pass to the first executor that takes it.
 #include "common/backend.h"
+#include "gpu/runtime/expert_memory.h"
 #include "gpu/runtime/graph_executor.h"
 #include "gpu/runtime/loader.h"
 #include "gpu/runtime/uploader.h"
@@ -26,9 +27,7 @@ public:
 
     void forward(const luce_batch& batch, int32_t* tokens) override {
         Pass pass = begin(batch);
-        Executor& executor = executor_for(pass);
-        executor.enqueue(pass, nullptr);
-        finish(executor);
+        finish(enqueue(pass, nullptr));
         std::copy_n(pass.tokens, batch.output_count, tokens);
     }
 
@@ -44,9 +43,8 @@ public:
             graphs_.enqueue(DRAFT_CALLS, block_uploader_.upload(*step.blocks, device_.stream));
             graphs_.enqueue(GROW_CALLS, pass);
         }
-        Executor& executor = step.verify ? executor_for(pass) : graphs_;
+        Executor& executor = step.verify ? enqueue(pass, nullptr) : graphs_;
         if (step.verify) {
-            executor.enqueue(pass, nullptr);
             graphs_.enqueue(ACCEPT_CALLS, pass);
             graphs_.enqueue(COMMIT_CALLS, pass);
         }
@@ -61,6 +59,16 @@ public:
         for (auto& executor : added_) executor->forget();
         if (held) allocate(DRAFT);
         else memory_[DRAFT].reset();
+    }
+
+    void hold_experts(uint64_t device_bytes, uint64_t host_bytes) override {
+        select_device();
+        experts_ = std::make_unique<ExpertMemory>(device_bytes, host_bytes);
+    }
+
+    void move_expert(const TensorSlot& tensor, const luce_move& move) override {
+        select_device();
+        experts_->move(tensor, move, loader_, device_);
     }
 
     void copy(Region region, const luce_place& to, const luce_place& from) override {
@@ -80,16 +88,23 @@ public:
         finish(graphs_);
     }
 
+    void write(const Export& to, int rows, const float* from) override {
+        select_device();
+        size_t row_bytes = to.width * sizeof(float);
+        check(GPU(Memcpy2DAsync)(device_.regions.resolve(to.at), to.stride * sizeof(float), from, row_bytes, row_bytes, rows,
+                                 GPU(MemcpyHostToDevice), stream()), "receiving inputs");
+        finish(graphs_);
+    }
+
     // A call lasts from the end of its wait to the end of the next call's, so overlapping kernels add up to the pass.
     void time_kernels(const luce_batch& batch, float* milliseconds) override {
         Pass pass = begin(batch);
-        Executor& executor = executor_for(pass);
         std::vector<const Call*> calls = calls_of_pass(pass.bound);
         std::vector<uint64_t> moments(calls.size() + 1);
         uint64_t* noted = reinterpret_cast<uint64_t*>(moments_.get());
         size_t bytes = moments.size() * sizeof(uint64_t);
         check(GPU(MemsetAsync)(noted, 0, bytes, stream()), "timing");
-        executor.enqueue(pass, noted);
+        Executor& executor = enqueue(pass, noted);
         check(launch(note_end, 1, 1, 0, stream(), false, noted + calls.size()), "timing");
         check(GPU(MemcpyAsync)(moments.data(), noted, bytes, GPU(MemcpyDeviceToHost), stream()), "timing");
         finish(executor);
@@ -119,6 +134,14 @@ private:
         return uploader_.upload(batch, device_.stream);
     }
 
+    // Returns the executor that took the pass.
+    Executor& enqueue(const Pass& pass, uint64_t* moments) {
+        if (pause) return graphs_.launch_pass(pass, moments, {pause}), graphs_;
+        Executor& executor = executor_for(pass);
+        executor.enqueue(pass, moments);
+        return executor;
+    }
+
     Executor& executor_for(const Pass& pass) {
         for (auto& executor : added_)
             if (executor->takes(pass.bound)) return *executor;
@@ -134,6 +157,7 @@ private:
     DeviceMemory memory_[NOWHERE];
     Uploader uploader_, block_uploader_;
     Loader loader_;
+    std::unique_ptr<ExpertMemory> experts_;
     GraphExecutor graphs_;
     std::vector<std::unique_ptr<Executor>> added_;
     DeviceMemory moments_;

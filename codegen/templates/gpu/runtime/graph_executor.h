@@ -4,6 +4,7 @@
 #include <map>
 #include <tuple>
 
+#include "common/backend.h"
 #include "gpu/runtime/executor.h"
 #include "gpu/runtime/function.h"
 
@@ -18,9 +19,15 @@ public:
     bool takes(const Counts&) const override { return true; }
 
     void enqueue(const Pass& pass, uint64_t* moments) override {
-        run(&BODY_CALLS, moments != nullptr, pass, [&] {
-            for (const Call* call : calls_of_pass(pass.bound)) launch_call(*call, pass, moments ? moments++ : nullptr);
-        });
+        run(&BODY_CALLS, moments != nullptr, pass, [&] { launch_pass(pass, moments, {}); });
+    }
+
+    // Kernel by kernel. Called by itself it uses no graph, which could not wait for a pause.
+    void launch_pass(const Pass& pass, uint64_t* moments, Pauses pauses) {
+        for (const Call* call : calls_of_pass(pass.bound)) {
+            launch_call(*call, pass, moments ? moments++ : nullptr);
+            pauses.after(*call);
+        }
     }
 
     // One of the other lists of calls. It starts when all before it has ended, so it sees what they made of the batch.

@@ -1,0 +1,38 @@
+"""A drafter on another device. It is sent the features of each row that the model commits, and sends back trees."""
+
+from collections import abc
+from dataclasses import replace
+
+from luce.engine.following import Gain
+from luce.engine.library import Place
+from luce.engine.runner import Feed, Outputs, Runner, Sampling, Sequence
+from luce.engine.trees import Outcome, Proposal
+from luce.optimizations.dflash.generate import FEATURES
+
+
+class Elsewhere:
+    """`runner` is the drafter's, with as many pages and slots as the model's."""
+
+    def __init__(self, model: Runner, runner: Runner) -> None:
+        self._model, self.runner = model, runner
+        self._shadows = [runner.new_sequence() for _ in range(runner.slots.size)]
+        self.page_bytes = runner.manifest.sizes.kv_page
+
+    def follow(self, gains: abc.Sequence[Gain]) -> None:
+        rows = [row for gain in gains for row in gain.rows]
+        self.runner.write(FEATURES, self._model.read(FEATURES, max(rows) + 1)[rows])
+        self.runner.forward([Feed(self._shadow(gain.sequence), gain.tokens, outputs=Outputs.NONE) for gain in gains])
+
+    def copy_page(self, to: Place, source: Place) -> None:
+        self.runner.copy(to, source, is_state=False)
+
+    def grow(self, proposals: abc.Sequence[Proposal]) -> list[Outcome]:
+        def moved(feed: Feed) -> Feed:
+            return replace(feed, sequence=self._shadow(feed.sequence), sampling=Sampling(feed.sampling.seed))
+
+        return self.runner.speculate([replace(each, feed=moved(each.feed)) for each in proposals], verify=False)
+
+    def _shadow(self, sequence: Sequence) -> Sequence:
+        shadow = self._shadows[sequence.slot]
+        shadow.tokens, shadow.pages, shadow.skipped = list(sequence.tokens), sequence.pages, sequence.skipped
+        return shadow

@@ -1,0 +1,9 @@
+experts.cache:
+  choices: [0, 0.25, 0.5, 1]
+  when: {experts.tiered: [true]}
+experts.moves:
+  choices: [4, 64]
+  when: {experts.tiered: [true]}
+experts.interval:
+  choices: [8, 128]
+  when: {experts.tiered: [true]}

@@ -1,0 +1,102 @@
+"""Wherever its experts lie, a model gives the logits of a build without tiers, to the bit."""
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from luce.codegen.generate import generate
+from luce.engine.experts.berths import all_experts, berths_within, bytes_of
+from luce.engine.experts.tiers import Tier
+from luce.engine.runner import Feed, Runner
+from luce.models.families import network_of
+from support.targets import CPU, EMULATED, GPUS, MEGAKERNELS, Target, case, logits_of
+from support.tiny import tiny_header, tiny_model
+
+# Five types, so that the layers' experts differ in size.
+TYPES = ["Q8_0", "Q4_K", "Q6_K", "Q4_K", "Q8_0"]
+SHAPES = {"types": TYPES, "layers": 4, "vocab": 288}
+TOKENS, CHUNKS = np.random.default_rng(0).integers(288, size=14).tolist(), [1, 1, 11, 1]
+CASES = [case(target, family) for target in (CPU, GPUS[0]) for family in ("qwen35moe", "gemma4", "laguna")]
+CASES += [case(target, "qwen35moe") for target in (EMULATED[0], MEGAKERNELS[2])]
+
+
+def answer(runner):
+    sequence = runner.new_sequence()
+    logits = logits_of(runner, sequence, TOKENS, CHUNKS)
+    runner.release(sequence)
+    return logits
+
+
+@pytest.fixture(scope="module", params=CASES)
+def tiered(request, tmp_path_factory):
+    """Opens a runner with these shares of the experts on the device and the host. Also gives the right logits."""
+    target, family = request.param
+    model = tiny_model(tmp_path_factory.mktemp("tiers"), family, **SHAPES)
+    with target.runner(network_of(model.header), model) as whole:
+        expected = answer(whole)
+    build = target.build(network_of(model.header), "experts.tiered=true")
+    nbytes = bytes_of(all_experts(build.manifest))
+
+    def opened(device, host):
+        berths = berths_within(build.manifest, int(device * nbytes), int(host * nbytes))
+        return Runner(build, model, pages=4, slots=1, threads=2, berths=berths)
+
+    return opened, expected
+
+
+@pytest.mark.parametrize(("device", "host"), [(1, 0), (0.6, 1), (0.3, 0.3), (0, 0)])
+def test_no_placement_changes_the_logits(tiered, device, host):
+    opened, expected = tiered
+    with opened(device, host) as runner:
+        tiers = runner.experts
+        if not host:
+            assert (Tier.FILE in tiers.tier) == (device == 0)
+        np.testing.assert_array_equal(answer(runner), expected)
+        for group in tiers.groups.values():
+            on_device = tiers.tier[group] == Tier.DEVICE
+            for rising, sinking in zip(group[~on_device], group[on_device], strict=False):
+                tiers.swap(rising, sinking)
+                assert tiers.tier[rising] == Tier.DEVICE != tiers.tier[sinking]
+        np.testing.assert_array_equal(answer(runner), expected)
+
+
+def test_each_row_counts_once_for_each_expert_that_it_chose(tiered):
+    with tiered[0](1, 0) as runner:
+        before = runner.experts.uses()
+        runner.forward([Feed(runner.new_sequence(), TOKENS)])
+        uses = (runner.experts.uses() - before).reshape(-1, 6)
+    assert (uses.sum(axis=1) == 2 * len(TOKENS)).all()
+    assert uses.max() <= len(TOKENS)
+
+
+def test_a_failure_to_read_the_file_ends_the_pass_and_not_the_runner(tiered, monkeypatch):
+    def unreadable(*_):
+        raise OSError("the disk is gone")
+
+    opened, expected = tiered
+    with opened(0, 0) as runner:
+        sequence = runner.new_sequence()
+        with monkeypatch.context() as patch, pytest.raises(OSError, match="the disk is gone"):
+            patch.setattr(runner.experts, "_filed", unreadable)
+            runner.forward([Feed(sequence, TOKENS)])
+        runner.release(sequence)
+        np.testing.assert_array_equal(answer(runner), expected)
+
+
+@pytest.fixture(scope="module", params=["cpu", "sm_86"])
+def manifest(request):
+    network = network_of(tiny_header("qwen35moe", **SHAPES))
+    return generate(network, Target(request.param).config("experts.tiered=true")).manifest
+
+
+@given(device=st.floats(0, 1.2), host=st.floats(0, 1.2))
+def test_berths_hold_a_layer_and_otherwise_keep_within_their_bytes(manifest, device, host):
+    experts, fewest = all_experts(manifest), berths_within(manifest, 0, 0)
+    device_bytes, host_bytes = (int(share * bytes_of(experts)) for share in (device, host))
+    berths = berths_within(manifest, device_bytes, host_bytes)
+    assert bytes_of(berths.device) <= max(device_bytes, bytes_of(fewest.device))
+    assert bytes_of(berths.host) <= max(host_bytes, bytes_of(fewest.host))
+    for size, count in experts.items():
+        placed = berths.device[size] + berths.host.get(size, 1) - 1
+        assert 6 <= placed == count - berths.filed[size] <= count

@@ -1,0 +1,104 @@
+"""Tiers from the settings on: the memory plan, whole requests, and the counts that outlive a run."""
+
+import json
+
+import numpy as np
+import pytest
+
+from luce.codegen.generate import generate
+from luce.conf.compose import load_config
+from luce.engine.experts.berths import bytes_of
+from luce.engine.experts.tiers import Tier
+from luce.engine.loading import open_runner, open_scheduler
+from luce.engine.memory import plan_memory, settle_memory
+from luce.engine.requests import Request
+from luce.engine.runner import Sampling
+from luce.models.families import network_of
+from luce.models.sources import header_for
+from luce.optimizations.experts.usage import UsageFile
+from support.engine import SETTINGS
+from support.speculation import answers, tokens_of
+from support.tiny import tiny_model
+
+REQUESTS = [Request([3, 4, 5] * 9, 30), Request([9, 8], 30, sampling=Sampling(seed=1, temperature=1.0))]
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return tiny_model(tmp_path_factory.mktemp("tiered"), "qwen35moe", types="Q8_0", layers=4)
+
+
+def config_of(model, *overrides):
+    return load_config([f"model={model.path}", *SETTINGS, "draft=lookup", "ddtree.budget=3", *overrides])
+
+
+def replies(model, *overrides):
+    config = config_of(model, *overrides)
+    with open_runner(config, model) as runner:
+        return list(map(tokens_of, answers(open_scheduler(runner, config), REQUESTS)))
+
+
+def planned(*overrides):
+    config = load_config(["model=qwen3.6-35b-a3b", *overrides])
+    network = network_of(header_for(config.model))
+    settle_memory(network, config)
+    return config, plan_memory(generate(network, config).manifest, config)
+
+
+def test_a_card_with_room_has_no_tiers():
+    config, plan = planned("hardware=rtx5090")
+    assert not config.experts.tiered and not plan.experts and not plan.problem
+
+
+def test_a_small_card_is_filled_with_experts_and_keeps_its_context():
+    config, plan = planned("hardware=rtx2080ti", "experts.tiered=null", "kv.context=16384")
+    assert config.experts.tiered and config.kv.type == "f16" and plan.context == 16384
+    assert 0.99 * plan.capacity < plan.total <= plan.capacity
+
+
+def test_experts_beyond_the_allowed_host_memory_stay_in_the_file():
+    _, plan = planned("hardware=rtx3090", "experts.resident=0.6", "experts.host_gb=2")
+    device, host, filed = map(bytes_of, (plan.berths.device, plan.berths.host, plan.berths.filed))
+    assert device / (device + host + filed) == pytest.approx(0.6, abs=0.002)
+    assert 1.99e9 < host <= 2e9 < filed
+
+
+def test_too_many_resident_experts_are_named_as_the_cause():
+    assert "lower experts.resident" in planned("hardware=rtx2080ti", "experts.resident=0.9")[1].problem
+
+
+def test_requests_get_the_same_tokens_while_experts_move(model):
+    assert replies(model, "experts.resident=0.5", "experts.interval=2") == replies(model)
+
+
+def test_the_next_start_places_the_experts_that_were_used_most(model, luce_home):
+    replies(model, "experts.resident=0.5")
+    [saved] = (luce_home / "experts").iterdir()
+    usage = json.loads(saved.read_text())
+    with open_runner(config_of(model, "experts.resident=0.5"), model) as runner:
+        uses, on_device = np.array(usage["uses"]), runner.experts.tier == Tier.DEVICE
+    assert usage["version"] == 1 and on_device.sum() == 12
+    assert uses[on_device].min() >= uses[~on_device].max()
+    assert uses[on_device].sum() > uses[~on_device].sum()
+
+
+def test_a_profile_starts_from_the_model_s_counts_and_then_keeps_its_own(model, luce_home):
+    config = config_of(model)
+    general = UsageFile(config, model.header)
+    general.write(np.array([1, 2]))
+    config.profile = "mine"
+    own = UsageFile(config, model.header)
+    assert own.read(2).tolist() == [1, 2]
+    own.write(np.array([3, 4]))
+    assert (own.read(2).tolist(), general.read(2).tolist()) == ([3, 4], [1, 2])
+    assert (luce_home / "profiles" / "mine.experts.json").exists()
+
+
+@pytest.mark.parametrize("damage", ['{"version": 1, "mo', '{"version": 1, "model": "", "uses": [-1, 0]}'])
+def test_damaged_counts_are_reported_and_begun_again(model, luce_home, capsys, damage):
+    file = UsageFile(config_of(model), model.header)
+    file.write(np.array([1, 2]))
+    [saved] = (luce_home / "experts").iterdir()
+    saved.write_text(damage)
+    assert file.read(2).tolist() == [0, 0]
+    assert "counted afresh" in capsys.readouterr().err
