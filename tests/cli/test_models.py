@@ -37,9 +37,10 @@ def test_the_largest_context_is_the_last_that_fits(luce, fake_hub):
         words = ("models", "list", "qwen3.6-27b", "hardware=rtx3090", f"kv.context={context}", "--json")
         return luce(*words)["models"][0]
 
-    largest = entry(250_000)["largest_context"]
+    largest = entry(262_144)["largest_context"]
     assert (entry(largest)["fits"], entry(largest + 1)["fits"]) == (True, False)
-    printed = luce("models", "model=qwen3.6-27b", "hardware=rtx3090", "kv.context=250000")
+    assert entry(100_000)["fits"]  # with the smaller KV type that a server would take
+    printed = luce("models", "model=qwen3.6-27b", "hardware=rtx3090", "kv.context=262144")
     assert f"only up to {largest:,} tokens" in printed
 
 
