@@ -98,7 +98,8 @@ class Program:
         return frozenset(tensor for op in (*self.network.body, *self.network.head) for tensor in tensors_of(op))
 
 
-def tap(x: Value, branch: Value | None, out: Value, first: int = 0) -> Portable:
-    """Copies x + branch to the columns of `out` from `first` on."""
-    constants = {"width": x.width, "first": first, "all": out.width, "branched": branch is not None}
+def tap(x: Value, branch: Value | None, out: Value, first: int = 0, skipped: int = 0) -> Portable:
+    """Copies x + branch, less the `skipped` columns and any that do not fit, to those of `out` from `first` on."""
+    width = min(x.width - skipped, out.width - first)
+    constants = {"width": width, "first": first, "skipped": skipped, "all": out.width, "branched": branch is not None}
     return Portable("tap", constants, out, {"x": x, "branch": branch or x}, warps=8)

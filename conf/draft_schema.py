@@ -73,6 +73,8 @@ class DraftShapes:
     # DSpark has a rank above 0.
     markov_rank: int = 0
     confidence: bool = False
+    # Laguna's layers: a norm for each tap, and a gate for each head.
+    laguna: bool = False
 
 
 @dataclass

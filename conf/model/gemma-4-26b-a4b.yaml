@@ -1,4 +1,5 @@
 name: gemma-4-26b-a4b
+draft: gemma-4-26b-a4b-dflash
 hub:
   repo: bartowski/google_gemma-4-26B-A4B-it-GGUF
   file: google_gemma-4-26B-A4B-it-{quant}.gguf

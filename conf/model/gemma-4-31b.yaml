@@ -1,4 +1,5 @@
 name: gemma-4-31b
+draft: gemma-4-31b-dflash
 hub:
   repo: bartowski/google_gemma-4-31B-it-GGUF
   file: google_gemma-4-31B-it-{quant}.gguf

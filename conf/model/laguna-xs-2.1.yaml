@@ -1,4 +1,5 @@
 name: laguna-xs-2.1
+draft: laguna-xs-2.1-dflash
 hub:
   repo: poolside/Laguna-XS-2.1-GGUF
   file: Laguna-XS-2.1-{quant}.gguf

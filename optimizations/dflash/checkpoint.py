@@ -23,7 +23,7 @@ from luce.models.header import Header
 from luce.models.ops import Tensor
 from luce.models.store import stamps, stored
 from luce.optimizations.dflash.checkpoint_config import metadata_of
-from luce.optimizations.dflash.reading import unsupported
+from luce.optimizations.dflash.reading import MOST_TAPS, TAP_NORM, unsupported
 from luce.optimizations.dflash.shapes import ARCHITECTURE, quantized
 from luce.optimizations.dflash.writing import NO_TOKENIZER, encoded
 from luce.progress import bar
@@ -32,7 +32,10 @@ MASK_EMBEDDING = "mask_embedding.pt"
 GGUF_NAMES = {
     **{name: f"{role}.weight" for role, name in NAMES.items() if not name.startswith("linear_attn")},
     "post_attention_layernorm.weight": "ffn_norm.weight",
+    "self_attn.qkv_proj.weight": "attn_qkv.weight",
+    "self_attn.g_proj.weight": "attn_gate.weight",
     "fc.weight": "fc.weight",
+    **{f"aux_hidden_norms.{tap}.weight": TAP_NORM.format(tap) for tap in range(MOST_TAPS)},
     "hidden_norm.weight": "enc.output_norm.weight",
     "attention_conv.base_kernel": "attn_conv_base",
     "attention_conv.kernel_projection.weight": "attn_conv_proj.weight",
@@ -71,9 +74,13 @@ def import_drafter(folder: Path, layout: str, path: Path) -> None:
         slices = {_gguf_name(name): values for name, values in found.items() if not LEFT_OUT.fullmatch(name)}
         metadata = metadata_of(config, dspark="markov_w1.weight" in slices) | NO_TOKENIZER
         tensors = {name: _tensor(name, values) for name, values in slices.items()}
+        sources = {name: (values, 0) for name, values in slices.items()}
+        for merged in [name for name in slices if name.endswith("attn_qkv.weight")]:
+            for part, first in _parts(tensors.pop(merged), metadata):
+                tensors[part.name], sources[part.name] = part, (slices[merged], first)
         header = quantized(Header(ARCHITECTURE, metadata, tensors), layout)
         with bar(f"Importing the drafter as {layout}", header.nbytes, unit="B") as advance:
-            write_gguf(header, path, lambda tensor: _pieces(tensor, slices[tensor.name]), advance)
+            write_gguf(header, path, lambda tensor: _pieces(tensor, *sources[tensor.name]), advance)
 
 
 def _gguf_name(name: str) -> str:
@@ -92,10 +99,20 @@ def _tensor(name: str, values: Any) -> Tensor:
     return replace(tensor, type=Type.I64) if name == "d2t" else tensor
 
 
-def _pieces(tensor: Tensor, values: Any) -> Iterator[NDArray[Any]]:
+def _parts(qkv: Tensor, metadata: dict[str, Any]) -> Iterator[tuple[Tensor, int]]:
+    """A merged matrix's queries, keys and values, each with its first row."""
+    keys = metadata["dflash.attention.head_count_kv"] * metadata["dflash.attention.key_length"]
+    queries = qkv.shape[0] - 2 * keys
+    if min(queries, keys) <= 0:
+        raise ValueError(f"{qkv.name} has the shape {qkv.shape}")
+    for role, first, rows in (("q", 0, queries), ("k", queries, keys), ("v", queries + keys, keys)):
+        yield replace(qkv, name=qkv.name.replace("qkv", role), shape=(rows, *qkv.shape[1:])), first
+
+
+def _pieces(tensor: Tensor, values: Any, first: int) -> Iterator[NDArray[Any]]:
     if tensor.name == "d2t":  # a checkpoint has each token less its row
         yield encoded(values[:] + np.arange(tensor.size), tensor)
         return
     rows, step = tensor.shape[0], max(SLAB * tensor.shape[0] // tensor.size, 1)
     for start in range(0, rows, step):
-        yield encoded(values[start : min(start + step, rows)], tensor)
+        yield encoded(values[first + start : first + min(start + step, rows)], tensor)

@@ -9,10 +9,11 @@ from luce.errors import LuceError
 from luce.models.header import Header
 from luce.optimizations.dflash.shapes import ARCHITECTURE, MASK_TOKEN, TARGET_LAYERS
 
-LUCEBOX_ARCHITECTURES = ("qwen35-dflash-draft", "dflash-draft")
+LUCEBOX_ARCHITECTURES = ("qwen35-dflash-draft", "gemma4-dflash-draft", "dflash-draft")
 TENSORS = {
     r"dflash[._]fc\.weight": "fc.weight",
     r"dflash[._]hidden_norm\.weight": "enc.output_norm.weight",
+    r"dflash\.(aux_hidden_norm\.\d+)(\.weight)?": r"\1.weight",
     r"(blk\.\d+)\.post_attention_norm\.weight": r"\1.ffn_norm.weight",
     r"(blk\.\d+\.\w+_conv)\.(base|proj\.weight)": r"\1_\2",
     r"dflash\.selector\.hproj\.weight": "selector_hidden.weight",
@@ -29,7 +30,7 @@ def translated(header: Header) -> tuple[Header, dict[str, str]]:
         return header, {name: name for name in header.tensors}
     if header.architecture not in LUCEBOX_ARCHITECTURES:
         kind = reprlib.repr(header.architecture)
-        raise LuceError(f"its architecture is {kind}; use a DFlash, DFlash2 or DSpark drafter with Qwen3's layers")
+        raise LuceError(f"its architecture is {kind}; use a DFlash, DFlash2 or DSpark drafter")
     stored: dict[str, str] = {}
     for name in header.tensors:
         usual = next((re.sub(old, new, name) for old, new in TENSORS.items() if re.fullmatch(old, name)), name)

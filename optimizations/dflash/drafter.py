@@ -39,6 +39,8 @@ class Layer:
     causal: bool
     attention_convolution: Convolution | None = None
     ffn_convolution: Convolution | None = None
+    # Laguna's. Their softplus multiplies each head's result.
+    head_gates: Tensor | None = None  # (heads, width)
 
 
 @dataclass(frozen=True)
@@ -94,6 +96,11 @@ class Drafter:
     target_tokens: Tensor | None = None
     selector: Selector | None = None
     markov: Markov | None = None
+    # As in Embed and Product.
+    embedding_scale: float = 1.0
+    logit_cap: float = 0.0
+    # Laguna's has a norm for each tap. Its context then passes each layer's `attention_norm`, as the block does.
+    tap_norms: tuple[Tensor, ...] = ()
 
     @property
     def depth(self) -> int:

@@ -29,16 +29,15 @@ DRAFT_LIMITS = LIMITS | {
 }
 NEUTRAL = {
     **{key: values for key, values in NEUTRAL_SETTINGS.items() if key != "attention.causal"},
-    "embedding_scale": (0, 1),
     "logit_scale": (0, 1),
     "attention.value_scale": (0, 1),
-    "final_logit_softcapping": (0,),
     "attn_logit_softcapping": (0,),
     "hidden_activation": ("silu",),
     "hyper_connection.count": (0,),
     "attention.kv_lora_rank": (0,),
 }
 FLOAT_TYPES = (Type.F32, Type.F16, Type.BF16)
+TAP_NORM = "aux_hidden_norm.{}.weight"
 
 
 def unsupported(feature: str) -> LuceError:
@@ -97,7 +96,9 @@ def read_drafter(header: Header, target: Target) -> tuple[Drafter, dict[str, Ten
         target_tokens=replace(parts.tensor("d2t", rows), type=Type.F32) if parts.has("d2t") else None,
         selector=_selector(parts, target) if parts.has("selector_hidden.weight") else None,
         markov=_markov(parts, target, rows) if parts.has("markov_w1.weight") else None,
+        tap_norms=tuple(parts.tensor(TAP_NORM.format(n), width) for n in range(len(taps)) if _is_laguna(parts)),
     )
+    drafter = _scaled(drafter, parts, target)
     if drafter.selector and drafter.markov:
         raise unsupported("a selector together with a Markov head")
     if drafter.selector and drafter.selector.top_k > rows:
@@ -114,6 +115,20 @@ def tensors_in(part: object) -> list[Tensor]:
         return [part]
     members = part if isinstance(part, tuple) else getattr(part, "__dict__", {}).values()
     return [tensor for member in members for tensor in tensors_in(member)]
+
+
+def _is_laguna(parts: DraftParts) -> bool:
+    return parts.has(TAP_NORM.format(0))
+
+
+def _scaled(drafter: Drafter, parts: DraftParts, target: Target) -> Drafter:
+    """Where the file is silent, a table of the target's is used as the target uses it. DSpark's logits have no cap."""
+    scale, cap = (
+        parts.real(key, least=0.0, most=1e6, default=0.0) for key in ("embedding_scale", "final_logit_softcapping")
+    )
+    scale = scale or (1.0 if drafter.embedding else target.embedding_scale)
+    cap = cap or (0.0 if drafter.output else target.logit_cap)
+    return replace(drafter, embedding_scale=scale, logit_cap=0.0 if drafter.markov else cap)
 
 
 def _require_plain_heads(parts: DraftParts, heads: int, kv_heads: int, head_dim: int) -> None:
@@ -185,6 +200,7 @@ def _layer(parts: DraftParts, layer: int, heads: int, kv_heads: int, head_dim: i
         causal=parts.flag("attention.causal", default=bool(slides)),
         attention_convolution=_convolution(parts, layer, "attn"),
         ffn_convolution=_convolution(parts, layer, "ffn"),
+        head_gates=parts.weight(layer, "attn_gate", heads, width) if _is_laguna(parts) else None,
     )
 
 

@@ -70,10 +70,11 @@ class DraftReference:
 
     def draft_from(self, features: Floats, anchor: int) -> Draft:
         drafter, ops = self.drafter, self._ops
-        context = self._norm(ops.multiply(features, drafter.fuse), drafter.fused_norm)
+        normed = list(map(self._norm, np.hsplit(features, len(drafter.taps)), drafter.tap_norms))
+        context = self._norm(ops.multiply(np.hstack(normed or [features]), drafter.fuse), drafter.fused_norm)
         embed = next(op for op in self.target.body if isinstance(op, Embed))
         x = ops.apply(
-            Embed(drafter.embedding, embed.out) if drafter.embedding else embed,
+            Embed(drafter.embedding or embed.table, embed.out, drafter.embedding_scale),
             {},
             [anchor] + [drafter.mask_token] * (drafter.block - 1),
         )
@@ -81,6 +82,8 @@ class DraftReference:
             x = self._layer(layer, x, context)
         hidden = self._norm(x, drafter.output_norm)
         logits = ops.multiply(hidden, drafter.output or self.target.head[1].weights[0])
+        if cap := drafter.logit_cap:
+            logits = cap * np.tanh(logits / cap)
         listed = ops.floats(drafter.target_tokens) if drafter.target_tokens else np.arange(self.target.vocab)
         tokens = listed.astype(np.int64)
         draft = Draft(features, hidden, logits, tokens, tokens[logits[-drafter.depth :].argmax(axis=1)].tolist())
@@ -94,6 +97,8 @@ class DraftReference:
     def _layer(self, layer: Layer, x: Floats, context: Floats) -> Floats:
         multiply = self._ops.multiply
         normed, convolution = self._norm(x, layer.attention_norm), layer.attention_convolution
+        if self.drafter.tap_norms:
+            context = self._norm(context, layer.attention_norm)
         attended = self._attention(layer, self._convolved(convolution, 0, normed, normed), context)
         x = x + self._convolved(convolution, 1, normed, multiply(attended, layer.attention_output))
 
@@ -127,6 +132,8 @@ class DraftReference:
         scores = np.where(seen, q @ k.swapaxes(1, 2) * drafter.head_dim**-0.5, -np.inf)
         weights = np.exp(scores - scores.max(axis=-1, keepdims=True))
         result: Floats = self._half(weights) @ v / weights.sum(axis=-1, keepdims=True)
+        if layer.head_gates:
+            result *= np.logaddexp(0, self._ops.multiply(x, layer.head_gates)).T[..., None]
         return result.swapaxes(0, 1).reshape(len(x), -1)
 
     def _selected(self, draft: Draft, selector: Selector, anchor: int) -> Draft:

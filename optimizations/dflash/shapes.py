@@ -86,6 +86,9 @@ def _tensor_shapes(shapes: DraftShapes) -> dict[str, tuple[int, ...]]:
         **{f"blk.{n}.{name}": shape for n in range(shapes.layers) for name, shape in _layer_shapes(shapes).items()},
         "output_norm.weight": (width,),
     }
+    if shapes.laguna:
+        table |= {f"aux_hidden_norm.{tap}.weight": (width,) for tap in range(len(shapes.taps))}
+        table |= {f"blk.{layer}.attn_gate.weight": (shapes.heads, width) for layer in range(shapes.layers)}
     if shapes.own_embedding:
         table["token_embd.weight"] = (vocab, width)
     if shapes.output_rows:

@@ -27,7 +27,8 @@ class DrafterSteps:
         self._hidden, self._normed, self._branch, self._width = norm.x, norm.out, norm.branch, norm.x.width
         self._blended = Value("blended", self._width)
         self.features = Value("features", len(drafter.taps) * self._width)
-        self.logits = product(norm.out, (drafter.output,), "drafted") if drafter.output else logits
+        own = product(norm.out, (drafter.output,), "drafted") if drafter.output else logits
+        self.logits = replace(own, cap=drafter.logit_cap)
 
     def tapped(self, body: Sequence[Step]) -> list[Step]:
         """A layer's output is whole once the next layer's first Norm has added the last branch to it."""
@@ -43,12 +44,22 @@ class DrafterSteps:
     def context(self) -> list[Step]:
         """From the features to each layer's keys and values."""
         drafter = self.drafter
-        fuse = product(self.features, (drafter.fuse,), "fused")
         norm = Norm(
             Value("context", self._width), None, drafter.fused_norm, drafter.eps, Value("context normed", self._width)
         )
-        steps: list[Step] = [fuse, tap(fuse.out, None, norm.x), norm]
+        features = Value("features normed", self.features.width) if drafter.tap_norms else self.features
+        steps: list[Step] = []
+        for place, weight in enumerate(drafter.tap_norms):
+            first = place * self._width
+            steps += [tap(self.features, None, norm.x, skipped=first), replace(norm, weight=weight)]
+            steps.append(tap(norm.out, None, features, first))
+        fuse = product(features, (drafter.fuse,), "fused")
+        steps += [fuse, tap(fuse.out, None, norm.x), norm]
+        if drafter.tap_norms:
+            steps.append(tap(norm.out, None, norm.x))
         for index, layer in enumerate(drafter.layers):
+            if drafter.tap_norms:
+                steps.append(replace(norm, weight=layer.attention_norm))
             kv = product(norm.out, (layer.k, layer.v), "context kv")
             attention = self._attention(index, layer, kv.out)
             stored = replace(attention, heads=0, q_norm=None, out=Value("nothing", 0), window=None, causal=True)
@@ -58,12 +69,12 @@ class DrafterSteps:
     def body(self) -> list[Step]:
         drafter, embed = self.drafter, self._target.body[0]
         assert isinstance(embed, Embed)
-        steps: list[Step] = [Embed(drafter.embedding, self._hidden) if drafter.embedding else embed]
+        steps: list[Step] = [Embed(drafter.embedding or embed.table, self._hidden, drafter.embedding_scale)]
         branch = None
         for index, layer in enumerate(drafter.layers):
             steps.append(Norm(self._hidden, branch, layer.attention_norm, drafter.eps, self._normed))
-            qkv = product(self._normed, (layer.q, layer.k, layer.v), "projected")
-            attention = self._attention(index, layer, qkv.out)
+            qkv = product(self._normed, tuple(filter(None, (layer.q, layer.k, layer.v, layer.head_gates))), "projected")
+            attention = replace(self._attention(index, layer, qkv.out), head_gates=bool(layer.head_gates))
             output = Product(attention.out, (layer.attention_output,), self._branch)
             steps += self._sublayer(qkv, attention, output, layer.attention_convolution)
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from luce.errors import LuceError
 from luce.models.header import Header
-from luce.models.ops import Attention, DeltaNet, Network
+from luce.models.ops import Attention, DeltaNet, Embed, Network
 from luce.optimizations.dflash.shapes import FORMAT_VERSION, TARGET_LAYERS, VERSION_KEY
 
 
@@ -16,12 +16,15 @@ class Target:
     vocab: int
     # None where no layer attends.
     rope_base: float | None
+    embedding_scale: float = 1.0
+    logit_cap: float = 0.0
 
     @classmethod
     def of(cls, network: Network) -> "Target":
         mixers = [op for op in network.body if isinstance(op, Attention | DeltaNet)]
         rope_base = next((op.rope.base for op in mixers if isinstance(op, Attention)), None)
-        return cls(len(mixers), network.head[0].x.width, network.vocab, rope_base)
+        scale = next(op.scale for op in network.body if isinstance(op, Embed))
+        return cls(len(mixers), network.head[0].x.width, network.vocab, rope_base, scale, network.head[1].cap)
 
     def usual_taps(self, count: int) -> list[int]:
         """z-lab's choice: evenly from layer 1 to the third last, or else the middle one."""

@@ -108,7 +108,7 @@ def checkpoint_target():
 
 
 def write_checkpoint(folder, name, tensors=None, **config):
-    """`name` is one of CONFIGS. `tensors` and `config` add to what it holds."""
+    """`name` is one of CONFIGS. `tensors` and `config` add to what it holds, and None removes a tensor."""
     shapes = {f"layers.{layer}.{role}": shape for layer in (0, 1) for role, shape in LAYER.items()}
     shapes |= {"fc.weight": (WIDTH, 2 * WIDTH), "hidden_norm.weight": (WIDTH,), "norm.weight": (WIDTH,), **EXTRAS[name]}
     rng = np.random.default_rng(0)
@@ -117,7 +117,8 @@ def write_checkpoint(folder, name, tensors=None, **config):
         tokens = np.sort(rng.permutation(VOCAB)[:ROWS])
         arrays |= {"d2t": tokens - np.arange(ROWS), "t2d": np.isin(np.arange(VOCAB), tokens)}
     folder.mkdir(parents=True, exist_ok=True)
-    save_file(arrays | (tensors or {}), folder / "model.safetensors")
+    arrays |= tensors or {}
+    save_file({key: array for key, array in arrays.items() if array is not None}, folder / "model.safetensors")
     (folder / "config.json").write_text(json.dumps(CONFIGS[name] | config))
     return folder
 

@@ -1,5 +1,5 @@
-// Copies x, with a branch added where Spec::BRANCHED, to the columns from FIRST of rows that are ALL floats wide.
-// A team takes a piece of a row.
+// Copies x from column SKIPPED on, with a branch added where Spec::BRANCHED, to the columns from FIRST of rows that are
+// ALL floats wide. A team takes a piece of a row.
 #pragma once
 #include "common/work.h"
 
@@ -23,8 +23,9 @@ struct Tap {
         int row = item / PIECES, first = item % PIECES * PIECE;
         float* __restrict out = operands.out + size_t(row) * Spec::ALL + Spec::FIRST + first;
         team.each(smaller(PIECE, Spec::WIDTH - first), [&](int i) {
-            float value = operands.x.at(team, row, first + i);
-            out[i] = Spec::BRANCHED ? value + operands.branch.at(team, row, first + i) : value;
+            int column = Spec::SKIPPED + first + i;
+            float value = operands.x.at(team, row, column);
+            out[i] = Spec::BRANCHED ? value + operands.branch.at(team, row, column) : value;
         });
     }
 };

@@ -22,6 +22,9 @@ OPTIONS = {
 }
 CASES = [case(target, kind) for target in (CPU, GPUS[0]) for kind in OPTIONS]
 CASES += [case(EMULATED[0], "dflash2"), case(EMULATED[3], "dspark"), case(GPUS[1], "dflash2")]
+# Plain DFlash, for a model of that family.
+FAMILIES = {"gemma4": {"window": 40, "sliding": [0]}, "laguna": {"window": 40, "taps": [1, 0], "laguna": True}}
+CASES += [case(target, family) for target in (CPU, GPUS[0]) for family in FAMILIES] + [case(EMULATED[0], "laguna")]
 
 
 @dataclass
@@ -52,8 +55,9 @@ class Drafting:
 @pytest.fixture(scope="module", params=CASES)
 def drafting(request, tmp_path_factory):
     (target, kind), folder = request.param, tmp_path_factory.mktemp("drafter")
-    model = tiny_model(folder, "qwen35", vocab=VOCAB)
-    path = random_drafter(folder / "drafter.gguf", model, kind, **OPTIONS[kind])
+    model = tiny_model(folder, kind if kind in FAMILIES else "qwen35", vocab=VOCAB)
+    options = (OPTIONS | FAMILIES)[kind]
+    path = random_drafter(folder / "drafter.gguf", model, "dflash" if kind in FAMILIES else kind, **options)
     weights = open_drafter(path, model)
     with target.runner(network_of(model.header), model, f"draft={path}") as runner:
         runner.load_drafter(weights)

@@ -1,0 +1,105 @@
+"""Gemma's drafters against llama.cpp, and Laguna's against transformers' Laguna layers."""
+
+import numpy as np
+import pytest
+from safetensors.numpy import load_file
+
+from luce.conf.compose import load_config
+from luce.models.families import network_of
+from luce.models.gguf_file import ModelFile
+from luce.models.sources import header_for
+from luce.optimizations.dflash.sources import drafter_for
+from support.drafter_files import BACKBONE, OWN, WIDTH, as_lucebox, checkpoint_target, rewrite, write_checkpoint
+from support.drafters import draft_reference, open_drafter, random_drafter
+from support.oracles import llama_draft
+from support.targets import row_errors
+from support.tiny import tiny_model
+
+CONTEXT, ANCHOR, WINDOW = list(range(100, 123)), 77, 12
+
+
+@pytest.fixture(scope="module")
+def gemma(tmp_path_factory):
+    return tiny_model(tmp_path_factory.mktemp("gemma"), "gemma4", types="F32", width=288)
+
+
+def test_a_scaled_embedding_and_capped_logits_are_llama_cpp_s(tmp_path, gemma):
+    plain = random_drafter(tmp_path / "plain.gguf", gemma, "dflash2", quant="F32")
+    settings = {"dflash.embedding_scale": 5.0, "dflash.final_logit_softcapping": 2.0}
+    path = rewrite(plain, tmp_path / "scaled.gguf", settings)
+    ours = draft_reference(gemma, open_drafter(path, gemma)).draft(CONTEXT, ANCHOR)
+    theirs = llama_draft(gemma.path, path, CONTEXT, ANCHOR)
+    assert row_errors(ours.logits, theirs.logits).max() < 0.005
+    assert ours.chain == theirs.chain
+
+
+def test_a_silent_file_uses_gemma_s_tables_as_gemma_does(tmp_path, gemma):
+    plain = random_drafter(tmp_path / "plain.gguf", gemma)
+    drafter = open_drafter(
+        as_lucebox(plain, tmp_path / "theirs.gguf", architecture="gemma4-dflash-draft"), gemma
+    ).drafter
+    assert (drafter.embedding_scale, drafter.logit_cap) == (288**0.5, 30)
+    own = open_drafter(random_drafter(tmp_path / "own.gguf", gemma, own_embedding=True, output_rows=160), gemma).drafter
+    assert (own.embedding_scale, own.logit_cap) == (1, 0)
+
+
+@pytest.mark.parametrize("model", ["gemma-4-31b", "gemma-4-26b-a4b", "laguna-xs-2.1"])
+def test_the_usual_drafter_suits_its_model(model, capsys):
+    config = load_config([f"model={model}", "hardware=rtx3090"])
+    assert drafter_for(config, network_of(header_for(config.model))).depth == 15
+    assert "drafter" not in capsys.readouterr().err
+
+
+def laguna_checkpoint(folder):
+    """The folder, and its arrays as they are before the queries, keys and values are merged."""
+    rng = np.random.default_rng(1)
+    arrays = load_file(write_checkpoint(folder, "dflash") / "model.safetensors")
+    arrays = {name: array.astype(np.float32) for name, array in arrays.items()}
+    arrays |= {f"aux_hidden_norms.{tap}.weight": rng.standard_normal(WIDTH, np.float32) for tap in (0, 1)}
+    arrays |= {f"layers.{n}.self_attn.g_proj.weight": rng.standard_normal((4, WIDTH), np.float32) for n in (0, 1)}
+    arrays = {name: x * x.shape[1] ** -0.5 if x.ndim == 2 else 1 + x / 4 for name, x in arrays.items()}
+    saved = dict(arrays)
+    for prefix in ("layers.0.self_attn", "layers.1.self_attn"):
+        saved[f"{prefix}.qkv_proj.weight"] = np.vstack([arrays[f"{prefix}.{role}_proj.weight"] for role in "qkv"])
+        saved |= dict.fromkeys(f"{prefix}.{role}_proj.weight" for role in "qkv")
+    settings = {"layer_types": ["sliding_attention"] * 2, "dflash_config": OWN | {"causal": True}, "rope_theta": 500.0}
+    return write_checkpoint(folder, "dflash", saved, **settings), arrays
+
+
+def laguna_hidden(arrays, features, block):
+    """Each layer runs on the context followed by the block, and only the block's rows go on."""
+    import torch
+    from torch.nn.functional import rms_norm
+    from transformers.models.laguna import modeling_laguna as laguna
+
+    rope = {"rope_type": "default", "rope_theta": 500.0, "partial_rotary_factor": 1.0}
+    config = laguna.LagunaConfig(
+        **{key: value for key, value in BACKBONE.items() if key not in ("model_type", "rope_scaling")},
+        layer_types=["sliding_attention"] * 2,
+        mlp_layer_types=["dense"] * 2,
+        rope_parameters={"sliding_attention": rope},
+        attn_implementation="eager",
+    )
+    weights = {name: torch.tensor(array) for name, array in arrays.items()}
+
+    def norm(x, name):
+        return rms_norm(x, (WIDTH,), weights[f"{name}.weight"], 1e-6)
+
+    taps = [norm(x, f"aux_hidden_norms.{tap}") for tap, x in enumerate(torch.tensor(features).split(WIDTH, dim=1))]
+    context, x = norm(torch.hstack(taps) @ weights["fc.weight"].T, "hidden_norm"), torch.tensor(block)
+    positions = torch.arange(len(context) + len(x))
+    behind = positions[:, None] - positions
+    mask = torch.where((behind >= 0) & (behind < WINDOW), 0, -torch.inf)[None, None]
+    turns = laguna.LagunaRotaryEmbedding(config)(x, positions[None], "sliding_attention")
+    for index in range(2):
+        layer = laguna.LagunaDecoderLayer(config, index).requires_grad_(False)
+        layer.load_state_dict({name: weights[f"layers.{index}.{name}"] for name in layer.state_dict()})
+        x = layer(torch.vstack([context, x])[None], mask, position_embeddings=turns)[0, len(context) :]
+    return norm(x, "norm").numpy()
+
+
+def test_an_imported_laguna_drafter_computes_what_transformers_layers_do(tmp_path):
+    (folder, arrays), target = laguna_checkpoint(tmp_path), ModelFile(checkpoint_target().path)
+    ours = draft_reference(target, open_drafter(folder, target, "draft.quant=F32")).draft(CONTEXT, ANCHOR)
+    block = target.data("token_embd.weight").view(np.float32).reshape(-1, WIDTH)[[ANCHOR] + [OWN["mask_token_id"]] * 15]
+    assert row_errors(ours.hidden, laguna_hidden(arrays, ours.features, block)).max() < 1e-4
