@@ -48,7 +48,7 @@ def test_commands_actions_options_keys_and_values_are_offered(offered):
         "build mod": ["model.", "model="],
         "build serve.po": ["serve.port="],
         "build hardware=au": ["hardware=auto"],
-        "build draft=l": ["draft=lookup"],
+        "build draft=l": ["draft=laguna-xs-2.1-dflash", "draft=lookup"],
         "build draft.residency=": ["draft.residency=persistent", "draft.residency=request"],
         "build model.thinking.default=a": ["model.thinking.default=always"],
         "build draft.causal=": ["draft.causal=false", "draft.causal=true"],
