@@ -55,7 +55,7 @@ def test_a_users_config_builds_on_a_packaged_one(luce_home):
     ("override", "cause"),
     [
         ("draft=lokup", "did you mean 'lookup'"),
-        ("draft=", "choose from none, lookup, qwen3.5-27b-dflash"),
+        ("draft=", "choose from none, lookup, mtp, .*qwen3.5-27b-dflash"),
         ("draft.taps=1,-2", "draft.taps"),
         ("draft.packaged=../other.gguf", "draft.packaged"),
     ],

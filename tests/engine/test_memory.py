@@ -34,7 +34,7 @@ def plan(memory_gib, *, context=None, trained=262144, backend="cuda", free=None)
 def test_the_parts_and_the_largest_context():
     roomy = plan(24)
     sizes = {"weights": 16 * GIB, "drafter": 0, "kv": 2 * GIB, "state": GIB, "scratch": 256 * MIB, "driver": 768 * MIB}
-    assert roomy.parts == sizes | {"scorer": 0}
+    assert roomy.parts == sizes | {"scorer": 0, "experts": 0}
     assert (roomy.context, roomy.pages, roomy.slots, roomy.largest_context, roomy.problem) == (
         32768,
         512,
@@ -58,7 +58,7 @@ def test_requests_share_a_cache_beyond_the_trained_context():
 
 def test_a_model_with_sliding_windows_runs_fewer_requests_on_a_small_card():
     def plan_on(hardware):
-        config = load_config(["model=gemma-4-31b", f"hardware={hardware}"])
+        config = load_config(["model=gemma-4-31b", "draft=none", f"hardware={hardware}"])
         return plan_memory(generate(network_of(header_for(config.model)), config).manifest, config)
 
     small, large = plan_on("rtx3090"), plan_on("h100")

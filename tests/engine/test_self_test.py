@@ -38,7 +38,8 @@ def test_models_with_experts_pass_unless_a_job_takes_the_wrong_one(family):
     network = network_of(tiny_header(family, types="Q4_K"))
     project, path = generate(network, Target("sm_86").config()), "gpu/ops/experts.h"
     assert self_test.self_test(emulate(project), network, KV) < TOLERANCE / 2
-    wrong = project.files[path].replace("size_t(job.expert)", "size_t((job.expert + 2) % 6)")
+    wrong = project.files[path].replace("(job.expert, matrix", "((job.expert + 2) % 6, matrix")
+    assert wrong != project.files[path]
     assert (
         not self_test.self_test(emulate(replace(project, files=project.files | {path: wrong})), network, KV) < TOLERANCE
     )
