@@ -6,7 +6,7 @@ from typing import Annotated
 
 from pydantic import Field, NonNegativeInt, PositiveInt
 
-from luce.conf.hardware_schema import Amount, DeviceName
+from luce.conf.hardware_schema import Amount, DeviceName, Fraction
 
 Share = Annotated[float, Field(gt=0, le=1)]
 
@@ -71,7 +71,7 @@ class PflashConfig:
     window: Annotated[int, Field(ge=256, le=65536, multiple_of=64)] = 4096
     queries: Annotated[int, Field(ge=1, le=64)] = 16
     # It skips the blocks of keys that promise less than this share of the best block's attention. 0 skips none.
-    alpha: Annotated[float, Field(ge=0, le=1)] = 0.12
+    alpha: Fraction = 0.12
 
 
 class KvFlashPolicy(StrEnum):

@@ -1,13 +1,10 @@
 """Settings for a model whose experts do not all fit its device."""
 
 from dataclasses import dataclass
-from typing import Annotated
 
-from pydantic import Field, NonNegativeInt, PositiveInt
+from pydantic import NonNegativeInt, PositiveInt
 
-from luce.conf.hardware_schema import Amount
-
-Fraction = Annotated[float, Field(ge=0, le=1)]
+from luce.conf.hardware_schema import Amount, Fraction
 
 
 @dataclass

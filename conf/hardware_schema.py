@@ -8,6 +8,7 @@ from typing import Annotated
 from pydantic import Field, NonNegativeInt
 
 Amount = Annotated[float, Field(ge=0, allow_inf_nan=False)]
+Fraction = Annotated[float, Field(ge=0, le=1)]
 DeviceName = Annotated[str, Field(pattern=r"^(cpu|(cuda|hip):[0-9]{1,3})$")]
 Release = Annotated[str, Field(pattern=r"^[0-9]+\.[0-9]+$", coerce_numbers_to_str=True)]
 

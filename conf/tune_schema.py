@@ -5,9 +5,7 @@ from typing import Annotated
 
 from pydantic import Field, PositiveInt
 
-from luce.conf.hardware_schema import Amount
-
-Share = Annotated[float, Field(ge=0, le=1)]
+from luce.conf.hardware_schema import Amount, Fraction
 
 
 @dataclass
@@ -30,7 +28,7 @@ class QualityBudget:
     # The mean KL divergence of the next token's distribution, in nats.
     max_kl: Amount = 0.02
     # Of the buried facts that the exact model finds, the share that must still be found.
-    min_recall: Share = 0.9
+    min_recall: Fraction = 0.9
     # The length of each text that they are measured on, and the number of texts with buried facts.
     tokens: Annotated[int, Field(ge=128)] = 1536
     cases: PositiveInt = 10
@@ -42,7 +40,7 @@ class TuneConfig:
     trials: PositiveInt = 40
     minutes: Amount = 5.0
     # The part of that time which is kept for the serving stage. 0 leaves that stage out.
-    serving_share: Share = 0.5
+    serving_share: Fraction = 0.5
     # What the serving stage runs: a workload's name or a file of prompts, of which the first `requests` are used.
     workload: str = "chat"
     requests: PositiveInt = 4

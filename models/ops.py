@@ -3,7 +3,7 @@
 An op maps rows (tokens) of named values to rows of another. Layers reuse the names, so a name is also a buffer.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import prod
 from typing import TypeGuard
 
@@ -222,6 +222,9 @@ class Attention:
     value_norm: bool = False
     # x ends with a gate for each head, whose softplus multiplies the head's result.
     head_gates: bool = False
+
+    def only_storing(self, kv: Value) -> "Attention":
+        return replace(self, x=kv, heads=0, gated=False, q_norm=None, out=Value("nothing", 0), window=None, causal=True)
 
     @property
     def score_scale(self) -> float:

@@ -7,6 +7,7 @@ from typing import Annotated, Any
 
 from pydantic import AliasChoices, BaseModel, Field, ValidationError
 
+from luce.conf.hardware_schema import Fraction
 from luce.conf.schema import Config
 from luce.engine.library import MAX_TREE_ROWS
 from luce.engine.requests import Request
@@ -30,7 +31,6 @@ _LEAST_TEMPERATURE = 1e-5
 # A bias that no score can make up for.
 _BANNED = -1e4
 
-Fraction = Annotated[float, Field(ge=0, le=1)]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
 
 

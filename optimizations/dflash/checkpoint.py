@@ -23,8 +23,8 @@ from luce.models.header import Header
 from luce.models.ops import Tensor
 from luce.models.store import stamps, stored
 from luce.optimizations.dflash.checkpoint_config import metadata_of
-from luce.optimizations.dflash.reading import MOST_TAPS, TAP_NORM, unsupported
-from luce.optimizations.dflash.shapes import ARCHITECTURE, quantized
+from luce.optimizations.dflash.reading import MOST_TAPS, unsupported
+from luce.optimizations.dflash.shapes import ARCHITECTURE, TAP_NORM, quantized
 from luce.optimizations.dflash.writing import NO_TOKENIZER, encoded
 from luce.progress import bar
 

@@ -12,7 +12,7 @@ from luce.models.header import Header
 from luce.models.ops import Tensor
 from luce.optimizations.dflash.dialects import is_list_of
 from luce.optimizations.dflash.drafter import PREFIX, Confidence, Convolution, Drafter, Layer, Markov, Selector
-from luce.optimizations.dflash.shapes import MASK_TOKEN, MOST_LAYERS
+from luce.optimizations.dflash.shapes import MASK_TOKEN, MOST_LAYERS, TAP_NORM
 from luce.optimizations.dflash.target import Target, other_model
 
 MOST_TAPS = 32
@@ -37,7 +37,6 @@ NEUTRAL = {
     "attention.kv_lora_rank": (0,),
 }
 FLOAT_TYPES = (Type.F32, Type.F16, Type.BF16)
-TAP_NORM = "aux_hidden_norm.{}.weight"
 
 
 def unsupported(feature: str) -> LuceError:

@@ -14,6 +14,7 @@ from luce.models.ops import Tensor
 ARCHITECTURE = "dflash"
 MOST_LAYERS = 32
 MASK_TOKEN = "tokenizer.ggml.mask_token_id"
+TAP_NORM = "aux_hidden_norm.{}.weight"
 TARGET_NAME = "luce.target.name"
 TARGET_LAYERS = "luce.target.block_count"
 # Only the drafters that luce makes have this key. Raise the version when a reader of the old one would go wrong.
@@ -87,7 +88,7 @@ def _tensor_shapes(shapes: DraftShapes) -> dict[str, tuple[int, ...]]:
         "output_norm.weight": (width,),
     }
     if shapes.laguna:
-        table |= {f"aux_hidden_norm.{tap}.weight": (width,) for tap in range(len(shapes.taps))}
+        table |= {TAP_NORM.format(tap): (width,) for tap in range(len(shapes.taps))}
         table |= {f"blk.{layer}.attn_gate.weight": (shapes.heads, width) for layer in range(shapes.layers)}
     if shapes.own_embedding:
         table["token_embd.weight"] = (vocab, width)

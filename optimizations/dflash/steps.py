@@ -61,9 +61,7 @@ class DrafterSteps:
             if drafter.tap_norms:
                 steps.append(replace(norm, weight=layer.attention_norm))
             kv = product(norm.out, (layer.k, layer.v), "context kv")
-            attention = self._attention(index, layer, kv.out)
-            stored = replace(attention, heads=0, q_norm=None, out=Value("nothing", 0), window=None, causal=True)
-            steps += [kv, stored]
+            steps += [kv, self._attention(index, layer, kv.out).only_storing(kv.out)]
         return steps
 
     def body(self) -> list[Step]:

@@ -48,7 +48,7 @@ class MtpSteps:
         qkv = replace(qkv, x=normed)
         if len(qkv.weights) > 1:  # a merged matrix cannot leave the queries out
             qkv = product(normed, qkv.weights[1:], "context kv")
-            attention = replace(attention, x=qkv.out, heads=0, gated=False, q_norm=None, out=Value("nothing", 0))
+            attention = attention.only_storing(qkv.out)
         return [
             tap(last.x, last.branch, hidden),
             replace(last, x=hidden, branch=None, out=self._states),
