@@ -1,7 +1,6 @@
 """The files of a config group: the packaged ones, which Hydra composes, and users' own, which build on one of those."""
 
 import threading
-from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
@@ -11,13 +10,13 @@ import hydra
 import yaml
 from omegaconf import OmegaConf
 
+from luce.conf.documents import Document
 from luce.conf.layers import Layer, nested
 from luce.errors import LuceError, unknown
 from luce.storage import home
 
 GROUPS = ("model", "hardware", "draft")
 YAML_SUFFIXES = (".yaml", ".yml")
-MAX_YAML_BYTES = 1 << 20
 
 _PACKAGED = Path(__file__).parent
 _hydra_lock = threading.Lock()  # Hydra keeps its state in a global
@@ -94,57 +93,22 @@ def _user_files(group: str) -> dict[str, Path]:
 
 def _choose_file(group: str, path: Path, heirs: tuple[Path, ...]) -> Choice:
     """Users' files are read here and not by Hydra, so that values stay literal and errors can name a line."""
-    values, origins = read_yaml(path)
+    document = Document(path, "correct the file", values_only=False)
+    values, origins = document.data, document.places
+    if not isinstance(values, dict):
+        raise LuceError(f"{document.place()}: expected lines of `key: value`")
     defaults = values.pop("defaults", None) or []
-    where = origins.get("defaults")
     match [base for base in (defaults if isinstance(defaults, list) else [defaults]) if base != "_self_"]:
         case []:
             choice = Choice()
         case [str(base)]:
-            try:
+            with document.blaming("defaults"):
                 choice = choose(group, base, heirs=(*heirs, path))
-            except LuceError as error:
-                raise LuceError(f"{where}: {error}") from None
         case _:
-            raise LuceError(f"{where}: `defaults` takes the name of one {group} config to build on")
+            raise LuceError(f"{origins['defaults']}: `defaults` takes the name of one {group} config to build on")
     values = nested(values)
     if not isinstance(values.get(group), dict):  # the group's own keys, not a `# @package _global_` file
         values, origins = {group: values}, {f"{group}.{key}": origin for key, origin in origins.items()}
     values[group].setdefault("name", path.stem)
     choice.layers.append(Layer(values, origins))
     return choice
-
-
-def read_yaml(path: Path) -> tuple[dict[str, Any], dict[str, str]]:
-    """A user's mapping of settings, and for each dotted key the file and line that set it."""
-    if not path.is_file():
-        raise LuceError(f"there is no file {path}; check the path")
-    if path.stat().st_size > MAX_YAML_BYTES:
-        raise LuceError(f"{path} is larger than {MAX_YAML_BYTES >> 20} MiB, so it is no config; check the path")
-    data = path.read_bytes()
-    try:
-        root = yaml.compose(data, yaml.SafeLoader)
-        if not isinstance(root, yaml.MappingNode):
-            raise LuceError(f"{path}, line 1: expected lines of `key: value`")
-        return yaml.safe_load(data), dict(_origins(path, root))
-    except yaml.reader.ReaderError as error:
-        line = data.count(b"\n", 0, error.position) + 1
-        raise LuceError(f"{path}, line {line}: this is not UTF-8 text; save the file as UTF-8") from None
-    except yaml.MarkedYAMLError as error:
-        line = error.problem_mark.line + 1 if error.problem_mark else 1
-        raise LuceError(f"{path}, line {line}: {error.problem}; mend the YAML there") from None
-    except ValueError as error:  # from text that looks like a date or a number, but is none
-        raise LuceError(f"{path}: {error}; put that value in quotes") from None
-
-
-def _origins(path: Path, mapping: yaml.MappingNode, prefix: str = "") -> Mapping[str, str]:
-    origins: dict[str, str] = {}
-    for key, value in mapping.value:
-        name, where = f"{prefix}{key.value}", f"{path}, line {key.start_mark.line + 1}"
-        if name in origins:
-            raise LuceError(f"{where}: {name!r} is set twice; keep one")
-        origins[name] = where
-        # An alias points back at an earlier node, whose keys have their lines already.
-        if isinstance(value, yaml.MappingNode) and value.start_mark.index > key.start_mark.index:
-            origins |= _origins(path, value, f"{name}.")
-    return origins

@@ -6,11 +6,11 @@ from pathlib import Path
 
 from luce.bench.host import Host, host_for
 from luce.conf.compose import load_config, parse_overrides
+from luce.conf.documents import Document
 from luce.conf.schema import Config
 from luce.errors import LuceError, unknown
 from luce.models.sources import header_for
 from luce.progress import notice
-from luce.tune.documents import Document
 from luce.tune.record import NO_PROFILE, Digests, Profile, digests_for, profile_path, read_profile, stored_profiles
 from luce.tune.values import DRAFTING, Values
 

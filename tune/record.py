@@ -13,12 +13,12 @@ from pydantic import BaseModel, NonNegativeFloat, PositiveFloat, TypeAdapter
 
 from luce.bench.host import Host
 from luce.codegen.formats import TEMPLATES
+from luce.conf.documents import Document
 from luce.conf.hardware_schema import Backend, HardwareConfig
 from luce.conf.tune_schema import ObjectiveWeights
 from luce.errors import LuceError
 from luce.models.header import Header
 from luce.storage import home, replacing
-from luce.tune.documents import Document
 from luce.tune.space import OPTIMIZATIONS
 from luce.tune.values import Values, require_tunable
 

@@ -10,10 +10,10 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, BeforeValidator, Field, TypeAdapter
 
 from luce import conf, optimizations
+from luce.conf.documents import Document
 from luce.conf.groups import literal_path
 from luce.conf.hardware_schema import Backend
 from luce.conf.schema import Config
-from luce.tune.documents import Document
 from luce.tune.values import KERNELS, Value, Values, require_known, require_tunable, value_of, with_values
 
 SPACES = Path(conf.__file__).parent / "tune" / "space"

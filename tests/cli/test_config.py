@@ -58,4 +58,4 @@ def test_a_config_file_gives_the_same_however_it_was_saved(data, tmp_path, luce)
 )
 def test_a_config_file_that_cannot_be_read_is_named_with_its_line(data, line, tmp_path, refusal):
     (path := tmp_path / "mon modèle.yaml").write_bytes(data)
-    assert re.match(rf"luce: {re.escape(str(path))}(, line |:){line}: ", refusal("config", f"model={path}"))
+    assert re.match(rf"luce: {re.escape(str(path))}:{line}: ", refusal("config", f"model={path}"))

@@ -17,6 +17,7 @@ CARD = "# Zoë's card\ndefaults:\n  - sm_86\n  - _self_\n\nunits: 84\ndevice_nam
         codecs.BOM_UTF8 + CARD.encode(),
         CARD.encode("utf-16"),
         b"# @package _global_\ndefaults: [sm_86]\nhardware:\n  units: 84\n  device_names: [A6000, '${x}']",
+        b"defaults: [sm_86]\nunits: &count 84\nmemory_gib: *count\ndevice_names: [A6000, '${x}']",
         b"defaults: sm_86\nhardware.units: 84\nhardware.device_names: [A6000, '${x}']",
     ],
 )
@@ -44,24 +45,25 @@ def test_files_in_the_home_have_names_and_may_extend_one_another(luce_home, monk
 @pytest.mark.parametrize(
     ("data", "message"),
     [
-        (b"defaults: [sm_86]\n\nunit: 3", "line 3: .*did you mean 'hardware.units'"),
-        (b"defaults: [sm_86]\nmemory_gib: 23,5", "line 2: hardware.memory_gib cannot be '23,5'"),
-        (b"defaults: [sm_86]\nunits:", "line 2: hardware.units cannot be None"),
-        (b"\ndefaults: [sm86]", "line 2: .*did you mean 'sm_86'"),
-        (b"defaults: [card.yaml]", "line 1: .*inherits from itself"),
-        (b"defaults: [sm_86, sm_89]", "line 1: .*one hardware config"),
-        (b"units: 3\nunits: 4", "line 2: 'units' is set twice"),
-        (b"hardware:\n\tunits: 3", "line 2: "),
-        (b"units: 3\n# caf\xe9 noir\n", "line 2: .*UTF-8"),
+        (b"defaults: [sm_86]\n\nunit: 3", ":3: .*did you mean 'hardware.units'"),
+        (b"defaults: [sm_86]\nmemory_gib: 23,5", ":2: hardware.memory_gib cannot be '23,5'"),
+        (b"defaults: [sm_86]\nunits:", ":2: hardware.units cannot be None"),
+        (b"\ndefaults: [sm86]", ":2: .*did you mean 'sm_86'"),
+        (b"defaults: [card.yaml]", ":1: .*inherits from itself"),
+        (b"defaults: [sm_86, sm_89]", ":1: .*one hardware config"),
+        (b"units: 3\nunits: 4", ":2: units is given twice"),
+        (b"hardware:\n\tunits: 3", ":2: "),
+        (b"units: 3\n# caf\xe9 noir\n", ":2: .*UTF-8"),
         (b"units: 3\nname: 2026-13-45", ": .*month"),
-        (b"", "line 1: expected"),
-        (b"#" * 2**21, "larger than 1 MiB"),
+        (b"units: " + b"[" * 999, ":1: .*nested too deeply"),
+        (b"", ":1: expected"),
+        (b"#" * 2**21, ":1: .*larger than 1 MiB"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_a_bad_file_is_refused_with_its_name_and_line(data, message, tmp_path):
     (path := tmp_path / "card.yaml").write_bytes(data)
-    with pytest.raises(LuceError, match=f"card.yaml,? ?(is )?{message}"):
+    with pytest.raises(LuceError, match=f"card.yaml{message}"):
         load_config([f"hardware={path}"])
 
 
@@ -69,4 +71,4 @@ def test_a_broken_file_does_not_stop_detection(luce_home, monkeypatch, capsys):
     write_tree(luce_home / "conf", {"hardware/broken.yaml": "units: [3"})
     fit(monkeypatch, nvidia())
     assert load_config().hardware.name == "rtx3090"
-    assert "broken.yaml, line 1" in capsys.readouterr().err
+    assert "broken.yaml:1" in capsys.readouterr().err

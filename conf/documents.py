@@ -10,24 +10,29 @@ from pydantic import TypeAdapter, ValidationError
 
 from luce.errors import LuceError
 
-MAX_BYTES = 2**18
+MAX_BYTES = 2**20
 MAX_DEPTH = 8
 Parsed = TypeVar("Parsed")
 
 
 class Document:
-    """A YAML file. `remedy` ends the message of a fault that has no remedy of its own."""
+    """A YAML file. `remedy` ends the message of a fault that has no remedy of its own.
 
-    def __init__(self, path: Path, remedy: str) -> None:
-        self.path, self._remedy = path, remedy
+    Nothing in it is ever evaluated. With `values_only`, aliases and what Hydra would evaluate are refused too.
+    """
+
+    def __init__(self, path: Path, remedy: str, *, values_only: bool = True) -> None:
+        self.path, self._remedy, self._values_only = path, remedy, values_only
         self._lines: dict[tuple[str, ...], int] = {}
         try:
             if path.stat().st_size > MAX_BYTES:
-                raise self._fault(1, f"the file is larger than {MAX_BYTES // 1024} KiB")
+                raise self._fault(1, f"the file is larger than {MAX_BYTES >> 20} MiB")
             source = path.read_bytes()
             self._check_structure(source)
             self._index(yaml.compose(source, yaml.SafeLoader), ())
             self.data: Any = yaml.safe_load(source)
+        except FileNotFoundError as error:
+            raise LuceError(f"there is no file {path}; check the path") from error
         except OSError as error:
             raise LuceError(f"cannot read {path}: {error.strerror}; {remedy}") from error
         except yaml.MarkedYAMLError as error:
@@ -43,6 +48,11 @@ class Document:
         while names and names not in self._lines:
             names = names[:-1]
         return f"{self.path}:{self._lines.get(names, 1)}"
+
+    @property
+    def places(self) -> dict[str, str]:
+        """The place of each entry, by its dotted key."""
+        return {".".join(names): self.place(*names) for names in self._lines}
 
     def parse(self, shape: TypeAdapter[Parsed]) -> Parsed:
         try:
@@ -70,6 +80,8 @@ class Document:
             line = event.start_mark.line + 1 if event.start_mark else 1
             if depth > MAX_DEPTH:
                 raise self._fault(line, "the entries are nested too deeply")
+            if not self._values_only:
+                continue
             if isinstance(event, yaml.AliasEvent):
                 raise self._fault(line, "the file holds values only, and this is an alias")
             if isinstance(event, yaml.ScalarEvent) and ("${" in event.value or "_target_" in event.value.split(".")):
@@ -82,4 +94,5 @@ class Document:
                 if names in self._lines:
                     raise self._fault(line, f"{key.value} is given twice")
                 self._lines[names] = line
-                self._index(value, names)
+                if value.start_mark.index > key.start_mark.index:  # an alias points back at what has its lines
+                    self._index(value, names)
