@@ -1,22 +1,28 @@
 """What a model's config holds."""
 
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import NonNegativeInt
+from pydantic import Field, NonNegativeInt
+
+from luce.conf.hardware_schema import Fraction
+
+Temperature = Annotated[float, Field(ge=0, le=100)]
+Penalty = Annotated[float, Field(ge=-2, le=2)]
+RepetitionPenalty = Annotated[float, Field(ge=0.01, le=100)]
 
 
 @dataclass
 class SamplerConfig:
     """How a token is drawn. A temperature of 0 takes the likeliest; a top_k of 0 keeps all."""
 
-    temperature: float = 1.0
-    top_k: int = 0
-    top_p: float = 1.0
-    min_p: float = 0.0
-    presence_penalty: float = 0.0
-    frequency_penalty: float = 0.0
-    repetition_penalty: float = 1.0
+    temperature: Temperature = 1.0
+    top_k: NonNegativeInt = 0
+    top_p: Fraction = 1.0
+    min_p: Fraction = 0.0
+    presence_penalty: Penalty = 0.0
+    frequency_penalty: Penalty = 0.0
+    repetition_penalty: RepetitionPenalty = 1.0
 
 
 @dataclass
