@@ -115,7 +115,7 @@ def _mask_token(target: Header, vocab: int) -> int:
 def _shapes_of(drafter: Drafter) -> DraftShapes:
     layers, first = drafter.layers, drafter.layers[0]
     extras = (drafter.selector, drafter.markov, drafter.embedding, drafter.output, first.attention_convolution)
-    if drafter.shifted or any(extras):
+    if drafter.shifted or drafter.tap_norms or any(extras):
         raise LuceError("only a plain DFlash drafter that uses its model's embedding and head can be trained further")
     return DraftShapes(
         taps=list(drafter.taps),

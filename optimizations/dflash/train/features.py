@@ -48,11 +48,11 @@ class Features:
         self._taps[first : self.count], self._labels[first : self.count] = moved[:, :width], moved[:, width:]
         return first
 
-    def label(self, head: Head, temperature: float) -> Tensor:
+    def label(self, head: Head) -> Tensor:
         """Once, when all rows are in. Returns the target's likeliest token after each."""
         likeliest = []
         for part in self._labels[: self.count].split(head.rows):
-            labels, tokens = head.labels(part.to(self._device), temperature)
+            labels, tokens = head.labels(part.to(self._device))
             part.copy_(labels)
             likeliest.append(tokens)
         return torch.cat(likeliest)

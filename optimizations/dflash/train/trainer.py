@@ -98,8 +98,8 @@ class _Learning:
     ) -> None:
         self._config, self._design, self._target, self._gathered = config, design, target, gathered
         train, features, self._clock = config.train, gathered.features, Clock(gathered.seconds)
-        self._head = Head(target, device)
-        self._likeliest = features.label(self._head, train.temperature)
+        self._head = Head(target, device, train.temperature)
+        self._likeliest = features.label(self._head)
         self._corpus = Corpus(gathered.learned, train, design.shapes.block, device)
         self._held_out = Corpus(gathered.held_out, train, design.shapes.block, device)
         scales = features.scales(self._corpus.reply_rows(_SAMPLE_ROWS))

@@ -11,6 +11,7 @@ import torch
 from luce.conf.compose import load_config
 from luce.conf.draft_schema import DdtreeConfig
 from luce.conf.train_schema import TrainConfig
+from luce.errors import LuceError
 from luce.models.families import network_of
 from luce.models.reference import Reference
 from luce.models.tokenizer import Tokenizer
@@ -25,7 +26,7 @@ from luce.optimizations.dflash.train.recording import Recorded
 from luce.optimizations.dflash.train.scoring import accepted
 from luce.optimizations.dflash.train.scripts import Scripts
 from support.drafters import open_drafter, random_drafter
-from support.tiny import tiny_model
+from support.tiny import SHAPES, tiny_model
 
 CPU = torch.device("cpu")
 TRAIN = TrainConfig(context=64, windows=2, anchors=6, tokens=128)
@@ -48,7 +49,7 @@ def test_each_block_of_a_batch_is_the_references_draft_and_the_file_keeps_it(tar
     start = random_drafter(tmp_path / "start.gguf", target, **options)
     design, features = design_for(config, target.header, start), Features(2, 256, TRAIN, CPU)
     features.keep(np.random.default_rng(1).normal(size=(70, 3 * 256)).astype(np.float32))
-    model = Model(design.drafter, features, Head(target, CPU).embedding, torch.linspace(0.5, 2, 2 * 256))
+    model = Model(design.drafter, features, Head(target, CPU, 1.0).embedding, torch.linspace(0.5, 2, 2 * 256))
     model.load(read_arrays(start, config, target.header))
     design.write(tmp_path / "written.gguf", model.arrays())
 
@@ -62,6 +63,13 @@ def test_each_block_of_a_batch_is_the_references_draft_and_the_file_keeps_it(tar
             context = features.taps(torch.arange(first, anchor)).float().numpy()
             expected = reference.draft_from(context, int(batch.anchor_tokens[0, index])).hidden[1:]
             np.testing.assert_allclose(found[index], expected, atol=2e-4)
+
+
+@pytest.mark.parametrize("options", [{"laguna": True}, {"own_embedding": True}])
+def test_a_drafter_with_more_than_the_plain_layers_is_not_trained_further(target, tmp_path, options):
+    start = random_drafter(tmp_path / "start.gguf", target, **options)
+    with pytest.raises(LuceError, match="only a plain DFlash drafter"):
+        design_for(load_config([f"model={target.path}", "hardware=cpu"]), target.header, start)
 
 
 def test_a_block_learns_what_follows_its_anchor_within_the_reply():
@@ -79,17 +87,20 @@ def test_a_block_learns_what_follows_its_anchor_within_the_reply():
             assert rows[labelled].tolist() == [row for row in range(anchor, anchor + 3) if row in reply]
 
 
-def test_the_gradient_is_that_of_cross_entropy_with_the_targets_distribution(target):
-    network, head, tokens = network_of(target.header), Head(target, CPU), list(range(7))
+@pytest.mark.parametrize("cap", [0.0, 1.5])
+def test_the_gradient_is_that_of_cross_entropy_with_the_targets_distribution(tmp_path, cap):
+    target = tiny_model(tmp_path, "gemma4", metadata=SHAPES["gemma4"].metadata | {"final_logit_softcapping": cap})
+    network, head, tokens = network_of(target.header), Head(target, CPU, 0.6), list(range(7))
     reference, values = Reference(network, target), {}
     for op in (*network.body, *network.head):
         values[op.out.name] = reference.apply(op, values, tokens)
     logits, output = torch.tensor(values["logits"]), torch.tensor(reference.floats(network.head[1].weights[0]))
     head.rows = 3
-    labels, likeliest = head.labels(torch.tensor(values["hidden"]), 0.6)
+    labels, likeliest = head.labels(torch.tensor(values["hidden"]))
 
     y = torch.randn(7, 256, generator=torch.Generator().manual_seed(0), requires_grad=True)
-    torch.nn.functional.cross_entropy(y @ output.T, (logits / 0.6).softmax(-1), reduction="sum").backward()
+    drafted = cap * torch.tanh(y @ output.T / cap) if cap else y @ output.T
+    torch.nn.functional.cross_entropy(drafted, (logits / 0.6).softmax(-1), reduction="sum").backward()
     torch.testing.assert_close(head.gradient(y, labels), y.grad)
     assert likeliest.tolist() == logits.argmax(-1).tolist()
 
