@@ -1,4 +1,5 @@
 name: qwen3.6-35b-a3b
+draft: qwen3.6-35b-a3b-dflash
 hub:
   repo: unsloth/Qwen3.6-35B-A3B-GGUF
   file: Qwen3.6-35B-A3B-{quant}.gguf

@@ -54,7 +54,7 @@ def test_the_other_large_models_compile(model, hardware):
 
 @pytest.mark.parametrize("hardware", ["rtx3090", "r9700"])
 def test_experts_in_tiers_compile(hardware):
-    resources = built("model=qwen3.6-35b-a3b", f"hardware={hardware}", "experts.resident=0.6")
+    resources = built("model=qwen3.6-35b-a3b", f"hardware={hardware}", "experts.resident=0.6", "draft=none")
     assert any(name.startswith("experts") and used.registers > 0 for name, used in resources.items())
 
 

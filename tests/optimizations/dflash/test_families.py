@@ -4,7 +4,9 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file
 
+from luce.codegen.generate import generate
 from luce.conf.compose import load_config
+from luce.engine.memory import plan_memory
 from luce.models.families import network_of
 from luce.models.gguf_file import ModelFile
 from luce.models.sources import header_for
@@ -43,11 +45,17 @@ def test_a_silent_file_uses_gemma_s_tables_as_gemma_does(tmp_path, gemma):
     assert (own.embedding_scale, own.logit_cap) == (1, 0)
 
 
-@pytest.mark.parametrize("model", ["gemma-4-31b", "gemma-4-26b-a4b", "laguna-xs-2.1"])
+@pytest.mark.parametrize("model", ["gemma-4-31b", "gemma-4-26b-a4b", "laguna-xs-2.1", "qwen3.6-35b-a3b"])
 def test_the_usual_drafter_suits_its_model(model, capsys):
     config = load_config([f"model={model}", "hardware=rtx3090"])
     assert drafter_for(config, network_of(header_for(config.model))).depth == 15
     assert "drafter" not in capsys.readouterr().err
+
+
+def test_the_35b_and_its_drafter_fit_an_rtx3090_without_tiers():
+    config = load_config(["model=qwen3.6-35b-a3b", "hardware=rtx3090", "experts.tiered=false"])
+    plan = plan_memory(generate(network_of(header_for(config.model)), config).manifest, config)
+    assert plan.drafter and not plan.problem and plan.context == config.kv.auto_context
 
 
 def laguna_checkpoint(folder):
