@@ -30,11 +30,11 @@ KERNEL_REPEATS = 5
 
 def measure_speed(config: Config) -> SpeedResult:
     workload, hardware = _workload(config), config.hardware
-    if device_for(hardware) is None:  # before any download
+    if (device := device_for(hardware)) is None:  # before any download
         raise LuceError(f"cannot time {hardware.name}: no {hardware.backend.upper()} GPU found; leave out hardware=")
     timer = find_timer(config) if config.bench.llama_cpp else None
     model = fetch_weights(config)
-    settle_memory(network_of(model.header), config, usable_bytes(config))
+    settle_memory(network_of(model.header), config, usable_bytes(config, device))
     build = build_model(model.header, config)
     manifest, bandwidth = build.manifest, _bandwidth(hardware)
     free_before = require_runnable(manifest, build.toolkit).free_bytes

@@ -108,10 +108,6 @@ class DraftConfig:
     device: DeviceName | None = None
     lookup: LookupConfig = field(default_factory=LookupConfig)
 
-    def __post_init__(self) -> None:
-        if self.device and self.kind is DraftKind.mtp:
-            raise ValueError("draft=mtp is a part of the model, and runs on its device; leave out draft.device")
-
 
 @dataclass
 class DdtreeConfig:

@@ -6,6 +6,7 @@ from typing import Annotated
 from pydantic import Field, PositiveInt
 
 from luce.conf.bench_schema import BenchConfig
+from luce.conf.conflicts import Lacks, refuse_conflicts
 from luce.conf.context_schema import KvConfig, KvFlashConfig, KvFlashPolicy, PflashConfig, PflashMode
 from luce.conf.cpu_kernels import CpuKernels
 from luce.conf.draft_schema import DdtreeConfig, DraftConfig, DraftKind
@@ -26,7 +27,7 @@ class KernelsConfig:
 
 @dataclass
 class MegakernelConfig:
-    """A whole step as one persistent GPU kernel. The CPU has no use for it."""
+    """A whole step as one persistent GPU kernel."""
 
     enabled: bool = False
     # Steps of up to this many rows run in it; larger ones go to the graph executor.
@@ -100,7 +101,9 @@ class Config:
         return bool(recalls) or self.pflash.mode is not PflashMode.off
 
     def __post_init__(self) -> None:
+        refuse_conflicts(self, Lacks())
         if self.draft.kind is not DraftKind.none:
-            # A pass has room for the largest tree, and for a chain as long as the drafter's block.
-            batch, rows = self.batch, max(self.ddtree.budget + 1, self.draft.block or 1)
+            # A pass has room for the largest tree, and for the drafter's block.
+            usual_block = self.draft.shapes.block if self.draft.kind is DraftKind.dflash else 1
+            batch, rows = self.batch, max(self.ddtree.budget + 1, self.draft.block or usual_block)
             batch.rows, batch.outputs, batch.tree_rows = (max(rows, limit) for limit in astuple(batch))

@@ -1,6 +1,7 @@
 """From a config to a loaded Runner, in two halves: the server prepares once, and each engine process loads."""
 
 import hashlib
+import os
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,11 +9,11 @@ from pathlib import Path
 from luce.build.builder import Build, build_model
 from luce.build.runnable import require_runnable
 from luce.codegen.extensions import hooks
-from luce.conf import detect
-from luce.conf.detect.device import GIB
+from luce.conf.detect.device import GIB, Device
 from luce.conf.hardware_schema import Backend
 from luce.conf.other_device import index_of
 from luce.conf.schema import Config
+from luce.engine.checks import require_device, require_features, require_room_for_weights
 from luce.engine.decoding import Decoder
 from luce.engine.library import NativeError
 from luce.engine.memory import MemoryPlan, plan_memory, settle_memory
@@ -39,21 +40,33 @@ class Prepared:
     @property
     def identity(self) -> str:
         """Names all that a cached prefix depends on beside its tokens: the build, the weights and the drafter."""
-        stat = self.weights.stat()
-        parts = (self.build.directory.name, str(self.weights), stat.st_size, stat.st_mtime_ns, self.config.draft)
+        draft = self.config.draft
+        files = (self.weights, *([Path(draft.source)] if draft.source and os.path.isfile(draft.source) else []))  # noqa: PTH113
+        stamps = [(str(path), path.stat().st_size, path.stat().st_mtime_ns) for path in files]
+        parts = (self.build.directory.name, stamps, draft)
         return hashlib.sha256(ascii(parts).encode()).hexdigest()[:32]
 
 
 def prepare(config: Config) -> tuple[Prepared, ModelFile]:
     """Fetches and builds what is missing. The build is for the file's tensors, whatever the config lists."""
-    _refuse_hopeless(config)
-    weights = fetch_weights(config)
-    settle_memory(network_of(weights.header), config, usable_bytes(config))
+    device = require_device(config.hardware)
+    weights = fetch_weights(config, device)
+    settle_memory(network_of(weights.header), config, usable_bytes(config, device))
     return Prepared(config, build_model(weights.header, config), weights.path), weights
 
 
-def fetch_weights(config: Config) -> ModelFile:
-    """The model's file. An optimization's `decode.fetch(config, network)` brings what else its build is made from."""
+def fetch_weights(config: Config, device: Device | None = None) -> ModelFile:
+    """The model's file, unless it could not run, or could not fit `device`.
+
+    An optimization's `decode.check(config, network)` may refuse too, and its `decode.fetch(config, network)` brings
+    what else the build is made from.
+    """
+    header = header_for(config.model)
+    require_features(network := network_of(header), config)
+    for check in hooks("decode", "check"):
+        check(config, network)
+    if device:
+        require_room_for_weights(header, config, device)
     weights = fetch(config.model)
     for fetch_more in hooks("decode", "fetch"):
         fetch_more(config, network_of(weights.header))
@@ -63,7 +76,7 @@ def fetch_weights(config: Config) -> ModelFile:
 def load_runner(build: Build, config: Config, weights: Weights) -> tuple[Runner, MemoryPlan]:
     """Checks that the device can run the build, has room for it and computes it rightly, then loads."""
     device = require_runnable(build.manifest, build.toolkit)
-    plan = plan_memory(build.manifest, config, usable_bytes(config))
+    plan = plan_memory(build.manifest, config, usable_bytes(config, device))
     plan.require_fit()
     if device.backend is not Backend.cpu:
         require_self_test(build, network_of(weights.header), config.kv, device)
@@ -95,11 +108,6 @@ def open_beside(build: Build, config: Config, weights: Weights, device: str | No
             cause = f"{device} has {found.free_bytes / GIB:.2f} GiB free, and is given {needed / GIB:.2f} GiB to hold"
             raise LuceError(f"{cause}; choose another device, or lower kv.context")
     return Runner(build, weights, pages=pages, slots=slots, threads=config.hardware.units, device=index)
-
-
-def open_runner(config: Config, weights: Weights) -> Runner:
-    """Builds, plans and loads."""
-    return load_runner(build_model(weights.header, config), config, weights)[0]
 
 
 def open_decoder(runner: Runner, config: Config) -> Decoder:
@@ -137,23 +145,6 @@ def open_prefix_cache(runner: Runner, prepared: Prepared) -> PrefixCache | None:
     return None if settings.is_off else PrefixCache(runner, settings, prepared.identity, files)
 
 
-def usable_bytes(config: Config) -> int:
-    device = detect.devices(config.hardware.backend)[0]
+def usable_bytes(config: Config, device: Device | None = None) -> int:
+    device = device or require_device(config.hardware)
     return min(device.free_bytes, int(config.hardware.memory_gib * GIB) or device.free_bytes)
-
-
-def _refuse_hopeless(config: Config) -> None:
-    """What can be known before many gigabytes are downloaded. An optimization adds `decode.check(config, network)`."""
-    hardware = config.hardware
-    devices = detect.devices(hardware.backend)
-    if not devices:
-        absent = f"hardware={hardware.name} needs a {hardware.backend.upper()} GPU, and none answers"
-        raise LuceError(f"{absent}; run `luce check`, or use hardware=auto")
-    header = header_for(config.model)
-    for check in hooks("decode", "check"):
-        check(config, network_of(header))
-    experts = (tensor.nbytes for tensor in header.tensors.values() if len(tensor.shape) == 3)
-    weights, memory = header.nbytes - (0 if config.experts.tiered is False else sum(experts)), devices[0].total_bytes
-    if weights > memory:
-        sizes = f"its weights take {weights / GIB:.2f} GiB, and {devices[0].name} has {memory / GIB:.2f} GiB"
-        raise LuceError(f"the model does not fit: {sizes}; use a smaller model or quant")

@@ -11,9 +11,10 @@ from luce.conf.context_schema import KvType
 from luce.conf.detect.device import GIB
 from luce.conf.hardware_schema import Backend
 from luce.conf.schema import Config
+from luce.engine.checks import has_experts, require_features
 from luce.engine.experts.berths import Berths, all_experts, berths_within, bytes_of
 from luce.errors import LuceError
-from luce.models.ops import Network, Route
+from luce.models.ops import Network
 from luce.progress import notice, notice_once
 
 # Set aside on a GPU for the driver's context, the kernels' code and their graphs.
@@ -141,12 +142,13 @@ def _berths(manifest: Manifest, config: Config, room: int | None) -> Berths:
 
 def settle_memory(network: Network, config: Config, free_bytes: int | None = None) -> None:
     """Decides what the config leaves to the memory. Tiers lose nothing, so they come before a smaller KV type."""
+    require_features(network, config)
     settle_experts(network, config, free_bytes)
     settle_kv_type(network, config, free_bytes)
 
 
 def settle_experts(network: Network, config: Config, free_bytes: int | None = None) -> None:
-    if config.experts.tiered is None and any(isinstance(op, Route) for op in network.body):
+    if config.experts.tiered is None and has_experts(network):
         manifest = generate(network, config).manifest
         plan = plan_memory(manifest, config, free_bytes)
         is_short = not config.kv.context and plan.context < min(config.kv.auto_context, manifest.trained_context)

@@ -6,6 +6,7 @@ from luce.conf.draft_schema import Residency
 from luce.conf.schema import Config
 from luce.engine.decoding import Stream
 from luce.engine.runner import Runner, Weights
+from luce.errors import LuceError
 from luce.optimizations.ddtree.budget import Forecast
 from luce.optimizations.ddtree.speculator import Offer, Speculator
 
@@ -23,6 +24,9 @@ class BlockSpeculator(Speculator):
         holder: Runner | None = None,
     ) -> None:
         super().__init__(runner, config, depth)
+        if (rows := 1 + len(masks)) > self.block_rows:
+            cause = f"the drafter's block has {rows} rows, and a pass gives logits for {self.block_rows}"
+            raise LuceError(f"{cause}; raise batch.outputs and batch.rows, or set draft.block")
         self._weights, self._masks, self._holder = weights, masks, holder or runner
         self._stays = config.draft.residency is Residency.persistent
         if self._stays:

@@ -36,8 +36,8 @@ class Speculator(Decoder, ABC):
         super().__init__(runner)
         settings, limits = config.ddtree, runner.manifest.limits
         self.settings, self.depth = settings, depth
-        self._block_rows = min(limits.rows, limits.outputs)
-        self._rows = min(self._block_rows, limits.tree_rows)
+        self.block_rows = min(limits.rows, limits.outputs)
+        self._rows = min(self.block_rows, limits.tree_rows)
         self.nodes = min(settings.budget or depth, self._rows - 1)
         self.width = settings.width if settings.budget else 1
         # For benchmarks: every path has at least this many nodes.
@@ -106,7 +106,7 @@ class Speculator(Decoder, ABC):
 
     def _offers(self, streams: list[tuple[Stream, Sequence]], forecasts: list[Forecast]) -> list[Offer]:
         """Nothing for a stream whose pages or block do not fit. The most promising blocks get the drafter first."""
-        offers, block_rows = [Offer()] * len(streams), self._block_rows
+        offers, block_rows = [Offer()] * len(streams), self.block_rows
         for index in sorted(range(len(streams)), key=lambda each: -sum(forecasts[each].chances)):
             stream, sequence = streams[index]
             offer = self.offer(stream, self._depth(stream), forecasts[index]) if self._depth(stream) else Offer()

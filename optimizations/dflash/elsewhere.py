@@ -22,6 +22,8 @@ class Elsewhere:
         rows = [row for gain in gains for row in gain.rows]
         self.runner.write(FEATURES, self._model.read(FEATURES, max(rows) + 1)[rows])
         self.runner.forward([Feed(self._shadow(gain.sequence), gain.tokens, outputs=Outputs.NONE) for gain in gains])
+        for sequence, tokens, _ in gains:
+            del sequence.tokens[-len(tokens) :]  # the model's runner is about to add them itself
 
     def copy_page(self, to: Place, source: Place) -> None:
         self.runner.copy(to, source, is_state=False)
@@ -33,6 +35,7 @@ class Elsewhere:
         return self.runner.speculate([replace(each, feed=moved(each.feed)) for each in proposals], verify=False)
 
     def _shadow(self, sequence: Sequence) -> Sequence:
+        """It shares the sequence's lists, so a step costs the same however long the text is."""
         shadow = self._shadows[sequence.slot]
-        shadow.tokens, shadow.pages, shadow.skipped = list(sequence.tokens), sequence.pages, sequence.skipped
+        shadow.tokens, shadow.pages, shadow.skipped = sequence.tokens, sequence.pages, sequence.skipped
         return shadow

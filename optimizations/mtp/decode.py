@@ -3,15 +3,9 @@
 from luce.conf.draft_schema import DraftKind
 from luce.conf.schema import Config
 from luce.engine.runner import Runner
-from luce.models.ops import Network
 from luce.optimizations.ddtree.blocks import BlockSpeculator
 from luce.optimizations.ddtree.speculator import Speculator
-from luce.optimizations.mtp.steps import block_of, depth_of
-
-
-def check(config: Config, network: Network) -> None:
-    if config.draft.kind is DraftKind.mtp:
-        block_of(network)
+from luce.optimizations.mtp.steps import depth_of
 
 
 def open_decoder(runner: Runner, config: Config) -> Speculator | None:

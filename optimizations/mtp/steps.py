@@ -9,7 +9,6 @@ from dataclasses import replace
 
 from luce.codegen.program import Portable, Round, Scratch, State, Step, tap
 from luce.conf.schema import Config
-from luce.errors import LuceError
 from luce.models.families.blocks import product
 from luce.models.ops import Attention, Mtp, Network, Norm, Product, Value
 from luce.optimizations.ddtree.steps import Scores, top_k
@@ -23,11 +22,7 @@ def depth_of(config: Config) -> int:
 
 
 def block_of(network: Network) -> Mtp:
-    if network.mtp is None:
-        raise LuceError(
-            "draft=mtp needs a file with a whole MTP block, and this model has none; "
-            "use one such as model=unsloth/Qwen3.6-27B-MTP-GGUF, or another draft"
-        )
+    assert network.mtp, "draft=mtp has been refused for a model without one"
     return network.mtp
 
 

@@ -2,6 +2,7 @@
 
 from luce.build.builder import Build, build
 from luce.codegen.plan import ceil_div
+from luce.codegen.project import Project
 from luce.conf.schema import Config
 from luce.models.families import network_of
 from luce.models.gguf_file import ModelFile
@@ -14,7 +15,7 @@ from luce.optimizations.pflash.scorer import WindowScorer
 
 def check(config: Config, target: Network) -> None:
     if config.needs_scorer:
-        scorer_config(config)
+        _project(scorer_config(config))
 
 
 def fetch(config: Config, target: Network) -> None:
@@ -34,8 +35,12 @@ def scorer_bytes(config: Config) -> int:
     if not config.needs_scorer or config.pflash.device:
         return 0
     own = scorer_config(config)
-    manifest = scorer_project(network_of(header_for(own.model)), own).manifest
+    manifest = _project(own).manifest
     return manifest.sizes.total(ceil_div(own.pflash.window + QUESTION, manifest.limits.page_tokens), slots=1)
+
+
+def _project(own: Config) -> Project:
+    return scorer_project(network_of(header_for(own.model)), own)
 
 
 def _prepared(own: Config) -> tuple[Build, ModelFile]:

@@ -2,10 +2,11 @@ from dataclasses import replace
 
 import pytest
 
+from luce.conf import detect
 from luce.conf.compose import load_config
-from luce.engine.loading import load_runner, open_runner
+from luce.engine.loading import Prepared, load_runner, prepare
 from luce.errors import LuceError
-from support.engine import SETTINGS, tiny_build
+from support.engine import SETTINGS, open_runner, tiny_build
 
 
 def test_the_build_follows_the_file_and_the_cache_follows_the_plan(weights):
@@ -21,3 +22,24 @@ def test_a_build_for_another_device_is_not_loaded(weights):
     foreign = replace(build, manifest=build.manifest.model_copy(update={"arch": other}))
     with pytest.raises(LuceError, match="which this CPU lacks"):
         load_runner(foreign, load_config(SETTINGS), weights)
+
+
+def test_the_device_is_asked_once_for_its_free_memory_at_a_load(weights, monkeypatch):
+    config, build, asked, devices = load_config(SETTINGS), tiny_build(weights), [], detect.devices
+    monkeypatch.setattr(detect, "devices", lambda backend: asked.append(backend) or devices(backend))
+    with load_runner(build, config, weights)[0]:
+        assert asked == ["cpu"]
+
+
+def test_cached_prefixes_are_not_those_of_a_drafter_that_has_been_replaced(weights, tmp_path):
+    (drafter := tmp_path / "drafter.gguf").write_bytes(b"old")
+    prepared = Prepared(load_config([*SETTINGS, f"draft={drafter}"]), tiny_build(weights), weights.path)
+    before = prepared.identity
+    assert prepared.identity == before
+    drafter.write_bytes(b"retrained")
+    assert prepared.identity != before
+
+
+def test_a_scorer_that_cannot_serve_is_refused_before_any_download():
+    with pytest.raises(LuceError, match="the scorer was trained on 8192 tokens"):
+        prepare(load_config(["model=smollm2-135m", "hardware=cpu", "pflash.mode=auto", "pflash.window=16384"]))

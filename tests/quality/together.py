@@ -85,7 +85,8 @@ def ask(server, messages, user, cap):
         for data in (line.removeprefix("data: ") for line in response.iter_lines() if line.startswith("data: ")):
             reply.is_done = data == "[DONE]"
             if not reply.is_done:
-                assert "error" not in (frame := json.loads(data)), data
+                frame = json.loads(data)
+                assert "error" not in frame, data
                 [choice] = frame["choices"]
                 reply.text += choice["delta"].get("content") or ""
                 reply.finish, reply.timings = choice["finish_reason"], frame.get("timings")

@@ -4,6 +4,7 @@ from functools import cache
 
 from luce.build.builder import build_model
 from luce.conf.compose import load_config
+from luce.engine.loading import load_runner
 from luce.engine.runner import Runner
 from support.tiny import tiny_model
 
@@ -23,3 +24,8 @@ def tiny_build(weights):
 
 def tiny_runner(weights, *, pages=16, slots=4):
     return Runner(tiny_build(weights), weights, pages=pages, slots=slots)
+
+
+def open_runner(config, weights):
+    """Builds, plans and loads."""
+    return load_runner(build_model(weights.header, config), config, weights)[0]

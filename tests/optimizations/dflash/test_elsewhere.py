@@ -84,7 +84,6 @@ def test_it_drafts_as_it_does_beside_the_model_even_from_a_cached_prefix(rig):
         (["draft.device=cuda:99"], "draft.device=cuda:99 is not a device of this machine; choose from cpu"),
         (["pflash.mode=auto", "pflash.device=hip:99"], "pflash.device=hip:99 is not a device of this machine"),
         (["draft.device=gpu"], "draft.device"),
-        (["draft=mtp", "draft.device=cpu"], "draft=mtp is a part of the model"),
     ],
 )
 def test_a_device_that_cannot_serve_is_refused_before_any_download(overrides, message):

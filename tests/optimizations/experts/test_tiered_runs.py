@@ -9,14 +9,14 @@ from luce.codegen.generate import generate
 from luce.conf.compose import load_config
 from luce.engine.experts.berths import bytes_of
 from luce.engine.experts.tiers import Tier
-from luce.engine.loading import open_runner, open_scheduler
+from luce.engine.loading import open_scheduler
 from luce.engine.memory import plan_memory, settle_memory
 from luce.engine.requests import Request
 from luce.engine.runner import Sampling
 from luce.models.families import network_of
 from luce.models.sources import header_for
 from luce.optimizations.experts.usage import UsageFile
-from support.engine import SETTINGS
+from support.engine import SETTINGS, open_runner
 from support.speculation import answers, tokens_of
 from support.tiny import tiny_model
 

@@ -5,12 +5,10 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from luce.conf.compose import load_config
-from luce.engine.loading import open_scheduler, prepare
+from luce.engine.loading import open_scheduler
 from luce.engine.requests import Request
 from luce.engine.runner import Feed, Outputs, Sampling
 from luce.engine.trees import Growth, Proposal
-from luce.errors import LuceError
 from luce.models.families import network_of
 from luce.models.gguf_file import ModelFile
 from support.oracles import llama_mtp
@@ -80,8 +78,3 @@ def test_requests_that_speculate_together_get_the_tokens_that_they_get_alone(dra
     assert list(map(tokens_of, updates)) == alone
     assert all(each[-1].drafted for each in updates)
     assert target.emulated or sum(each[-1].accepted for each in updates) > 0
-
-
-def test_a_model_without_the_block_is_refused_before_it_is_downloaded():
-    with pytest.raises(LuceError, match="draft=mtp needs a file with a whole MTP block"):
-        prepare(load_config(["model=qwen3.6-27b", "hardware=cpu", "draft=mtp"]))
