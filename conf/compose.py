@@ -19,7 +19,7 @@ from luce.progress import notice_once
 
 FIRST_MODEL = "smollm2-360m"
 NO_DRAFT = DraftKind.none.value
-FILELESS_DRAFTS = (NO_DRAFT, DraftKind.lookup.value, DraftKind.mtp.value)
+FILELESS_DRAFTS = tuple(kind.value for kind in DraftKind if kind is not DraftKind.dflash)
 
 
 def parse_overrides(overrides: Sequence[str]) -> dict[str, str]:

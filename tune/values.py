@@ -5,6 +5,7 @@ from dataclasses import asdict
 from enum import Enum
 from operator import attrgetter
 
+from luce.conf.draft_schema import DraftKind
 from luce.conf.layers import Layer, checked, settings
 from luce.conf.schema import Config
 from luce.errors import LuceError, unknown
@@ -17,7 +18,7 @@ COMPILED = ("kernels.", "megakernel.", "batch.")
 # The first stage searches these, and the second all others.
 KERNELS = ("kernels.", "megakernel.", "hardware.units")
 # These suit only the drafter that they were tuned with.
-DRAFTING = ("ddtree.", "draft.block", "draft.residency", "draft.lookup.")
+DRAFTING = ("ddtree.", "draft.block", "draft.residency", *(f"draft.{kind}." for kind in DraftKind))
 # Profiles get passed around, so they cannot name a compiler to run or an address to listen on.
 TUNABLE = (*KERNELS, *DRAFTING, "batch.", "kv.", "experts.", "pflash.", "prefix_cache.")
 
