@@ -124,3 +124,7 @@ def test_the_vendors_number_the_bytes_of_a_permutation_from_opposite_operands(de
     words = [0x13121110, 0x23222120]
     assert device("sm_61").run("permute_bytes", words, parameter=0x7403)[0] == 0x23201013
     assert device("gfx1100").run("permute_bytes", words, parameter=0x07040003)[0] == 0x13102023
+
+
+def test_a_selector_of_eight_or_more_spreads_the_sign_of_its_byte(device):
+    assert device("sm_61").run("permute_bytes", [0x13129110, 0x23222120], parameter=0x7891)[0] == 0x2300FF91

@@ -3,15 +3,22 @@
 
 // scale (2 bytes) | top two bits of the eight groups' scales (2) | their nibbles (4) | the weights' nibbles (128)
 struct IQ4_XS : NonLinear4 {
-    static constexpr int BLOCK = 256, BYTES = 136, HEADER_BYTES = 8;
+    static constexpr bool OWN_HEADER = true;
+    static constexpr int BLOCK = 256, BYTES = 136, HEADER_BYTES = 8, SCALE_AT = 6;
+    // A group's scale sits at the top of its byte, where it needs no sign extension.
+    static constexpr float UNIT = 0.25f;
 
     static LUCE_INLINE int code(const uint8_t* block, int k) { return nibble_of_32(block + 8 + k / 32 * 16, k % 32); }
 
+    // Four bytes with a group's scale above the top two bits of the fourth group after it, then those groups' nibbles.
+    static LUCE_INLINE uint8_t header_byte(const uint8_t* block, int i) {
+        auto nibble = [&](int group) { return block[4 + group / 2] >> group % 2 * 4 & 15; };
+        auto top = [&](int group) { return (block[2 + group / 4] >> group % 4 * 2 & 3) ^ 2; };
+        return i < 4 ? top(i) << 6 | nibble(i) << 2 | top(i + 4) : i < SCALE_AT ? nibble(i) | nibble(i + 2) << 4 : block[i - SCALE_AT];
+    }
+
     static LUCE_INLINE uint32_t scales(const uint32_t* header, int quad) {
-        uint32_t low = header[1] >> 16 * quad & 0xffff, high = header[0] >> (16 + 8 * quad) & 0xff;
-        low = (low | low << 8) & 0x00ff00ff;
-        low = (low | low << 4) & 0x0f0f0f0f;
-        high = (high << 4 | high << 10 | high << 16 | high << 22) & 0x30303030;
-        return less_32(low | high);
+        uint32_t nibbles = header[1] & 0xffff;
+        return quad == 0 ? header[0] & 0xfcfcfcfc : (header[0] << 6 & 0xc0c0c0c0) | ((nibbles << 2 | nibbles << 14) & 0x3c3c3c3c);
     }
 };

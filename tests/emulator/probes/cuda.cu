@@ -114,7 +114,7 @@ PROBE(m16n8k32_s8) { ptx::mma_m16n8k32_s8(C(int), A, B); }
 PROBE(m16n8k8_f16) { ptx::mma_m16n8k8_f16(C(float), A[0], A[1], B[0]); }
 PROBE(m16n8k16_f16) { ptx::mma_m16n8k16_f16(C(float), A, B); }
 
-PROBE(permute_bytes) { probe.data[0] = __byte_perm(probe.data[0], probe.data[1], probe.parameter); }
+PROBE(permute_bytes) { probe.data[0] = ptx::prmt(probe.data[0], probe.data[1], probe.parameter); }
 PROBE(dot) { probe.data[0] = __dp4a(probe.data[0], probe.data[1], probe.data[2]); }
 
 // Counts in pinned memory: after capturing one launch, after queueing the graph twice, and after waiting.

@@ -37,11 +37,6 @@ inline int __dp4a(int a, int b, int sum) {
     return simt::dot_bytes(true, a, true, b, sum);
 }
 
-inline unsigned __byte_perm(unsigned low, unsigned high, unsigned selectors) {
-    auto byte = [&](int i) { return unsigned(uint8_t((uint64_t(high) << 32 | low) >> 8 * (selectors >> 4 * i & 7))) << 8 * i; };
-    return byte(0) | byte(1) | byte(2) | byte(3);
-}
-
 constexpr auto cudaDevAttrMultiProcessorCount = simt::MultiprocessorCount;
 constexpr unsigned cudaHostAllocMapped = 2;
 constexpr int cudaSharedmemCarveoutMaxShared = 100;

@@ -19,6 +19,14 @@ inline uint32_t mul_f16x2(uint32_t a, uint32_t b) {
     return half(0) | half(16);
 }
 
+inline uint32_t prmt(uint32_t low, uint32_t high, uint32_t selectors) {
+    auto byte = [&](int i) {
+        int8_t chosen = (uint64_t(high) << 32 | low) >> 8 * (selectors >> 4 * i & 7);
+        return uint32_t(uint8_t(selectors >> 4 * i & 8 ? chosen >> 7 : chosen)) << 8 * i;
+    };
+    return byte(0) | byte(1) | byte(2) | byte(3);
+}
+
 inline void cp_async_16(void* shared, const void* global) {
     require_sm(80, "cp.async");
     simt::start_copy(shared, global);

@@ -26,6 +26,29 @@ DEVICE void pack_plane(uint8_t* plane, int width, int first_part, Bits bits) {
     }
 }
 
+// A type's sixteen levels in the order that look_up() needs: the negative ones at 4 to 7 and 12 to 15.
+template <class Format>
+struct LevelTable {
+    uint32_t words[4] = {0, 0x80808080, 0, 0x80808080};
+    uint64_t indices = 0;  // a nibble for each code
+
+    DEVICE constexpr LevelTable() {
+        int placed[2] = {};
+        for (int code = 0; code < 16; code++) {
+            uint32_t level = level_of(code), negative = level >> 7;
+            int first = 0;
+            while (level_of(first) != level) first++;
+            int index = first < code ? index_of(first) : placed[negative] / 4 * 8 + 4 * negative + placed[negative] % 4;
+            placed[negative] += first == code;
+            words[index / 4] |= level << index % 4 * 8;
+            indices |= uint64_t(index) << 4 * code;
+        }
+    }
+
+    static DEVICE constexpr uint32_t level_of(int code) { return Format::levels(code / 4) >> code % 4 * 8 & 255; }
+    DEVICE constexpr int index_of(int code) const { return indices >> 4 * code & 15; }
+};
+
 // Codes cut into planes of 8, 4, 2 or 1 bits. Those of width W take W x 32 lanes x 16 bytes, so a shift and a mask turn
 // a lane's 16 bytes into its four words of a part.
 template <class Format>
@@ -49,8 +72,8 @@ struct PlaneCodes {
             if (from == 0) planes[plane] = Words::load(tile + plane * PLANE_BYTES + lane_index() * 16);
             UNROLL for (int word = 0; word < 4; word++) {
                 if constexpr (Format::TABLE) {
-                    constexpr uint32_t LEVELS[4] = {Format::levels(0), Format::levels(1), Format::levels(2), Format::levels(3)};
-                    levels[word] = look_up(LEVELS, planes[plane][word], part % 2);
+                    constexpr LevelTable<Format> TABLE;
+                    levels[word] = look_up(TABLE.words, planes[plane][word], part % 2);
                 } else {
                     uint32_t moved = from > to ? planes[plane][word] >> (from - to) : planes[plane][word] << (to - from);
                     levels[word] |= moved & 0x01010101u * (((1 << width) - 1) << to);
@@ -67,37 +90,53 @@ struct PlaneCodes {
             while (!(Format::BITS & width) || plane >= low_bit(width) + width) width /= 2;
             pack_plane<Format::TABLE>(tile + plane * PLANE_BYTES, width, (plane - low_bit(width)) * 8 / width, [&](int row, int k) {
                 const uint8_t* at = block(row, k);
-                return at ? (Format::code(at, k % Format::BLOCK) ^ Format::ZERO) >> low_bit(width) & ((1 << width) - 1) : 0;
+                return at ? stored(Format::code(at, k % Format::BLOCK)) >> low_bit(width) & ((1 << width) - 1) : 0;
             });
+        }
+    }
+
+    static DEVICE int stored(int code) {
+        if constexpr (Format::TABLE) {
+            constexpr LevelTable<Format> TABLE;
+            return TABLE.index_of(code);
+        } else {
+            return code ^ Format::ZERO;
         }
     }
 };
 
 // A plane of signs, then the indices into a codebook (quants/codebook.h). A slot has the indices of one row at the same
-// place in every part. Their low bytes are [2][slot][4 parts], and their other bits follow, HIGH bytes for each slot.
+// place in every part. Their low bytes are [2][slot][4 parts]. Their HIGH other bits follow, as [HIGH][QUADS] words that
+// each serve four slots, with a byte for each of four parts.
 template <class Format>
 struct BookCodes {
-    static constexpr int ENTRY = Format::ENTRY, HIGH = Format::INDEX_BITS - 8, SLOTS = 16 * 32 / ENTRY, LIFT = 0;
+    static constexpr int ENTRY = Format::ENTRY, HIGH = Format::INDEX_BITS - 8, SLOTS = 16 * 32 / ENTRY, QUADS = SLOTS / 4, LIFT = 0;
     static constexpr int LOWS_AT = PLANE_BYTES, HIGHS_AT = LOWS_AT + PARTS * SLOTS;
     static constexpr int BYTES = HIGHS_AT + HIGH * SLOTS, BOOK_BYTES = ENTRY << Format::INDEX_BITS;
-    using High = std::conditional_t<HIGH == 2, uint16_t, uint8_t>;
 
     Words signs, lows, highs = {};
 
     // The slots that a warp reads together lie together.
-    static DEVICE int slot_of(int row, int byte) { return ((byte / 16 * 16 + row) * 16 + byte % 16) / ENTRY; }
+    static DEVICE int quarter_of(int row, int byte) { return byte / 16 * 2 + row / 8; }
+    static DEVICE int quad_of(int row, int byte) { return (row % 8 * 16 + byte % 16) / ENTRY; }
+    static DEVICE int low_word(int half, int quarter, int quad) { return half * SLOTS + quarter * QUADS + quad; }
+    static DEVICE int high_word(int half, int quad) { return half * HIGH / 2 * QUADS + quad; }
+    static DEVICE int high_shift(int half, int quarter) { return 4 * half * HIGH % 8 + quarter * HIGH; }
 
     DEVICE Words words(const uint8_t* tile, const uint32_t* book, int part) {
+        auto word_at = [&](int start, int index) { return reinterpret_cast<const uint32_t*>(tile + start)[index]; };
         Words levels;
         if (part == 0) signs = Words::load(tile + lane_index() * 16);
         UNROLL for (int word = 0; word < 4; word++) {
-            int byte = Layout::byte_of_word(word), slot = slot_of(Layout::row(Layout::own_of_word(word)), byte);
-            if (part % 4 == 0) lows[word] = reinterpret_cast<const uint32_t*>(tile + LOWS_AT)[part / 4 * SLOTS + slot];
-            if (HIGH && part == 0) highs[word] = reinterpret_cast<const High*>(tile + HIGHS_AT)[slot];
-            uint32_t index = (lows[word] >> part % 4 * 8 & 255) | (highs[word] >> part * HIGH & ((1 << HIGH) - 1)) << 8;
-            // No magnitude is zero, so negating one carries into no other.
-            uint32_t negative = signs[word] >> part & 0x01010101;
-            levels[word] = (book[index * (ENTRY / 4) + byte % ENTRY / 4] ^ negative * 255) + negative;
+            int row = Layout::row(Layout::own_of_word(word)), byte = Layout::byte_of_word(word);
+            if (int half = part / 4, quarter = quarter_of(row, byte), quad = quad_of(row, byte); part % 4 == 0) {
+                lows[word] = word_at(LOWS_AT, low_word(half, quarter, quad));
+                if (HIGH) highs[word] = word_at(HIGHS_AT, high_word(half, quad)) >> high_shift(half, quarter) & 0x01010101 * ((1 << HIGH) - 1);
+            }
+            uint32_t magnitudes = book[join_bytes(lows[word], highs[word], part % 4) * (ENTRY / 4) + byte % ENTRY / 4];
+            // No magnitude is zero, so each borrows exactly one from the next.
+            uint32_t negated = 0x01010100 - magnitudes, negative = spread_bit(signs[word], part);
+            levels[word] = (negated & negative) | (magnitudes & ~negative);
         }
         return levels;
     }
@@ -105,14 +144,16 @@ struct BookCodes {
     template <class Block>
     static DEVICE void pack(uint8_t* tile, Block block) {
         pack_plane<false>(tile, 1, 0, [&](int row, int k) { return block(row, k) ? Format::is_negative(block(row, k), k) : 0; });
-        for (int i = lane_index(); i < SLOTS; i += 32) {
-            int row = i % 16, byte = i / 16 * ENTRY, slot = slot_of(row, byte), high = 0;
-            for (int part = 0; part < PARTS; part++) {
+        if (lane_index() >= QUADS) return;
+        int quad = lane_index();
+        uint32_t high_words[2] = {};
+        UNROLL for (int half = 0; half < 2; half++)
+            for (int i = 0; i < 16; i++) {
+                int quarter = i / 4, part = 4 * half + i % 4, row = quarter % 2 * 8 + quad * ENTRY / 16, byte = quarter / 2 * 16 + quad * ENTRY % 16;
                 int index = block(row, 0) ? Format::index(block(row, 0), (32 * part + byte) / ENTRY) : 0;
-                tile[LOWS_AT + (part / 4 * SLOTS + slot) * 4 + part % 4] = uint8_t(index);
-                high |= index >> 8 << part * HIGH;
+                tile[LOWS_AT + 4 * low_word(half, quarter, quad) + part % 4] = uint8_t(index);
+                high_words[half * HIGH / 2] |= index >> 8 << (part % 4 * 8 + high_shift(half, quarter));
             }
-            if constexpr (HIGH > 0) reinterpret_cast<High*>(tile + HIGHS_AT)[slot] = High(high);
-        }
+        UNROLL for (int half = 2 - HIGH; half < 2; half++) reinterpret_cast<uint32_t*>(tile + HIGHS_AT)[high_word(half, quad)] = high_words[half * HIGH / 2];
     }
 };

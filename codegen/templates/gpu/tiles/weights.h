@@ -56,7 +56,7 @@ struct Tile<Format, false> {
     }
 
     DEVICE float min(int own, int block = 0) const { return header_half(own, block, Format::MIN_AT) * Format::MIN_SIGN; }
-    DEVICE int group_scale(int own, int group) const { return int8_t(Format::scales(header[own], group / 4) >> group % 4 * 8); }
+    DEVICE int group_scale(int own, int group) const { return signed_byte(Format::scales(header[own], group / 4), group % 4); }
 
     // The mins as a row of 16 halves, one for each 16 inputs, to multiply with the inputs' sums.
     DEVICE Words min_words() const {
