@@ -132,7 +132,8 @@ LUCE_API int luce_forward(luce_model* model, const luce_batch* batch, int32_t* t
 // luce_forward, except that its rows are now the path from the root, of which only `node` and `sequence` are read.
 LUCE_API int luce_commit(luce_model* model, const luce_batch* paths);
 
-// Drafts, grows the trees, runs them, follows the tokens drawn from each root, and commits those paths.
+// Drafts, grows the trees, runs them, follows the tokens drawn from each root, and commits those paths. A GPU may still be
+// committing when it returns; later calls wait for that.
 LUCE_API int luce_speculate(luce_model* model, const luce_step* step);
 
 // Gives up the memory of the drafter's weights, or takes it again, to be loaded anew. No pass runs without it.

@@ -9,11 +9,12 @@ namespace simt {
 enum Error { Success, Failure };
 enum MemcpyKind { MemcpyHostToDevice = 1, MemcpyDeviceToHost, MemcpyDeviceToDevice, MemcpyDefault };
 enum StreamCaptureMode { StreamCaptureModeGlobal, StreamCaptureModeThreadLocal, StreamCaptureModeRelaxed };
-constexpr unsigned StreamNonBlocking = 1;
+constexpr unsigned StreamNonBlocking = 1, EventDisableTiming = 2;
 constexpr int MULTIPROCESSORS = 3;
 
 using Error_t = Error;
 using Stream_t = struct Stream*;
+using Event_t = struct Event*;
 using Graph_t = struct Graph*;
 using GraphExec_t = struct GraphExec*;
 
@@ -43,6 +44,10 @@ Error Memcpy2DAsync(void* to, size_t to_pitch, const void* from, size_t from_pit
 Error StreamCreateWithFlags(Stream_t* stream, unsigned flags);
 Error StreamDestroy(Stream_t stream);
 Error StreamSynchronize(Stream_t stream);
+Error EventCreateWithFlags(Event_t* event, unsigned flags);
+Error EventDestroy(Event_t event);
+Error EventRecord(Event_t event, Stream_t stream);
+Error EventSynchronize(Event_t event);
 Error StreamBeginCapture(Stream_t stream, StreamCaptureMode mode);
 Error StreamEndCapture(Stream_t stream, Graph_t* graph);
 Error GraphInstantiateWithFlags(GraphExec_t* executable, Graph_t graph, unsigned long long flags);

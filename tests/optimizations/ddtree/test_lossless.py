@@ -7,8 +7,9 @@ import pytest
 
 from luce.engine.loading import open_scheduler
 from luce.engine.requests import Finish, Grammar, Request
-from luce.engine.runner import Sampling
+from luce.engine.runner import Feed, Outputs, Sampling
 from luce.engine.scheduler import Scheduler
+from luce.engine.trees import Proposal
 from luce.errors import LuceError
 from luce.models.families import network_of
 from luce.models.tokenizer import Tokenizer
@@ -80,6 +81,16 @@ def test_a_stop_inside_a_block_ends_the_text_there(target, runner, texts, monkey
     assert kept == PROMPT + expected[:stop]
     assert tokens_of(updates) == expected[: stop + 1] and updates[-1].finish is Finish.STOP
     assert runner.pages.free == runner.pages.size
+
+
+def test_a_copy_waits_for_the_commit_of_the_step_before_it(runner):
+    sequence = runner.new_sequence()
+    runner.forward([Feed(sequence, PROMPT[:3])])
+    runner.speculate([Proposal(Feed(sequence, [1, 2], [-1, 0], Outputs.ALL), forced=2)])
+    at_once = runner.copy_out(sequence.slot, is_state=True).tobytes()
+    runner.logits()  # which waits for the device
+    assert runner.copy_out(sequence.slot, is_state=True).tobytes() == at_once
+    runner.release(sequence)
 
 
 @pytest.mark.parametrize(

@@ -43,12 +43,8 @@ public:
             graphs_.enqueue(DRAFT_CALLS, block_uploader_.upload(*step.blocks, device_.stream));
             graphs_.enqueue(GROW_CALLS, pass);
         }
-        Executor& executor = step.verify ? enqueue(pass, nullptr) : graphs_;
-        if (step.verify) {
-            graphs_.enqueue(ACCEPT_CALLS, pass);
-            graphs_.enqueue(COMMIT_CALLS, pass);
-        }
-        finish(executor);
+        if (step.verify) verify_and_commit(pass);
+        else finish(graphs_);
         std::copy_n(pass.trees, step.batch->sequence_count, step.trees);
     }
 
@@ -73,6 +69,7 @@ public:
 
     void copy(Region region, const luce_place& to, const luce_place& from) override {
         select_device();
+        check(GPU(EventSynchronize)(committed_.get()), "running a pass");
         auto kind = to.host ? GPU(MemcpyDeviceToHost) : from.host ? GPU(MemcpyHostToDevice) : GPU(MemcpyDeviceToDevice);
         device_.regions.copy(region, to, from, [&](void* target, const void* source, size_t bytes) {
             check(GPU(MemcpyAsync)(target, source, bytes, kind, copy_stream_.get()), "copying from the cache");
@@ -142,6 +139,17 @@ private:
         return executor;
     }
 
+    // Returns once the paths are known, so the commit runs while the host prepares the next step.
+    void verify_and_commit(const Pass& pass) {
+        Executor& executor = enqueue(pass, nullptr);
+        graphs_.enqueue(ACCEPT_CALLS, pass);
+        check(GPU(EventRecord)(accepted_.get(), stream()), "running a pass");
+        graphs_.enqueue(COMMIT_CALLS, pass);
+        check(GPU(EventRecord)(committed_.get(), stream()), "running a pass");
+        check(GPU(EventSynchronize)(accepted_.get()), "running a pass");
+        executor.verify();
+    }
+
     Executor& executor_for(const Pass& pass) {
         for (auto& executor : added_)
             if (executor->takes(pass.bound)) return *executor;
@@ -161,8 +169,9 @@ private:
     GraphExecutor graphs_;
     std::vector<std::unique_ptr<Executor>> added_;
     DeviceMemory moments_;
-    // Of its own, so that a copy holds up no pass. Every call ends with its stream idle, which orders the two.
+    // Of its own, so that a copy holds up no pass. Only a commit outlasts its call, and a copy waits for that.
     Stream copy_stream_;
+    Event accepted_ = new_event(), committed_ = new_event();
 };
 
 }  // namespace

@@ -27,6 +27,7 @@ using Owned = std::unique_ptr<std::remove_pointer_t<Handle>, Release<release>>;
 using DeviceMemory = Owned<uint8_t*, GPU(Free)>;
 using PinnedMemory = Owned<uint8_t*, free_pinned>;
 using Stream = Owned<GPU(Stream_t), GPU(StreamDestroy)>;
+using Event = Owned<GPU(Event_t), GPU(EventDestroy)>;
 using Graph = Owned<GPU(GraphExec_t), GPU(GraphExecDestroy)>;
 
 inline DeviceMemory device_memory(size_t bytes) {
@@ -46,6 +47,12 @@ inline Stream stream_on(int device) {
     check(GPU(SetDevice)(device), "starting");
     check(GPU(StreamCreateWithFlags)(&stream, GPU(StreamNonBlocking)), "starting");
     return Stream(stream);
+}
+
+inline Event new_event() {
+    GPU(Event_t) event;
+    check(GPU(EventCreateWithFlags)(&event, GPU(EventDisableTiming)), "starting");
+    return Event(event);
 }
 
 // Returns once the bytes are on the device, so the caller may free them.

@@ -11,10 +11,13 @@
 
 namespace simt {
 
+struct Event {};
+
 // A kernel, or else a copy or the like.
 struct Step {
     std::optional<Launch> launch;
     std::function<void()> action;
+    const Event* event = nullptr;
 };
 
 struct Graph {
@@ -78,6 +81,20 @@ void run_steps(const std::vector<Step>& steps, std::deque<Grid>& started) {
         running_grid = nullptr;
         started.pop_front();
     }
+}
+
+Error run_until(std::vector<Step>& queue, std::vector<Step>::iterator end) {
+    std::vector<Step> steps(std::make_move_iterator(queue.begin()), std::make_move_iterator(end));
+    queue.erase(queue.begin(), end);
+    std::deque<Grid> started;
+    std::string message = catching_faults([&] {
+        try {
+            run_steps(steps, started);
+        } catch (const std::bad_alloc&) {
+            fault("the emulator has no memory for more threads");
+        }
+    });
+    return message.empty() ? Success : fail(message);
 }
 
 Error allocate(void** memory, size_t bytes, bool pinned) try {
@@ -180,16 +197,20 @@ Error StreamDestroy(Stream* stream) {
 Error StreamSynchronize(Stream* stream) {
     std::lock_guard lock(device);
     if (resolve(stream).capture) return fail("a stream cannot be waited for while it is being captured");
-    std::vector<Step> steps = std::exchange(resolve(stream).queue, {});
-    std::deque<Grid> started;
-    std::string message = catching_faults([&] {
-        try {
-            run_steps(steps, started);
-        } catch (const std::bad_alloc&) {
-            fault("the emulator has no memory for more threads");
-        }
-    });
-    return message.empty() ? Success : fail(message);
+    return run_until(resolve(stream).queue, resolve(stream).queue.end());
+}
+
+Error EventCreateWithFlags(Event** event, unsigned) { return *event = new Event, Success; }
+Error EventDestroy(Event* event) { return delete event, Success; }
+Error EventRecord(Event* event, Stream* stream) { return enqueue(stream, {{}, [] {}, event}); }
+
+Error EventSynchronize(Event* event) {
+    std::lock_guard lock(device);
+    for (Stream* stream : streams) {
+        auto last = std::find_if(stream->queue.rbegin(), stream->queue.rend(), [&](const Step& step) { return step.event == event; });
+        if (last != stream->queue.rend()) return run_until(stream->queue, last.base());
+    }
+    return Success;
 }
 
 Error StreamBeginCapture(Stream* stream, StreamCaptureMode) {
