@@ -20,6 +20,7 @@ shapes:
     expert_used_count: 8
     expert_feed_forward_length: 704
     final_logit_softcapping: 30.0
+    embedding_length_per_layer_input: 0
     attention:
       sliding_window: 1024
       sliding_window_pattern: [true, true, true, true, true, false]

@@ -17,6 +17,7 @@ shapes:
   rope_base: 1.0e+6
   metadata:
     final_logit_softcapping: 30.0
+    embedding_length_per_layer_input: 0
     attention:
       sliding_window: 1024
       sliding_window_pattern: [true, true, true, true, true, false]
