@@ -109,7 +109,8 @@ class _Chat:
 
 def _summary(end: End) -> str:
     timings = end.timings
-    cut = "; cut short by generate.max_tokens or the context" if end.ending is Ending.LENGTH else ""
+    limit = "the context" if end.filled_context else "generate.max_tokens"
+    cut = f"; cut short by {limit}" if end.ending is Ending.LENGTH else ""
     dropped = f" (PFlash dropped {timings.dropped_n})" if timings.dropped_n else ""
     return (
         f"Read {timings.prompt_n} tokens{dropped} at {timings.prompt_per_second:.0f}/s, "

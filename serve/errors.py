@@ -9,7 +9,7 @@ from luce.engine.process import EngineDown
 from luce.errors import LuceError
 
 # A union's branches appear in the path of a fault under their type's name, such as `list[Part]`.
-_TYPE_NAME = re.compile(r"str|constrained-str|[A-Z]\w+Tool|.*\[.*")
+_TYPE_NAME = re.compile(r"str|constrained-str|Source|[A-Z]\w+Tool|.*\[.*")
 
 
 class ApiError(LuceError):

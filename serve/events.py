@@ -20,8 +20,13 @@ class Part:
     text: str = ""
     call_id: str = ""
     name: str = ""
-    # A call that the reply ended inside. It must never be made to look runnable.
+    # The reply ended inside it.
     cut_off: bool = False
+
+    @property
+    def is_broken_call(self) -> bool:
+        """It must never be made to look runnable."""
+        return self.cut_off and self.kind is Kind.CALL
 
 
 class Ending(StrEnum):
@@ -113,6 +118,8 @@ class End:
     reasoning_cut: bool = False
     # None unless they were asked for.
     scores: tuple[Score, ...] | None = None
+    # The context ended the reply, before its cap could.
+    filled_context: bool = False
 
     def joined(self, kind: Kind) -> str:
         return "".join(part.text for part in self.parts if part.kind is kind)

@@ -44,6 +44,10 @@ class ContentPart(BaseModel):
     text: str | None = None
     refusal: str | None = None
 
+    @property
+    def is_media(self) -> bool:
+        return self.type in MEDIA
+
     def shown(self) -> str:
         """What is not text becomes a note. History comes back each turn, so refusing it would end the conversation."""
         if (text := self.text if self.text is not None else self.refusal) is not None:
@@ -60,7 +64,7 @@ def refuse_media(content: str | Sequence[ContentPart] | None, param: str) -> Non
     """For the user's newest message, which can still be taken back."""
     if isinstance(content, list):
         for index, part in enumerate(content):
-            if part.type in MEDIA:
+            if part.is_media:
                 raise unsupported(f"{param}[{index}].type", f"the model reads only text; leave the {part.type} out")
 
 
@@ -69,7 +73,7 @@ def tool_of(name: str, description: str | None, parameters: Json | None, *, stri
 
 
 def skip_tool(kind: str) -> None:
-    note_once("A tool of type {} was left out: it would have to run on the server.", kind)
+    note_once("A tool of type {} was left out: luce runs no tool, and knows none but by its schema.", kind)
 
 
 def note_once(sentence: str, quoted: str) -> None:
@@ -85,8 +89,9 @@ class TemplateVariables(BaseModel, extra="allow"):
 
 
 class ThinkingSwitch(BaseModel):
-    type: Literal["enabled", "adaptive", "disabled"] | None = None
+    type: Literal["enabled", "adaptive", "disabled", "between_tools"] | None = None
     budget_tokens: Annotated[int, Field(ge=0)] | None = None
+    display: str | None = None
 
 
 class AnswerFormat(BaseModel):
@@ -111,7 +116,7 @@ class OutputOptions(BaseModel):
 class Body(Fields, SamplerFields):
     """Every dialect takes the sampler's fields, and thinking in every dialect's shape."""
 
-    UNSUPPORTED = {"n": (1,), "grammar": ("",), "structured_outputs": ()}
+    UNSUPPORTED = {"n": (1,), "grammar": ("",), "structured_outputs": (), "moderation": ()}
 
     stream: bool | None = None
     seed: int | None = None
@@ -163,7 +168,7 @@ class Body(Fields, SamplerFields):
         effort = next((effort.lower() for effort in efforts if effort), None)
         votes = [
             self.chat_template_kwargs.enable_thinking if self.chat_template_kwargs else None,
-            None if switch.type is None else switch.type != "disabled",
+            None if switch.type is None else switch.type in ("enabled", "adaptive"),
             None if switch.budget_tokens is None else True,
             None if effort is None else effort != "none",
         ]

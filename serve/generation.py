@@ -21,15 +21,23 @@ class Generation:
 
     To put words in the model's mouth or to start a grammar, `feed` replaces it with one that goes on from there. The
     caller then cancels the old request and submits the new, which the prefix cache resumes.
+
+    `asked` is the client's cap, which may be more than the context leaves. With 0, the prompt is only read.
     """
 
     def __init__(
-        self, prompt: Prompt, request: Request, transcript: Transcript, tokenizer: Tokenizer, thinking: ThinkingConfig
+        self,
+        prompt: Prompt,
+        request: Request,
+        asked: int,
+        transcript: Transcript,
+        tokenizer: Tokenizer,
+        thinking: ThinkingConfig,
     ) -> None:
         self._prompt, self._transcript, self._tokenizer = prompt, transcript, tokenizer
         self._reader, self._decoder = Reader(prompt.syntax, transcript), tokenizer.decoder()
         self._thoughts, self._form = prompt.syntax.thoughts, prompt.syntax.calls
-        self._cap = request.max_tokens
+        self._cap, self._asked = request.max_tokens, asked
         self._tokens: list[int] = []  # drawn and forced
         self._scores: list[Score] = []
         self._reasoning_tokens = 0
@@ -50,6 +58,10 @@ class Generation:
         """Raises ApiError if the reply cannot be what was asked for."""
         if update.finish is Finish.BROKEN:
             raise ApiError("the schema proved too complex to enforce, as the server's log says; simplify it")
+        if not self._asked:
+            self._drawn = len(update.tokens)
+            self._count(update)
+            return [End(Ending.LENGTH, (), self._usage(), self.timings)]
         finish: Finish | None = None
         forced, scored = None, len(self._scores)
         for index, token in enumerate(update.tokens):
@@ -99,6 +111,9 @@ class Generation:
         read, cached = len(self.request.prompt) - update.cached, 0 if self.request.continues else update.cached
         current = (read, update.prompt_ms, self._drawn, update.predicted_ms, cached, update.drafted, update.accepted)
         self.timings = Timings(*map(add, vars(self._earlier).values(), vars(Timings(*current)).values()))
+
+    def _usage(self) -> Usage:
+        return Usage(len(self._prompt.tokens), self.timings.cache_n, len(self._tokens), self._reasoning_tokens)
 
     def _score(self, logprobs: Logprobs) -> Score:
         def piece(token: int) -> bytes:
@@ -159,7 +174,7 @@ class Generation:
     def _end(self, finish: Finish | None) -> End:
         transcript = self._transcript
         self._reader.feed(self._decoder.flush())
-        self._reader.end()
+        self._reader.end(at_cap=finish is Finish.LENGTH)
         calls = [part for part in transcript.parts if part.kind is Kind.CALL]
         if transcript.stop_string is not None:
             ending = Ending.STOP_STRING
@@ -168,9 +183,16 @@ class Generation:
         else:
             ending = Ending.CALLS if calls else Ending.TURN
 
-        usage = Usage(len(self._prompt.tokens), self.timings.cache_n, len(self._tokens), self._reasoning_tokens)
-        parts, scores = tuple(transcript.parts), None if self.request.logprobs is None else tuple(self._scores)
-        end = End(ending, parts, usage, self.timings, transcript.stop_string, self._reasoning_cut, scores)
+        end = End(
+            ending,
+            tuple(transcript.parts),
+            self._usage(),
+            self.timings,
+            stop_string=transcript.stop_string,
+            reasoning_cut=self._reasoning_cut,
+            scores=None if self.request.logprobs is None else tuple(self._scores),
+            filled_context=ending is Ending.LENGTH and len(self._tokens) == self._cap < self._asked,
+        )
         has_left_reasoning = self._reasoning_tokens < len(self._tokens)
         if (
             self._prompt.remember

@@ -52,7 +52,7 @@ class SamplerFields(BaseModel, allow_inf_nan=False):
 class Options:
     """What a client may ask of a reply, in any dialect. What is left out comes from the config."""
 
-    max_tokens: int | None = None
+    max_tokens: int | None = None  # 0 only reads the prompt, for the prefix cache to keep
     sampler: Mapping[str, float] = field(default_factory=dict)  # by SamplerFields' names
     seed: int | None = None
     logit_bias: Mapping[int, float] = field(default_factory=dict)
@@ -98,12 +98,13 @@ class Model:
             options = replace(options, ignore_stop_tokens=False)  # nothing else may follow what a grammar allows
         if 0 < self._pool < 2 * prompt.pinned:  # they would leave too little of the pool to slide
             context = min(context, self._pool - MAX_TREE_ROWS)
-        request = self._request(prompt.tokens, replace(options, logit_bias=bias), context)
+        asked = self._defaults.max_tokens if options.max_tokens is None else options.max_tokens
+        request = self._request(prompt.tokens, replace(options, logit_bias=bias), asked, context)
         request = replace(request, pinned=prompt.pinned, question=prompt.question)
         transcript = Transcript(options.stops, one_call=prompt.one_call)
-        return Generation(prompt, request, transcript, self.tokenizer, self._thinking)
+        return Generation(prompt, request, asked, transcript, self.tokenizer, self._thinking)
 
-    def _request(self, prompt: list[int], options: Options, context: int) -> Request:
+    def _request(self, prompt: list[int], options: Options, cap: int, context: int) -> Request:
         """Refuses only a prompt that does not fit itself: the reply's cap shrinks to the room that is left."""
         if not prompt:
             raise ApiError("the prompt is empty; give at least one token", param="prompt")
@@ -117,7 +118,7 @@ class Model:
         seed = next(seed for seed in (options.seed, self._defaults.seed, secrets.randbits(64)) if seed is not None)
         return Request(
             prompt,
-            max_tokens=min(options.max_tokens or self._defaults.max_tokens, context - len(prompt)),
+            max_tokens=min(max(cap, 1), context - len(prompt)),  # the prompt's pass always draws one
             sampling=Sampling(seed=seed, logit_bias=options.logit_bias, **sampler),
             stop_tokens=frozenset() if options.ignore_stop_tokens else self.tokenizer.stop_tokens,
             logprobs=options.logprobs,

@@ -141,9 +141,8 @@ class Prompter:
         mark, form = uuid.uuid4().hex, self.habits.calls
         calls = [replace(call, arguments={"mark": mark}) for call in reply.calls]
         marked = message_object(Message("assistant", "" if calls else mark, calls=calls), form)
-        rest = self._template.render_escaped(self._tokenizer, [*before, marked, *after], **variables).rpartition(mark)[
-            2
-        ]
+        text = self._template.render_escaped(self._tokenizer, [*before, marked, *after], **variables)
+        rest = text.rpartition(mark)[2]
         return (rest.partition(form.closer)[2] if calls and form else rest).lstrip("\n")
 
     def _budget(self, conversation: Conversation) -> int | None:

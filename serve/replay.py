@@ -23,6 +23,7 @@ from luce.progress import notice
 from luce.serve.conversation import Message
 from luce.storage import replacing
 
+_VERSION = 1
 _ENTRY_BYTES, _THOUGHT_BYTES = 600, 100  # Python's own, beside the tokens
 
 
@@ -82,7 +83,7 @@ class Replays:
 
     def save(self, path: Path) -> None:
         """Without them, a conversation would not find its prefix again after a restart."""
-        arrays: dict[str, Any] = {}
+        arrays: dict[str, Any] = {"version": _VERSION}
         with self._lock:
             for digest, replay in self._entries.items():
                 arrays[digest.hex()] = np.array(list(replay.thoughts), np.uint32)
@@ -94,7 +95,7 @@ class Replays:
             notice(f"The tokens of recent replies could not be saved: {error}")
 
     def load(self, path: Path) -> None:
-        """A file that is missing or damaged holds nothing."""
+        """A file that is missing, damaged or of another version holds nothing."""
         with suppress(OSError, ValueError, KeyError, EOFError, RuntimeError, BadZipFile), np.load(path) as arrays:
-            for name in arrays.files[::2]:
+            for name in arrays.files[1::2] if arrays["version"] == _VERSION else ():
                 self.put(bytes.fromhex(name), arrays[f"{name}-tokens"].tolist(), frozenset(arrays[name].tolist()))

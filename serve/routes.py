@@ -40,6 +40,11 @@ def api_routes(service: Service) -> APIRouter:
         _, prompt = await _read(service, request, MessagesBody)
         return {"input_tokens": len(prompt.tokens)}
 
+    @router.post("/responses/input_tokens")
+    async def input_tokens(request: Request) -> Json:
+        _, prompt = await _read(service, request, ResponsesBody)
+        return {"object": "response.input_tokens", "input_tokens": len(prompt.tokens)}
+
     @router.get("/models/{name:path}")
     async def model(name: str = "") -> Json:
         """In OpenAI's shape and Anthropic's at once. Any name is the one model."""
@@ -56,7 +61,8 @@ def api_routes(service: Service) -> APIRouter:
     async def models(client_version: str | None = None) -> Json:
         # Codex asks for its own catalogue, whose entries would replace its instructions; it does well with none.
         catalogue: Json = {} if client_version is None else {"models": []}
-        return {"object": "list", "data": [await model()], "has_more": False} | catalogue
+        page = {"has_more": False, "first_id": service.model.name, "last_id": service.model.name}
+        return {"object": "list", "data": [await model()]} | page | catalogue
 
     return router
 

@@ -51,9 +51,10 @@ class Transcript:
         self._close()
         self.is_full |= self._one_call
 
-    def end(self) -> None:
+    def end(self, *, at_cap: bool = False) -> None:
         self._release_held_text()
-        self._close(cut_off=self._open is not None and self._open.kind is Kind.CALL)
+        in_call = self._open is not None and self._open.kind is Kind.CALL
+        self._close(cut_off=in_call or (at_cap and not self.is_full))
 
     def _release_held_text(self) -> None:
         self._add(Kind.TEXT, self._matcher.flush())

@@ -70,7 +70,8 @@ def _rows(path: Path) -> Iterator[tuple[str, object]]:
     try:
         arrow, parquet = import_module("pyarrow"), import_module("pyarrow.parquet")
     except ImportError as error:
-        raise LuceError(f"{path.name} is Parquet, which needs pyarrow; run `pip install 'luce[datasets]'`") from error
+        remedy = "run `pip install '.[datasets]'` in luce's folder"
+        raise LuceError(f"{path.name} is Parquet, which needs pyarrow; {remedy}") from error
     try:
         rows = parquet.ParquetFile(path).read().to_pylist()
     except (arrow.ArrowException, OSError) as error:

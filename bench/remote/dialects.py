@@ -58,8 +58,8 @@ class OpenAi(Dialect):
         return {"authorization": f"Bearer {key}"} if key else {}
 
     def body(self, question: Question) -> Json:
-        # Where only the API's own control is taken, so is only its newer name for the cap.
-        cap = "max_completion_tokens" if tuple(question.fields) == self.own_fields else "max_tokens"
+        # OpenAI's reasoning models refuse the older name, and some other servers ignore the newer.
+        cap = "max_completion_tokens" if question.strict else "max_tokens"
         return {
             "messages": [self._message(message) for message in question.messages],
             cap: question.max_tokens,
@@ -70,7 +70,9 @@ class OpenAi(Dialect):
     def read(self, frame: Json) -> None:
         for choice in frame.get("choices") or ():
             delta = choice.get("delta") or {}
-            self._add(delta.get("content"), delta.get("reasoning_content") or delta.get("reasoning"))
+            self._add(
+                delta.get("content") or delta.get("refusal"), delta.get("reasoning_content") or delta.get("reasoning")
+            )
             for call in delta.get("tool_calls") or ():
                 function = call.get("function") or {}
                 self._add_to_call(call.get("index", call.get("id")), function.get("name"), function.get("arguments"))
@@ -98,6 +100,10 @@ class OpenAi(Dialect):
 
 class Anthropic(Dialect):
     route, own_fields = "messages", ("thinking",)
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._usage: Json = {}
 
     @staticmethod
     def headers(key: str | None) -> dict[str, str]:
@@ -130,7 +136,9 @@ class Anthropic(Dialect):
             arguments = delta.get("partial_json") or block.get("input") or None
             self._add_to_call(frame.get("index"), block.get("name"), arguments)
         self.reply.finish = delta.get("stop_reason") or self.reply.finish
-        usage = frame.get("usage") or (frame.get("message") or {}).get("usage") or {}
+        # A count that the last frame leaves out stays as the first gave it.
+        told = frame.get("usage") or (frame.get("message") or {}).get("usage") or {}
+        usage = self._usage = self._usage | {name: count for name, count in told.items() if count is not None}
         cached, fresh = usage.get("cache_read_input_tokens"), usage.get("input_tokens")
         self._count(
             prompt=None if fresh is None else fresh + (cached or 0) + (usage.get("cache_creation_input_tokens") or 0),

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from pydantic import BaseModel
 
 from luce.serve.conversation import Json, Message, Tool
+from luce.serve.parsing.thoughts import THINK_TAGS
 
-_THINK, _END_THINK = "<think>", "</think>"
 # Servers count the marks and line ends of an empty block of reasoning.
 _EMPTY_REASONING_TOKENS = 4
 
@@ -19,6 +19,8 @@ class Question:
     tools: Sequence[Tool] = ()
     # More fields of the request's body.
     fields: Json = field(default_factory=dict)
+    # For a server that takes nothing but today's fields of its own API.
+    strict: bool = False
 
 
 class RawCall(BaseModel):
@@ -59,18 +61,21 @@ class Reply(BaseModel):
 
     @property
     def reasoned(self) -> bool:
-        shown = self.reasoning + self._split()[0]
-        return bool(shown.strip()) or (self.usage.reasoning or 0) > _EMPTY_REASONING_TOKENS
+        return self.shows_reasoning or (self.usage.reasoning or 0) > _EMPTY_REASONING_TOKENS
+
+    @property
+    def shows_reasoning(self) -> bool:
+        return bool((self.reasoning + self._split()[0]).strip())
 
     @property
     def cut_off(self) -> bool:
-        return self.finish in ("length", "max_tokens")
+        return self.finish in ("length", "max_tokens", "model_context_window_exceeded")
 
     def _split(self) -> tuple[str, str]:
         """The chat template may have opened the reasoning, and the cap may have left it open."""
         text = self.text.lstrip()
-        reasoning, closed, answer = text.removeprefix(_THINK).partition(_END_THINK)
-        return (reasoning, answer) if closed or text.startswith(_THINK) else ("", text)
+        reasoning, closed, answer = text.removeprefix(THINK_TAGS.opener).partition(THINK_TAGS.closer)
+        return (reasoning, answer) if closed or text.startswith(THINK_TAGS.opener) else ("", text)
 
 
 def one_line(text: str, limit: int = 200) -> str:

@@ -90,13 +90,15 @@ def sample_of(reply: Reply) -> Sample:
         cause = reply.error or "the reply is empty"
         raise LuceError(f"a timed request failed: {cause}; try a lower bench.context or bench.users")
     usage, decoding = reply.usage, reply.seconds - reply.first_seconds
-    streamed = reply.pieces > 1 and decoding > 0
+    # Reasoning that the server keeps to itself was drawn before the first token came.
+    tokens = (usage.reply or 0) - (0 if reply.shows_reasoning else usage.reasoning or 0)
+    streamed = reply.pieces > 1 and decoding > 0 and tokens > 0
     return Sample(
         prompt_tokens=usage.prompt,
         cached_tokens=usage.cached,
         reply_tokens=usage.reply,
         first_token_ms=reply.first_seconds * 1e3,
-        decode_tokens_per_second=(usage.reply - 1) / decoding if usage.reply and streamed else None,
+        decode_tokens_per_second=(tokens - 1) / decoding if streamed else None,
     )
 
 

@@ -24,6 +24,8 @@ class ThinkingControl(BaseModel, frozen=True):
     fields: Json = {}
     tokens: int = 0
     switch: str | None = None
+    # The server takes nothing but today's fields of its own API.
+    strict: bool = False
 
     def applied(self, question: Question) -> Question:
         messages = [
@@ -32,7 +34,8 @@ class ThinkingControl(BaseModel, frozen=True):
             else message
             for message in question.messages
         ]
-        return replace(question, messages=messages, max_tokens=question.max_tokens + self.tokens, fields=self.fields)
+        cap = question.max_tokens + self.tokens
+        return replace(question, messages=messages, max_tokens=cap, fields=self.fields, strict=self.strict)
 
     def is_defied_by(self, reply: Reply) -> bool:
         return self.mode != "default" and not reply.error and reply.reasoned != (self.mode == "on")
@@ -44,11 +47,11 @@ async def settle_thinking(client: Client) -> ThinkingControl:
     tokens = 0 if settings.thinking == "off" else settings.thinking_tokens
     control = ThinkingControl(mode=settings.thinking, fields=_all_shapes(settings), tokens=tokens)
     reply = await _probe(client, control)
-    if reply.error and control.fields:
-        own = {name: control.fields[name] for name in client.dialect.own_fields}
-        control = control.model_copy(update={"fields": own})
+    if reply.error:
+        own = {name: value for name, value in control.fields.items() if name in client.dialect.own_fields}
+        control = control.model_copy(update={"fields": own, "strict": True})
         reply = await _probe(client, control)
-        if not reply.error:
+        if own and not reply.error:
             notice(f"The server refuses other APIs' thinking control, so it is sent only {', '.join(own)}.")
     if reply.error:
         remedy = "check bench.api, or try bench.thinking=default or bench.temperature=null"

@@ -1,6 +1,8 @@
 """A reply's events in the shapes of Anthropic's Messages: each part is one block of the content."""
 
+from base64 import b64decode, b64encode
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
 from luce.serve.conversation import Json
@@ -14,6 +16,8 @@ from luce.serve.parsing.calls import arguments_of
 INVALID_JSON = "INVALID_JSON"
 # Clients keep only reasoning that has a signature. luce checks none.
 _SIGNATURE = "luce"
+# Reasoning that the client would rather not see follows this in the signature, and so still comes back as history.
+_CARRIER = "luce:"
 _STOP_REASONS = {
     Ending.TURN: "end_turn",
     Ending.CALLS: "tool_use",
@@ -44,14 +48,22 @@ def error_object(error: ApiError) -> Json:
     return {"type": "error", "error": {"type": kind, "message": message}}
 
 
+def reasoning_in(signature: str) -> str:
+    if signature.startswith(_CARRIER):
+        with suppress(ValueError):
+            return b64decode(signature.removeprefix(_CARRIER)).decode()
+    return ""
+
+
 class MessagesWriter(Writer):
-    def __init__(self, model: Model) -> None:
+    def __init__(self, model: Model, *, omits_reasoning: bool) -> None:
         super().__init__(model, "msg_")
         self.head |= {"type": "message", "role": "assistant"}
+        self._omits_reasoning = omits_reasoning
         self._index = -1
 
     def whole(self, end: End) -> Json:
-        content = [_block(part) for part in end.parts if not part.cut_off]
+        content = [self._block(part) for part in end.parts if not part.is_broken_call]
         return self.head | {"content": content, **_stop(end), "usage": _usage(end.usage)} | extras(end)
 
     def opening(self, prompt_tokens: int) -> bytes:
@@ -64,13 +76,14 @@ class MessagesWriter(Writer):
             case Opened(part):
                 self._index += 1
                 unsigned = {"signature": ""} if part.kind is Kind.REASONING else {}
-                yield self._block_frame("start", content_block=_block(part) | unsigned)
-            case Delta(part, text):
+                yield self._block_frame("start", content_block=self._block(part) | unsigned)
+            case Delta(part, text) if not (self._omits_reasoning and part.kind is Kind.REASONING):
                 kind, key = _DELTAS[part.kind]
                 yield self._block_frame("delta", delta={"type": kind, key: text})
             case Closed(part):
                 if part.kind is Kind.REASONING:
-                    yield self._block_frame("delta", delta={"type": "signature_delta", "signature": _SIGNATURE})
+                    signature = self._block(part)["signature"]
+                    yield self._block_frame("delta", delta={"type": "signature_delta", "signature": signature})
                 yield self._block_frame("stop")
             case End():
                 summary = {"type": "message_delta", "delta": _stop(event), "usage": _usage(event.usage)}
@@ -86,19 +99,21 @@ class MessagesWriter(Writer):
     def _block_frame(self, name: str, **fields: Any) -> bytes:
         return named_frame({"type": f"content_block_{name}", "index": self._index, **fields})
 
-
-def _block(part: Part) -> Json:
-    if part.kind is Kind.REASONING:
-        return {"type": "thinking", "thinking": part.text, "signature": _SIGNATURE}
-    if part.kind is Kind.TEXT:
-        return {"type": "text", "text": part.text}
-    arguments = arguments_of(part.text)
-    given = {INVALID_JSON: arguments} if isinstance(arguments, str) else arguments
-    return {"type": "tool_use", "id": part.call_id, "name": part.name, "input": given}
+    def _block(self, part: Part) -> Json:
+        if part.kind is Kind.REASONING and self._omits_reasoning:
+            return {"type": "thinking", "thinking": "", "signature": _CARRIER + b64encode(part.text.encode()).decode()}
+        if part.kind is Kind.REASONING:
+            return {"type": "thinking", "thinking": part.text, "signature": _SIGNATURE}
+        if part.kind is Kind.TEXT:
+            return {"type": "text", "text": part.text}
+        arguments = arguments_of(part.text)
+        given = {INVALID_JSON: arguments} if isinstance(arguments, str) else arguments
+        return {"type": "tool_use", "id": part.call_id, "name": part.name, "input": given}
 
 
 def _stop(end: End) -> Json:
-    return {"stop_reason": _STOP_REASONS[end.ending], "stop_sequence": end.stop_string}
+    reason = "model_context_window_exceeded" if end.filled_context else _STOP_REASONS[end.ending]
+    return {"stop_reason": reason, "stop_sequence": end.stop_string}
 
 
 def _usage(usage: Usage) -> Json:

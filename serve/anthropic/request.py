@@ -1,14 +1,15 @@
 """The body of /v1/messages, and of its count_tokens."""
 
-from typing import Annotated, Any, Literal
+from itertools import groupby
+from typing import Annotated, Literal
 
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, Field, NonNegativeInt
 
-from luce.serve.anthropic.reply import INVALID_JSON, MessagesWriter
+from luce.serve.anthropic.reply import INVALID_JSON, MessagesWriter, reasoning_in
 from luce.serve.conversation import Call, Json, Message, Tool, ToolChoice
 from luce.serve.dialect import DialectBody
 from luce.serve.errors import ApiError
-from luce.serve.fields import Body, Cap, ContentPart, Items, Name, Stops, refuse_media, skip_tool, text_of, tool_of
+from luce.serve.fields import Body, ContentPart, Items, Name, Stops, refuse_media, skip_tool, text_of, tool_of
 from luce.serve.model import Model, Options
 from luce.serve.parsing.calls import as_json
 from luce.serve.prompts import Prompt
@@ -18,10 +19,19 @@ _NOT_SPOKEN = ("thinking", "redacted_thinking", "tool_use", "tool_result")
 _TOOL_CHANGES = {"tool_addition": "can now be used", "tool_removal": "can no longer be used"}
 
 
+class Source(BaseModel):
+    """Of a document or an image."""
+
+    type: str = ""
+    data: str = ""
+    content: "str | Items[Block] | None" = None
+
+
 class Block(ContentPart):
     """The fields of every type of block."""
 
     thinking: str = ""
+    signature: str | None = None
     id: str = ""
     name: str = ""
     input: Json | None = None
@@ -30,18 +40,28 @@ class Block(ContentPart):
     is_error: bool | None = None
     tool_name: str = ""
     tool: Json | None = None
-    source: Any = None
+    source: Source | str | None = None
+    title: str | None = None
+    context: str | None = None
+
+    @property
+    def is_media(self) -> bool:
+        return self._document_text() is None if self.type == "document" else super().is_media
 
     def shown(self) -> str:
         if self.type == "tool_reference":
             return f"The tool {self.tool_name} can now be used."
         if self.type in _TOOL_CHANGES:
             return f"The tool {(self.tool or {}).get('name', self.name)} {_TOOL_CHANGES[self.type]}."
-        if self.type == "document" and isinstance(self.source, dict) and self.source.get("type") == "text":
-            return str(self.source.get("data", ""))
+        if self.type == "document" and (text := self._document_text()) is not None:
+            return "\n".join(filter(None, (self.title, self.context, text)))
         if self.type == "search_result":
-            return self._inner_text()
+            address = self.source if isinstance(self.source, str) else None
+            return "\n".join(filter(None, (self.title, address, self._inner_text())))
         return super().shown()
+
+    def reasoning(self) -> str:
+        return self.thinking or reasoning_in(self.signature or "")
 
     def call(self) -> Call:
         arguments = self.input or {}
@@ -51,6 +71,14 @@ class Block(ContentPart):
     def result(self) -> Message:
         return Message("tool", ("Error: " if self.is_error else "") + self._inner_text(), call_id=self.tool_use_id)
 
+    def _document_text(self) -> str | None:
+        match self.source:
+            case Source(type="text", data=data):
+                return data
+            case Source(type="content", content=content):
+                return text_of(content)
+        return None
+
     def _inner_text(self) -> str:
         return as_json(self.content) if isinstance(self.content, dict) else text_of(self.content)
 
@@ -59,15 +87,17 @@ class Turn(BaseModel):
     role: Literal["system", "user", "assistant"]
     content: str | Items[Block]
 
+    @property
+    def parts(self) -> list[Block]:
+        return [Block(text=self.content)] if isinstance(self.content, str) else self.content
+
     def blocks(self, *types: str) -> list[Block]:
-        return [] if isinstance(self.content, str) else [block for block in self.content if block.type in types]
+        return [block for block in self.parts if block.type in types]
 
     def messages(self) -> list[Message]:
-        if isinstance(self.content, str):
-            return [Message(self.role, self.content)]
-        spoken = [block for block in self.content if block.type not in _NOT_SPOKEN]
+        spoken = [block for block in self.parts if block.type not in _NOT_SPOKEN]
         if self.role == "assistant":
-            reasoning = "".join(block.thinking for block in self.blocks("thinking"))
+            reasoning = "".join(block.reasoning() for block in self.blocks("thinking"))
             calls = [block.call() for block in self.blocks("tool_use")]
             return [Message("assistant", text_of(spoken, ""), reasoning, calls)]
         results = [block.result() for block in self.blocks("tool_result")]
@@ -102,17 +132,21 @@ class MessagesBody(DialectBody):
 
     messages: Annotated[Items[Turn], Field(min_length=1)]
     system: str | Items[Block] | None = None
-    max_tokens: Cap | None = None
+    max_tokens: NonNegativeInt | None = None
     stop_sequences: Stops | None = None
     tools: Items[MessagesTool] | None = None
     tool_choice: Choice | None = None
 
     def prompt(self, model: Model) -> Prompt:
-        last = self.messages[-1]
+        turns = [  # those of one role that adjoin are one
+            Turn(role=role, content=[block for turn in run for block in turn.parts])
+            for role, run in groupby(self.messages, lambda turn: turn.role)
+        ]
+        last = turns[-1]
         if last.role == "user" and not last.blocks("tool_result"):
-            refuse_media(last.content, f"messages[{len(self.messages) - 1}].content")
+            refuse_media(self.messages[-1].content, f"messages[{len(self.messages) - 1}].content")
         messages = [Message("system", text_of(self.system, _BETWEEN_BLOCKS))]
-        messages += [message for turn in self.messages for message in turn.messages()]
+        messages += [message for turn in turns for message in turn.messages()]
         prefix = messages.pop().text if last.role == "assistant" and not messages[-1].calls else ""
         choice = (self.tool_choice or Choice()).choice()
         return model.chat_prompt(self.conversation(messages, self._tools(), choice, prefix))
@@ -121,7 +155,7 @@ class MessagesBody(DialectBody):
         return self.options_with(self.max_tokens, self.stop_sequences)
 
     def writer(self, model: Model) -> MessagesWriter:
-        return MessagesWriter(model)
+        return MessagesWriter(model, omits_reasoning=bool(self.thinking and self.thinking.display == "omitted"))
 
     def _tools(self) -> list[Tool]:
         tools = []

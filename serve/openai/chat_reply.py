@@ -11,10 +11,11 @@ from luce.serve.events import Delta, End, Ending, Event, Kind, Opened, Part, Sco
 from luce.serve.model import Model
 
 _FINISH_REASONS = {Ending.TURN: "stop", Ending.STOP_STRING: "stop", Ending.CALLS: "tool_calls", Ending.LENGTH: "length"}
+_ERROR_TYPES = {429: "rate_limit_error"}
 
 
 def error_object(error: ApiError) -> Json:
-    kind = "server_error" if error.status >= 500 else "invalid_request_error"
+    kind = "server_error" if error.status >= 500 else _ERROR_TYPES.get(error.status, "invalid_request_error")
     return {"error": {"message": str(error), "type": kind, "param": error.param, "code": error.code}}
 
 
@@ -25,6 +26,7 @@ class CompletionWriter(Writer):
     def __init__(self, model: Model, *, streams_usage: bool) -> None:
         super().__init__(model, self.ID_PREFIX)
         self.head |= {"object": self.CHUNK, "created": int(time.time())}
+        self.head |= {"usage": None} if streams_usage else {}
         self._streams_usage = streams_usage
         self._unsent: list[Score] = []
         self._scored_text = 0
@@ -67,7 +69,7 @@ class CompletionWriter(Writer):
         return {
             "tokens": [score.text for score in scores],
             "token_logprobs": [score.logprob for score in scores],
-            "top_logprobs": [{other.text: other.logprob for other in score.likeliest[::-1]} for score in scores],
+            "top_logprobs": list(map(_by_text, scores)),
             "text_offset": offsets,
         }
 
@@ -108,12 +110,20 @@ class ChatWriter(CompletionWriter):
         return {"content": list(map(score_object, scores)), "refusal": None}
 
     def _content(self, end: End) -> Json:
-        message: Json = {"role": "assistant", "content": end.joined(Kind.TEXT)}
+        message: Json = {"role": "assistant", "content": end.joined(Kind.TEXT), "refusal": None}
         if reasoning := end.joined(Kind.REASONING):
             message["reasoning_content"] = reasoning
         if end.calls:
             message |= {"content": message["content"] or None, "tool_calls": list(map(_call_object, end.calls))}
         return {"message": message}
+
+
+def _by_text(score: Score) -> dict[str, float]:
+    """The likeliest first, and always the one that was drawn. Broken characters share a text."""
+    found: dict[str, float] = {}
+    for other in score.likeliest:
+        found.setdefault(other.text, other.logprob)
+    return found | {score.text: score.logprob}
 
 
 def _call_object(call: Part) -> Json:

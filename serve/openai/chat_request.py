@@ -55,15 +55,13 @@ class ToolCall(BaseModel):
     function: CalledFunction
 
     def call(self) -> Call:
-        arguments = self.function.arguments or {}
-        return Call(
-            self.id or "", self.function.name, arguments_of(arguments) if isinstance(arguments, str) else arguments
-        )
+        return Call(self.id or "", self.function.name, arguments_of(self.function.arguments))
 
 
 class ChatMessage(BaseModel):
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: str | Items[ContentPart] | None = None
+    refusal: str | None = None
     reasoning_content: str | None = None
     reasoning: str | None = None
     tool_calls: Items[ToolCall] | None = None
@@ -72,7 +70,8 @@ class ChatMessage(BaseModel):
     def message(self) -> Message:
         if self.role == "assistant":
             calls = [call.call() for call in self.tool_calls or []]
-            return Message(self.role, text_of(self.content, ""), self.reasoning_content or self.reasoning or "", calls)
+            text = text_of(self.content or self.refusal, "")
+            return Message(self.role, text, self.reasoning_content or self.reasoning or "", calls)
         role = "system" if self.role == "developer" else self.role
         return Message(role, text_of(self.content), call_id=self.tool_call_id or "")
 
@@ -97,6 +96,7 @@ class ChatBody(_Completing):
         "function_call": ("none", "auto"),
         "modalities": (["text"],),
         "audio": (),
+        "web_search_options": (),
     }
 
     messages: Annotated[Items[ChatMessage], Field(min_length=1)]

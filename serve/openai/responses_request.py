@@ -4,7 +4,7 @@ from functools import cached_property
 from itertools import groupby
 from typing import Annotated, Literal
 
-from pydantic import BaseModel, Field
+from pydantic import AliasPath, BaseModel, Field
 
 from luce.serve.conversation import Call, Json, Message, ToolChoice
 from luce.serve.dialect import DialectBody
@@ -15,45 +15,54 @@ from luce.serve.fields import (
     Cap,
     ContentPart,
     Items,
+    OutputOptions,
     note_once,
     refuse_media,
     text_of,
 )
 from luce.serve.model import Model, Options
 from luce.serve.openai.responses_reply import ResponsesWriter
-from luce.serve.openai.responses_tools import CUSTOM_PARAMETER, Offered, ResponsesTool, flat_name, offered
+from luce.serve.openai.responses_tools import CUSTOM_PARAMETER, TOOL_TYPES, Offered, ResponsesTool, flat_name, offered
 from luce.serve.parsing.calls import arguments_of, as_json
 from luce.serve.prompts import Prompt
 
 _NOT_STORED = "luce stores no responses; send the whole conversation in `input`"
 _RESULTS = ("function_call_output", "custom_tool_call_output")
+_UPDATE = "configuration_update"
 
 
 class InputItem(BaseModel):
     """The fields of every type of item."""
 
-    type: str = "message"
+    type: str | None = None
+    id: str | None = None
     role: Literal["system", "developer", "user", "assistant"] = "user"
     content: str | Items[ContentPart] | None = None
     summary: Items[ContentPart] | None = None
     call_id: str | None = None
-    name: str = ""
+    name: str | None = None
     namespace: str | None = None
     arguments: str | Json | None = None
     input: str = ""
     output: str | Items[ContentPart] | Json | None = None
-    tools: Items[ResponsesTool] | None = None
+    tools: Items[ResponsesTool] | Json | None = None
+    reasoning: OutputOptions | None = None
+    text: OutputOptions | None = None
+
+    @property
+    def kind(self) -> str:
+        """Two types may go unnamed."""
+        return self.type or ("item_reference" if self.id and self.content is None else "message")
 
     def message(self) -> Message | None:
-        match self.type:
+        match self.kind:
             case "message":
                 role = "system" if self.role == "developer" else self.role
                 return Message(role, text_of(self.content, "" if role == "assistant" else "\n"))
             case "reasoning":
                 return Message("assistant", reasoning=text_of(self.content or self.summary))
             case "function_call":
-                arguments = self.arguments or {}
-                return self._calling(arguments_of(arguments) if isinstance(arguments, str) else arguments)
+                return self._calling(arguments_of(self.arguments))
             case "custom_tool_call":
                 return self._calling({CUSTOM_PARAMETER: self.input})
             case result if result in _RESULTS:
@@ -61,12 +70,15 @@ class InputItem(BaseModel):
                 return Message("tool", text, call_id=self.call_id or "")
             case "item_reference":
                 raise unsupported("input", _NOT_STORED)
-            case other if other != "additional_tools":
+            case update if update == _UPDATE and self.tools:
+                raise unsupported("input", f"a {_UPDATE} cannot change the tools here; change `tools` itself")
+            case other if other not in ("additional_tools", _UPDATE):
                 note_once("An item of type {} was left out of a prompt.", other)
         return None
 
     def _calling(self, arguments: Json | str) -> Message:
-        return Message("assistant", calls=[Call(self.call_id or "", flat_name(self.name, self.namespace), arguments)])
+        name = flat_name(self.name or "", self.namespace)
+        return Message("assistant", calls=[Call(self.call_id or "", name, arguments)])
 
 
 class ResponsesBody(DialectBody):
@@ -86,10 +98,18 @@ class ResponsesBody(DialectBody):
     max_output_tokens: Cap | None = None
     top_logprobs: Alternatives | None = None
     include: Items[str] | None = None
+    metadata: Json | None = None
+    prewarm: bool | None = Field(None, validation_alias=AliasPath("prompt_cache_options", "prewarm"))
+
+    def model_post_init(self, _: object, /) -> None:
+        """An update holds for all that follows it."""
+        for item in self._items:
+            if item.type == _UPDATE:
+                self.reasoning, self.text = item.reasoning or self.reasoning, item.text or self.text
 
     def prompt(self, model: Model) -> Prompt:
         items, last = self._items, len(self._items) - 1
-        if (items[last].type, items[last].role) == ("message", "user") and items[last - 1].type not in _RESULTS:
+        if (items[last].kind, items[last].role) == ("message", "user") and items[last - 1].type not in _RESULTS:
             refuse_media(items[last].content, f"input[{last}].content")
         messages = [Message("system", self.instructions or ""), *filter(None, (item.message() for item in items))]
         tools = [offer.tool for offer in self._offers.values()]
@@ -97,14 +117,16 @@ class ResponsesBody(DialectBody):
 
     def options(self) -> Options:
         is_scored = "message.output_text.logprobs" in (self.include or [])
-        return self.options_with(self.max_output_tokens, None, self.top_logprobs or (0 if is_scored else None))
+        cap = 0 if self.prewarm else self.max_output_tokens
+        return self.options_with(cap, None, self.top_logprobs or (0 if is_scored else None))
 
     def writer(self, model: Model) -> ResponsesWriter:
         choice = self.tool_choice or "auto"
         echoed = {
             "tool_choice": choice if isinstance(choice, str) else choice.model_dump(exclude_none=True),
             "parallel_tool_calls": self.parallel_tool_calls is not False,
-            "max_output_tokens": self.max_output_tokens,
+            "tools": [tool.echoed() for tool in self.tools or [] if tool.type in TOOL_TYPES],
+            **self.model_dump(include={"instructions", "metadata", "temperature", "top_p", "max_output_tokens"}),
         }
         return ResponsesWriter(model, self._offers, echoed)
 
@@ -114,7 +136,8 @@ class ResponsesBody(DialectBody):
 
     @cached_property
     def _offers(self) -> dict[str, Offered]:
-        added = [tool for item in self._items if item.type == "additional_tools" for tool in item.tools or []]
+        lists = (item.tools for item in self._items if item.type == "additional_tools")
+        added = [tool for tools in lists if isinstance(tools, list) for tool in tools]
         return {offer.tool.name: offer for offer in offered([*(self.tools or []), *added])}
 
     def _choice(self) -> ToolChoice:

@@ -9,6 +9,7 @@ from luce.serve.conversation import Json, Tool
 from luce.serve.errors import ApiError
 from luce.serve.fields import Items, Name, skip_tool, tool_of
 
+TOOL_TYPES = ("function", "custom", "namespace")
 # A custom tool takes free text. The model sees a function with this one parameter.
 CUSTOM_PARAMETER = "input"
 _CUSTOM_SCHEMA = {
@@ -19,6 +20,7 @@ _CUSTOM_SCHEMA = {
 
 
 class CustomFormat(BaseModel):
+    type: str = "grammar"
     syntax: str = ""
     definition: str | None = None
 
@@ -34,6 +36,11 @@ class ResponsesTool(BaseModel):
     strict: bool | None = None
     format: CustomFormat | None = None
     tools: "Items[ResponsesTool] | None" = None
+
+    def echoed(self) -> Json:
+        """As a response repeats it."""
+        given = {"type": self.type} | self.model_dump(exclude_unset=True)
+        return {"parameters": None, "strict": None} | given if self.type == "function" else given
 
 
 @dataclass(frozen=True)
@@ -52,7 +59,7 @@ def flat_name(name: str, namespace: str | None) -> str:
 
 def offered(tools: Iterable[ResponsesTool], namespace: str | None = None) -> Iterator[Offered]:
     for tool in tools:
-        if tool.type not in ("function", "custom", "namespace"):
+        if tool.type not in TOOL_TYPES:
             skip_tool(tool.type)
         elif tool.name is None:
             raise ApiError(

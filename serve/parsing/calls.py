@@ -87,10 +87,12 @@ def json_object(text: str) -> Json | None:
     return value if isinstance(value, dict) else None
 
 
-def arguments_of(text: str) -> Json | str:
+def arguments_of(given: str | Json | None) -> Json | str:
     """A call's arguments as history holds them."""
-    arguments = json_object(text or "{}")
-    return text if arguments is None else arguments
+    if not given or not isinstance(given, str):
+        return given or {}
+    arguments = json_object(given)
+    return given if arguments is None else arguments
 
 
 def as_json(value: Any) -> str:

@@ -44,10 +44,10 @@ class Reader:
         self._cursor.push(text)
         next(self._reading, None)
 
-    def end(self) -> None:
+    def end(self, *, at_cap: bool = False) -> None:
         self._cursor.end()
         next(self._reading, None)
-        self._transcript.end()
+        self._transcript.end(at_cap=at_cap)
 
     def open_call(self, name: str) -> None:
         """The answer makes a call of its own, so any that ended the reasoning were only drafts."""

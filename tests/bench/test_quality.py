@@ -10,6 +10,8 @@ import pytest
 from luce.bench.quality.areas import load_cases
 from luce.bench.quality.store import find_run, stored_runs
 from luce.bench.remote.address import base_url
+from luce.bench.remote.dialects import Anthropic, OpenAi
+from luce.bench.remote.exchange import Usage
 from luce.conf.bench_schema import BenchConfig
 from luce.serve.records import endpoint_of, record
 from support.scripted import xml_call
@@ -102,6 +104,25 @@ def test_thinking_control_goes_in_all_shapes_or_else_in_the_apis_own(foreign, lu
     foreign.answer = lambda body: (400, "unknown field") if "reasoning_effort" in body else "Paris"
     assert "bench.thinking=default" in luce_bench.fault(*smoke(foreign))
     assert luce_bench.scores(*smoke(foreign, "bench.thinking=default"))[0]["passed"] == 1
+
+
+def test_a_server_that_refuses_the_caps_older_name_gets_the_newer(foreign, luce_bench):
+    foreign.answer = lambda body: (400, "use max_completion_tokens") if "max_tokens" in body else "Paris"
+    assert luce_bench.scores(*smoke(foreign, "bench.thinking=default"))[0]["passed"] == 1
+
+
+def test_anthropics_last_frame_may_leave_counts_out_and_blame_the_context():
+    dialect, counts = Anthropic(), {"input_tokens": 5, "cache_read_input_tokens": 90, "cache_creation_input_tokens": 5}
+    dialect.read({"message": {"usage": counts}})
+    last = {"input_tokens": 5, "cache_read_input_tokens": None, "output_tokens": 7}
+    dialect.read({"delta": {"stop_reason": "model_context_window_exceeded"}, "usage": last})
+    assert dialect.reply.usage == Usage(prompt=100, cached=90, reply=7) and dialect.reply.cut_off
+
+
+def test_a_refusal_is_kept_as_the_reply():
+    dialect = OpenAi()
+    dialect.read({"choices": [{"delta": {"content": None, "refusal": "I cannot."}}]})
+    assert dialect.reply.text == "I cannot."
 
 
 @pytest.mark.parametrize(

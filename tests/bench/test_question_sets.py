@@ -78,7 +78,7 @@ def test_a_set_is_fetched_once_at_its_revision_and_graded(hub, luce_bench, area)
 def test_a_set_that_cannot_be_had_stops_the_run_before_any_question(hub, luce_bench, monkeypatch):
     words = ("quality", f"bench.url={hub.url}")
     monkeypatch.setitem(sys.modules, "pyarrow", None)
-    assert "luce[datasets]" in luce_bench.fault(*words, "bench.areas=smoke,gsm8k")
+    assert ".[datasets]" in luce_bench.fault(*words, "bench.areas=smoke,gsm8k")
     hub.pages.clear()
     assert "bench.files.aime=PATH" in luce_bench.fault(*words, "bench.areas=smoke,reasoning")
     assert not hub.bodies

@@ -15,6 +15,12 @@ def test_the_wait_for_the_first_token_is_no_part_of_decode_speed():
     assert (sample.first_token_ms, sample.decode_tokens_per_second) == (30_000, 50)
 
 
+@pytest.mark.parametrize(("shown", "speed"), [("Hm.", 150), ("", 50)])
+def test_reasoning_that_is_not_shown_is_no_part_of_it_either(shown, speed):
+    reply = Reply(reasoning=shown, usage=Usage(reply=301, reasoning=200), pieces=40, first_seconds=30, seconds=32)
+    assert sample_of(reply).decode_tokens_per_second == speed
+
+
 @pytest.mark.parametrize("api", ["openai", "anthropic"])
 def test_one_to_eight_users_each_get_a_prompt_that_no_cache_holds(served, luce_bench, api):
     served.engine.says("Once upon a time " * 9)

@@ -4,8 +4,9 @@ import json
 
 import pytest
 
+from luce.serve import replay
 from luce.serve.replay import Replays
-from support.dialects import CHAT, HELLO, MESSAGES, RESPONSES, TOOLS
+from support.dialects import CHAT, HELLO, MESSAGES, RESPONSES, TOOLS, frames
 from support.scripted import END_OF_TURN, json_call, scripted_model, xml_call
 
 ARGUMENTS = {"text": "a", "exact": True}
@@ -56,6 +57,56 @@ def test_count_tokens_counts_the_real_prompt_without_the_engine(api):
     counted = api.post("/v1/messages/count_tokens?beta=true", body).json()
     inputs = [usage[key] for key in ("input_tokens", "cache_read_input_tokens", "cache_creation_input_tokens")]
     assert counted == {"input_tokens": sum(inputs)} == {"input_tokens": len(api.engine.requests[0].prompt)}
+
+
+def test_responses_count_their_input_too(api):
+    body = RESPONSES.body(tools=TOOLS, instructions="Be brief.")
+    counted = api.post("/v1/responses/input_tokens", body).json()
+    assert not api.engine.requests
+    usage = api.post(RESPONSES.route, body).json()["usage"]
+    assert counted == {"object": "response.input_tokens", "input_tokens": usage["input_tokens"]}
+
+
+def test_turns_of_one_role_that_adjoin_are_one_in_messages(api):
+    turns = [said("user", "One."), said("user", "Two."), said("assistant", "It"), said("assistant", " is")]
+    text = prompt(api, MESSAGES, turns)
+    assert text.endswith("user\nOne.\n\nTwo.<|im_end|>\n<|im_start|>assistant\n<think>\n\n</think>\n\nIt is")
+
+
+def test_documents_and_search_results_are_read_with_their_titles(api):
+    parts = [{"type": "text", "text": "Owls hoot."}]
+    blocks = [
+        {"type": "document", "title": "A", "context": "Old.", "source": {"type": "text", "data": "Cats purr."}},
+        {"type": "document", "title": None, "source": {"type": "content", "content": parts}},
+        {"type": "search_result", "title": "B", "source": "birds.txt", "content": parts},
+    ]
+    text = prompt(api, MESSAGES, [said("user", blocks)])
+    assert "A\nOld.\nCats purr.\n\nOwls hoot.\n\nB\nbirds.txt\nOwls hoot." in text
+
+
+def test_omitted_reasoning_is_not_shown_and_still_comes_back(api, stream):
+    api.engine.says(f"Hm, é.\n</think>\n\n{xml_call('grep', **ARGUMENTS)}")
+    body = MESSAGES.body(tools=TOOLS, stream=stream, thinking={"type": "adaptive", "display": "omitted"})
+    response = api.post(MESSAGES.route, body)
+    thinking, _ = (MESSAGES.fold(frames(response)) if stream else response.json())["content"]
+    assert thinking["thinking"] == "" and "Hm," not in response.text
+    api.use("Qwen3.5-4B")
+    calling, result = step(MESSAGES)
+    calling["content"][0] = thinking
+    assert "<think>\nHm, é.\n</think>" in prompt(api, MESSAGES, [*HELLO, calling, result])
+
+
+def test_a_refusal_and_fields_that_are_null_come_back(api):
+    assert "I cannot." in prompt(api, CHAT, [*HELLO, said("assistant", None, refusal="I cannot."), *HELLO])
+    *calling, result = step(RESPONSES)
+    assert "found" in prompt(api, RESPONSES, [*HELLO, *calling, result | dict.fromkeys(("id", "name", "namespace"))])
+
+
+def test_an_update_among_the_items_changes_the_effort_and_the_format(api):
+    updates = [{"reasoning": {"effort": "none"}}, {"text": {"format": {"type": "json_object"}}}]
+    items = [*({"type": "configuration_update"} | update for update in updates), *HELLO]
+    assert prompt(api, RESPONSES, items, reasoning={"effort": "high"}).endswith("</think>\n\n")
+    assert api.engine.requests[0].grammar
 
 
 def test_the_billing_line_changes_nothing(api, dialect):
@@ -200,3 +251,14 @@ def test_replays_stay_within_their_bytes_and_keep_what_is_in_use():
     assert replays.get(b"199").tokens[0] == 199 and not replays.get(b"100")
     replays.put(b"huge", [0] * 50_000, frozenset())
     assert replays.get(b"0") and not replays.get(b"huge")
+
+
+def test_saved_replays_are_read_only_by_their_own_version(tmp_path, monkeypatch):
+    saved, same, other = (Replays(50_000) for _ in range(3))
+    for number in (1, 2):
+        saved.put(bytes([number]), [number, 9], frozenset({number}))
+    saved.save(path := tmp_path / "replays.npz")
+    same.load(path)
+    monkeypatch.setattr(replay, "_VERSION", 2)
+    other.load(path)
+    assert (same.get(b"\2"), same.size, other.size) == (saved.get(b"\2"), saved.size, 0)

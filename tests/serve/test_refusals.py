@@ -11,6 +11,7 @@ from support.server import eventually
 COMPLETE = "/v1/completions"
 SCHEMA = {"type": "json_schema", "schema": {"type": "object", "not": {"required": ["a"]}}}
 IMAGE = [{"role": "user", "content": [{"type": "image"}]}]
+PDF = [{"role": "user", "content": [{"type": "document", "source": {"type": "base64", "data": "AAAA"}}]}]
 
 
 @pytest.mark.parametrize(
@@ -29,6 +30,8 @@ IMAGE = [{"role": "user", "content": [{"type": "image"}]}]
         (CHAT.route, CHAT.body(tools=TOOLS, tool_choice={"type": "allowed_tools"}), "tool_choice"),
         (CHAT.route, {"functions": [{}]}, "functions"),
         (CHAT.route, {"n": 2}, "n"),
+        (CHAT.route, {"moderation": {"model": "any"}}, "moderation"),
+        (CHAT.route, {"web_search_options": {}}, "web_search_options"),
         (CHAT.route, {"top_logprobs": 21}, "top_logprobs"),
         (CHAT.route, {"response_format": {"type": "json_schema"}}, "response_format"),
         (CHAT.route, {"response_format": {"type": "xml"}}, "response_format.type"),
@@ -53,11 +56,15 @@ IMAGE = [{"role": "user", "content": [{"type": "image"}]}]
         (RESPONSES.route, {"input": []}, "input"),
         (RESPONSES.route, {"input": IMAGE}, "input[0].content[0].type"),
         (RESPONSES.route, {"input": [{"type": "item_reference", "id": "a"}]}, "input"),
+        (RESPONSES.route, {"input": [{"id": "a"}]}, "input"),
+        (RESPONSES.route, {"input": [{"type": "configuration_update", "tools": {"replace": []}}]}, "input"),
         (RESPONSES.route, {"previous_response_id": "resp_1"}, "previous_response_id"),
         (RESPONSES.route, {"text": {"format": SCHEMA}}, "text.format"),
         (RESPONSES.route, {"tools": CHAT.body(tools=TOOLS)["tools"]}, "tools"),
         (RESPONSES.route, {"tool_choice": {"type": "web_search"}}, "tool_choice"),
         (MESSAGES.route, {"messages": IMAGE}, "messages[0].content[0].type"),
+        (MESSAGES.route, {"messages": PDF}, "messages[0].content[0].type"),
+        (MESSAGES.route, {"max_tokens": -1}, "max_tokens"),
         (MESSAGES.route, {"messages": [{"role": "user"}]}, "messages[0].content"),
         (MESSAGES.route, {"output_config": {"format": SCHEMA}}, "output_config.format"),
         (MESSAGES.route, {"tools": [{"input_schema": {}}]}, "tools[0].name"),
@@ -117,6 +124,7 @@ def test_a_full_queue_is_a_429_until_there_is_room(api, dialect, monkeypatch):
             held.enter_context(api.http.stream("POST", dialect.route, json=dialect.body(stream=True)))
         response = api.post(dialect.route, dialect.body())
         assert (response.status_code, response.headers["retry-after"], len(api.engine.requests)) == (429, "2", 2)
+        assert response.json()["error"]["type"] == "rate_limit_error"
         assert api.post("/v1/messages/count_tokens", {"messages": HELLO}).status_code == 200
     api.engine.delay = 0
     eventually(lambda: api.post(dialect.route, dialect.body()).status_code == 200)

@@ -103,6 +103,13 @@ def test_log_probabilities_spell_the_answer(real, stream):
     assert [each.logprob for each in response.output[0].content[0].logprobs] == [each.logprob for each in scores]
 
 
+def test_every_event_that_ends_a_text_has_its_log_probabilities(real):
+    *_, text, part, item, last = real[0].responses.create(input=QUESTION, top_logprobs=1, stream=True, **GREEDY)
+    [message] = last.response.output
+    assert item.item == message and part.part == message.content[0]
+    assert "".join(score.token for score in text.logprobs) == text.text != ""
+
+
 @pytest.mark.filterwarnings("ignore:deprecated")
 def test_a_completion_with_a_stop_string_or_log_probabilities(real):
     create, asked = real[0].completions.create, {"prompt": "1, 2, 3, 4,", **GREEDY}

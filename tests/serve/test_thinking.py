@@ -19,6 +19,7 @@ FLAG_ON, FLAG_OFF = ({"chat_template_kwargs": {"enable_thinking": flag}} for fla
         ({"thinking": {"type": "adaptive"}}, True),
         ({"thinking": {"type": "enabled", "budget_tokens": 0}}, False),
         ({"thinking": {"type": "disabled"}, "output_config": {"effort": "high"}}, False),
+        ({"thinking": {"type": "between_tools"}, "tools": TOOLS}, False),
         ({"output_config": {"effort": "low"}}, True),
         ({"reasoning": {"effort": "low"}}, True),
         ({"reasoning": {"summary": "auto"}, "tools": TOOLS}, True),

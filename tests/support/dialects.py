@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import dataclass, field
+from types import MappingProxyType
 
 GREP = {
     "type": "object",
@@ -120,12 +121,15 @@ class Responses(Dialect):
             whole = item["content"][0]["text"] if "content" in item else item.get("arguments", item.get("input"))
             assert "".join(frame.get("delta", "") for frame in rest) == whole
             done = [frame["item"] for frame in rest if frame["type"] == "response.output_item.done"]
-            assert done == ([item] if item["status"] == "completed" else [])
+            assert done == ([] if item["status"] == "incomplete" and "call_id" in item else [item])
         return reply
 
 
 class Messages(Dialect):
     route = "/v1/messages"
+    endings = MappingProxyType(
+        {"max_tokens": "length", "model_context_window_exceeded": "length", "tool_use": "tool_calls"}
+    )
 
     def tool(self, name, schema):
         return {"name": name, "input_schema": schema}
@@ -137,7 +141,7 @@ class Messages(Dialect):
         blocks, usage = reply["content"], reply["usage"]
         text, reasoning = ("".join(block.get(key, "") for block in blocks) for key in ("text", "thinking"))
         calls = [(block["name"], block["input"]) for block in blocks if block["type"] == "tool_use"]
-        ending = {"max_tokens": "length", "tool_use": "tool_calls"}.get(reply["stop_reason"], "stop")
+        ending = self.endings.get(reply["stop_reason"], "stop")
         counts = usage["output_tokens"], usage["output_tokens_details"]["thinking_tokens"]
         return Said(text, reasoning, calls, ending, *counts)
 
