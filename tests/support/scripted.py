@@ -198,9 +198,13 @@ def laguna_call(name, **arguments):
     return f"<tool_call>{name}\n{parameters}</tool_call>"
 
 
+@cache
+def _gemma_template():
+    return ChatTemplate(replace(tiny_header("llama"), metadata=marked_metadata("google-gemma-4-31B-it")))
+
+
 def gemma_call(name, **arguments):
     """As Gemma's own template writes it."""
     call = {"function": {"name": name, "arguments": arguments}}
-    header = replace(tiny_header("llama"), metadata=marked_metadata("google-gemma-4-31B-it"))
-    text = ChatTemplate(header).render([{"role": "assistant", "content": "", "tool_calls": [call]}])
+    text = _gemma_template().render([{"role": "assistant", "content": "", "tool_calls": [call]}])
     return text[text.index("<|tool_call>") : text.rindex("<|tool_response>")]
