@@ -17,8 +17,9 @@ from luce.models.gguf_file import ModelFile
 from luce.tune.isolation import TrialFailed
 from luce.tune.record import Speed, digest_of
 from luce.tune.study import Outcome, Verdict
+from luce.tune.tier_sizes import SIZES, as_berths, lowered_sizes
 from luce.tune.trial import Evidence, run_trial
-from luce.tune.values import COMPILED, Values, with_values
+from luce.tune.values import COMPILED, Values, describe, value_of, with_values
 
 
 class WrongResults(TrialFailed):
@@ -39,15 +40,18 @@ class Candidate:
 
 def candidate_for(config: Config, model: ModelFile, values: Values, *, drafts: bool = True) -> Candidate:
     """Raises a LuceError for values that cannot work, without compiling anything."""
+    resized = {key for key in SIZES if key in values and values[key] != value_of(config, key)}
     config, network = with_values(config, values), network_of(model.header)
     if config.tune.few_rows > min(config.batch.outputs, config.batch.rows):
         raise LuceError(f"tune.few_rows={config.tune.few_rows} is more than batch.outputs or batch.rows; lower it")
     project = generate(network, config)
     plan = plan_memory(project.manifest, config)
     plan.require_fit()
+    if resized and (short := resized & lowered_sizes(project.manifest, config).keys()):
+        raise LuceError(f"too little memory is free for {describe({key: values[key] for key in sorted(short)})}")
     if config.draft.kind.has_weights and not drafts:
         project = generate(network, replace(config, draft=DraftConfig()))
-    at_run_time = {key: value for key, value in values.items() if not key.startswith(COMPILED)}
+    at_run_time = as_berths({key: value for key, value in values.items() if not key.startswith(COMPILED)}, plan)
     return Candidate(config, project, plan, digest_of([dict(project.files), project.flags, at_run_time]))
 
 

@@ -4,14 +4,16 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from luce.bench.host import Host, host_for
+from luce.bench.host import Host, device_for, host_for
 from luce.conf.compose import load_config, parse_overrides
 from luce.conf.documents import Document
 from luce.conf.schema import Config
 from luce.errors import LuceError, unknown
+from luce.models.families import network_of
 from luce.models.sources import header_for
 from luce.progress import notice
 from luce.tune.record import NO_PROFILE, Digests, Profile, digests_for, profile_path, read_profile, stored_profiles
+from luce.tune.tier_sizes import SIZES, fit_sizes
 from luce.tune.values import DRAFTING, Values
 
 
@@ -79,6 +81,8 @@ class _Stored:
             key = next((key for key in values if str(error).startswith(f"{key} ")), "")
             raise LuceError(f"{self.document.place('values', key)}: {error}") from error
         config.profile = self.name
+        if any(map(values.get, SIZES)) and device_for(config.hardware):
+            fit_sizes(network_of(header_for(config.model)), config, set(values))
         return config
 
     @property

@@ -19,9 +19,14 @@ from luce.tune.workloads import Workload
 
 
 class ServingJudge(Judge):
-    """`defaults` holds the kernels' values too, which a candidate's own values lie on."""
+    """`defaults` holds the kernels' values too, which a candidate's own values lie on.
 
-    def __init__(self, config: Config, model: ModelFile, defaults: Values, workload: Workload, gate: Gate) -> None:
+    With `counts_uses`, an untimed run first counts the experts' uses, and every trial starts from those counts.
+    """
+
+    def __init__(
+        self, config: Config, model: ModelFile, defaults: Values, workload: Workload, gate: Gate, *, counts_uses: bool
+    ) -> None:
         super().__init__(config, model)
         self._beneath, self._workload, self.gate = defaults, workload, gate
         # The first logits of each choice of lossy settings. The gate vouches for those, and they for the later ones.
@@ -29,6 +34,8 @@ class ServingJudge(Judge):
         self.defaults = candidate_for(config, model, defaults)
         with trying_defaults():
             compiled = self.defaults.compile()
+            if counts_uses:
+                self.time(candidate_for(config, model, defaults | {"experts.remember": True}), compiled)
             self.defaults_pace = self.time(self.defaults, compiled)
             self.defaults_outcome = self._outcome(self.defaults, compiled, self.defaults_pace)
 

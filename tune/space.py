@@ -14,6 +14,8 @@ from luce.conf.documents import Document
 from luce.conf.groups import literal_path
 from luce.conf.hardware_schema import Backend
 from luce.conf.schema import Config
+from luce.errors import LuceError
+from luce.tune.tier_sizes import SIZES
 from luce.tune.values import KERNELS, Value, Values, require_known, require_tunable, value_of, with_values
 
 SPACES = Path(conf.__file__).parent / "tune" / "space"
@@ -25,6 +27,8 @@ class Declared(BaseModel, frozen=True, extra="forbid"):
     """A setting's entry in a space's file, where a plain list stands for `choices`."""
 
     choices: Choices
+    # For the size of a tier: each choice is a share of the most that the machine and the command line allow.
+    relative: bool = False
     # It is searched when all of these settings have one of the listed values, unless any of those has.
     when: dict[str, list[Value]] = {}
     unless: dict[str, list[Value]] = {}
@@ -110,15 +114,23 @@ class Declarations:
         """The keys of the command line that only say where the search starts. All others are fixed."""
         return {key for key in given if key in self._searched and key not in self._trading}
 
-    def space(self, defaults: Config, given: Values) -> Space:
+    def space(self, defaults: Config, given: Values, largest: Mapping[str, float]) -> Space:
+        """`largest` has what the relative choices are shares of."""
         start, choices = {key: given[key] for key in self.starts(given)}, {}
         for key, (entry, document) in self._searched.items():
-            if key in start or key not in given:
+            if (key in largest) if entry.relative else (key in start or key not in given):
                 with document.blaming(key):
-                    typed = [value_of(with_values(defaults, {key: choice}), key) for choice in entry.choices]
+                    listed = [_share(each, largest[key]) if entry.relative else each for each in entry.choices]
+                    typed = [value_of(with_values(defaults, {key: choice}), key) for choice in listed]
                 default = value_of(defaults, key)
                 choices[key] = list(dict.fromkeys([default, *typed, start.get(key, default)]))
         return Space(choices, start, self._trading)
+
+
+def _share(choice: Value, whole: float) -> float:
+    if not (isinstance(choice, int | float) and 0 <= choice <= 1):
+        raise LuceError(f"{choice!r} is not a share; give relative choices from 0 to 1")
+    return min(whole, round(choice * whole, 4))
 
 
 def _read(path: Path) -> dict[str, tuple[Declared, Document]]:
@@ -127,6 +139,8 @@ def _read(path: Path) -> dict[str, tuple[Declared, Document]]:
     for key, entry in entries.items():
         with document.blaming(key):
             require_tunable(key)
+            if entry.relative and key not in SIZES:
+                raise LuceError(f"{key} cannot be relative; only {' and '.join(SIZES)} can")
             for other in (*entry.when, *entry.unless, *entry.exact):
                 require_known(other)
     return {key: (entry, document) for key, entry in entries.items()}

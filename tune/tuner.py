@@ -13,12 +13,12 @@ from luce.conf.detect.cpu import runnable_archs
 from luce.conf.groups import literal_path
 from luce.conf.hardware_schema import Backend, HardwareConfig
 from luce.conf.schema import Config
-from luce.engine.loading import fetch_weights
+from luce.engine.loading import fetch_weights, usable_bytes
 from luce.engine.memory import settle_experts, settle_memory
 from luce.errors import LuceError
 from luce.models.families import network_of
 from luce.models.synthetic import is_synthetic
-from luce.optimizations.experts.usage import UsageFile
+from luce.optimizations.experts.usage import UNSAVED, gathering_for
 from luce.progress import notice
 from luce.serve.model import Model
 from luce.tune.candidates import candidate_for
@@ -44,6 +44,7 @@ from luce.tune.serving import ServingJudge
 from luce.tune.space import Declarations
 from luce.tune.stages import tune_kernels, tune_serving
 from luce.tune.study import History, open_study, tuning_alone
+from luce.tune.tier_sizes import SIZES, fit_sizes, largest_sizes
 from luce.tune.values import TUNABLE, Values, value_of
 from luce.tune.workloads import load_workload
 
@@ -71,23 +72,29 @@ def tune(overrides: Sequence[str]) -> Tuned:
     if asked.tune.storage:
         parse_storage(asked.tune.storage)  # before any download
     model = fetch_weights(asked)
-    settle_experts(network_of(model.header), asked)
+    network = network_of(model.header)
+    settle_experts(network, asked, usable_bytes(asked))
     declarations = Declarations(replace(asked, model=replace(asked.model, synthetic=is_synthetic(model.header))))
     starts = declarations.starts(given)
     config = load_config([f"{key}={given[key]}" for key in given if key not in {"profile", *starts}], layer=inherited)
-    settle_memory(network_of(model.header), config)
+    config.experts.tiered = asked.experts.tiered
+    fit_sizes(network, config, set(SIZES))
+    settle_memory(network, config)
+    counts_uses = bool(config.experts.tiered) and config.experts.remember
+    config.profile, config.experts.remember = UNSAVED, False
+    defaults = candidate_for(config, model, {})
     settings = {key: value_of(asked, key) for key in given if key.startswith(TUNABLE)}
     fixed = {key: value for key, value in settings.items() if key not in starts}
-    space = declarations.space(config, settings)
+    space = declarations.space(config, settings, largest_sizes(defaults.project.manifest, config))
     kernel_space, serving_space = space.of_stage(kernels=True), space.of_stage(kernels=False)
-    context = candidate_for(config, model, {}).plan.request_context
+    context = defaults.plan.request_context
     workload = load_workload(config, Model(model.header, config), context) if config.tune.serving_share else None
     digests = digests_for(model.header, config.hardware)
     conditions, seconds = kernel_conditions(config, digests, fixed), config.tune.minutes * 60
     kept = seconds * config.tune.serving_share if serving_space.choices else 0
 
-    serving, began = None, time.monotonic()
-    with tuning_alone():
+    name, serving, began = name or _default_name(config, digests), None, time.monotonic()
+    with tuning_alone(), gathering_for(name):
         notice("Tuning the kernels.")
         with open_study(config.tune.storage, kernel_space, conditions) as study:
             kernels = tune_kernels(study, config, model, seconds - kept)
@@ -97,7 +104,8 @@ def tune(overrides: Sequence[str]) -> Tuned:
             left = max(kept, seconds - (time.monotonic() - began))
             conditions = [conditions, kernels.values, serving_conditions(config, model, workload)]
             with open_study(config.tune.storage, serving_space, conditions) as study:
-                judge = ServingJudge(config, model, values, workload, Gate(config, model, declarations, context))
+                gate = Gate(config, model, declarations, context)
+                judge = ServingJudge(config, model, values, workload, gate, counts_uses=counts_uses)
                 result = tune_serving(study, judge, kernels.values, kernel_space.defaults, left)
                 stages["serving"], values = study.history(), result.values
                 serving = Serving(
@@ -131,8 +139,6 @@ def tune(overrides: Sequence[str]) -> Tuned:
         host=host_for(config.hardware),
         digests=digests,
     )
-    name = name or _default_name(config, digests)
-    UsageFile(config, model.header).give_to(name)
     path, report = write_profile(name, profile), write_report(name, profile, changes, stages, config)
     return Tuned(name, path, report, profile, changes, measurements.speedup(config.tune.weights), stages)
 

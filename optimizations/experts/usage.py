@@ -1,7 +1,8 @@
 """The saved counts of each expert's uses: a profile's own beside it, and one file for a model with no profile."""
 
 import hashlib
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -16,6 +17,8 @@ from luce.progress import notice, notice_once
 from luce.storage import home, replacing
 
 SUFFIX = ".experts.json"
+# Stands for the profile that is being tuned. No real one's name starts with a dot.
+UNSAVED = ".tuning"
 
 
 class Usage(BaseModel):
@@ -52,9 +55,18 @@ class UsageFile:
         except OSError as error:
             notice_once(f"Cannot save the experts' uses in {self._own}: {error.strerror}.")
 
-    def give_to(self, profile: str) -> None:
-        with suppress(FileNotFoundError), replacing(_of_profile(profile)) as temporary:
-            temporary.write_bytes(self._own.read_bytes())
+
+@contextmanager
+def gathering_for(profile: str) -> Iterator[None]:
+    """What is counted under UNSAVED meanwhile becomes the profile's, unless the block fails."""
+    gathered = _of_profile(UNSAVED)
+    gathered.unlink(missing_ok=True)
+    try:
+        yield
+        if gathered.exists():
+            gathered.replace(_of_profile(profile))
+    finally:
+        gathered.unlink(missing_ok=True)
 
 
 def _of_profile(name: str) -> Path:

@@ -32,7 +32,7 @@ def timed(values):
 
 
 def load_space(config, **given):
-    return Declarations(config).space(config, given)
+    return Declarations(config).space(config, given, {})
 
 
 @pytest.mark.parametrize("hardware", ["cpu", "rtx3090"])

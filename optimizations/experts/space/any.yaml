@@ -1,3 +1,8 @@
+experts.resident:
+  choices: [1, 0.9, 0.8, 0.6]
+  relative: true
+  when: {experts.tiered: [true]}
+  trades: memory
 experts.cache:
   choices: [0, 0.25, 0.5, 1]
   when: {experts.tiered: [true]}
