@@ -3,22 +3,22 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from luce.build.builder import Build, build
 from luce.codegen.generate import generate
 from luce.codegen.project import Project
-from luce.conf.draft_schema import DraftConfig
 from luce.conf.schema import Config
 from luce.engine.memory import MemoryPlan, plan_memory
 from luce.errors import LuceError
 from luce.models.families import network_of
 from luce.models.gguf_file import ModelFile
+from luce.tune.evidence import Evidence
 from luce.tune.isolation import TrialFailed
 from luce.tune.record import Speed, digest_of
 from luce.tune.study import Outcome, Verdict
 from luce.tune.tier_sizes import SIZES, as_berths, lowered_sizes
-from luce.tune.trial import Evidence, run_trial
+from luce.tune.trial import run_trial
 from luce.tune.values import COMPILED, Values, describe, value_of, with_values
 
 
@@ -38,7 +38,7 @@ class Candidate:
         return build(self.project, self.config)
 
 
-def candidate_for(config: Config, model: ModelFile, values: Values, *, drafts: bool = True) -> Candidate:
+def candidate_for(config: Config, model: ModelFile, values: Values) -> Candidate:
     """Raises a LuceError for values that cannot work, without compiling anything."""
     resized = {key for key in SIZES if key in values and values[key] != value_of(config, key)}
     config, network = with_values(config, values), network_of(model.header)
@@ -49,8 +49,6 @@ def candidate_for(config: Config, model: ModelFile, values: Values, *, drafts: b
     plan.require_fit()
     if resized and (short := resized & lowered_sizes(project.manifest, config).keys()):
         raise LuceError(f"too little memory is free for {describe({key: values[key] for key in sorted(short)})}")
-    if config.draft.kind.has_weights and not drafts:
-        project = generate(network, replace(config, draft=DraftConfig()))
     at_run_time = as_berths({key: value for key, value in values.items() if not key.startswith(COMPILED)}, plan)
     return Candidate(config, project, plan, digest_of([dict(project.files), project.flags, at_run_time]))
 
@@ -87,18 +85,17 @@ def trying_defaults() -> Iterator[None]:
 
 
 class KernelJudge(Judge):
-    """The values must suit the drafter too, but only the model's own kernels are timed."""
-
     def __init__(self, config: Config, model: ModelFile, defaults: Values) -> None:
         super().__init__(config, model)
         self.defaults = self.generate(defaults)
         with trying_defaults():
-            self.defaults_speed, self._reference = run_trial(self.defaults.compile(), model.path, self.defaults.config)
+            compiled = self.defaults.compile()
+            self.defaults_speed, self._reference = run_trial(compiled, model.path, self.defaults.config, True)
             self.require_same(self._reference, self._reference)
         self.defaults_outcome = self._outcome(self.defaults_speed)
 
     def generate(self, values: Values) -> Candidate:
-        return candidate_for(self.config, self.model, values, drafts=False)
+        return candidate_for(self.config, self.model, values)
 
     def time(self, candidate: Candidate, compiled: Build) -> Speed:
         speed, evidence = run_trial(compiled, self.model.path, candidate.config)

@@ -17,8 +17,9 @@ SAMPLED_BYTES = 4096
 def kernel_conditions(config: Config, digests: Digests, fixed: Values) -> object:
     tune = config.tune
     hardware = asdict(config.hardware) | {"memory_gib": round(config.hardware.memory_gib)}
-    model = [digests.model_dump(), asdict(config.kernels), asdict(config.batch), config.draft.name, fixed]
-    objective = [tune.context, tune.few_rows, asdict(tune.weights), tune.tolerance]
+    sections: list[Any] = [config.kernels, config.batch, config.draft, config.ddtree]
+    model = [digests.model_dump(), [asdict(section) for section in sections], fixed]
+    objective = [tune.context, tune.few_rows, asdict(tune.weights), tune.tolerance, config.bench.accepted]
     return [host_for(config.hardware).device, hardware, model, objective]
 
 
@@ -27,7 +28,7 @@ def serving_conditions(config: Config, model: ModelFile, workload: Workload) -> 
     weights = hashlib.sha256()
     for name in model.header.tensors:
         weights.update(model.data(name).reshape(-1)[:SAMPLED_BYTES].tobytes())
-    sections: list[Any] = [config.draft, config.ddtree, config.model.sampler, config.model.thinking]
+    sections: list[Any] = [config.model.sampler, config.model.thinking]
     sections += [config.tune.quality, config.kv, config.pflash, config.kvflash]
     requests = [body.model_dump(mode="json") for body in workload.requests]
     limits = [config.tune.reply_tokens, config.serve.max_running]

@@ -70,6 +70,11 @@ class _Stored:
         same_device = there.device == here.device if here.device else there.hardware == here.hardware
         return same_device and there.arch == here.arch
 
+    def rank(self, now: Digests, config: Config) -> tuple[bool, bool, float]:
+        """The lowest is the best. A score with a drafter in it says nothing beside one without."""
+        speed, drafts = self.profile.measurements.tuned, config.draft.kind.has_weights and not config.draft.device
+        return self.profile.digests != now, bool(speed.speculation_ms) != drafts, speed.score(config.tune.weights)
+
     def apply(self, overrides: Sequence[str], model: Values, draft: str) -> Config:
         given, serving = parse_overrides(overrides), self.profile.measurements.serving
         values = {key: value for key, value in self.profile.values.items() if key not in given}
@@ -123,7 +128,7 @@ def _with_best(overrides: Sequence[str]) -> Config:
     if local := _local_profiles(defaults):
         now = digests_for(header_for(defaults.model), defaults.hardware)
         usable = [stored for stored in local if stored.profile.digests.tensors == now.tensors]
-        usable.sort(key=lambda s: (s.profile.digests != now, s.profile.measurements.tuned.score(defaults.tune.weights)))
+        usable.sort(key=lambda stored: stored.rank(now, defaults))
         for stored in usable:
             if stored.is_lossy:
                 notice(f"Passing over profile {stored.name!r}, which is lossy; profile={stored.name} asks for it.")

@@ -35,18 +35,21 @@ class Speed(BaseModel, frozen=True, extra="forbid"):
     one_row_ms: PositiveFloat
     few_rows_ms: PositiveFloat
     prefill_tokens_per_second: PositiveFloat
+    # A whole step with the build's drafter, which then stands for the few rows in the score. 0 without one.
+    speculation_ms: NonNegativeFloat = 0
 
     def score(self, weights: ObjectiveWeights) -> float:
         """Lower is better. In a geometric mean, a gain of 1% counts the same in a short time as in a long one."""
         terms = [
             (weights.one_row, self.one_row_ms),
-            (weights.few_rows, self.few_rows_ms),
+            (weights.few_rows, self.speculation_ms or self.few_rows_ms),
             (weights.prefill, 1e3 / self.prefill_tokens_per_second),
         ]
         return exp(sum(weight * log(ms) for weight, ms in terms) / sum(weight for weight, _ in terms))
 
     def __str__(self) -> str:
         steps = f"1 row {self.one_row_ms:.3g} ms, few rows {self.few_rows_ms:.3g} ms"
+        steps += f", speculation {self.speculation_ms:.3g} ms" if self.speculation_ms else ""
         return f"{steps}, prefill {self.prefill_tokens_per_second:,.0f} tok/s"
 
 

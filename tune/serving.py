@@ -8,12 +8,12 @@ from luce.engine.loading import Prepared
 from luce.errors import LuceError
 from luce.models.gguf_file import ModelFile
 from luce.tune.candidates import Candidate, Judge, candidate_for, trying_defaults
+from luce.tune.evidence import Evidence
 from luce.tune.isolation import isolated
 from luce.tune.quality import Gate
 from luce.tune.record import Pace
 from luce.tune.serving_trial import serve_workload
 from luce.tune.study import Outcome, Verdict
-from luce.tune.trial import Evidence
 from luce.tune.values import Values
 from luce.tune.workloads import Workload
 
@@ -47,9 +47,10 @@ class ServingJudge(Judge):
         return candidate
 
     def time(self, candidate: Candidate, compiled: Build) -> Pace:
-        work = partial(serve_workload, Prepared(candidate.config, compiled, self.model.path), self._workload.requests)
+        prepared, losses = Prepared(candidate.config, compiled, self.model.path), self.gate.losses(candidate)
+        work = partial(serve_workload, prepared, self._workload.requests, losses not in self._references)
         pace, evidence = isolated(work, self.config.tune.trial_seconds)
-        self.require_same(evidence, self._references.setdefault(self.gate.losses(candidate), evidence))
+        self.require_same(evidence, self._references.setdefault(losses, evidence))
         return pace
 
     def assess(self, candidate: Candidate, compiled: Build) -> Outcome:

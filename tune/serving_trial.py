@@ -6,19 +6,19 @@ from statistics import fmean
 from luce.bench.session import open_session
 from luce.engine.loading import Prepared
 from luce.serve.openai.chat_request import ChatBody
+from luce.tune.evidence import Evidence, gather_evidence
 from luce.tune.prompt_files import question
 from luce.tune.record import Pace
-from luce.tune.trial import Evidence, gather_evidence
 
 # Lets a GPU prepare its graphs, and the drafting learn what steps cost, as they have in a server that is in use.
 WARM_UP = question("Count from one to fifty in words.")
 WARM_UP_TOKENS = 48
 
 
-def serve_workload(prepared: Prepared, requests: Sequence[ChatBody]) -> tuple[Pace, Evidence]:
+def serve_workload(prepared: Prepared, requests: Sequence[ChatBody], is_reference: bool) -> tuple[Pace, Evidence]:
     with open_session(prepared) as session:
         with session.awake():
-            evidence = gather_evidence(session.runner, prepared.config)
+            evidence = gather_evidence(session.runner, prepared.config, is_reference=is_reference)
         session.answer(WARM_UP, WARM_UP_TOKENS)
         replies = [session.answer(body, prepared.config.tune.reply_tokens) for body in requests]
     timings = [reply.end.timings for reply in replies]

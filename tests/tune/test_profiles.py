@@ -26,10 +26,10 @@ DEFAULT_ROWS = 1024
 MODEL = ["model=smollm2-135m", "model.synthetic=true", "hardware=cpu"]
 
 
-def save(name, rows=96, *, ms=1.0, model="smollm2-135m", hardware="cpu", host=None, digests=None):
+def save(name, rows=96, *, ms=1.0, model="smollm2-135m", hardware="cpu", host=None, digests=None, speculation_ms=0):
     choice = ModelChoice(choice=model, settings={"model.synthetic": True})
     config = load_config([f"model={model}", "model.synthetic=true", f"hardware={hardware}"])
-    speed = Speed(one_row_ms=ms, few_rows_ms=2 * ms, prefill_tokens_per_second=1000 / ms)
+    speed = Speed(one_row_ms=ms, few_rows_ms=2 * ms, prefill_tokens_per_second=1000 / ms, speculation_ms=speculation_ms)
     conditions = {"date": "2026-01-02T03:04:05Z", "random_weights": True, "context": 64, "few_rows": 8, "trials": 3}
     profile = Profile(
         version=1,
@@ -69,6 +69,14 @@ def test_the_command_line_wins(choice):
     save("mine")
     config = resolve_config(["batch.rows=128", *choice])
     assert (config.batch.rows, config.batch.tree_rows) == (128, 7)
+
+
+def test_a_profile_timed_with_a_drafter_is_preferred_only_with_one():
+    save("plain")
+    save("drafting", speculation_ms=9)
+    assert resolve_config([*MODEL, "draft=smollm2-135m-dflash"]).profile == "drafting"
+    save("drafting", speculation_ms=1)
+    assert resolve_config([*MODEL, "draft=none"]).profile == "plain"
 
 
 def test_a_profile_keeps_its_draft_until_another_draft_or_model_is_chosen(tmp_path, monkeypatch):

@@ -1,6 +1,5 @@
 """The space, the study's proposals, and the race, with no build."""
 
-from dataclasses import replace
 from itertools import product
 
 import numpy as np
@@ -16,7 +15,6 @@ from luce.tune.race import beats, median_of, race
 from luce.tune.record import Speed
 from luce.tune.space import Declarations, Space
 from luce.tune.study import Outcome, Verdict, open_study, tuning_alone
-from luce.tune.trial import Evidence
 from luce.tune.tuner import require_present
 
 SPACE = Space({"a": [2, 1, 4], "b": [False, True], "c": ["x", "y"]})
@@ -155,17 +153,6 @@ def test_a_machine_that_speeds_up_does_not_hand_over_the_race():
     clock = iter(range(20, 0, -1)).__next__
     first, second = race([clock, clock], 4)
     assert sum(first) == sum(second)
-
-
-def test_one_bad_row_or_token_is_a_fault():
-    logits = np.random.default_rng(0).normal(size=(18, 500)).astype(np.float32)
-    reference = Evidence(logits, logits.argmax(axis=1).tolist())
-    assert replace(reference, logits=logits * 1.01).fault(reference, 0.05) is None
-    for bad_row, cause in ((logits[5] * 1.1, "off by 10"), (np.nan, "not finite")):
-        spoilt = logits.copy()
-        spoilt[5] = bad_row
-        assert cause in replace(reference, logits=spoilt).fault(reference, 0.05)
-    assert "greedy" in replace(reference, sampled=[0] * 18).fault(reference, 0.05)
 
 
 @pytest.mark.parametrize(
