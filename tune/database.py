@@ -2,17 +2,23 @@
 
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
 from pathlib import Path
 
 import optuna
 import sqlalchemy
+from filelock import FileLock
+from optuna.storages import RDBStorage
 from sqlalchemy.exc import ArgumentError, IntegrityError, ProgrammingError, SQLAlchemyError
 
+from luce.conf.groups import literal_path
 from luce.errors import LuceError
 
 ATTEMPTS = 5
 CONNECT_SECONDS = 10
+# How long SQLite waits for another's write.
+BUSY_SECONDS = 60
 _FORMS = "give a URL like sqlite:///study.db or postgresql://USER:PASSWORD@HOST/DATABASE"
 
 
@@ -23,19 +29,39 @@ class Database:
         self._file = None if storage else file
         self._url = parse_storage(storage) if storage else sqlalchemy.URL.create("sqlite", database=str(file))
 
-    def open(self, name: str, sampler: optuna.samplers.BaseSampler) -> optuna.Study:
-        """Workers that start together on an empty database all create its tables, and all but one must try again."""
-        url = self._url.render_as_string(hide_password=False)
-        with self.explaining(ImportError, ValueError, RuntimeError):
-            for _ in range(ATTEMPTS - 1):
-                try:
-                    return optuna.create_study(storage=url, sampler=sampler, study_name=name, load_if_exists=True)
-                except (IntegrityError, ProgrammingError, optuna.exceptions.StorageInternalError):
-                    time.sleep(0.5)
-            return optuna.create_study(storage=url, sampler=sampler, study_name=name, load_if_exists=True)
+    @property
+    def is_private(self) -> bool:
+        """Whether no other machine or LUCE_HOME can be working in it."""
+        return self._file is not None
 
     @contextmanager
-    def explaining(self, *others: type[Exception]) -> Iterator[None]:
+    def open(self, name: str, sampler: optuna.samplers.BaseSampler) -> Iterator[optuna.Study]:
+        with self._explaining(ImportError, ValueError, RuntimeError, OSError), self.alone():
+            storage = self._connect()
+        try:
+            with self._explaining():
+                yield optuna.create_study(storage=storage, sampler=sampler, study_name=name, load_if_exists=True)
+        finally:
+            storage.engine.dispose()
+
+    def alone(self) -> AbstractContextManager[object]:
+        """Optuna locks rows to hand each trial to one worker. SQLite has no such locks, so a file stands in."""
+        is_shared_file = not self.is_private and self._url.get_backend_name() == "sqlite"
+        return FileLock(f"{self._url.database}.lock") if is_shared_file else nullcontext()
+
+    def _connect(self) -> RDBStorage:
+        """Workers that start together on an empty database all create its tables, and all but one must try again."""
+        # A connection idles through each trial, and a server may drop it meanwhile.
+        connect = partial(RDBStorage, self._url.render_as_string(hide_password=False), {"pool_pre_ping": True})
+        for _ in range(ATTEMPTS - 1):
+            try:
+                return connect()
+            except (IntegrityError, ProgrammingError, optuna.exceptions.StorageInternalError):
+                time.sleep(0.5)
+        return connect()
+
+    @contextmanager
+    def _explaining(self, *others: type[Exception]) -> Iterator[None]:
         """Turns the database's faults into one line."""
         faults: tuple[type[Exception], ...] = (SQLAlchemyError, optuna.exceptions.OptunaError, *others)
         try:
@@ -46,6 +72,8 @@ class Database:
             if self._file:
                 raise LuceError(f"cannot use the study {self._file} ({cause}); delete it to start afresh") from None
             remedy = "check the URL and the server; finished trials are kept"
+            if isinstance(origin, RuntimeError):  # its tables are another release's, and Optuna says what to do
+                remedy = "or give another database"
             if isinstance(origin, ImportError):
                 remedy = "install its driver, which for PostgreSQL is the extra luce[postgres]"
             raise LuceError(f"cannot use tune.storage ({cause}); {remedy}") from None
@@ -64,6 +92,12 @@ def parse_storage(storage: str) -> sqlalchemy.URL:
         raise LuceError(f"tune.storage is not a URL; {_FORMS}") from None
     if url.host and ("@" in url.host or (url.password and "@" in storage.partition("@")[2])):
         raise LuceError("tune.storage has more than one @; write the others as %40")
+    if {"{", "}"} & set(url.host or ""):  # Optuna would take it for a field to fill in
+        raise LuceError(f"tune.storage has braces in its host; {_FORMS}")
+    if url.get_backend_name() == "sqlite":
+        if url.database in (None, "", ":memory:"):
+            raise LuceError(f"tune.storage names no file, so its trials would be lost; {_FORMS}")
+        url = url.set(database=str(literal_path(url.database)), query={"timeout": str(BUSY_SECONDS), **url.query})
     if url.drivername in ("postgres", "postgresql"):
         url = url.set(drivername="postgresql+psycopg")
     if url.get_backend_name() == "postgresql" and "connect_timeout" not in url.query:

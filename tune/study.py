@@ -1,6 +1,7 @@
 """An Optuna study that resumes, that several workers may share, and that proposes no point twice."""
 
 import platform
+import time
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -26,6 +27,8 @@ STUDY_VERSION = 1
 RANDOM_TRIALS = 6
 # The trials that count as the faster ones, in judging which settings mattered.
 FASTER_SHARE = 0.3
+# Optuna's heartbeats do not work with `ask` and `tell`, so age tells that another worker's trial was left unfinished.
+STALE_SECONDS = 3600
 
 
 class Verdict(StrEnum):
@@ -74,17 +77,20 @@ class History:
 
 
 class Study:
-    def __init__(self, study: optuna.Study, space: Space) -> None:
-        self.name, self._study, self.space = study.study_name, study, space
+    def __init__(self, study: optuna.Study, space: Space, database: Database) -> None:
+        self.name, self._study, self.space, self._database = study.study_name, study, space, database
         self._distributions = {key: CategoricalDistribution(choices) for key, choices in space.choices.items()}
         self._worker = digest_of([platform.node(), str(home())])
         self.abandon_running()
 
     def abandon_running(self) -> None:
-        """Ends this worker's unfinished trials, whose points may then be proposed again."""
+        """Ends this worker's unfinished trials and stale ones, whose points may then be proposed again."""
         for trial in self._trials(TrialState.RUNNING):
-            if trial.user_attrs.get("worker", self._worker) == self._worker:
-                self._study.tell(trial.number, state=TrialState.FAIL, skip_if_finished=True)
+            is_own = self._database.is_private or trial.user_attrs.get("worker", self._worker) == self._worker
+            # The trial's own start is in the local time of an unknown zone.
+            if is_own or time.time() - trial.user_attrs.get("began", 0) > STALE_SECONDS:
+                with suppress(UpdateFinishedTrialError):
+                    self._study.tell(trial.number, state=TrialState.FAIL, skip_if_finished=True)
 
     def outcomes(self) -> list[tuple[Values, Outcome]]:
         return [(trial.params, Outcome.model_validate(trial.user_attrs["outcome"])) for trial in self._trials(*_ENDED)]
@@ -139,10 +145,11 @@ class Study:
 
     def _ask(self, values: Values | None) -> optuna.Trial | None:
         """None if the point turns out to have a trial already, which may be another worker's."""
-        if values is not None:
-            self._study.enqueue_trial(values)
-        with suppress(UpdateFinishedTrialError):
+        with suppress(UpdateFinishedTrialError), self._database.alone():
+            if values is not None:
+                self._study.enqueue_trial(values)
             trial = self._study.ask(dict(self._distributions))
+            trial.set_user_attr("began", time.time())
             trial.set_user_attr("worker", self._worker)
             earlier = [each for each in self._trials(*_ENDED, TrialState.RUNNING) if each.number < trial.number]
             if all(each.system_attrs.get("fixed_params", each.params) != trial.params for each in earlier):
@@ -176,6 +183,5 @@ def open_study(storage: str | None, space: Space, conditions: object) -> Iterato
     file.parent.mkdir(parents=True, exist_ok=True)
     optuna.logging.set_verbosity(optuna.logging.ERROR)
     database = Database(storage, file)
-    study = database.open(name, optuna.samplers.TPESampler(n_startup_trials=RANDOM_TRIALS))
-    with database.explaining():
-        yield Study(study, space)
+    with database.open(name, optuna.samplers.TPESampler(n_startup_trials=RANDOM_TRIALS)) as study:
+        yield Study(study, space, database)

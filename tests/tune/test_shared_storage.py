@@ -8,12 +8,13 @@ import tempfile
 from pathlib import Path
 
 import optuna
+import psycopg
 import pytest
 
 from luce.errors import LuceError
 from luce.tune.database import parse_storage
 from luce.tune.space import Space
-from luce.tune.study import open_study
+from luce.tune.study import Outcome, Verdict, open_study
 from support.server import LUCE
 from support.tiny import tiny_model
 from support.tuning import searching
@@ -67,6 +68,16 @@ def test_unlike_conditions_do_not_share_a_study(postgres):
     with open_study(postgres, SPACE, "one card") as one, open_study(postgres, SPACE, "another card") as other:
         assert one.name != other.name
         assert one.propose().params == other.propose().params == SPACE.defaults
+
+
+@pytest.mark.toolchain
+def test_a_study_outlives_a_connection_that_the_server_drops(postgres):
+    with open_study(postgres, SPACE, 1) as study, psycopg.connect(postgres) as admin:
+        trial = study.propose()
+        others = "backend_type = 'client backend' and pid <> pg_backend_pid()"
+        assert admin.execute(f"select pg_terminate_backend(pid, 10000) from pg_stat_activity where {others}").fetchall()
+        study.record(trial, Outcome(verdict=Verdict.timed, detail="", score=1, accepted=True))
+        assert study.spent() == 1
 
 
 @pytest.mark.parametrize("url", ["postgresql://me:s3cret@/db?host={}", "postgresql://me:s3cret@x@/db?host={}"])
