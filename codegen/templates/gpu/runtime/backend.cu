@@ -20,6 +20,9 @@ public:
         finish(graphs_);
     }
 
+    // A commit may still run, and HIP does not promise that a graph outlives its handle.
+    ~GpuBackend() override { (void)GPU(StreamSynchronize)(stream()); }
+
     void load_tensor(const TensorSlot& tensor, const uint8_t* data) override {
         select_device();
         loader_.load(tensor, data, static_cast<uint8_t*>(device_.regions.resolve(tensor.at)), device_.stream);

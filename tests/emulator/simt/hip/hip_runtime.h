@@ -83,9 +83,13 @@ inline simt::Float8 __builtin_amdgcn_wmma_f32_16x16x16_f16_w32_gfx12(simt::Half8
 }
 
 constexpr auto hipDeviceAttributeMultiprocessorCount = simt::MultiprocessorCount;
-constexpr unsigned hipHostMallocMapped = 2;
+constexpr unsigned hipHostMallocMapped = 2, hipHostMallocCoherent = 0x40000000;
 
-inline hipError_t hipHostMalloc(void** memory, size_t bytes, unsigned) { return simt::allocate_pinned(memory, bytes); }
+inline hipError_t hipHostMalloc(void** memory, size_t bytes, unsigned flags) {
+    if (!(flags & hipHostMallocCoherent)) simt::fault("only coherent host memory is emulated: other kinds may be stale after an event");
+    return simt::allocate_pinned(memory, bytes);
+}
+
 inline hipError_t hipHostFree(void* memory) { return simt::free_pinned(memory); }
 
 template <class Argument>
