@@ -49,6 +49,8 @@ class ToolChoice:
     # With "required", the one tool to call.
     name: str | None = None
     parallel: bool = True
+    # The names of the tools that may be called, if not all. The others stay in the prompt.
+    allowed: frozenset[str] | None = None
 
 
 @dataclass(frozen=True)
@@ -71,3 +73,9 @@ class Conversation:
     # For the chat template.
     variables: Mapping[str, Any] = field(default_factory=dict)
     shape: Shape | None = None
+
+    @property
+    def callable_tools(self) -> list[Tool]:
+        choice = self.tool_choice
+        names = choice.allowed if choice.name is None else {choice.name}
+        return [tool for tool in self.tools if choice.mode != "none" and (names is None or tool.name in names)]

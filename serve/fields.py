@@ -24,7 +24,19 @@ Stops = Annotated[Items[Stop], Field(max_length=64)]
 Alternatives = Annotated[int, Field(ge=0, le=20)]
 
 # The types of parts that a model with eyes or ears would need.
-MEDIA = frozenset({"image", "image_url", "input_image", "input_audio", "audio_url", "video_url", "file", "input_file"})
+MEDIA = frozenset(
+    {
+        "image",
+        "image_url",
+        "input_image",
+        "input_audio",
+        "audio_url",
+        "video_url",
+        "input_video_reference",
+        "file",
+        "input_file",
+    }
+)
 
 
 class Fields(BaseModel, extra="allow", allow_inf_nan=False):

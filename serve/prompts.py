@@ -27,7 +27,7 @@ class Prompt:
     # The start of a call that the client insists on. It ends the prompt, or else must follow the reasoning.
     forced_call: str = ""
     one_call: bool = False
-    # Of the whole answer; and of calls that the model chooses to make, if a tool is strict.
+    # Of the whole answer; and of calls that the model chooses to make, if a tool is strict or forbidden.
     grammar: str | None = None
     call_grammar: str | None = None
     # The lengths at which later prompts are likely to part from this one.
@@ -60,9 +60,10 @@ class Prompter:
     def prompt(self, conversation: Conversation) -> Prompt:
         habits, choice = self.habits, conversation.tool_choice
         self._check_tools(conversation)
-        form = habits.calls if conversation.tools and choice.mode != "none" else None
-        only_tool = conversation.tools[0].name if len(conversation.tools) == 1 else None
-        forced_call = form.opening(choice.name or only_tool) if form and choice.mode == "required" else ""
+        schemas = {tool.name: tool.parameters for tool in conversation.callable_tools}
+        form = habits.calls if schemas else None
+        only_tool = next(iter(schemas)) if len(schemas) == 1 else None
+        forced_call = form.opening(only_tool) if form and choice.mode == "required" else ""
         budget, one_call = self._budget(conversation), not choice.parallel or choice.name is not None
         grammar, call_grammar = _grammars(conversation, form, one_call=one_call)
 
@@ -92,7 +93,7 @@ class Prompter:
                 may_reason=habits.reasons and not conversation.prefix,
                 in_reasoning=is_open,
                 calls=form,
-                schemas={tool.name: tool.parameters for tool in conversation.tools},
+                schemas=schemas,
                 thoughts=habits.thoughts,
             ),
             budget=budget,
@@ -166,11 +167,11 @@ class Prompter:
             raise unsupported("tools" if names else "messages", why)
         if odd := [name for name in names if set(name) & set(NOT_IN_NAMES)]:
             raise ApiError(f"tools: a model cannot write the name {odd[0][:80]!r}; rename the tool", param="tools")
-        if choice.mode == "required":
-            if not names or choice.name not in (None, *names):
-                raise ApiError("tool_choice: it asks for a tool that is not in `tools`", param="tool_choice")
-            if conversation.prefix:
-                raise unsupported("tool_choice", "a call cannot be forced into an answer that has begun; use auto")
+        is_forced = choice.mode == "required"
+        if (is_forced and not conversation.callable_tools) or set(choice.allowed or ()) - set(names):
+            raise ApiError("tool_choice: it asks for a tool that is not in `tools`", param="tool_choice")
+        if is_forced and conversation.prefix:
+            raise unsupported("tool_choice", "a call cannot be forced into an answer that has begun; use auto")
 
 
 def question_in(text: str) -> str:
@@ -179,13 +180,12 @@ def question_in(text: str) -> str:
 
 
 def _grammars(conversation: Conversation, form: CallFormat | None, *, one_call: bool) -> tuple[str | None, str | None]:
-    choice, shape, tools = conversation.tool_choice, conversation.shape, conversation.tools
+    choice, shape, tools = conversation.tool_choice, conversation.shape, conversation.callable_tools
     if shape and conversation.prefix:
         raise unsupported(shape.param, "an answer that has begun cannot be held to a schema; leave one out")
     if choice.mode == "required":
-        chosen = [replace(tool, strict=True) for tool in tools if choice.name in (None, tool.name)]
-        return grammar_for(None, form, chosen, one_call=one_call), None
+        return grammar_for(None, form, [replace(tool, strict=True) for tool in tools], one_call=one_call), None
     if shape:
         return grammar_for(shape, form, tools, one_call=one_call), None
-    is_strict = form and any(tool.strict for tool in tools)
-    return None, grammar_for(None, form, tools, one_call=one_call) if is_strict else None
+    is_held = form and (len(tools) < len(conversation.tools) or any(tool.strict for tool in tools))
+    return None, grammar_for(None, form, tools, one_call=one_call) if is_held else None

@@ -3,13 +3,24 @@
 from itertools import groupby
 from typing import Annotated, Literal
 
-from pydantic import BaseModel, Field, NonNegativeInt
+from pydantic import BaseModel, Field, NonNegativeInt, ValidationInfo, field_validator
 
 from luce.serve.anthropic.reply import INVALID_JSON, MessagesWriter, reasoning_in
 from luce.serve.conversation import Call, Json, Message, Tool, ToolChoice
 from luce.serve.dialect import DialectBody
 from luce.serve.errors import ApiError
-from luce.serve.fields import Body, ContentPart, Items, Name, Stops, refuse_media, skip_tool, text_of, tool_of
+from luce.serve.fields import (
+    Body,
+    ContentPart,
+    Items,
+    Name,
+    OutputOptions,
+    Stops,
+    refuse_media,
+    skip_tool,
+    text_of,
+    tool_of,
+)
 from luce.serve.model import Model, Options
 from luce.serve.parsing.calls import as_json
 from luce.serve.prompts import Prompt
@@ -17,6 +28,28 @@ from luce.serve.prompts import Prompt
 _BETWEEN_BLOCKS = "\n\n"
 _NOT_SPOKEN = ("thinking", "redacted_thinking", "tool_use", "tool_result")
 _TOOL_CHANGES = {"tool_addition": "can now be used", "tool_removal": "can no longer be used"}
+
+
+class MessagesTool(BaseModel):
+    """Also a reference to a tool, or the wrapper of one that a message defines."""
+
+    type: str | None = None
+    name: Name | None = None
+    description: str | None = None
+    input_schema: Json | None = None
+    input_examples: Items[Json] | None = None
+    strict: bool | None = None
+    definition: "MessagesTool | None" = None
+
+    def tool(self, param: str) -> Tool | None:
+        if self.input_schema is None and self.type not in (None, "custom"):
+            skip_tool(str(self.type))
+            return None
+        if self.name is None:
+            raise ApiError(f"{param}.name: it is missing", param=f"{param}.name")
+        examples = [f"Example input: {as_json(example)}" for example in self.input_examples or []]
+        description = "\n".join(filter(None, [self.description, *examples]))
+        return tool_of(self.name, description, self.input_schema, strict=self.strict)
 
 
 class Source(BaseModel):
@@ -38,8 +71,9 @@ class Block(ContentPart):
     tool_use_id: str = ""
     content: "str | Items[Block] | Json | None" = None
     is_error: bool | None = None
+    status: str | None = None
     tool_name: str = ""
-    tool: Json | None = None
+    tool: MessagesTool | None = None
     source: Source | str | None = None
     title: str | None = None
     context: str | None = None
@@ -52,7 +86,10 @@ class Block(ContentPart):
         if self.type == "tool_reference":
             return f"The tool {self.tool_name} can now be used."
         if self.type in _TOOL_CHANGES:
-            return f"The tool {(self.tool or {}).get('name', self.name)} {_TOOL_CHANGES[self.type]}."
+            name = (self.tool.definition or self.tool).name if self.tool else self.name
+            return f"The tool {name} {_TOOL_CHANGES[self.type]}."
+        if self.type == "compaction":  # a summary that stands for the turns before it
+            return self._inner_text()
         if self.type == "document" and (text := self._document_text()) is not None:
             return "\n".join(filter(None, (self.title, self.context, text)))
         if self.type == "search_result":
@@ -69,7 +106,8 @@ class Block(ContentPart):
         return Call(self.id, self.name, raw if isinstance(raw, str) else arguments)
 
     def result(self) -> Message:
-        return Message("tool", ("Error: " if self.is_error else "") + self._inner_text(), call_id=self.tool_use_id)
+        failed = self.is_error or self.status == "failed"
+        return Message("tool", ("Error: " if failed else "") + self._inner_text(), call_id=self.tool_use_id)
 
     def _document_text(self) -> str | None:
         match self.source:
@@ -85,11 +123,21 @@ class Block(ContentPart):
 
 class Turn(BaseModel):
     role: Literal["system", "user", "assistant"]
-    content: str | Items[Block]
+    # Only a system message has these two, and it may then have no content.
+    clear_at: Literal["next_user_message", "never"] | None = None
+    output_config: OutputOptions | None = None
+    content: str | Items[Block] | None = Field(None, validate_default=True)
+
+    @field_validator("content")
+    @classmethod
+    def _says_something(cls, content: object, info: ValidationInfo) -> object:
+        if content is None and not info.data.get("output_config"):
+            raise ValueError("it is missing")
+        return content
 
     @property
     def parts(self) -> list[Block]:
-        return [Block(text=self.content)] if isinstance(self.content, str) else self.content
+        return [Block(text=self.content)] if isinstance(self.content, str) else self.content or []
 
     def blocks(self, *types: str) -> list[Block]:
         return [block for block in self.parts if block.type in types]
@@ -108,14 +156,6 @@ class Turn(BaseModel):
         return [*results, Message("system" if is_reminder else self.role, text_of(spoken, _BETWEEN_BLOCKS))]
 
 
-class MessagesTool(BaseModel):
-    type: str | None = None
-    name: Name | None = None
-    description: str | None = None
-    input_schema: Json | None = None
-    strict: bool | None = None
-
-
 class Choice(BaseModel):
     type: Literal["auto", "any", "tool", "none"] = "auto"
     name: str = ""
@@ -128,7 +168,14 @@ class Choice(BaseModel):
 
 
 class MessagesBody(DialectBody):
-    UNSUPPORTED = Body.UNSUPPORTED | {"mcp_servers": ([],), "logprobs": (False,), "top_logprobs": (0,)}
+    UNSUPPORTED = Body.UNSUPPORTED | {
+        "mcp_servers": ([],),
+        "logprobs": (False,),
+        "top_logprobs": (0,),
+        "thread": ({"type": "create"},),
+        "compaction": (),
+    }
+    REASONS = Body.REASONS | {"thread": "luce stores no threads; send the whole conversation in `messages`"}
 
     messages: Annotated[Items[Turn], Field(min_length=1)]
     system: str | Items[Block] | None = None
@@ -137,10 +184,21 @@ class MessagesBody(DialectBody):
     tools: Items[MessagesTool] | None = None
     tool_choice: Choice | None = None
 
+    def model_post_init(self, _: object, /) -> None:
+        """A system message may set the effort, but not the format."""
+        for turn in self.messages:
+            if turn.output_config and turn.output_config.effort:
+                config = self.output_config or OutputOptions()
+                self.output_config = config.model_copy(update={"effort": turn.output_config.effort})
+
     def prompt(self, model: Model) -> Prompt:
+        asked = max((index for index, turn in enumerate(self.messages) if turn.role == "user"), default=0)
+        shown = (
+            turn for index, turn in enumerate(self.messages) if index >= asked or turn.clear_at != "next_user_message"
+        )
         turns = [  # those of one role that adjoin are one
             Turn(role=role, content=[block for turn in run for block in turn.parts])
-            for role, run in groupby(self.messages, lambda turn: turn.role)
+            for role, run in groupby(shown, lambda turn: turn.role)
         ]
         last = turns[-1]
         if last.role == "user" and not last.blocks("tool_result"):
@@ -158,12 +216,10 @@ class MessagesBody(DialectBody):
         return MessagesWriter(model, omits_reasoning=bool(self.thinking and self.thinking.display == "omitted"))
 
     def _tools(self) -> list[Tool]:
-        tools = []
-        for index, tool in enumerate(self.tools or []):
-            if tool.input_schema is None and tool.type not in (None, "custom"):
-                skip_tool(str(tool.type))
-            elif tool.name is None:
-                raise ApiError(f"tools[{index}].name: it is missing", param=f"tools[{index}].name")
-            else:
-                tools.append(tool_of(tool.name, tool.description, tool.input_schema, strict=tool.strict))
-        return tools
+        given = {f"tools[{index}]": tool for index, tool in enumerate(self.tools or [])}
+        for number, turn in enumerate(self.messages):
+            for index, block in enumerate(turn.parts):
+                if block.tool and block.tool.definition:
+                    given[f"messages[{number}].content[{index}].tool.definition"] = block.tool.definition
+        tools = filter(None, (tool.tool(param) for param, tool in given.items()))
+        return list({tool.name: tool for tool in tools}.values())  # a later definition replaces an earlier

@@ -84,10 +84,17 @@ class Function(BaseModel):
 
 
 class ChatTool(BaseModel):
-    """Also a `tool_choice` that names one."""
-
     type: str = "function"
     function: Function | None = None
+
+
+class AllowedTools(BaseModel):
+    mode: Literal["auto", "required"] = "auto"
+    tools: Items[ChatTool]
+
+
+class ChosenTool(ChatTool):
+    allowed_tools: AllowedTools | None = None
 
 
 class ChatBody(_Completing):
@@ -101,7 +108,7 @@ class ChatBody(_Completing):
 
     messages: Annotated[Items[ChatMessage], Field(min_length=1)]
     tools: Items[ChatTool] | None = None
-    tool_choice: Literal["auto", "none", "required"] | ChatTool | None = None
+    tool_choice: Literal["auto", "none", "required"] | ChosenTool | None = None
     parallel_tool_calls: bool | None = None
     continue_final_message: bool | None = None
     logprobs: bool | None = None
@@ -138,8 +145,11 @@ class ChatBody(_Completing):
         choice, parallel = self.tool_choice or "auto", self.parallel_tool_calls is not False
         if isinstance(choice, str):
             return ToolChoice(choice, parallel=parallel)
+        if allowed := choice.allowed_tools:
+            names = frozenset(tool.function.name for tool in allowed.tools if tool.function)
+            return ToolChoice(allowed.mode, parallel=parallel, allowed=names)
         if choice.function is None:
-            raise unsupported("tool_choice", "use auto, none, required or one function")
+            raise unsupported("tool_choice", "use auto, none, required, allowed_tools or one function")
         return ToolChoice("required", choice.function.name)
 
 

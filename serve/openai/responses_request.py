@@ -22,7 +22,15 @@ from luce.serve.fields import (
 )
 from luce.serve.model import Model, Options
 from luce.serve.openai.responses_reply import ResponsesWriter
-from luce.serve.openai.responses_tools import CUSTOM_PARAMETER, TOOL_TYPES, Offered, ResponsesTool, flat_name, offered
+from luce.serve.openai.responses_tools import (
+    CUSTOM_PARAMETER,
+    TOOL_TYPES,
+    ChosenTool,
+    Offered,
+    ResponsesTool,
+    flat_name,
+    offered,
+)
 from luce.serve.parsing.calls import arguments_of, as_json
 from luce.serve.prompts import Prompt
 
@@ -70,6 +78,8 @@ class InputItem(BaseModel):
                 return Message("tool", text, call_id=self.call_id or "")
             case "item_reference":
                 raise unsupported("input", _NOT_STORED)
+            case "compaction_trigger":
+                raise unsupported("input", "luce compacts no history; ask the model for a summary instead")
             case update if update == _UPDATE and self.tools:
                 raise unsupported("input", f"a {_UPDATE} cannot change the tools here; change `tools` itself")
             case other if other not in ("additional_tools", _UPDATE):
@@ -93,7 +103,7 @@ class ResponsesBody(DialectBody):
     input: str | Annotated[Items[InputItem], Field(min_length=1)]
     instructions: str | None = None
     tools: Items[ResponsesTool] | None = None
-    tool_choice: Literal["auto", "none", "required"] | ResponsesTool | None = None
+    tool_choice: Literal["auto", "none", "required"] | ChosenTool | None = None
     parallel_tool_calls: bool | None = None
     max_output_tokens: Cap | None = None
     top_logprobs: Alternatives | None = None
@@ -144,9 +154,18 @@ class ResponsesBody(DialectBody):
         choice, parallel = self.tool_choice or "auto", self.parallel_tool_calls is not False
         if isinstance(choice, str):
             return ToolChoice(choice, parallel=parallel)
+        if choice.type == "allowed_tools":
+            names = frozenset(name for tool in choice.tools or [] for name in self._names_of(tool))
+            return ToolChoice(choice.mode or "auto", parallel=parallel, allowed=names)
         if choice.type not in ("function", "custom") or choice.name is None:
-            raise unsupported("tool_choice", "use auto, none, required, or one function or custom tool")
+            raise unsupported("tool_choice", "use auto, none, required, allowed_tools, or one function or custom tool")
         return ToolChoice("required", flat_name(choice.name, choice.namespace))
+
+    def _names_of(self, allowed: ResponsesTool) -> list[str]:
+        """As the model knows them. A hosted tool has none."""
+        if allowed.type == "namespace":
+            return [name for name, offer in self._offers.items() if offer.namespace == allowed.name]
+        return [flat_name(allowed.name or "", allowed.namespace)] if allowed.type in TOOL_TYPES else []
 
 
 def _as_turns(messages: list[Message]) -> list[Message]:

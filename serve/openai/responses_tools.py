@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from typing import Literal
 
 from pydantic import BaseModel
 
@@ -26,8 +27,6 @@ class CustomFormat(BaseModel):
 
 
 class ResponsesTool(BaseModel):
-    """Also a `tool_choice` that names one."""
-
     type: str = "function"
     name: Name | None = None
     namespace: Name | None = None
@@ -41,6 +40,12 @@ class ResponsesTool(BaseModel):
         """As a response repeats it."""
         given = {"type": self.type} | self.model_dump(exclude_unset=True)
         return {"parameters": None, "strict": None} | given if self.type == "function" else given
+
+
+class ChosenTool(ResponsesTool):
+    """A `tool_choice` that names one tool, or lists those that are allowed."""
+
+    mode: Literal["auto", "required"] | None = None
 
 
 @dataclass(frozen=True)

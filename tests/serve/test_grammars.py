@@ -135,3 +135,17 @@ def test_a_strict_tool_is_held_from_the_moment_that_it_is_called(api):
     assert CHAT.read(reply).calls == [("edit", {"path": "/a", "line": 3})]
     free, held = api.engine.requests
     assert free.grammar is None and not allows(held.grammar, xml_call("edit").removeprefix("<tool_call>"))
+
+
+@pytest.mark.parametrize("dialect", [CHAT, RESPONSES])
+@pytest.mark.parametrize("mode", ["auto", "required"])
+def test_only_the_allowed_tools_can_be_called_and_all_stay_in_the_prompt(api, dialect, mode):
+    call = xml_call("grep", text="a").removeprefix("<tool_call>")
+    api.engine.says("Hello.", *["<tool_call>"] * (mode == "auto"), call)
+    fields = {"tools": TOOLS | {"edit": EDIT}, "reasoning_effort": "none"}
+    dialect.ask(api, **fields)
+    dialect.ask(api, **fields, tool_choice=dialect.allowing(mode, "grep", "date"))
+    free, *_, held = api.engine.requests
+    assert held.prompt[: len(free.prompt)] == free.prompt
+    calls = xml_call("grep", text="a"), xml_call("date"), xml_call("edit", path="/a", line=3)
+    assert [allows(held.grammar, each.removeprefix(held.grammar.written)) for each in calls] == [True, True, False]

@@ -109,6 +109,33 @@ def test_an_update_among_the_items_changes_the_effort_and_the_format(api):
     assert api.engine.requests[0].grammar
 
 
+def test_a_system_message_may_set_the_effort_or_last_for_one_turn(api):
+    history = [*HELLO, said("system", "Hurry.", clear_at="next_user_message"), said("system", "Be kind.")]
+    assert "Hurry." in prompt(api, MESSAGES, history)
+    history += [said("assistant", "Hi."), {"role": "system", "output_config": {"effort": "low"}}, *HELLO]
+    text = prompt(api, MESSAGES, history, tools=None)
+    assert "Hurry." not in text and "Be kind." in text and text.endswith("<think>\n")
+    assert api.engine.requests[-1].pause.after == api.config.model.thinking.effort.low
+
+
+def test_a_failed_result_and_a_summary_of_earlier_turns_reach_the_model(api):
+    calling, results = step(MESSAGES, "no such file")
+    results["content"][0]["status"] = "failed"
+    summary = said("assistant", [{"type": "compaction", "content": "They spoke of owls."}])
+    text = prompt(api, MESSAGES, [summary, *HELLO, calling, results])
+    assert "Error: no such file" in text and "They spoke of owls." in text
+
+
+def test_a_tool_that_a_message_defines_is_offered_with_its_examples(api):
+    tool = MESSAGES.tool("owl", TOOLS["grep"]) | {"description": "Hoots.", "input_examples": [{"limit": 77}]}
+    addition = {"type": "tool_addition", "tool": {"type": "tool_definition", "definition": tool}}
+    api.engine.says("</think>" + xml_call("owl", text="12"))
+    assert MESSAGES.ask(api, tools=TOOLS, messages=[*HELLO, said("system", [addition])]).calls == [
+        ("owl", {"text": "12"})
+    ]
+    assert all(words in api.engine.prompts[0] for words in ("Hoots.", "77", "The tool owl can now be used."))
+
+
 def test_the_billing_line_changes_nothing(api, dialect):
     systems = ["Be brief.", BILLING.format(1) + "\nBe brief.", BILLING.format(2) + "Be brief."]
     systems.append([{"type": "text", "text": text} for text in (BILLING.format(3), "Be brief.")])

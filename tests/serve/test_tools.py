@@ -138,3 +138,13 @@ def test_namespaces_and_custom_tools_are_flattened_and_restored(api, stream):
     api.post(RESPONSES.route, body | {"input": [*items, function, custom, *results]})
     assert "start: PATCH" in api.engine.prompts[0]
     assert f"{calls}<|im_end|>\n<|im_start|>user\n<tool_response>\ngrep\n</tool_response>" in api.engine.prompts[1]
+
+
+def test_a_namespace_is_allowed_whole_and_a_drifted_call_of_another_tool_is_text(api):
+    space = {"type": "namespace", "name": "files", "description": "", "tools": [RESPONSES.tool("grep", GREP)]}
+    choice = {"type": "allowed_tools", "mode": "auto", "tools": [{"type": "namespace", "name": "files"}]}
+    body = RESPONSES.body(reasoning_effort="none", tool_choice=choice) | {"tools": [space, RESPONSES.tool("date", {})]}
+    for name, kind in (("files__grep", "function_call"), ("date", "message")):
+        api.engine.says(xml_call(name).removeprefix("<tool_call>\n"))
+        reply = api.post(RESPONSES.route, body).json()
+        assert ([item["type"] for item in reply["output"]], reply["tool_choice"]) == ([kind], choice)

@@ -66,6 +66,9 @@ class Chat(Dialect):
     def choice(self, choice):
         return choice if choice in ("none", "required") else {"type": "function", "function": {"name": choice}}
 
+    def allowing(self, mode, *names):
+        return {"type": "allowed_tools", "allowed_tools": {"mode": mode, "tools": list(map(self.choice, names))}}
+
     def read(self, reply):
         [choice], usage = reply["choices"], reply["usage"]
         message = choice["message"]
@@ -99,6 +102,9 @@ class Responses(Dialect):
 
     def choice(self, choice):
         return choice if choice in ("none", "required") else {"type": "function", "name": choice}
+
+    def allowing(self, mode, *names):
+        return {"type": "allowed_tools", "mode": mode, "tools": list(map(self.choice, names))}
 
     def read(self, reply):
         items, usage = reply["output"], reply["usage"]
