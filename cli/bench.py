@@ -15,7 +15,8 @@ from luce.bench.quality.report import quality_report
 from luce.bench.remote.speed import measure_remote_speed, remote_speed_report
 from luce.bench.report import speed_report
 from luce.bench.speed import measure_speed
-from luce.cli.shared import add_json, add_overrides, print_json, split_overrides, table
+from luce.cli.arguments import add_json, add_overrides, split_overrides
+from luce.cli.output import print_json, table
 from luce.conf.bench_schema import BenchConfig
 from luce.conf.compose import parse_overrides
 from luce.conf.layers import Layer, checked, parse_value

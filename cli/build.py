@@ -4,7 +4,8 @@ import argparse
 from dataclasses import asdict
 
 from luce.build.builder import Build, build
-from luce.cli.shared import add_json, add_overrides, print_json
+from luce.cli.arguments import add_json, add_overrides
+from luce.cli.output import print_json
 from luce.codegen.generate import generate
 from luce.conf.detect.device import GIB
 from luce.conf.schema import Config

@@ -4,7 +4,8 @@ import argparse
 from dataclasses import asdict
 
 from luce.build.checks import examine, working_backends
-from luce.cli.shared import add_json, add_overrides, print_json
+from luce.cli.arguments import add_json, add_overrides
+from luce.cli.output import print_json
 from luce.conf.compose import FIRST_MODEL, load_config
 from luce.errors import LuceError
 

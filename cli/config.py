@@ -2,7 +2,8 @@
 
 import argparse
 
-from luce.cli.shared import add_json, add_overrides, print_json, print_yaml, split_overrides
+from luce.cli.arguments import add_json, add_overrides, split_overrides
+from luce.cli.output import print_json, print_yaml
 from luce.conf.export import plain_settings, selected
 from luce.tune.profiles import resolve_config
 

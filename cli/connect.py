@@ -1,13 +1,13 @@
-"""luce connect"""
+"""`luce connect`"""
 
 import argparse
 
-from luce.cli.shared import add_overrides
+from luce.cli.arguments import add_overrides
 from luce.conf.compose import parse_overrides
 from luce.errors import LuceError, unknown
 from luce.progress import notice
 from luce.serve.connect import KEY_VARIABLE, SET_UPS
-from luce.serve.records import Endpoint, endpoint_of, running
+from luce.serve.discovery import Endpoint, endpoint_of, running
 from luce.tune.profiles import resolve_config
 
 ACTIONS = tuple(SET_UPS)

@@ -4,7 +4,8 @@ import argparse
 from dataclasses import asdict
 from importlib.util import find_spec
 
-from luce.cli.shared import add_json, add_overrides, print_json
+from luce.cli.arguments import add_json, add_overrides
+from luce.cli.output import print_json
 from luce.errors import LuceError, unknown
 from luce.tune.profiles import resolve_config
 

@@ -4,17 +4,8 @@ import argparse
 from dataclasses import asdict
 from functools import partial
 
-from luce.cli.shared import (
-    add_actions,
-    add_dry_run,
-    add_json,
-    add_overrides,
-    disk_size,
-    print_json,
-    split_overrides,
-    table,
-    take_action,
-)
+from luce.cli.arguments import add_actions, add_dry_run, add_json, add_overrides, split_overrides, take_action
+from luce.cli.output import disk_size, print_json, table
 from luce.conf import groups
 from luce.conf.compose import FIRST_MODEL, load_config, parse_overrides
 from luce.conf.detect.device import GIB
@@ -23,7 +14,7 @@ from luce.engine.catalog import Entry, downloads_of, entry_for
 from luce.engine.loading import fetch_weights
 from luce.errors import LuceError
 from luce.progress import notice
-from luce.serve.records import running
+from luce.serve.discovery import running
 from luce.tune.profiles import resolve_config
 
 ACTIONS = {

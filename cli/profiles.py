@@ -5,7 +5,8 @@ import json
 from pathlib import Path
 from typing import Any
 
-from luce.cli.shared import add_actions, add_json, print_json, print_yaml, table, take_action
+from luce.cli.arguments import add_actions, add_json, take_action
+from luce.cli.output import print_json, print_yaml, table
 from luce.conf.export import dotted
 from luce.errors import LuceError, unknown
 from luce.optimizations.experts import usage

@@ -1,9 +1,9 @@
-"""luce serve"""
+"""`luce serve`"""
 
 import argparse
 
 from luce.bench.host import host_for
-from luce.cli.shared import add_overrides
+from luce.cli.arguments import add_overrides
 from luce.conf.compose import parse_overrides
 from luce.engine.loading import prepare
 from luce.serve.model import Model

@@ -2,11 +2,11 @@
 
 import argparse
 
-from luce.cli.shared import add_actions, add_dry_run, add_overrides, split_overrides, take_action
+from luce.cli.arguments import add_actions, add_dry_run, add_overrides, split_overrides, take_action
 from luce.errors import LuceError
 from luce.progress import notice
-from luce.serve import systemd
-from luce.serve.unit import unit_text
+from luce.serve.systemd import manager
+from luce.serve.systemd.unit import unit_text
 from luce.tune.profiles import resolve_config
 
 ACTIONS = {
@@ -46,14 +46,14 @@ def run(args: argparse.Namespace) -> int:
     elif extra := [*rest, *overrides, *(["--dry-run"] if args.dry_run else [])]:
         raise LuceError(f"`luce service {action}` takes no {extra[0]!r}; only `luce service install` has settings")
     elif action == "status":
-        return systemd.show_status()
+        return manager.show_status()
     elif action == "logs":
-        return systemd.show_logs(lines=args.lines, follow=args.follow)
+        return manager.show_logs(lines=args.lines, follow=args.follow)
     elif action == "uninstall":
-        systemd.uninstall()
-        print(f"Removed {systemd.unit_path()}.")
+        manager.uninstall()
+        print(f"Removed {manager.unit_path()}.")
     else:
-        systemd.control(action)
+        manager.control(action)
         print(_DONE[action])
     return 0
 
@@ -64,9 +64,9 @@ def _install(overrides: list[str], *, dry_run: bool) -> None:
     if dry_run:
         print(text, end="")
         return
-    verb = "restart" if systemd.unit_path().exists() else "start"
-    systemd.install(text, private=bool(config.serve.api_key))
+    verb = "restart" if manager.unit_path().exists() else "start"
+    manager.install(text, private=bool(config.serve.api_key))
     if config.serve.api_key:
         notice("Only you can read the unit, but the key is on the server's command line, which `ps` shows to others.")
-    print(f"Wrote {systemd.unit_path()}, which serves {config.model.name}.")
+    print(f"Wrote {manager.unit_path()}, which serves {config.model.name}.")
     print(f"Run it with `luce service {verb}`, and at every login with `luce service enable`.")

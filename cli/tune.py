@@ -2,7 +2,8 @@
 
 import argparse
 
-from luce.cli.shared import add_json, add_overrides, print_json
+from luce.cli.arguments import add_json, add_overrides
+from luce.cli.output import print_json
 from luce.tune.tuner import Tuned, tune
 from luce.tune.values import describe
 

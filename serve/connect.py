@@ -4,8 +4,8 @@ import json
 import shlex
 from collections.abc import Callable, Mapping
 
-from luce.serve.parsing.calls import as_json
-from luce.serve.records import Endpoint
+from luce.serve.discovery import Endpoint
+from luce.serve.json_text import as_json
 
 # The key is never printed: each set-up reads it from this variable.
 KEY_VARIABLE = "LUCE_API_KEY"

@@ -4,15 +4,15 @@ Unknown fields are ignored. A known one that promises something about the reply 
 """
 
 from collections.abc import Sequence
-from functools import lru_cache
 from typing import Annotated, ClassVar, Literal, TypeVar
 
 from pydantic import AliasChoices, AliasPath, BaseModel, Field, StrictBool
 
-from luce.progress import notice
+from luce.conf.hardware_schema import Fraction
+from luce.conf.model_schema import Penalty, RepetitionPenalty, Temperature
 from luce.serve.conversation import Conversation, Json, Message, Shape, Thinking, Tool, ToolChoice
 from luce.serve.errors import ApiError, unsupported
-from luce.serve.model import Options, SamplerFields
+from luce.serve.model import Options
 
 Item = TypeVar("Item")
 # Stops at the first bad item: a long list of them would otherwise cost far more to refuse than a good one to read.
@@ -23,77 +23,19 @@ Stop = Annotated[str, Field(max_length=1024)]
 Stops = Annotated[Items[Stop], Field(max_length=64)]
 Alternatives = Annotated[int, Field(ge=0, le=20)]
 
-# The types of parts that a model with eyes or ears would need.
-MEDIA = frozenset(
-    {
-        "image",
-        "image_url",
-        "input_image",
-        "input_audio",
-        "audio_url",
-        "video_url",
-        "input_video_reference",
-        "file",
-        "input_file",
-    }
-)
 
+class SamplerFields(BaseModel, allow_inf_nan=False):
+    """The values that the sampler can work with, by the names of SamplerConfig."""
 
-class Fields(BaseModel, extra="allow", allow_inf_nan=False):
-    # Each with the values that promise nothing beside null, and the reason to give if it is not the usual one.
-    UNSUPPORTED: ClassVar[dict[str, tuple[object, ...]]] = {}
-    REASONS: ClassVar[dict[str, str]] = dict.fromkeys(("grammar", "structured_outputs"), "use response_format")
-
-    def refuse_unsupported(self) -> None:
-        for name, harmless in self.UNSUPPORTED.items():
-            value = (self.model_extra or {}).get(name)
-            if value is not None and value not in harmless:
-                raise unsupported(name, *filter(None, [self.REASONS.get(name)]))
-
-
-class ContentPart(BaseModel):
-    type: str = "text"
-    text: str | None = None
-    refusal: str | None = None
-
-    @property
-    def is_media(self) -> bool:
-        return self.type in MEDIA
-
-    def shown(self) -> str:
-        """What is not text becomes a note. History comes back each turn, so refusing it would end the conversation."""
-        if (text := self.text if self.text is not None else self.refusal) is not None:
-            return text
-        note_once("A part of type {} was left out of a prompt: the model reads only text.", self.type)
-        return f"[{self.type} left out: this model reads only text]"
-
-
-def text_of(content: str | Sequence[ContentPart] | None, separator: str = "\n") -> str:
-    return content or "" if content is None or isinstance(content, str) else separator.join(p.shown() for p in content)
-
-
-def refuse_media(content: str | Sequence[ContentPart] | None, param: str) -> None:
-    """For the user's newest message, which can still be taken back."""
-    if isinstance(content, list):
-        for index, part in enumerate(content):
-            if part.is_media:
-                raise unsupported(f"{param}[{index}].type", f"the model reads only text; leave the {part.type} out")
-
-
-def tool_of(name: str, description: str | None, parameters: Json | None, *, strict: bool | None) -> Tool:
-    return Tool(name, description or "", parameters or {"type": "object", "properties": {}}, bool(strict))
-
-
-def skip_tool(kind: str) -> None:
-    note_once("A tool of type {} was left out: luce runs no tool, and knows none but by its schema.", kind)
-
-
-def note_once(sentence: str, quoted: str) -> None:
-    """Logs a sentence about a client's text, unless it has lately."""
-    _note(sentence.format(repr(quoted[:80])))
-
-
-_note = lru_cache(maxsize=1024)(notice)
+    temperature: Temperature | None = None
+    top_k: Annotated[int, Field(ge=-1)] | None = None
+    top_p: Fraction | None = None
+    min_p: Fraction | None = None
+    presence_penalty: Penalty | None = None
+    frequency_penalty: Penalty | None = None
+    repetition_penalty: RepetitionPenalty | None = Field(
+        None, validation_alias=AliasChoices("repetition_penalty", "repeat_penalty")
+    )
 
 
 class TemplateVariables(BaseModel, extra="allow"):
@@ -125,10 +67,17 @@ class OutputOptions(BaseModel):
     effort: str | None = None
 
 
-class Body(Fields, SamplerFields):
+class Body(SamplerFields, extra="allow"):
     """Every dialect takes the sampler's fields, and thinking in every dialect's shape."""
 
-    UNSUPPORTED = {"n": (1,), "grammar": ("",), "structured_outputs": (), "moderation": ()}
+    # Each with the values that promise nothing beside null, and the reason to give if it is not the usual one.
+    UNSUPPORTED: ClassVar[dict[str, tuple[object, ...]]] = {
+        "n": (1,),
+        "grammar": ("",),
+        "structured_outputs": (),
+        "moderation": (),
+    }
+    REASONS: ClassVar[dict[str, str]] = dict.fromkeys(("grammar", "structured_outputs"), "use response_format")
 
     stream: bool | None = None
     seed: int | None = None
@@ -143,6 +92,12 @@ class Body(Fields, SamplerFields):
     response_format: AnswerFormat | None = None
     output_format: AnswerFormat | None = None
     json_schema: Json | None = None  # llama.cpp's
+
+    def refuse_unsupported(self) -> None:
+        for name, harmless in self.UNSUPPORTED.items():
+            value = (self.model_extra or {}).get(name)
+            if value is not None and value not in harmless:
+                raise unsupported(name, *filter(None, [self.REASONS.get(name)]))
 
     def shape(self) -> Shape | None:
         formats = {

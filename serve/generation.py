@@ -10,7 +10,7 @@ from luce.progress import notice
 from luce.serve.conversation import Call, Message
 from luce.serve.errors import ApiError
 from luce.serve.events import End, Ending, Event, Kind, Score, Scored, Timings, Usage
-from luce.serve.parsing.calls import arguments_of
+from luce.serve.json_text import arguments_of
 from luce.serve.parsing.reader import Reader
 from luce.serve.prompts import Prompt
 from luce.serve.transcript import Transcript

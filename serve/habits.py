@@ -7,7 +7,8 @@ from luce.errors import LuceError
 from luce.models.chat import ChatTemplate
 from luce.serve.conversation import Call, Message, Tool
 from luce.serve.history import message_object, tool_object
-from luce.serve.parsing.calls import CallFormat, json_object
+from luce.serve.json_text import json_object
+from luce.serve.parsing.calls import CallFormat
 from luce.serve.parsing.gemma_calls import GEMMA_CALLS
 from luce.serve.parsing.json_calls import JSON_CALLS
 from luce.serve.parsing.reader import Reader, Syntax

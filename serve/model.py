@@ -3,23 +3,19 @@
 import secrets
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
-from typing import Annotated, Any
+from typing import Any
 
-from pydantic import AliasChoices, BaseModel, Field, ValidationError
-
-from luce.conf.hardware_schema import Fraction
 from luce.conf.schema import Config
 from luce.engine.library import MAX_TREE_ROWS
 from luce.engine.requests import Request
 from luce.engine.sampling import Sampling
-from luce.errors import LuceError
 from luce.models.chat import ChatTemplate
 from luce.models.header import Header
 from luce.models.synthetic import is_synthetic
 from luce.models.tokenizer import Tokenizer
 from luce.optimizations.pflash.compressor import Compressor
 from luce.serve.conversation import Conversation, Shape
-from luce.serve.errors import ApiError, ContextOverflow, invalid_body
+from luce.serve.errors import ApiError, ContextOverflow
 from luce.serve.generation import Generation
 from luce.serve.grammars import grammar_for
 from luce.serve.prompts import Prompt, Prompter, question_in
@@ -31,29 +27,13 @@ _LEAST_TEMPERATURE = 1e-5
 # A bias that no score can make up for.
 _BANNED = -1e4
 
-Penalty = Annotated[float, Field(ge=-2, le=2)]
-
-
-class SamplerFields(BaseModel, allow_inf_nan=False):
-    """The values that the sampler can work with, whether a request or the config gives them."""
-
-    temperature: Annotated[float, Field(ge=0, le=100)] | None = None
-    top_k: Annotated[int, Field(ge=-1)] | None = None
-    top_p: Fraction | None = None
-    min_p: Fraction | None = None
-    presence_penalty: Penalty | None = None
-    frequency_penalty: Penalty | None = None
-    repetition_penalty: Annotated[float, Field(ge=0.01, le=100)] | None = Field(
-        None, validation_alias=AliasChoices("repetition_penalty", "repeat_penalty")
-    )
-
 
 @dataclass(frozen=True)
 class Options:
     """What a client may ask of a reply, in any dialect. What is left out comes from the config."""
 
     max_tokens: int | None = None  # 0 only reads the prompt, for the prefix cache to keep
-    sampler: Mapping[str, float] = field(default_factory=dict)  # by SamplerFields' names
+    sampler: Mapping[str, float] = field(default_factory=dict)  # by SamplerConfig's names
     seed: int | None = None
     logit_bias: Mapping[int, float] = field(default_factory=dict)
     stops: Sequence[str] = ()
@@ -74,10 +54,6 @@ class Model:
         self._sampler = asdict(config.model.sampler)
         self._defaults, self._pool = config.generate, config.kvflash.pool
         self.compressor = Compressor(config.pflash, self.tokenizer)
-        try:
-            SamplerFields.model_validate(self._sampler)
-        except ValidationError as error:
-            raise LuceError(f"model.sampler.{invalid_body(error)}") from error
 
     def chat_prompt(self, conversation: Conversation) -> Prompt:
         return self._prompter.prompt(conversation)

@@ -17,7 +17,7 @@ from luce.engine.prefixes.files import prefixes_folder
 from luce.engine.process import EngineProcess
 from luce.errors import LuceError
 from luce.progress import notice
-from luce.serve import records
+from luce.serve import discovery
 from luce.serve.app import create_app
 from luce.serve.conversation import Json
 from luce.serve.model import Model
@@ -54,8 +54,8 @@ def serve(listener: socket.socket, model: Model, prepared: Prepared, props: Json
     host, port = listener.getsockname()[:2]
 
     def announce(plan: MemoryPlan) -> None:
-        context, url = plan.request_context, records.url_of(host, port)
-        records.record(records.endpoint_of(config, host, port, context))
+        context, url = plan.request_context, discovery.url_of(host, port)
+        discovery.record(discovery.endpoint_of(config, host, port, context))
         notice(f"Serving {model.name} on {config.hardware.name} at {url}/v1 with a context of {context} tokens.")
 
     async def both() -> None:
@@ -105,7 +105,7 @@ class Server(uvicorn.Server):
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         """The engine goes first: that frees the device, and ends each open request with an error."""
-        records.forget()
+        discovery.forget()
         self._engine.cancel()
         await asyncio.wait([self._engine])
         await super().shutdown(sockets)

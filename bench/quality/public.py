@@ -1,21 +1,45 @@
-"""The public question sets: each one's record, as its publisher shapes it, and the case that it becomes."""
+"""The public question sets: their files on the hub, their publishers' records, and the cases that those become."""
 
 import re
 from abc import abstractmethod
 from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
 from random import Random
 from string import ascii_uppercase
 from typing import Annotated, Self
 
+from huggingface_hub import hf_hub_download
 from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, FiniteFloat, model_validator
 
 from luce.bench.quality.cases import Case, Letter, Number, Program, asking
+from luce.bench.remote.exchange import one_line
+from luce.errors import LuceError
 
 _WORK_OUT = "Work it out step by step, and end with a line of the form 'Answer: {}'."
 _CHOOSE = "Reply with the letter of the best choice alone."
 
 Text = Annotated[str, Field(min_length=1), AfterValidator(lambda text: text.replace("\r\n", "\n"))]
 Choices = Annotated[list[str], Field(min_length=2, max_length=len(ascii_uppercase))]
+
+
+@dataclass(frozen=True)
+class PublicFile:
+    repo: str
+    revision: str
+    name: str
+
+    def __str__(self) -> str:
+        return f"{self.repo}@{self.revision}/{self.name}"
+
+    def fetch(self, area: str) -> Path:
+        """With a commit for its revision, a file that is in the cache needs no network."""
+        try:
+            return Path(hf_hub_download(self.repo, self.name, repo_type="dataset", revision=self.revision))
+        except Exception as error:  # the hub's client lets through the errors of each transport that it uses
+            cause = one_line(str(error.__cause__ or error), 160)
+            remedy = f"check the connection, or give a local copy with bench.files.{area}=PATH"
+            raise LuceError(f"cannot download {self.repo} ({cause}); {remedy}") from error
 
 
 def _final_number(answer: object) -> str:

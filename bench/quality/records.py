@@ -1,37 +1,16 @@
-"""Reads the records of a JSON Lines or Parquet file, which may first be fetched from the hub."""
+"""Reads the records of a JSON Lines or Parquet file."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 from importlib import import_module
 from pathlib import Path
 from typing import TypeVar
 
-from huggingface_hub import hf_hub_download
 from pydantic import BaseModel, ValidationError
 
 from luce.bench.remote.exchange import one_line
 from luce.errors import LuceError
 
 Record = TypeVar("Record", bound=BaseModel)
-
-
-@dataclass(frozen=True)
-class PublicFile:
-    repo: str
-    revision: str
-    name: str
-
-    def __str__(self) -> str:
-        return f"{self.repo}@{self.revision}/{self.name}"
-
-    def fetch(self, area: str) -> Path:
-        """With a commit for its revision, a file that is in the cache needs no network."""
-        try:
-            return Path(hf_hub_download(self.repo, self.name, repo_type="dataset", revision=self.revision))
-        except Exception as error:  # the hub's client lets through the errors of each transport that it uses
-            cause = one_line(str(error.__cause__ or error), 160)
-            remedy = f"check the connection, or give a local copy with bench.files.{area}=PATH"
-            raise LuceError(f"cannot download {self.repo} ({cause}); {remedy}") from error
 
 
 def read_records(path: Path, shape: type[Record]) -> list[Record]:

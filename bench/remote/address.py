@@ -8,7 +8,7 @@ import httpx
 
 from luce.conf.bench_schema import RemoteBench
 from luce.errors import LuceError
-from luce.serve.records import running
+from luce.serve.discovery import running
 
 _EXAMPLE = "bench.url=http://127.0.0.1:8000"
 

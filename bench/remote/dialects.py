@@ -7,7 +7,7 @@ from typing import Any
 from luce.bench.remote.exchange import Question, RawCall, Reply
 from luce.serve.conversation import Call, Json, Message
 from luce.serve.history import tool_object
-from luce.serve.parsing.calls import as_json
+from luce.serve.json_text import as_json
 
 
 class Dialect(ABC):

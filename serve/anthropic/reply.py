@@ -9,8 +9,8 @@ from luce.serve.conversation import Json
 from luce.serve.dialect import Writer, extras, named_frame
 from luce.serve.errors import ApiError, ContextOverflow
 from luce.serve.events import Closed, Delta, End, Ending, Event, Kind, Opened, Part, Usage
+from luce.serve.json_text import arguments_of
 from luce.serve.model import Model
-from luce.serve.parsing.calls import arguments_of
 
 # A call's `input` must be an object, so arguments that are not one go under this key for the client to refuse.
 INVALID_JSON = "INVALID_JSON"

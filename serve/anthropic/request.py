@@ -6,23 +6,13 @@ from typing import Annotated, Literal
 from pydantic import BaseModel, Field, NonNegativeInt, ValidationInfo, field_validator
 
 from luce.serve.anthropic.reply import INVALID_JSON, MessagesWriter, reasoning_in
+from luce.serve.content import ContentPart, refuse_media, skip_tool, text_of, tool_of
 from luce.serve.conversation import Call, Json, Message, Tool, ToolChoice
 from luce.serve.dialect import DialectBody
 from luce.serve.errors import ApiError
-from luce.serve.fields import (
-    Body,
-    ContentPart,
-    Items,
-    Name,
-    OutputOptions,
-    Stops,
-    refuse_media,
-    skip_tool,
-    text_of,
-    tool_of,
-)
+from luce.serve.fields import Body, Items, Name, OutputOptions, Stops
+from luce.serve.json_text import as_json
 from luce.serve.model import Model, Options
-from luce.serve.parsing.calls import as_json
 from luce.serve.prompts import Prompt
 
 _BETWEEN_BLOCKS = "\n\n"

@@ -4,26 +4,14 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, Field, StrictInt
 
+from luce.serve.content import ContentPart, refuse_media, skip_tool, text_of, tool_of
 from luce.serve.conversation import Call, Json, Message, Tool, ToolChoice
 from luce.serve.dialect import DialectBody
 from luce.serve.errors import ApiError, unsupported
-from luce.serve.fields import (
-    Alternatives,
-    Body,
-    Cap,
-    ContentPart,
-    Items,
-    Name,
-    Stop,
-    Stops,
-    refuse_media,
-    skip_tool,
-    text_of,
-    tool_of,
-)
+from luce.serve.fields import Alternatives, Body, Cap, Items, Name, Stop, Stops
+from luce.serve.json_text import arguments_of
 from luce.serve.model import Model, Options
 from luce.serve.openai.chat_reply import ChatWriter, CompletionWriter
-from luce.serve.parsing.calls import arguments_of
 from luce.serve.prompts import Prompt
 
 

@@ -10,9 +10,9 @@ from luce.serve.conversation import Json
 from luce.serve.dialect import Writer, extras, named_frame, score_object
 from luce.serve.errors import ApiError
 from luce.serve.events import Closed, Delta, End, Ending, Event, Kind, Opened, Part, Scored
+from luce.serve.json_text import json_object
 from luce.serve.model import Model
 from luce.serve.openai.responses_tools import CUSTOM_PARAMETER, Offered
-from luce.serve.parsing.calls import json_object
 
 _TEXT_TYPES = {Kind.REASONING: "reasoning_text", Kind.TEXT: "output_text"}
 _ID_PREFIXES = {Kind.REASONING: "rs", Kind.TEXT: "msg", Kind.CALL: "fc"}

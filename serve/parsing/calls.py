@@ -3,11 +3,10 @@
 import json
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, Protocol
-
-from pydantic_core import from_json
+from typing import Protocol
 
 from luce.serve.conversation import Json
+from luce.serve.json_text import json_object
 from luce.serve.parsing.cursor import Cursor, Reading
 
 OPEN, CLOSE = "<tool_call>", "</tool_call>"
@@ -77,26 +76,6 @@ def read_name(cursor: Cursor, closer: str) -> Reading[str | None]:
     pieces: list[str] = []
     yield from cursor.until(NOT_IN_NAMES, pieces.append)
     return "".join(pieces) if pieces and (not closer or (yield from cursor.take(closer))) else None
-
-
-def json_object(text: str) -> Json | None:
-    try:
-        value = from_json(text, allow_inf_nan=False)
-    except ValueError:
-        return None
-    return value if isinstance(value, dict) else None
-
-
-def arguments_of(given: str | Json | None) -> Json | str:
-    """A call's arguments as history holds them."""
-    if not given or not isinstance(given, str):
-        return given or {}
-    arguments = json_object(given)
-    return given if arguments is None else arguments
-
-
-def as_json(value: Any) -> str:
-    return json.dumps(value, ensure_ascii=False)
 
 
 def json_rule(rule: str, schema: Json) -> str:

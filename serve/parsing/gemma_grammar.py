@@ -3,7 +3,8 @@
 from typing import Any
 
 from luce.serve.conversation import Json
-from luce.serve.parsing.calls import as_json, json_rule
+from luce.serve.json_text import as_json
+from luce.serve.parsing.calls import json_rule
 from luce.serve.parsing.values import referent, text_rule
 
 OPEN, CLOSE, CALL, QUOTE = "<|tool_call>", "<tool_call|>", "call:", '<|"|>'

@@ -4,18 +4,8 @@ r"""The calls of Qwen2.5, Qwen3 and Hermes.
 """
 
 from luce.serve.conversation import Json
-from luce.serve.parsing.calls import (
-    CLOSE,
-    NOT_IN_NAMES,
-    OPEN,
-    CallFormat,
-    CallSink,
-    Schemas,
-    as_json,
-    json_object,
-    json_rule,
-    read_name,
-)
+from luce.serve.json_text import as_json, json_object
+from luce.serve.parsing.calls import CLOSE, NOT_IN_NAMES, OPEN, CallFormat, CallSink, Schemas, json_rule, read_name
 from luce.serve.parsing.cursor import Cursor, Reading, Sink
 
 _CONTROL_CHARACTERS = {code: as_json(chr(code))[1:-1] for code in range(0x20)}

@@ -7,7 +7,7 @@ from typing import Any
 from pydantic_core import from_json
 
 from luce.serve.conversation import Json
-from luce.serve.parsing.calls import as_json
+from luce.serve.json_text import as_json
 
 NULLS = ("null", "None")
 # Templates print history through Python's str(), so models have learnt its spellings.

@@ -13,7 +13,7 @@ from luce.bench.remote.address import base_url
 from luce.bench.remote.dialects import Anthropic, OpenAi
 from luce.bench.remote.exchange import Usage
 from luce.conf.bench_schema import BenchConfig
-from luce.serve.records import endpoint_of, record
+from luce.serve.discovery import endpoint_of, record
 from support.scripted import xml_call
 
 APIS = ("openai", "anthropic")

@@ -3,7 +3,7 @@ import json
 import pytest
 
 from luce.cli.main import main
-from luce.serve import records
+from luce.serve import discovery
 from support.machines import fit
 
 
@@ -39,6 +39,8 @@ def serving():
     """Leaves the note of a running server, with this process for that server."""
 
     def note(model):
-        records.record(records.Endpoint(host="::1", port=8123, model=model, context=8, max_tokens=8, needs_key=False))
+        discovery.record(
+            discovery.Endpoint(host="::1", port=8123, model=model, context=8, max_tokens=8, needs_key=False)
+        )
 
     return note

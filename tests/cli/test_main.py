@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pytest
 
+from luce.cli.arguments import split_overrides
 from luce.cli.main import COMMANDS, main
-from luce.cli.shared import split_overrides
 from luce.conf.compose import load_config
 from support.tiny import tiny_model
 

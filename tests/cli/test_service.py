@@ -9,7 +9,7 @@ import sys
 import pytest
 
 from luce.cli.main import main
-from luce.serve.systemd import unit_path
+from luce.serve.systemd.manager import unit_path
 from support.machines import write_tree
 
 STAND_IN = """#!/bin/sh

@@ -17,7 +17,7 @@ import uuid
 from pathlib import Path
 
 from luce.serve.connect import SET_UPS
-from luce.serve.records import endpoint_of
+from luce.serve.discovery import endpoint_of
 from support.scripted import scripted_server, xml_call
 
 TASK = "Say what secret.txt holds."

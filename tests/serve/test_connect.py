@@ -6,7 +6,7 @@ import pytest
 
 from luce.cli.main import main
 from luce.serve.connect import SET_UPS
-from luce.serve.records import Endpoint
+from luce.serve.discovery import Endpoint
 from support.engine import SETTINGS
 from support.server import serving
 

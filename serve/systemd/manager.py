@@ -6,7 +6,7 @@ import subprocess
 from pathlib import Path
 
 from luce.errors import LuceError
-from luce.serve.unit import MARK
+from luce.serve.systemd.unit import MARK
 from luce.storage import replacing
 
 UNIT = "luce.service"

@@ -1,4 +1,4 @@
-"""Each running server leaves a note of how to reach it, for `luce connect`. The note never holds the key."""
+"""Each running server leaves a note of how to reach it, for other commands to find. The note never holds the key."""
 
 from contextlib import suppress
 from pathlib import Path

@@ -1,14 +1,12 @@
-"""What the subcommands have in common: actions, `key=value` overrides, `--json` and tables."""
+"""The arguments that commands share: actions, `key=value` overrides, `--json` and `--dry-run`."""
 
 import argparse
 import difflib
-import json
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import fields
 
-import yaml
-
+from luce.cli.output import table
 from luce.conf.schema import Config
 from luce.errors import unknown
 
@@ -40,25 +38,6 @@ def add_dry_run(
 
 def add_json(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print the result as one JSON object")
-
-
-def print_json(result: Mapping[str, object]) -> None:
-    """Paths become strings."""
-    print(json.dumps(result, indent=2, default=str))
-
-
-def print_yaml(result: Mapping[str, object]) -> None:
-    print(yaml.safe_dump(result, sort_keys=False, allow_unicode=True, width=float("inf")), end="")
-
-
-def table(rows: Iterable[Sequence[str]]) -> str:
-    cells = list(rows)
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
-
-
-def disk_size(size: int) -> str:
-    return f"{size / 1e9:.2f} GB" if size >= 1e9 else f"{size / 1e6:.1f} MB"
 
 
 def split_overrides(words: Iterable[str]) -> tuple[list[str], list[str]]:

@@ -1,0 +1,1 @@
+"""Runs the server as a systemd service, for `luce service`."""
