@@ -11,6 +11,7 @@ from huggingface_hub import errors, hf_hub_download, list_repo_files, scan_cache
 from luce.errors import LuceError
 from luce.models.checkpoint import require_importable
 from luce.models.checkpoint.tensors import INDEX
+from luce.models.checkpoint.vocabulary import TEMPLATE
 from luce.models.gguf_file import shard_names
 
 USUAL_LAYOUT = "Q4_K_M"
@@ -29,7 +30,7 @@ class Role:
     optional: tuple[str, ...] = ()
 
 
-MODEL = Role("model", ("tokenizer.json", "tokenizer_config.json"), ("chat_template.jinja",))
+MODEL = Role("model", ("tokenizer.json", "tokenizer_config.json"), (TEMPLATE,))
 
 
 @dataclass(frozen=True)

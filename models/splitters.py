@@ -4,13 +4,15 @@ from dataclasses import dataclass
 
 SPACE = "\u2581"
 LINES = r"[^\n]+|\n+"
+# Laguna's own. llama.cpp has LINES in its place, which parts a carriage return from its line feed.
+LINE_ENDS = r"(?:\r?\n)+(?!\r?\n)"
 DIGIT = r"\p{N}"
 GPT2_WORDS = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
 
 
 @dataclass(frozen=True)
 class Splitter:
-    """Each pattern cuts the pieces that the one before it left."""
+    """Each pattern cuts the pieces that the one before it left. A match is a piece, but LINE_ENDS only starts one."""
 
     patterns: tuple[str, ...]
     # A word that is in the vocabulary is one token, whether or not merges lead to it.
@@ -44,6 +46,6 @@ SPLITTERS = {
     "llama-v3": _LLAMA3,
     "qwen2": _QWEN2,
     "deepseek-r1-qwen": _QWEN2,
-    "laguna": Splitter((LINES, _words())),
+    "laguna": Splitter((LINE_ENDS, _words())),
     "qwen35": Splitter((_words(letter=r"\p{L}\p{M}", word=r"[\p{L}\p{M}]+"),)),
 }

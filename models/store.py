@@ -12,7 +12,7 @@ from luce.models.gguf_file import ModelFile
 from luce.storage import home
 
 # Part of the name of every file made here. Raise it when the same inputs would give other contents.
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 def stamps(folder: Path) -> object:

@@ -14,7 +14,7 @@ from tokenizers import pre_tokenizers
 from luce.errors import LuceError
 from luce.models.families.parts import inconsistent
 from luce.models.header import Header
-from luce.models.splitters import GEMMA4, SPACE, SPLITTERS, Splitter
+from luce.models.splitters import GEMMA4, LINE_ENDS, SPACE, SPLITTERS, Splitter
 from luce.models.stand_in import stand_in_metadata
 from luce.progress import notice_once
 
@@ -185,7 +185,8 @@ def _word_encoder(metadata: Mapping[str, Any], spellings: list[str], splitter: S
     if metadata.get("tokenizer.ggml.normalizer.nfc"):
         encoder.normalizer = tokenizers.normalizers.NFC()
     cuts: list[pre_tokenizers.PreTokenizer] = [
-        pre_tokenizers.Split(tokenizers.Regex(pattern), "isolated") for pattern in splitter.patterns
+        pre_tokenizers.Split(tokenizers.Regex(pattern), "merged_with_next" if pattern == LINE_ENDS else "isolated")
+        for pattern in splitter.patterns
     ]
     if splitter.byte_level:
         cuts.append(pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False))

@@ -8,9 +8,10 @@ from pathlib import Path
 from safetensors import SafetensorError
 
 from luce.errors import LuceError
-from luce.models.checkpoint.config import read_config, shapes_of
+from luce.models.checkpoint.config import computed_tensors, read_config, shapes_of
 from luce.models.checkpoint.tensors import CheckpointTensors
 from luce.models.checkpoint.vocabulary import vocabulary_metadata
+from luce.models.families import network_of
 from luce.models.gguf_writing import write_gguf
 from luce.models.layouts import UNIFORM, with_layout
 from luce.models.shapes import float_header
@@ -29,9 +30,13 @@ def require_importable(layout: str, group: str = "model") -> None:
 def import_checkpoint(folder: Path, layout: str, path: Path) -> None:
     require_importable(layout)
     with reading(folder):
-        shapes = shapes_of(read_config(folder))
-        tensors = CheckpointTensors(folder, shapes)
+        config, convention = read_config(folder)
+        shapes = shapes_of(config, convention)
         header = with_layout(float_header(shapes), layout)
+        network_of(header)  # refuses the settings that the family does not apply
+        tensors = CheckpointTensors(
+            folder, lambda role, values: convention.convert(role, values, shapes), computed_tensors(config)
+        )
         tensors.check(header)
         header = replace(header, metadata={**header.metadata, **vocabulary_metadata(folder, shapes.vocab)})
         with bar(f"Importing as {layout}", header.nbytes, unit="B") as advance:

@@ -1,7 +1,7 @@
-"""A checkpoint's tensors, under GGUF's names and conventions."""
+"""A checkpoint's tensors, piece by piece in the order and conventions of GGUF."""
 
-import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -11,46 +11,17 @@ from gguf import quantize
 from numpy.typing import NDArray
 from safetensors import safe_open
 
-from luce.conf.model_schema import ShapesConfig
 from luce.models.checkpoint.config import read_json
+from luce.models.checkpoint.conventions import Floats
+from luce.models.checkpoint.names import EXPERT_BLOCKS, LEFT_OUT, WRAPPERS, names_of
 from luce.models.families.parts import unsupported
 from luce.models.header import Header
 from luce.models.layouts import role_of
 from luce.models.ops import Tensor
 
-Floats = NDArray[np.float32]
-
 INDEX = "model.safetensors.index.json"
 SLAB = 2**22  # weights converted at a time
-NAMES = {
-    "token_embd": "embed_tokens.weight",
-    "output_norm": "norm.weight",
-    "output": "lm_head.weight",
-    "attn_norm": "input_layernorm.weight",
-    "ffn_norm": "post_attention_layernorm.weight",
-    "post_attention_norm": "post_attention_layernorm.weight",
-    "ffn_gate": "mlp.gate_proj.weight",
-    "ffn_up": "mlp.up_proj.weight",
-    "ffn_down": "mlp.down_proj.weight",
-    "attn_q": "self_attn.q_proj.weight",
-    "attn_k": "self_attn.k_proj.weight",
-    "attn_v": "self_attn.v_proj.weight",
-    "attn_output": "self_attn.o_proj.weight",
-    "attn_q_norm": "self_attn.q_norm.weight",
-    "attn_k_norm": "self_attn.k_norm.weight",
-    "attn_qkv": "linear_attn.in_proj_qkv.weight",
-    "attn_gate": "linear_attn.in_proj_z.weight",
-    "ssm_alpha": "linear_attn.in_proj_a.weight",
-    "ssm_beta": "linear_attn.in_proj_b.weight",
-    "ssm_a": "linear_attn.A_log",
-    "ssm_dt.bias": "linear_attn.dt_bias",
-    "ssm_conv1d": "linear_attn.conv1d.weight",
-    "ssm_norm": "linear_attn.norm.weight",
-    "ssm_out": "linear_attn.out_proj.weight",
-}
-WRAPPERS = re.compile(r"^(model\.|language_model\.)+")
-# The vision tower, MTP blocks, a tied head and cached RoPE tables take no part in the trunk's logits.
-LEFT_OUT = re.compile(r"visual\.|mtp\.|lm_head\.weight|.*\.rotary_emb\.inv_freq")
+FLOAT_TYPES = ("F32", "F16", "BF16")
 
 
 def weight_files(folder: Path) -> list[Path]:
@@ -68,55 +39,74 @@ def stored_tensors(folder: Path) -> dict[str, Any]:
     return stored
 
 
+def slabs(rows: int, size: int) -> list[slice]:
+    """Runs of the rows of a tensor of `size` weights, each small enough to hold as floats."""
+    step = max(SLAB * rows // size, 1)
+    return [slice(start, min(start + step, rows)) for start in range(0, rows, step)]
+
+
+@dataclass(frozen=True)
+class _Piece:
+    """A part of a stored tensor, which must have this shape but for axes of 1."""
+
+    name: str
+    shape: tuple[int, ...]
+    index: tuple[slice, ...] = (slice(None),)
+
+
 class CheckpointTensors:
-    def __init__(self, folder: Path, shapes: ShapesConfig) -> None:
-        self._shapes = shapes
-        self._stored = stored_tensors(folder)
+    """`convert(role, values)` gives GGUF's values. The `computed` tensors are not stored."""
+
+    def __init__(self, folder: Path, convert: Callable[[str, Floats], Floats], computed: Mapping[str, Floats]) -> None:
+        self._stored, self._convert, self._computed = stored_tensors(folder), convert, computed
 
     def check(self, header: Header) -> None:
         """That the checkpoint holds the header's tensors, and nothing else that matters."""
-        wanted = {_stored_name(tensor): tensor for tensor in header.tensors.values()}
-        for name, tensor in wanted.items():
+        if unread := self._computed.keys() - header.tensors.keys():
+            raise unsupported(f"a table of RoPE's rates ({min(unread)})")
+        sought = (tensor for tensor in header.tensors.values() if tensor.name not in self._computed)
+        wanted = {piece.name: piece.shape for tensor in sought for piece in self._find(tensor)}
+        for name, implied in wanted.items():
             shape, kind = self._stored[name].get_shape(), self._stored[name].get_dtype()
-            if np.prod(shape) != tensor.size or (shape[0], shape[-1]) != (tensor.shape[0], tensor.shape[-1]):
-                raise ValueError(f"{name} has shape {tuple(shape)} where config.json implies {tensor.shape}")
-            if kind not in ("F32", "F16", "BF16"):
+            if [size for size in shape if size != 1] != [size for size in implied if size != 1]:
+                raise ValueError(f"{name} has shape {tuple(shape)} where config.json implies {implied}")
+            if kind not in FLOAT_TYPES:
                 raise unsupported(f"{name} stored as {kind}")
         for name in self._stored:
             if name not in wanted and not LEFT_OUT.match(name):
                 raise unsupported(f"the tensor {name!r}")
 
     def pieces(self, tensor: Tensor) -> Iterator[NDArray[Any]]:
-        stored, role, rows = self._stored[_stored_name(tensor)], role_of(tensor), tensor.shape[0]
+        if tensor.name in self._computed:
+            yield self._computed[tensor.name]
+            return
+        for piece in self._find(tensor):
+            values = self._stored[piece.name][piece.index].astype(np.float32)
+            rows = values.reshape(-1, *tensor.shape[1:][-1:])
+            yield quantize(self._convert(role_of(tensor), rows), tensor.type)
+
+    def _find(self, tensor: Tensor) -> list[_Piece]:
+        role = role_of(tensor)
+        layer = f"layers.{tensor.name.split('.')[1]}." if tensor.name.startswith("blk.") else ""
+        if role.endswith("_exps"):
+            return self._find_experts(layer, role.removeprefix("ffn_").removesuffix("_exps"), *tensor.shape)
+        names = [layer + name for name in names_of(role)] or [tensor.name]
+        name = next((name for name in names if name in self._stored), names[-1])
         # Only the tables with a row for each token are too large to hold as floats, and they keep their order.
-        step = SLAB // tensor.shape[-1] if role in ("token_embd", "output") else rows
-        for start in range(0, rows, step):
-            values = stored[start : min(start + step, rows)].astype(np.float32).reshape(-1, *tensor.shape[1:])
-            yield quantize(self._converted(role, values), tensor.type)
+        if role in ("token_embd", "output"):
+            return [_Piece(name, tensor.shape, (rows,)) for rows in slabs(tensor.shape[0], tensor.size)]
+        return [_Piece(name, tensor.shape)]
 
-    def _converted(self, role: str, values: Floats) -> Floats:
-        shapes = self._shapes
-        if shapes.family == "llama" and role in ("attn_q", "attn_k"):  # from RoPE on halves to adjacent pairs
-            return values.reshape(-1, 2, shapes.head_dim // 2, shapes.width).swapaxes(1, 2).reshape(values.shape)
-        if shapes.family != "qwen35" or role == "ssm_norm":
-            return values
-        if role.endswith("norm"):
-            return values + 1
-        if role == "ssm_a":
-            return self._dealt(-np.exp(values, dtype=np.float64).astype(np.float32))
-        if role in ("attn_gate", "ssm_alpha", "ssm_beta", "ssm_dt.bias"):
-            return self._dealt(values)
-        if role in ("attn_qkv", "ssm_conv1d"):
-            first_value = 2 * shapes.key_heads * shapes.state_dim
-            return np.concatenate([values[:first_value], self._dealt(values[first_value:])])
-        return self._dealt(values.T).T if role == "ssm_out" else values
-
-    def _dealt(self, rows: Floats) -> Floats:
-        """A checkpoint groups value heads by their key head; GGUF deals them to the key heads in turn."""
-        key_heads, value_heads = self._shapes.key_heads, self._shapes.value_heads
-        return rows.reshape(key_heads, value_heads // key_heads, -1).swapaxes(0, 1).reshape(rows.shape)
-
-
-def _stored_name(tensor: Tensor) -> str:
-    layer = f"layers.{tensor.name.split('.')[1]}." if tensor.name.startswith("blk.") else ""
-    return layer + NAMES[role_of(tensor)]
+    def _find_experts(self, layer: str, projection: str, experts: int, rows: int, columns: int) -> list[_Piece]:
+        """`projection` is gate, up, gate_up or down."""
+        is_half, parts = projection in ("gate", "up"), projection.split("_")
+        for block in EXPERT_BLOCKS:
+            if (name := f"{layer}{block}.{'gate_up' if is_half else projection}_proj") in self._stored:
+                shape = (experts, 2 * rows if is_half else rows, columns)
+                own = slice(rows, 2 * rows) if projection == "up" else slice(0, rows)
+                return [_Piece(name, shape, (slice(expert, expert + 1), own)) for expert in range(experts)]
+        return [
+            _Piece(f"{layer}{EXPERT_BLOCKS[-1]}.{expert}.{part}_proj.weight", (rows // len(parts), columns))
+            for expert in range(experts)
+            for part in parts
+        ]

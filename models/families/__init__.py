@@ -28,13 +28,14 @@ NEUTRAL_SETTINGS = {
     "rope.scale_linear": (0, 1),
     "attention.scale": (0,),
     "attention.causal": (True,),
+    "attention.sliding_window": (0,),
     "expert_count": (0,),
 }
 # Those of them that a family applies.
 APPLIED_SETTINGS = {
     "qwen35moe": ("expert_count",),
-    "gemma4": ("expert_count",),
-    "laguna": ("expert_count", "rope.scaling.type", "rope.scaling.factor"),
+    "gemma4": ("expert_count", "attention.sliding_window"),
+    "laguna": ("expert_count", "attention.sliding_window", "rope.scaling.type", "rope.scaling.factor"),
 }
 
 

@@ -15,8 +15,9 @@ from numpy.typing import NDArray
 
 from luce.errors import LuceError
 from luce.models.checkpoint import reading, require_importable
-from luce.models.checkpoint.config import read_json
-from luce.models.checkpoint.tensors import NAMES, SLAB, stored_tensors
+from luce.models.checkpoint.config import read_json, require_unquantized
+from luce.models.checkpoint.names import USUAL_NAMES
+from luce.models.checkpoint.tensors import FLOAT_TYPES, slabs, stored_tensors
 from luce.models.gguf_file import ModelFile
 from luce.models.gguf_writing import write_gguf
 from luce.models.header import Header
@@ -30,8 +31,7 @@ from luce.progress import bar
 
 MASK_EMBEDDING = "mask_embedding.pt"
 GGUF_NAMES = {
-    **{name: f"{role}.weight" for role, name in NAMES.items() if not name.startswith("linear_attn")},
-    "post_attention_layernorm.weight": "ffn_norm.weight",
+    **{name: f"{role}.weight" for role, name in USUAL_NAMES.items()},
     "self_attn.qkv_proj.weight": "attn_qkv.weight",
     "self_attn.g_proj.weight": "attn_gate.weight",
     "fc.weight": "fc.weight",
@@ -67,8 +67,7 @@ def import_drafter(folder: Path, layout: str, path: Path) -> None:
         config, found = read_json(folder / "config.json"), stored_tensors(folder)
         if "fc.weight" not in found or "hidden_norm.weight" not in found:
             raise LuceError("the checkpoint holds no drafter; use a DFlash, DFlash2 or DSpark one")
-        if config.get("quantization_config"):
-            raise LuceError("the checkpoint is already quantized; use its float original, or a GGUF file")
+        require_unquantized(config)
         if not config.get("has_embed_tokens", True):  # what it holds under that name is then a placeholder
             found.pop("embed_tokens.weight", None)
         slices = {_gguf_name(name): values for name, values in found.items() if not LEFT_OUT.fullmatch(name)}
@@ -92,7 +91,7 @@ def _gguf_name(name: str) -> str:
 
 def _tensor(name: str, values: Any) -> Tensor:
     tensor = Tensor(name, tuple(values.get_shape()), Type.F32)
-    if values.get_dtype() not in (("I32", "I64") if name == "d2t" else ("F32", "F16", "BF16")):
+    if values.get_dtype() not in (("I32", "I64") if name == "d2t" else FLOAT_TYPES):
         raise unsupported(f"{name} stored as {values.get_dtype()}")
     if not 1 <= len(tensor.shape) <= 3 or not tensor.size:
         raise ValueError(f"{name} has the shape {tensor.shape}")
@@ -113,6 +112,5 @@ def _pieces(tensor: Tensor, values: Any, first: int) -> Iterator[NDArray[Any]]:
     if tensor.name == "d2t":  # a checkpoint has each token less its row
         yield encoded(values[:] + np.arange(tensor.size), tensor)
         return
-    rows, step = tensor.shape[0], max(SLAB * tensor.shape[0] // tensor.size, 1)
-    for start in range(0, rows, step):
-        yield encoded(values[first + start : first + min(start + step, rows)], tensor)
+    for rows in slabs(tensor.shape[0], tensor.size):
+        yield encoded(values[first + rows.start : first + rows.stop], tensor)

@@ -2,9 +2,11 @@ import json
 import shutil
 import subprocess
 import sys
+from dataclasses import replace
 
 import numpy as np
 import pytest
+import tokenizers
 from gguf import dequantize
 from safetensors.numpy import load_file, save_file
 
@@ -13,10 +15,14 @@ from luce.models.checkpoint import import_checkpoint
 from luce.models.families import network_of
 from luce.models.gguf_file import ModelFile
 from luce.models.reference import Reference
-from support.oracles import smollm2_checkpoint, smollm2_gguf
-from support.oracles_models import oracle_model
+from luce.models.tokenizer import Tokenizer
+from support.oracles import llama_logits, llama_quantize, smollm2_checkpoint, smollm2_gguf
+from support.oracles_models import NAMES, oracle_model
+from support.oracles_tokenizers import TEXT
 
-TOKENIZER_KEYS = [f"tokenizer.ggml.{key}" for key in ("pre", "tokens", "token_type", "merges", "eos_token_id")]
+TOKENIZER_KEYS = [f"tokenizer.ggml.{key}" for key in ("model", "pre", "tokens", "token_type", "merges", "eos_token_id")]
+# The others differ only in names that the importer does not write.
+IMPORTED = [name for name in NAMES if "merged" not in name]
 
 
 def imported(folder, layout, tmp_path):
@@ -25,10 +31,13 @@ def imported(folder, layout, tmp_path):
 
 
 def assert_same_model(ours, theirs):
-    assert ours.header.tensors == theirs.header.tensors
-    assert network_of(ours.header) == network_of(theirs.header)
+    # The converter may give a vector as a lone row.
+    rows = [tensor for tensor in theirs.header.tensors.values() if tensor.shape == (1, tensor.size)]
+    tensors = theirs.header.tensors | {row.name: replace(row, shape=(row.size,)) for row in rows}
+    assert ours.header.tensors == tensors
+    assert network_of(ours.header) == network_of(replace(theirs.header, tensors=tensors))
     for key in (*TOKENIZER_KEYS, "tokenizer.chat_template"):
-        assert ours.header.metadata[key] == theirs.header.metadata[key]
+        assert ours.header.metadata.get(key) == theirs.header.metadata.get(key), key
     for name, tensor in ours.header.tensors.items():
         if name.endswith("ssm_a"):  # NumPy's exp and PyTorch's may differ in the last place
             np.testing.assert_array_max_ulp(*(dequantize(file.data(name), tensor.type) for file in (ours, theirs)), 2)
@@ -36,10 +45,45 @@ def assert_same_model(ours, theirs):
             assert np.array_equal(ours.data(name), theirs.data(name)), name
 
 
-@pytest.mark.parametrize("name", ["llama", "qwen3", "qwen35"])
+@pytest.mark.parametrize("name", IMPORTED)
 def test_each_family_imports_as_llama_cpp_converts_it(tmp_path, name):
     model = oracle_model(name)
-    assert_same_model(imported(model.checkpoint, "F32", tmp_path), ModelFile(model.path))
+    file = imported(model.checkpoint, "F32", tmp_path)
+    assert_same_model(file, ModelFile(model.path))
+    np.testing.assert_allclose(llama_logits(file.path, model.tokens, exact=True), model.llama_logits, rtol=0, atol=2e-5)
+    text, theirs = TEXT + "é 🦙<think>", tokenizers.Tokenizer.from_file(str(model.checkpoint / "tokenizer.json"))
+    assert Tokenizer(file.header).encode(text) == theirs.encode(text, add_special_tokens=False).ids
+
+
+def test_stacked_experts_import_as_numbered_ones_do(tmp_path):
+    model = oracle_model("qwen35moe")
+    folder = shutil.copytree(model.checkpoint, tmp_path / "checkpoint")
+    weights = load_file(folder / "model.safetensors")
+    blocks = [name.removesuffix(".0.up_proj.weight") for name in weights if name.endswith(".0.up_proj.weight")]
+    assert len(blocks) == 2
+    for block in blocks:
+        gate, up, down = (
+            np.stack([weights.pop(f"{block}.{expert}.{role}_proj.weight") for expert in range(12)])
+            for role in ("gate", "up", "down")
+        )
+        weights |= {f"{block}.gate_up_proj": np.concatenate([gate, up], 1), f"{block}.down_proj": down}
+    save_file(weights, folder / "model.safetensors")
+    assert_same_model(imported(folder, "F32", tmp_path), ModelFile(model.path))
+
+
+def test_gemma_imports_as_it_was_published_with_a_vision_tower(tmp_path):
+    model = oracle_model("gemma4-moe")
+    folder = shutil.copytree(model.checkpoint, tmp_path / "checkpoint")
+    text = json.loads((folder / "config.json").read_text())
+    del text["per_layer_config"], text["tie_word_embeddings"]
+    text |= {"global_head_dim": 128, "num_global_key_value_heads": 1, "use_bidirectional_attention": "vision"}
+    (folder / "config.json").write_text(json.dumps({"model_type": "gemma4", "text_config": text}))
+    weights = load_file(folder / "model.safetensors")
+    weights = {name.replace("model.", "model.language_model.", 1): weight for name, weight in weights.items()}
+    weights |= {f"model.{part}.weight": np.zeros(4, np.float32) for part in ("vision_tower.a", "embed_vision.b")}
+    save_file(weights, folder / "model.safetensors")
+    quantized = llama_quantize(model.path, tmp_path / "theirs.gguf", "Q8_0")
+    assert_same_model(imported(folder, "Q8_0", tmp_path), ModelFile(quantized))
 
 
 @pytest.mark.parametrize("layout", ["F16", "Q8_0"])
@@ -98,6 +142,9 @@ def add_bias(folder):
     [
         (edit("config.json", model_type="gpt2"), "unknown architecture 'gpt2'"),
         (edit("config.json", rope_scaling={"rope_type": "llama3"}), "RoPE scaling"),
+        (edit("config.json", rope_scaling={"type": "yarn", "factor": 4}), "rope.scaling.type = 'yarn'"),
+        (edit("config.json", rope_scaling={"rope_type": "proportional"}), "RoPE's rates"),
+        (edit("config.json", layer_types=["sliding_attention"] * 2, sliding_window=8), "sliding_window = 8"),
         (edit("config.json", hidden_act="gelu"), "activation 'gelu'"),
         (edit("config.json", quantization_config={"bits": 4}), "already quantized"),
         (edit("config.json", intermediate_size=256), "where config.json implies"),
@@ -119,3 +166,20 @@ def test_a_checkpoint_that_is_damaged_or_unlike_its_family_is_refused(tmp_path, 
         imported(folder, "Q8_0", tmp_path)
     assert "\n" not in str(caught.value)
     assert list(tmp_path.iterdir()) == [folder]
+
+
+@pytest.mark.parametrize(
+    ("name", "changes", "cause"),
+    [
+        ("gemma4", {"hidden_size_per_layer_input": 256}, "embedding_length_per_layer_input = 256"),
+        ("gemma4", {"use_bidirectional_attention": "all"}, "use_bidirectional_attention"),
+        ("gemma4", {"hidden_activation": "silu"}, "activation 'silu'"),
+        ("laguna", {"moe_router_logit_softcapping": 30.0}, "moe_router_logit_softcapping"),
+        ("qwen35moe", {"moe_intermediate_size": 32}, "where config.json implies"),
+    ],
+)
+def test_settings_that_a_family_does_not_apply_are_refused(tmp_path, name, changes, cause):
+    folder = shutil.copytree(oracle_model(name).checkpoint, tmp_path / "checkpoint")
+    edit("config.json", **changes)(folder)
+    with pytest.raises(LuceError, match=cause):
+        imported(folder, "Q8_0", tmp_path)

@@ -6,7 +6,9 @@ from pathlib import Path
 
 import numpy as np
 
+from support import oracles_tokenizers
 from support.oracles import DRIVER, Conversion, cached, digest, llama_convert, llama_logits, smollm2_checkpoint
+from support.oracles_tokenizers import write_tokenizer
 
 VOCAB = 608
 # Long enough to cross two page edges, and any chunk edge of a small batch.
@@ -94,9 +96,9 @@ RECIPES = {
         | {"model_type": "qwen3_5_moe_text"},
         {"options": ("--no-mtp",)},
     ),
-    "gemma4": (_GEMMA4, {}),
-    "gemma4-moe": (_GEMMA4 | _EXPERTS | {"enable_moe_block": True, "top_k_experts": 3}, {}),
-    "laguna": (_LAGUNA | _SHARED_EXPERT, {}),
+    "gemma4": (_GEMMA4, {"splitter": "gemma4"}),
+    "gemma4-moe": (_GEMMA4 | _EXPERTS | {"enable_moe_block": True, "top_k_experts": 3}, {"splitter": "gemma4"}),
+    "laguna": (_LAGUNA | _SHARED_EXPERT, {"splitter": "laguna"}),
 }
 NAMES = tuple(RECIPES)
 
@@ -114,7 +116,8 @@ class OracleModel:
 
 def oracle_model(name):
     """One of NAMES. All are made together on first use, which takes about half a minute."""
-    folder = cached(f"small-models-{digest(__file__, DRIVER / 'convert.py')}", _make_small_models)
+    makers = digest(__file__, oracles_tokenizers.__file__, DRIVER / "convert.py")
+    folder = cached(f"small-models-{makers}", _make_small_models)
     answers = np.load(folder / f"{name}.npz")
     logits = answers["transformers"], answers["llama"]
     return OracleModel(folder / name, folder / f"{name}.gguf", answers["tokens"].tolist(), *logits)
@@ -145,7 +148,9 @@ def _make_small_models(folder):
     expected, conversions = {}, []
     for name, (settings, conversion) in RECIPES.items():
         expected[name] = _write_checkpoint(folder / name, _COMMON | settings, tokens)
-        conversions.append(Conversion(folder / name, folder / f"{name}.gguf", "f32", splitter="gpt-2", **conversion))
+        job = Conversion(folder / name, folder / f"{name}.gguf", "f32", **{"splitter": "gpt-2"} | conversion)
+        write_tokenizer(job.checkpoint, job.splitter, VOCAB)
+        conversions.append(job)
     llama_convert(*conversions)
     for name in NAMES:
         llama = llama_logits(folder / f"{name}.gguf", tokens, exact=True)
@@ -176,7 +181,6 @@ def _write_checkpoint(folder, settings, tokens):
             weight.copy_(weight.half())
         logits = model(torch.tensor(tokens)[None]).logits[0].numpy()
     model.save_pretrained(folder)
-    _write_tokenizer(folder, is_full=settings["model_type"] == "gemma4_text")  # its converter drops spare embeddings
 
     if settings.get("mtp_num_hidden_layers"):  # transformers has no MTP block, so the last layer lends its shapes
         weights, width = load_file(folder / "model.safetensors"), settings["hidden_size"]
@@ -189,17 +193,3 @@ def _write_checkpoint(folder, settings, tokens):
             weights[f"mtp.{name}"] = (torch.randn(shape) * (shape[-1] ** -0.5 if shape[1:] else 0.2)).half().float()
         save_file(weights, folder / "model.safetensors")
     return logits
-
-
-def _write_tokenizer(folder, *, is_full):
-    from tokenizers import ByteLevelBPETokenizer
-    from transformers import PreTrainedTokenizerFast
-
-    trained = ByteLevelBPETokenizer()
-    text = "the quick brown fox jumps over the lazy dog, and then the other foxes jump over those dogs"
-    trained.train_from_iterator([text], vocab_size=300, show_progress=False)
-    tokenizer = PreTrainedTokenizerFast(tokenizer_object=trained._tokenizer, eos_token="<|im_end|>")
-    tokenizer.add_tokens(["<think>", "<|fim_pad|>"])
-    tokenizer.add_tokens([f"<spare{index}>" for index in range(len(tokenizer), VOCAB) if is_full])
-    tokenizer.chat_template = "{% for message in messages %}{{ message.content + eos_token }}{% endfor %}"
-    tokenizer.save_pretrained(folder)
