@@ -44,6 +44,7 @@ SPLITTERS = {
     "llama-bpe": _LLAMA3,
     "llama3": _LLAMA3,
     "llama-v3": _LLAMA3,
+    "dbrx": Splitter(_LLAMA3.patterns),
     "qwen2": _QWEN2,
     "deepseek-r1-qwen": _QWEN2,
     "laguna": Splitter((LINE_ENDS, _words())),

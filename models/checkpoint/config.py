@@ -92,7 +92,7 @@ def shapes_of(config: Json, convention: Convention) -> ShapesConfig:
         eps=config["rms_norm_eps"],
         rope_base=full["rope_theta"],
         rope_dims=None if full["rope_type"] == "proportional" else _rotated(full),
-        metadata={**convention.metadata, **_renamed(config, KEYS), **_sliding(config, full)},
+        metadata={**convention.metadata, **_renamed(config, {**KEYS, **convention.keys}), **_sliding(config, full)},
     )
     if full["rope_type"] == "yarn":
         shapes.metadata |= _renamed(full, YARN_KEYS)

@@ -27,6 +27,8 @@ class Convention:
     defaults: Mapping[str, Any] = field(default_factory=dict)
     # GGUF keys that config.json has no word for, or may leave out.
     metadata: Mapping[str, Any] = field(default_factory=dict)
+    # Keys of config.json that only this family heeds, as config.py's KEYS lists them.
+    keys: Mapping[str, tuple[str, type]] = field(default_factory=dict)
     activations: tuple[str, ...] = ("silu", "swish")
 
 
@@ -68,6 +70,7 @@ CONVENTIONS = {
         activations=("gelu_pytorch_tanh",),
     ),
     "laguna": Convention("laguna", metadata={"expert_gating_func": SIGMOID, "expert_weights_norm": True}),
+    "phi3": Convention("phi3", keys={"sliding_window": ("attention.sliding_window", int)}),
 }
 
 

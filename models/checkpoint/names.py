@@ -21,7 +21,7 @@ USUAL_NAMES = {
 }
 # The first of these that a checkpoint has wins, and over the usual name too.
 OTHER_NAMES = {
-    "attn_qkv": ["linear_attn.in_proj_qkv.weight"],
+    "attn_qkv": ["linear_attn.in_proj_qkv.weight", "self_attn.qkv_proj.weight"],
     "attn_gate": ["linear_attn.in_proj_z.weight", "self_attn.g_proj.weight"],
     "ssm_alpha": ["linear_attn.in_proj_a.weight"],
     "ssm_beta": ["linear_attn.in_proj_b.weight"],
@@ -31,6 +31,7 @@ OTHER_NAMES = {
     "ssm_norm": ["linear_attn.norm.weight"],
     "ssm_out": ["linear_attn.out_proj.weight"],
     "post_attention_norm": ["post_attention_layernorm.weight"],
+    "ffn_up": ["mlp.gate_up_proj.weight"],
     "ffn_norm": ["pre_feedforward_layernorm.weight"],
     "pre_ffw_norm_2": ["pre_feedforward_layernorm_2.weight"],
     **{f"post_ffw_norm{side}": [f"post_feedforward_layernorm{side}.weight"] for side in ("", "_1", "_2")},

@@ -92,6 +92,8 @@ def _steps(stage: dict[str, Any] | None, key: str) -> list[dict[str, Any]]:
 def _patterns(step: dict[str, Any]) -> list[str | None]:
     """The regular expressions that do what the step does; None where there is none."""
     match step:
+        case {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Removed", "invert": True}:
+            return [pattern]  # a pattern for words leaves nothing between its matches
         case {"type": "Split", "pattern": {"Regex": pattern}, "behavior": behavior}:
             return [pattern if behavior == ("MergedWithNext" if pattern == LINE_ENDS else "Isolated") else None]
         case {"type": "Digits", "individual_digits": True}:

@@ -4,7 +4,7 @@ import reprlib
 from collections.abc import Callable
 
 from luce.errors import LuceError
-from luce.models.families import gemma4, laguna, llama, qwen3, qwen35, qwen35moe
+from luce.models.families import gemma4, laguna, llama, phi3, qwen3, qwen35, qwen35moe
 from luce.models.families.parts import Parts, unsupported
 from luce.models.header import Header
 from luce.models.ops import Network
@@ -18,6 +18,7 @@ FAMILIES: dict[str, Family] = {
     "qwen35moe": qwen35moe.network,
     "gemma4": gemma4.network,
     "laguna": laguna.network,
+    "phi3": phi3.network,
 }
 
 # Settings that change the arithmetic with no tensor to show for it, and the values at which they change nothing.
@@ -36,6 +37,7 @@ APPLIED_SETTINGS = {
     "qwen35moe": ("expert_count",),
     "gemma4": ("expert_count", "attention.sliding_window"),
     "laguna": ("expert_count", "attention.sliding_window", "rope.scaling.type", "rope.scaling.factor"),
+    "phi3": ("attention.sliding_window",),
 }
 
 

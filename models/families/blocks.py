@@ -36,8 +36,12 @@ def attention(
     local: bool = False,
     head_gates: bool = False,
     keys_as_values: bool = False,
+    merged: bool = False,
 ) -> tuple[Product, Attention, Product]:
-    """A `local` layer has a sliding window, and may have its own size of head and its own RoPE."""
+    """A `local` layer has a sliding window, and may have its own size of head and its own RoPE.
+
+    `merged` is whether the family's files usually join q, k and v.
+    """
 
     def own(key: str, default: int) -> int:
         usual = parts.count(key, default=default)
@@ -60,7 +64,7 @@ def attention(
     queries, keys = heads * head_dim, kv_heads * head_dim
     rows = {"attn_q": 2 * queries if gated else queries, "attn_k": keys} | ({} if keys_as_values else {"attn_v": keys})
     gates = [parts.weight(layer, "attn_gate", heads, parts.width)] if head_gates else []
-    qkv = project_in(parts, (*parts.stacked(layer, "attn_qkv", rows), *gates))
+    qkv = project_in(parts, (*parts.stacked(layer, "attn_qkv", rows, usually=merged), *gates))
     attend = Attention(
         x=qkv.out,
         heads=heads,
@@ -83,9 +87,11 @@ def gate_and_up(parts: Parts, layer: int, width: int, suffix: str = "") -> tuple
     return tuple(parts.weight(layer, f"ffn_{role}{suffix}", width, parts.width) for role in ("gate", "up"))
 
 
-def feed_forward(parts: Parts, layer: int, *, gelu: bool = False) -> list[Op]:
+def feed_forward(parts: Parts, layer: int, *, gelu: bool = False, merged: bool = False) -> list[Op]:
+    """When `merged`, ffn_up holds the gate's rows before its own."""
     width = parts.count("feed_forward_length", layer=layer)
-    gate_up = project_in(parts, gate_and_up(parts, layer, width))
+    weights = (parts.weight(layer, "ffn_up", 2 * width, parts.width),) if merged else gate_and_up(parts, layer, width)
+    gate_up = project_in(parts, weights)
     gate = SwiGlu(gate_up.out, Value("mixed", width), gelu=gelu)
     return [gate_up, gate, project_out(parts, layer, "ffn_down", gate.out)]
 

@@ -115,8 +115,8 @@ class Parts:
     def weight(self, layer: int, role: str, *shape: int) -> Tensor:
         return self.tensor(f"blk.{layer}.{role}.weight", *shape)
 
-    def stacked(self, layer: int, merged: str, rows: Mapping[str, int]) -> tuple[Tensor, ...]:
+    def stacked(self, layer: int, merged: str, rows: Mapping[str, int], *, usually: bool = False) -> tuple[Tensor, ...]:
         """Matrices that read the hidden state: one for each role in `rows`, or all of them in one named `merged`."""
-        if self.has(f"blk.{layer}.{merged}.weight"):
+        if self.has(f"blk.{layer}.{merged}.weight", usually=usually):
             rows = {merged: sum(rows.values())}
         return tuple(self.weight(layer, role, count, self.width) for role, count in rows.items())

@@ -175,6 +175,7 @@ def test_a_checkpoint_that_is_damaged_or_unlike_its_family_is_refused(tmp_path, 
         ("gemma4", {"use_bidirectional_attention": "all"}, "use_bidirectional_attention"),
         ("gemma4", {"hidden_activation": "silu"}, "activation 'silu'"),
         ("laguna", {"moe_router_logit_softcapping": 30.0}, "moe_router_logit_softcapping"),
+        ("phi4", {"sliding_window": 2047}, "sliding-window attention"),
         ("qwen35moe", {"moe_intermediate_size": 32}, "where config.json implies"),
     ],
 )

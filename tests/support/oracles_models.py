@@ -99,6 +99,7 @@ RECIPES = {
     "gemma4": (_GEMMA4, {"splitter": "gemma4"}),
     "gemma4-moe": (_GEMMA4 | _EXPERTS | {"enable_moe_block": True, "top_k_experts": 3}, {"splitter": "gemma4"}),
     "laguna": (_LAGUNA | _SHARED_EXPERT, {"splitter": "laguna"}),
+    "phi4": ({"model_type": "phi3", "pad_token_id": None, "eos_token_id": None}, {"splitter": "dbrx"}),
 }
 NAMES = tuple(RECIPES)
 

@@ -10,6 +10,7 @@ _WORDS = (
 # `tokenizer.ggml.pre` -> the arguments of each Split. With none, ByteLevel splits as GPT-2 does.
 SPLITS = {
     "gpt-2": [],
+    "dbrx": [(_WORDS.replace("NUMBER", r"\p{N}{1,3}"), "removed", True)],
     "laguna": [(r"(?:\r?\n)+(?!\r?\n)", "merged_with_next"), (_WORDS.replace("NUMBER", r"\p{N}"), "isolated")],
 }
 
@@ -20,7 +21,10 @@ def write_tokenizer(folder, splitter, vocab):
     if splitter == "laguna":
         tokenizer.add_tokens(["</assistant>"])
     tokenizer.save_pretrained(folder)
-    changes = {"laguna": {"chat_template": "{% include 'chat_template.jinja' %}"}}
+    changes = {
+        "laguna": {"chat_template": "{% include 'chat_template.jinja' %}"},
+        "dbrx": {"tokenizer_class": "GPT2Tokenizer"},
+    }
     config = folder / "tokenizer_config.json"
     config.write_text(json.dumps(json.loads(config.read_text()) | changes.get(splitter, {})))
 

@@ -42,6 +42,7 @@ _LAGUNA = {
 SHAPES = {
     "llama": replace(_COMMON, family="llama", tied=True, eps=1e-5),
     "qwen3": replace(_COMMON, family="qwen3"),
+    "phi3": replace(_COMMON, family="phi3"),
     "qwen35": replace(
         _COMMON, family="qwen35", rope_dims=32, attention_interval=2, key_heads=2, value_heads=4, state_dim=64
     ),

@@ -12,7 +12,7 @@ from support.tiny import tiny_model
 
 @pytest.mark.parametrize("target", EACH_KIND)
 @pytest.mark.parametrize(
-    "name", ["qwen3", "qwen35", "qwen35-merged-mtp", "qwen35moe", "gemma4", "gemma4-moe", "laguna"]
+    "name", ["qwen3", "qwen35", "qwen35-merged-mtp", "qwen35moe", "gemma4", "gemma4-moe", "laguna", "phi4"]
 )
 def test_logits_match_transformers_and_llama_cpp(target, name):
     model = oracle_model(name)
