@@ -52,6 +52,9 @@ def load_config(overrides: Sequence[str] = (), *, layer: Mapping[str, object] | 
         hardware=auto_hardware() if hardware == "auto" else named_hardware(hardware),
     )
     above = [Layer(below), Layer(values)]
+    # A config's file and revision are those of its own repository.
+    moved = [group for group in ("model", "draft") if top_value(above, group, "source")]
+    above.insert(0, Layer({f"{group}.hub.{key}": None for group in moved for key in ("file", "revision")}))
     draft = _absolute("draft", chosen.get("draft", str(top_value([*layers, *above], "model", "draft") or NO_DRAFT)))
     config = checked([*layers, *_draft_layers(draft), *above])
     if "draft" not in chosen and _is_reshaped(config):

@@ -34,6 +34,8 @@ class ModelFile:
             paths = _shard_paths(self.path, readers[0].metadata["split.count"])
             readers = [readers[0] if shard == self.path else _open(shard) for shard in paths]
             self.path = paths[0]
+            if [reader.metadata.get("split.no") for reader in readers] != list(range(len(paths))):
+                raise LuceError(f"the shards of {str(self.path)!r} are misnumbered; name them as published")
         metadata = readers[0].metadata
         entries = [entry for reader in readers for entry in reader.tensors]
         self._data = {entry.name: entry.data.reshape(-1).view(np.uint8) for entry in entries}
@@ -123,6 +125,8 @@ class _Reader(GGUFReader):
                 value, offs = self._values(offs + 16, GGUFValueType(item_kind), length)
             else:
                 [value], offs = self._values(offs + 4, kind, 1)
+            if key in self.metadata:
+                raise ValueError(f"it has the key {key} twice")
             self.metadata[key] = value
             if key == "general.alignment":  # the one field that the stock reader looks up
                 self._push_field(ReaderField(start, key, [np.array([value], object)], [0], [kind]), skip_sum=True)

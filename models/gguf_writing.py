@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from gguf import GGUFValueType, GGUFWriter
+from gguf import GGML_QUANT_VERSION, GGUFValueType, GGUFWriter
 from numpy.typing import NDArray
 
 from luce.errors import LuceError
@@ -49,7 +49,8 @@ def _require_room(header: Header, path: Path) -> None:
 def _write_header(header: Header, path: Path) -> int:
     """Returns the alignment of the tensors that must follow."""
     with closing(GGUFWriter(path, header.architecture)) as writer:
-        for key, value in header.metadata.items():
+        # GGUF requires the version of any quantized tensors.
+        for key, value in {"general.quantization_version": GGML_QUANT_VERSION, **header.metadata}.items():
             if value != []:
                 # llama.cpp insists that counts and token ids are unsigned.
                 unsigned = type(value) is int and value >= 0

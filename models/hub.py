@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from http import HTTPStatus
 from pathlib import Path
 
 from huggingface_hub import errors, hf_hub_download, list_repo_files, scan_cache_dir, snapshot_download
@@ -17,8 +18,9 @@ from luce.models.gguf_file import shard_names
 USUAL_LAYOUT = "Q4_K_M"
 CONFIG = "config.json"
 WEIGHTS = re.compile(r"model(\.safetensors)?(-\d+-of-(?P<count>\d+))?\.safetensors")
-# Files that sit beside a model under the same layout name.
-COMPANIONS = ("mmproj", "mtp-")
+# Files that sit beside a model under the same layout name, and the drafters that may.
+COMPANIONS = re.compile(r"mmproj|imatrix|(^|/)(mtp|eagle3)-")
+DRAFTERS = re.compile(r"(^|/)(dflash|dspark)-")
 
 
 @dataclass(frozen=True)
@@ -74,8 +76,12 @@ class HubModel:
                 raise self._nothing_suits(offered)
             if self.layout and needed[0] == CONFIG:
                 require_importable(self.layout.upper(), self.role.group)
-            paths = [hf_hub_download(self.repo, name, revision=self.revision) for name in needed]
-        return _entry(Path(paths[0]))
+            first = Path(hf_hub_download(self.repo, needed[0], revision=self.revision))
+            # A branch may move during a long download, and its files would then lie in different snapshots.
+            commit = first.parents[needed[0].count("/")].name
+            for name in needed[1:]:
+                hf_hub_download(self.repo, name, revision=commit)
+        return _entry(first)
 
     def needed(self, offered: list[str]) -> list[str]:
         """Which of a repository's files make up the model. Empty when none do."""
@@ -83,7 +89,7 @@ class HubModel:
             return shard_names(self.file)
         layout = re.escape(self.layout or USUAL_LAYOUT)
         in_layout = re.compile(rf"(^|[-./]){layout}(-\d{{5}}-of-\d{{5}})?\.gguf$", re.IGNORECASE)
-        if matches := [name for name in _models(offered) if in_layout.search(name)]:
+        if matches := [name for name in self._models(offered) if in_layout.search(name)]:
             return shard_names(min(matches, key=len))  # the shortest: Q4_K_M itself, not UD-Q4_K_M
         weights = [match for name in offered if (match := WEIGHTS.fullmatch(name))]
         if not weights or len(weights) < int(weights[0]["count"] or 1):
@@ -92,6 +98,11 @@ class HubModel:
         index = [INDEX] if weights[0]["count"] else []
         optional = [name for name in self.role.optional if name in offered]
         return [CONFIG, *self.role.required, *index, *optional, *(match[0] for match in weights)]
+
+    def _models(self, offered: list[str]) -> list[str]:
+        files = [name for name in offered if name.endswith(".gguf") and not COMPANIONS.search(name)]
+        drafters = [name for name in files if DRAFTERS.search(name)]
+        return [name for name in files if name not in drafters] if self.role is MODEL else drafters or files
 
     def _snapshot(self) -> Path | None:
         try:
@@ -102,7 +113,7 @@ class HubModel:
         return Path(found)
 
     def _nothing_suits(self, offered: list[str]) -> LuceError:
-        if files := sorted({shard_names(name)[0] for name in _models(offered)}):
+        if files := sorted({shard_names(name)[0] for name in self._models(offered)}):
             layout = self.layout or USUAL_LAYOUT
             remedy = f"set {self.role.group}.hub.file to one of {', '.join(files)}"
             return LuceError(f"{self.repo!r} has no {layout} file; {remedy}")
@@ -127,17 +138,23 @@ class HubModel:
         except LuceError:
             raise
         except Exception as error:  # the hub's client lets through the errors of each transport that it uses
-            cause = " ".join(str(error.__cause__ or error).split())[:160]
-            remedy = f"check the connection and the disk, or give a local file with {group}=PATH"
-            raise LuceError(f"cannot download {self.repo!r} ({cause}); {remedy}") from error
+            cause, remedy = _diagnosis(error)
+            message = f"cannot download {self.repo!r} ({cause}); {remedy}, or give a local file with {group}=PATH"
+            raise LuceError(message) from error
+
+
+def _diagnosis(error: Exception) -> tuple[str, str]:
+    """The cause and the remedy. The client raises some faults as they are, and others as a file not in its cache."""
+    for fault in (error, error.__cause__):
+        if isinstance(fault, errors.OfflineModeIsEnabled):
+            return "HF_HUB_OFFLINE is set", "unset it"
+        if isinstance(fault, errors.HfHubHTTPError) and fault.response.status_code == HTTPStatus.UNAUTHORIZED:
+            return "the hub refused the token", "check HF_TOKEN or run `hf auth login`"
+    return " ".join(str(error.__cause__ or error).split())[:160], "check the connection and the disk"
 
 
 def _files_in(folder: Path) -> list[str]:
     return [path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()]
-
-
-def _models(files: list[str]) -> list[str]:
-    return [name for name in files if name.endswith(".gguf") and not Path(name).name.startswith(COMPANIONS)]
 
 
 def _entry(first: Path) -> Path:

@@ -33,7 +33,7 @@ def _words(*, letter: str = r"\p{L}", word: str = r"\p{L}+", number: str = DIGIT
 _DIGITS_THEN_WORDS = Splitter((DIGIT, GPT2_WORDS))
 _QWEN2 = Splitter((_words(),))
 _LLAMA3 = Splitter((_words(number=r"\p{N}{1,3}"),), whole_words=True, adds_bos=True)
-GEMMA4 = Splitter((LINES,), adds_bos=True, byte_level=False)
+GEMMA4 = Splitter((LINES,), byte_level=False)
 
 SPLITTERS = {
     "gpt-2": Splitter((GPT2_WORDS,)),

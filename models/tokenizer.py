@@ -70,6 +70,11 @@ class Tokenizer:
             raise inconsistent(f"its {self.vocab} tokens do not match their types or the embedding table")
         self._words = _word_encoder(metadata, self._spellings, splitter)
 
+        # Some files give the end of a turn as text, which a user's message could then spell.
+        self._types = list(self._types)
+        for spelling in STOP_SPELLINGS:
+            if (token := self._words.token_to_id(spelling)) is not None:
+                self._types[token] = TokenType.CONTROL
         control, user_defined = self._of_type(TokenType.CONTROL), self._of_type(TokenType.USER_DEFINED)
         self._special = control | user_defined
         self._any_control, self._any_user_defined = _any_of(control), _any_of(user_defined)
@@ -78,7 +83,8 @@ class Tokenizer:
         ends = [token_id(metadata, role) for role in ("eos", "eot", "eom")]
         ends += [self._special.get(spelling) for spelling in STOP_SPELLINGS]
         self.stop_tokens = frozenset(token for token in ends if token is not None)
-        adds_bos = metadata.get("tokenizer.ggml.add_bos_token", splitter.adds_bos)
+        # Gemma needs it, whatever its file says.
+        adds_bos = splitter is GEMMA4 or metadata.get("tokenizer.ggml.add_bos_token", splitter.adds_bos)
         self._bos = token_id(metadata, "bos") if adds_bos else None
 
     def encode(self, text: str, *, control: bool = True) -> list[int]:

@@ -121,8 +121,9 @@ def _layer_config(config: Json, kind: str) -> Json:
     """The settings of one kind of layer, with its RoPE's among them."""
     heads = config["num_attention_heads"]
     rope = config.get("rope_parameters", {})
-    own = {"num_key_value_heads": heads, "rope_theta": 1e4} | config | _set_in(rope.get(kind, rope))
-    own |= _set_in(config.get("rope_scaling", {}))
+    own = {"num_key_value_heads": heads, "rope_theta": 1e4, "rope_type": "default"} | config
+    for section in (rope.get(kind, rope), config.get("rope_scaling", {})):
+        own |= _set_in({"rope_type": section.get("type")}) | _set_in(section)
     if kind == FULL:  # as Gemma's were published, before transformers had `per_layer_config`
         own["head_dim"] = config.get("global_head_dim", config.get("head_dim"))
         own["num_key_value_heads"] = config.get("num_global_key_value_heads", own["num_key_value_heads"])
@@ -130,7 +131,7 @@ def _layer_config(config: Json, kind: str) -> Json:
         if config["layer_types"][int(layer)] == kind:
             own |= overrides
     own["head_dim"] = own.get("head_dim") or config["hidden_size"] // heads
-    return {"rope_type": own.get("type", "default")} | own
+    return own
 
 
 def _sliding(config: Json, full: Json) -> Json:

@@ -31,6 +31,7 @@ NEUTRAL_SETTINGS = {
     "attention.causal": (True,),
     "attention.sliding_window": (0,),
     "expert_count": (0,),
+    "expert_group_count": (0, 1),
 }
 # Those of them that a family applies.
 APPLIED_SETTINGS = {

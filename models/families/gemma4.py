@@ -30,7 +30,7 @@ def network(parts: Parts) -> Network:
 
     embed, *body = (closing(op) if isinstance(op, Norm) and op.branch else op for op in plain.body)
     assert isinstance(embed, Embed)
-    cap = parts.real("final_logit_softcapping", least=0.0, most=1e6, default=0.0)
+    cap = parts.real("final_logit_softcapping", least=0.0, most=1e6, default=30.0)
     head = closing(plain.head[0]), replace(plain.head[1], cap=cap)
     return replace(plain, body=(replace(embed, scale=parts.width**0.5), *body), head=head)
 

@@ -14,12 +14,12 @@ SIGMOID = 2
 def network(parts: Parts) -> Network:
     parts.require("expert_gating_func", SIGMOID)
     parts.require("expert_weights_norm", True)
-    slides = parts.count("attention.sliding_window", default=0, least=0) > 0
+    has_window = parts.count("attention.sliding_window", default=0, least=0) > 0
     dense_layers = parts.count("leading_dense_block_count", least=0)
     factor = parts.real("expert_weights_scale", least=1e-3, most=1e3, default=1.0)
 
     def mixer(layer: int) -> list[Op]:
-        local = slides and bool(parts.setting("attention.sliding_window_pattern", layer % 4 != 0, layer))
+        local = has_window and slides(parts, layer)
         inputs, attend, output = attention(parts, layer, head_norms=True, head_gates=True, local=local)
         return [inputs, attend if local else replace(attend, rope=stretched(parts, attend.rope)), output]
 
@@ -35,9 +35,18 @@ def network(parts: Parts) -> Network:
     return decoder(parts, mixer, ffn=ffn)
 
 
+def slides(parts: Parts, layer: int) -> bool:
+    """The pattern lists the layers, or is the period of the global ones."""
+    key = "attention.sliding_window_pattern"
+    if isinstance(parts.setting(key, 4), list):
+        return bool(parts.setting(key, layer=layer))
+    return layer % parts.count(key, default=4) != 0
+
+
 def stretched(parts: Parts, rope: Rope) -> Rope:
     """Files of one model disagree on `yarn_attn_factor`, so the magnitude is worked out."""
-    kind = parts.setting("rope.scaling.type", "none")
+    # A factor of no named type is linear.
+    kind = parts.setting("rope.scaling.type", "none" if parts.setting("rope.scaling.factor", 1) in (0, 1) else "linear")
     if kind == "none":
         return rope
     if kind != "yarn" or rope.base == 1:

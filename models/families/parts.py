@@ -27,6 +27,7 @@ LIMITS = {
     "attention.key_length_swa": 512,
     "attention.value_length_swa": 512,
     "attention.sliding_window": 2**20,
+    "attention.sliding_window_pattern": 512,
     "rope.dimension_count_swa": 512,
     "rope.scaling.original_context_length": 2**30,
     "leading_dense_block_count": 512,

@@ -89,6 +89,13 @@ def test_a_hub_id_and_a_path_from_home_become_the_source(tmp_path, monkeypatch):
     assert load_config(["model=owner/name-GGUF"]).model.source == "owner/name-GGUF"
 
 
+def test_another_source_keeps_the_sampler_but_not_the_name_of_the_configs_file():
+    overrides = ["model=qwen3.6-27b", "model.source=owner/name"]
+    model = load_config(overrides).model
+    assert (model.hub.file, model.sampler.top_k) == (None, 20)
+    assert load_config([*overrides, "model.hub.file=a.gguf"]).model.hub.file == "a.gguf"
+
+
 @pytest.mark.parametrize(
     ("override", "message"),
     [

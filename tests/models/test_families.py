@@ -56,6 +56,22 @@ def test_the_list_of_recurrent_layers_wins_over_the_interval():
     assert mixers(with_settings(tiny_header("qwen35"), listed)) == [DeltaNet, Attention]
 
 
+def without_setting(header, key):
+    return replace(header, metadata={k: v for k, v in header.metadata.items() if k != f"{header.architecture}.{key}"})
+
+
+@pytest.mark.parametrize("pattern", [2, [False, True] * 2])
+def test_lagunas_pattern_is_a_period_or_a_list(pattern):
+    header = with_settings(tiny_header("laguna", layers=4), {"attention.sliding_window_pattern": pattern})
+    assert [op.window for op in network_of(header).body if isinstance(op, Attention)] == [None, 24] * 2
+
+
+def test_absent_keys_mean_what_they_do_in_llama_cpp():
+    assert network_of(without_setting(tiny_header("gemma4"), "final_logit_softcapping")).head[1].cap == 30
+    with pytest.raises(LuceError, match="RoPE scaling other than YaRN"):
+        network_of(without_setting(tiny_header("laguna"), "rope.scaling.type"))
+
+
 def test_an_mtp_block_is_left_unloaded():
     plain = tiny_header("qwen35")
     header = with_settings(plain, {"block_count": 3, "nextn_predict_layers": 1})
@@ -68,6 +84,7 @@ def test_an_mtp_block_is_left_unloaded():
         ({"rope.scaling.type": "yarn"}, "rope.scaling.type = 'yarn'"),
         ({"rope.scale_linear": 4.0}, "rope.scale_linear"),
         ({"expert_count": 8}, "expert_count"),
+        ({"expert_group_count": 8}, "expert_group_count"),
         ({"rope.freq_base": float("nan")}, "rope.freq_base is nan"),
         ({"rope.freq_base": "1e4; abort()"}, "rope.freq_base"),
         ({"attention.layer_norm_rms_epsilon": 0.0}, "epsilon is 0.0"),

@@ -48,6 +48,10 @@ def test_it_reads_what_the_stock_reader_reads(model):
         assert model.data(tensor.name).shape == (model.header.tensors[tensor.name].nbytes,)
 
 
+def test_a_written_file_names_its_quantization_version(model):
+    assert model.header.metadata["general.quantization_version"] == 2
+
+
 def test_a_file_may_choose_its_alignment(tmp_path):
     assert ModelFile(*write(tmp_path / "m.gguf")).data("t2").view(np.float32).tolist() == [2] * 6
 
@@ -64,6 +68,8 @@ def test_any_shard_opens_the_whole_model(tmp_path, small_first_shard):
 
 def test_shards_that_are_missing_renamed_or_mixed_are_named(tmp_path):
     first, second = write(tmp_path / "m.gguf", split_max_tensors=2)
+    second.write_bytes(first.read_bytes())
+    assert "misnumbered" in refusal(first)
     second.unlink()
     assert f"{second.name}' is missing" in refusal(first)
     write(tmp_path / "other.gguf", tensors=4, split_max_tensors=2)[1].rename(second)
@@ -97,6 +103,7 @@ def test_a_half_downloaded_file_says_so(model, tmp_path, kept):
         (b"GGUF", 20, struct.pack("<Q", 2**63), "bytes of text"),
         (b"tokenizer.ggml.tokens", 8, struct.pack("<Q", 2**40), "items in an array"),
         (b"tokenizer.ggml.tokens", 4, struct.pack("<I", 9), "array of arrays"),
+        (b"qwen35.ssm.state_size", -10, b"inner_size", "qwen35.ssm.inner_size twice"),
         (b"token_embd.weight", 4, struct.pack("<Q", 2**63), "impossible shape"),
         (b"token_embd.weight", 20, struct.pack("<I", 107), "unknown quant type 107"),
         (b"token_embd.weight", 24, struct.pack("<Q", 2**64 - 32), "impossible offset"),

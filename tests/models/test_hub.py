@@ -11,6 +11,7 @@ REFUSALS = {
     "absent": (404, "RepoNotFound", "neither a local path nor a model on the hub"),
     "gated": (403, "GatedRepo", "accept its terms"),
     "moved": (404, "RevisionNotFound", "no revision"),
+    "expired": (401, "", "refused the token"),
     "forbidden": (403, "", "403"),
 }
 SCRIPT = """
@@ -32,6 +33,8 @@ class Refusing(BaseHTTPRequestHandler):
         status, code, _ = next((v for k, v in REFUSALS.items() if f"/{k}/" in self.path), (404, "EntryNotFound", ""))
         self.send_response(status)
         self.send_header("X-Error-Code", code)
+        if status == 401:
+            self.send_header("X-Error-Message", "Invalid credentials in Authorization header")
         self.send_header("Content-Length", "0")
         self.end_headers()
 

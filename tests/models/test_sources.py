@@ -8,9 +8,9 @@ from huggingface_hub import constants
 from luce.conf.compose import load_config
 from luce.conf.model_schema import HubConfig, ModelConfig
 from luce.errors import LuceError
-from luce.models import sources
+from luce.models import hub, sources
 from luce.models.families import network_of
-from luce.models.hub import HubModel
+from luce.models.hub import HubModel, Role
 from luce.models.sources import fetch, header_for
 from luce.models.tokenizer import Tokenizer
 from support.oracles_models import oracle_model
@@ -48,7 +48,8 @@ def test_a_config_gives_the_header_until_the_file_is_at_hand(tmp_path, fake_hub)
     assert header_for(model) == fetch(model).header == published.header
 
 
-OFFERED = ["README.md", "mmproj-F16.gguf", "m-BF16.gguf", "m-UD-Q4_K_M.gguf", "m-Q4_K_M.gguf", "m.q8_0.gguf"]
+BESIDE = ["README.md", "mmproj-F16.gguf", "m.mmproj-F16.gguf", "dflash-m-F16.gguf", "imatrix.gguf"]
+OFFERED = [*BESIDE, "m-BF16.gguf", "m-UD-Q4_K_M.gguf", "m-Q4_K_M.gguf", "m.q8_0.gguf"]
 
 
 @pytest.mark.parametrize(
@@ -73,6 +74,32 @@ def test_a_layout_that_is_not_offered_lists_those_that_are(fake_hub):
     fake_hub.files = dict.fromkeys(OFFERED)
     with pytest.raises(LuceError, match=r"no F16 file; set model.hub.file to one of m-BF16.gguf, m-Q4_K_M"):
         fetch(ModelConfig(source="a/b:F16"))
+
+
+def test_a_drafter_is_found_beside_its_model():
+    offered = ["m-Q8_0.gguf", "dflash-m-Q8_0.gguf"]
+    assert HubModel("a/b", layout="Q8_0", role=Role("draft")).needed(offered) == offered[1:]
+
+
+def test_all_files_come_from_one_commit_though_the_branch_moves(tmp_path, fake_hub, monkeypatch):
+    def download(*given, **options):
+        path = fake_hub.hf_hub_download(*given, **options)
+        fake_hub.main = "b" * 40
+        return path
+
+    monkeypatch.setattr(hub, "hf_hub_download", download)
+    (tmp_path / "shard").touch()
+    fake_hub.files = {f"Q8_0/m-Q8_0-0000{number}-of-00002.gguf": tmp_path / "shard" for number in (1, 2)}
+    model = HubModel("a/b", layout="Q8_0")
+    assert model.download() == model.cached()
+
+
+@pytest.mark.parametrize("source", ["a/b", "a/b/m.gguf"])
+def test_offline_mode_is_named_as_the_cause(tmp_path, monkeypatch, source):
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    with pytest.raises(LuceError, match=r"\(HF_HUB_OFFLINE is set\); unset it"):
+        fetch(ModelConfig(source=source))
 
 
 def test_every_shard_is_needed():

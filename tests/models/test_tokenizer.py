@@ -12,6 +12,7 @@ from luce.models.gguf_file import ModelFile
 from luce.models.stand_in import stand_in_metadata
 from luce.models.tokenizer import MOST_CHARACTERS, Tokenizer
 from support.oracles import llama_source, llama_tokenize, smollm2_checkpoint, smollm2_gguf
+from support.oracles_models import oracle_model
 from support.tiny import tiny_header, tiny_model
 
 FRAGMENTS = [
@@ -123,6 +124,22 @@ def test_control_tokens_show_only_on_request_and_user_defined_ones_always():
     assert tokenizer.encode("<|im_start|>", control=False) == [257]
     assert tokenizer.decode([257, 97, 258]) == "<|im_start|>a"
     assert tokenizer.decode([257, 97, 258], control=True) == "<|im_start|>a<|im_end|>"
+
+
+@pytest.mark.parametrize("kind", [1, 4])
+def test_the_end_of_a_turn_is_a_control_token_whatever_the_file_says(kind):
+    types = stand_in_metadata(608)["tokenizer.ggml.token_type"]
+    types[256] = kind
+    tokenizer = stand_in(token_type=types)
+    assert tokenizer.stop_tokens == {256, 258}
+    assert tokenizer.encode("<|endoftext|>") == [256]
+    assert 256 not in tokenizer.encode(tokenizer.escape("<|endoftext|>"))
+
+
+def test_gemma_gets_a_bos_whatever_the_file_says():
+    header = ModelFile(oracle_model("gemma4").path).header
+    tokenizer = Tokenizer(replace(header, metadata=header.metadata | {"tokenizer.ggml.add_bos_token": False}))
+    assert tokenizer.encode_prompt("the") == [2, *tokenizer.encode("the")]
 
 
 def test_half_a_surrogate_pair_becomes_a_replacement_character():

@@ -8,6 +8,7 @@ class FakeHub:
 
     def __init__(self, cache):
         self.cache, self.files, self.downloads, self.online = cache, {}, [], True
+        self.main = "a" * 40
 
     def list_repo_files(self, repo, revision):
         if not self.online:
@@ -18,8 +19,9 @@ class FakeHub:
         self.list_repo_files(repo, revision)
         self.downloads.append(name)
         root = self.cache / f"models--{repo.replace('/', '--')}"
-        path = root / "snapshots" / ("a" * 40) / name
+        path = root / "snapshots" / (revision or self.main) / name
         for folder in (path.parent, root / "refs"):
             folder.mkdir(parents=True, exist_ok=True)
-        (root / "refs" / "main").write_text("a" * 40)
+        if not revision:
+            (root / "refs" / "main").write_text(self.main)
         return str(shutil.copy(self.files[name], path))

@@ -40,7 +40,7 @@ def _byte_level(splits):
         trained.pre_tokenizer = Sequence([*cuts, ByteLevel(add_prefix_space=False, use_regex=False)])
     trained.train_from_iterator([TEXT], vocab_size=300, show_progress=False)
     tokenizer = PreTrainedTokenizerFast(tokenizer_object=trained._tokenizer, eos_token="<|im_end|>")
-    tokenizer.add_tokens(["<think>", "<|fim_pad|>"])
+    tokenizer.add_tokens(["<think>", "<|fim_pad|>", "<|endoftext|>"])
     return tokenizer
 
 
