@@ -1,6 +1,7 @@
 """Writes a GGUF file piece by piece, whole or not at all."""
 
 import shutil
+import struct
 from collections.abc import Callable, Iterable
 from contextlib import closing
 from pathlib import Path
@@ -24,7 +25,10 @@ def write_gguf(header: Header, path: Path, pieces: Pieces, advance: Advance | No
     try:
         with replacing(path) as temporary:
             _require_room(header, path)
-            alignment = _write_header(header, temporary)
+            try:
+                alignment = _write_header(header, temporary)
+            except (ValueError, OverflowError, struct.error) as error:
+                raise LuceError(f"the model has a setting that GGUF cannot hold ({error}); correct it") from error
             with temporary.open("ab") as file:
                 file.write(bytes(-file.tell() % alignment))
                 for tensor in header.tensors.values():
@@ -52,12 +56,16 @@ def _write_header(header: Header, path: Path) -> int:
         # GGUF requires the version of any quantized tensors.
         for key, value in {"general.quantization_version": GGML_QUANT_VERSION, **header.metadata}.items():
             if value != []:
-                # llama.cpp insists that counts and token ids are unsigned.
-                unsigned = type(value) is int and value >= 0
-                writer.add_key_value(key, value, GGUFValueType.UINT32 if unsigned else GGUFValueType.get_type(value))
+                writer.add_key_value(key, value, _type_of(value))
         for tensor in header.tensors.values():
             writer.add_tensor_info(tensor.name, tensor.shape, np.dtype(np.float32), tensor.nbytes, tensor.type)
         writer.write_header_to_file()
         writer.write_kv_data_to_file()
         writer.write_ti_data_to_file()
         return writer.data_alignment
+
+
+def _type_of(value: object) -> GGUFValueType:
+    if type(value) is int and value >= 0:  # llama.cpp insists that counts and token ids are unsigned
+        return GGUFValueType.UINT32 if value < 2**32 else GGUFValueType.UINT64
+    return GGUFValueType.get_type(value)

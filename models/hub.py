@@ -19,8 +19,14 @@ USUAL_LAYOUT = "Q4_K_M"
 CONFIG = "config.json"
 WEIGHTS = re.compile(r"model(\.safetensors)?(-\d+-of-(?P<count>\d+))?\.safetensors")
 # Files that sit beside a model under the same layout name, and the drafters that may.
-COMPANIONS = re.compile(r"mmproj|imatrix|(^|/)(mtp|eagle3)-")
+COMPANIONS = re.compile(r"mmproj|imatrix\w*\.gguf$|(^|/)(mtp|eagle3)-")
 DRAFTERS = re.compile(r"(^|/)(dflash|dspark)-")
+# The cause and the remedy of each status.
+REFUSALS: dict[int, tuple[str, str]] = {
+    HTTPStatus.UNAUTHORIZED: ("the hub refused the token", "check HF_TOKEN or run `hf auth login`"),
+    HTTPStatus.PAYMENT_REQUIRED: ("the account's allowance for downloads is spent", "raise it on the hub"),
+    HTTPStatus.TOO_MANY_REQUESTS: ("the hub has had too many requests", "wait some minutes"),
+}
 
 
 @dataclass(frozen=True)
@@ -132,7 +138,7 @@ class HubModel:
         except errors.RevisionNotFoundError as error:
             raise LuceError(f"{self.repo!r} has no revision {self.revision!r}; check {group}.hub.revision") from error
         except errors.RemoteEntryNotFoundError as error:
-            missing = self.file or error.response.url.path.rpartition("/")[2]
+            missing = error.response.url.path.rpartition("/")[2]
             remedy = f"check {group}.quant or {group}.hub.file"
             raise LuceError(f"{self.repo!r} has no file {missing!r}; {remedy}") from error
         except LuceError:
@@ -148,8 +154,8 @@ def _diagnosis(error: Exception) -> tuple[str, str]:
     for fault in (error, error.__cause__):
         if isinstance(fault, errors.OfflineModeIsEnabled):
             return "HF_HUB_OFFLINE is set", "unset it"
-        if isinstance(fault, errors.HfHubHTTPError) and fault.response.status_code == HTTPStatus.UNAUTHORIZED:
-            return "the hub refused the token", "check HF_TOKEN or run `hf auth login`"
+        if isinstance(fault, errors.HfHubHTTPError) and fault.response.status_code in REFUSALS:
+            return REFUSALS[fault.response.status_code]
     return " ".join(str(error.__cause__ or error).split())[:160], "check the connection and the disk"
 
 

@@ -27,9 +27,13 @@ NEUTRAL_SETTINGS = {
     "rope.scaling.factor": (0, 1),
     "rope.scaling.attn_factor": (1,),
     "rope.scale_linear": (0, 1),
+    "rope.scale": (0, 1),
     "attention.scale": (0,),
+    "attention.max_alibi_bias": (0,),
+    "attention.clamp_kqv": (0,),
     "attention.causal": (True,),
     "attention.sliding_window": (0,),
+    "use_parallel_residual": (False,),
     "expert_count": (0,),
     "expert_group_count": (0, 1),
 }
@@ -50,6 +54,8 @@ def family_of(architecture: str) -> Family:
 
 def network_of(header: Header) -> Network:
     """The model's ops. Refuses a model that they would not compute faithfully."""
+    if (kind := header.metadata.get("general.type")) in ("adapter", "mmproj", "imatrix"):
+        raise LuceError(f"the file is an {kind}, which only goes with a model; give the model's own file")
     family = family_of(header.architecture)
     if any(key.startswith("prism.hadamard") for key in header.metadata):
         raise unsupported("weights under a Hadamard rotation (prism.hadamard keys)")

@@ -83,6 +83,9 @@ def test_an_mtp_block_is_left_unloaded():
     [
         ({"rope.scaling.type": "yarn"}, "rope.scaling.type = 'yarn'"),
         ({"rope.scale_linear": 4.0}, "rope.scale_linear"),
+        ({"attention.max_alibi_bias": 8.0}, "max_alibi_bias"),
+        ({"attention.clamp_kqv": 8.0}, "clamp_kqv"),
+        ({"use_parallel_residual": True}, "use_parallel_residual"),
         ({"expert_count": 8}, "expert_count"),
         ({"expert_group_count": 8}, "expert_group_count"),
         ({"rope.freq_base": float("nan")}, "rope.freq_base is nan"),
@@ -119,6 +122,11 @@ def test_rotated_weights_and_unknown_architectures_are_refused():
         network_of(replace(header, metadata=header.metadata | {"prism.hadamard.block_size": 128}))
     with pytest.raises(LuceError, match="unknown architecture 'mamba'; use a model of llama, qwen3, qwen35"):
         network_of(replace(header, architecture="mamba"))
+
+
+def test_an_adapter_is_not_taken_for_a_damaged_model():
+    with pytest.raises(LuceError, match="is an adapter"):
+        network_of(replace(tiny_header("llama"), metadata={"general.type": "adapter"}))
 
 
 SCALARS = st.integers(-2, 2**64) | st.floats() | st.booleans() | st.text(max_size=4)

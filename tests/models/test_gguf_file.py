@@ -19,10 +19,9 @@ def model(tmp_path_factory):
     return tiny_model(tmp_path_factory.mktemp("a b=[é]~"), "qwen35", types=ALL_TYPES, vocab=272)
 
 
-def write(path, tensors=3, **options):
+def write(path, tensors=3, add=lambda writer: None, **options):
     writer = GGUFWriter(path, "llama", **options)
-    if not options:
-        writer.add_custom_alignment(256)
+    add(writer)
     for index in range(tensors):
         writer.add_tensor(f"t{index}", np.full((2, 3), index, np.float32))
     writer.write_header_to_file()
@@ -52,8 +51,42 @@ def test_a_written_file_names_its_quantization_version(model):
     assert model.header.metadata["general.quantization_version"] == 2
 
 
-def test_a_file_may_choose_its_alignment(tmp_path):
-    assert ModelFile(*write(tmp_path / "m.gguf")).data("t2").view(np.float32).tolist() == [2] * 6
+def aligning(alignment):
+    def add(writer):  # the writer's own method takes only powers of two
+        writer.data_alignment = alignment
+        writer.add_uint32("general.alignment", alignment)
+
+    return add
+
+
+@pytest.mark.parametrize("alignment", [8, 40, 256])
+def test_a_file_may_choose_its_alignment(tmp_path, alignment):
+    file = ModelFile(*write(tmp_path / "m.gguf", add=aligning(alignment)))
+    assert file.data("t2").view(np.float32).tolist() == [2] * 6
+
+
+def test_arrays_may_nest(tmp_path):
+    file = ModelFile(*write(tmp_path / "m.gguf", add=lambda writer: writer.add_array("a.b", [[1, 2], ["c"]])))
+    assert file.header.metadata["a.b"] == [[1, 2], ["c"]]
+
+
+@pytest.mark.parametrize(
+    ("add", "cause"),
+    [
+        (aligning(4), "no multiple of 8"),
+        (lambda writer: writer.add_array("a.b", [[[[[[[[[1]]]]]]]]]), "9 levels of arrays"),
+        (lambda writer: writer.add_quantization_version(3), "quantization version 3"),
+    ],
+)
+def test_a_file_that_luce_would_misread_is_refused(tmp_path, add, cause):
+    assert cause in refusal(*write(tmp_path / "m.gguf", add=add))
+
+
+def test_a_setting_is_written_whole_or_refused(tmp_path):
+    assert tiny_model(tmp_path, "llama", metadata={"a": 2**40}).header.metadata["llama.a"] == 2**40
+    for value in (2**64, 1e300, [1, "b"]):
+        with pytest.raises(LuceError, match="GGUF cannot hold"):
+            tiny_model(tmp_path, "llama", metadata={"a": value})
 
 
 @pytest.mark.parametrize("small_first_shard", [False, True])
@@ -102,7 +135,7 @@ def test_a_half_downloaded_file_says_so(model, tmp_path, kept):
         (b"GGUF", 12, struct.pack("<Q", 2**60), "keys"),
         (b"GGUF", 20, struct.pack("<Q", 2**63), "bytes of text"),
         (b"tokenizer.ggml.tokens", 8, struct.pack("<Q", 2**40), "items in an array"),
-        (b"tokenizer.ggml.tokens", 4, struct.pack("<I", 9), "array of arrays"),
+        (b"tokenizer.ggml.tokens", 4, struct.pack("<I", 13), "not a valid GGUFValueType"),
         (b"qwen35.ssm.state_size", -10, b"inner_size", "qwen35.ssm.inner_size twice"),
         (b"token_embd.weight", 4, struct.pack("<Q", 2**63), "impossible shape"),
         (b"token_embd.weight", 20, struct.pack("<I", 107), "unknown quant type 107"),

@@ -12,6 +12,7 @@ REFUSALS = {
     "gated": (403, "GatedRepo", "accept its terms"),
     "moved": (404, "RevisionNotFound", "no revision"),
     "expired": (401, "", "refused the token"),
+    "spent": (402, "", "allowance"),
     "forbidden": (403, "", "403"),
 }
 SCRIPT = """

@@ -76,6 +76,10 @@ def test_a_layout_that_is_not_offered_lists_those_that_are(fake_hub):
         fetch(ModelConfig(source="a/b:F16"))
 
 
+def test_a_model_may_be_named_for_its_imatrix():
+    assert HubModel("a/b").needed(["m-imatrix-Q4_K_M.gguf"]) == ["m-imatrix-Q4_K_M.gguf"]
+
+
 def test_a_drafter_is_found_beside_its_model():
     offered = ["m-Q8_0.gguf", "dflash-m-Q8_0.gguf"]
     assert HubModel("a/b", layout="Q8_0", role=Role("draft")).needed(offered) == offered[1:]
