@@ -12,7 +12,7 @@ from luce.conf import groups
 from luce.conf.auto import auto_hardware, named_hardware
 from luce.conf.draft_schema import DraftKind
 from luce.conf.last_model import last_model
-from luce.conf.layers import Layer, checked, parse_value, settings, top_value
+from luce.conf.layers import Layer, checked, kinds_of, parse_value, top_value
 from luce.conf.schema import Config
 from luce.errors import LuceError, unknown
 from luce.progress import notice_once
@@ -40,7 +40,7 @@ def load_config(overrides: Sequence[str] = (), *, layer: Mapping[str, object] | 
     chosen |= {group: given.pop(group) for group in groups.GROUPS if group in given}
     values = {key: parse_value(key, text) for key, text in given.items()}
     # A profile keeps some settings as they were typed.
-    below |= {key: parse_value(key, text) for key, text in below.items() if isinstance(text, str) and key in settings()}
+    below |= {key: parse_value(key, text) for key, text in below.items() if isinstance(text, str) and kinds_of(key)}
 
     for group in ("model", "draft"):
         if source := values.get(f"{group}.source"):

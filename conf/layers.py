@@ -6,6 +6,7 @@ import reprlib
 import types
 import typing
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cache, reduce
 from typing import Any
@@ -56,13 +57,28 @@ def top_value(layers: Sequence[Layer], section: str, key: str) -> Any:
 
 def parse_value(key: str, text: str) -> object:
     """A command line's value. Text stays as it is; the schema converts it to a number or a truth value later."""
-    kinds = _kinds(key)
+    if not (kinds := kinds_of(key)):
+        raise _unknown_setting(key)
+    if Any in kinds:
+        return [_guessed(item) for item in _items(text)] if "," in text or text.startswith("[") else _guessed(text)
     if type(None) in kinds and text in ("", "null"):
         return None
     if any(typing.get_origin(kind) in (list, tuple) for kind in kinds):
-        items = text[1:-1] if text.startswith("[") and text.endswith("]") else text
-        return [item.strip() for item in items.split(",") if item.strip()]
+        return _items(text)
     return text
+
+
+def _items(text: str) -> list[str]:
+    items = text[1:-1] if text.startswith("[") and text.endswith("]") else text
+    return [item.strip() for item in items.split(",") if item.strip()]
+
+
+def _guessed(text: str) -> object:
+    """For a key to which the schema gives no type."""
+    for kind in (int, float):
+        with suppress(ValueError):
+            return kind(text)
+    return {"true": True, "false": False, "null": None, "": None}.get(text.lower(), text)
 
 
 @cache
@@ -75,17 +91,16 @@ def settings(section: type = Config, prefix: str = "") -> dict[str, Any]:
     return found
 
 
-def _kinds(key: str) -> tuple[Any, ...]:
+def kinds_of(key: str) -> tuple[Any, ...]:
+    """The types that a setting, or an entry of a setting's table, may have. An unknown key has none."""
     known = settings()
     if key in known:
         return _options(known[key])
-    if any(key.startswith(f"{name}.") for name, kind in known.items() if _is_mapping(kind)):
-        return (str,)
-    raise _unknown_setting(key)
-
-
-def _is_mapping(kind: Any) -> bool:
-    return any(typing.get_origin(option) is dict for option in _options(kind))
+    for name, kind in known.items():
+        for option in _options(kind) if key.startswith(f"{name}.") else ():
+            if typing.get_origin(option) is dict:
+                return (typing.get_args(option)[1],)
+    return ()
 
 
 def _options(kind: Any) -> tuple[Any, ...]:

@@ -69,6 +69,24 @@ def test_values_take_the_type_of_their_setting():
     assert config.hardware.device_names == ["a b", "c"]
 
 
+@pytest.mark.parametrize(
+    ("text", "value"),
+    [
+        ("16", 16),
+        ("1e4", 1e4),
+        ("true", True),
+        ("yarn", "yarn"),
+        ("true,false", [True, False]),
+        ("[8]", [8]),
+        ("", None),
+    ],
+)
+def test_a_gguf_key_takes_the_type_that_its_text_spells_also_from_a_profile(text, value):
+    key = "model.shapes.metadata.a"
+    for config in (load_config([f"{key}={text}"]), load_config(layer={key: text})):
+        assert repr(config.model.shapes.metadata) == repr({"a": value})
+
+
 @given(st.lists(st.sampled_from([*"a é=~[]{},'\"\\#:@?", "${oc.env:HOME}", "???"]), min_size=1).map("".join))
 def test_text_is_taken_literally(text):
     assert load_config(["hardware=h100", f"serve.api_key={text}"]).serve.api_key == text
