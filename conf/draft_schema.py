@@ -7,7 +7,7 @@ from typing import Annotated
 from pydantic import Field, NonNegativeInt, PositiveInt
 
 from luce.conf.hardware_schema import DeviceName
-from luce.conf.model_schema import HubConfig
+from luce.conf.model_schema import DecoderShapes, HubConfig
 
 
 class DraftKind(StrEnum):
@@ -37,23 +37,14 @@ class LookupConfig:
 
 
 @dataclass
-class DraftShapes:
+class DraftShapes(DecoderShapes):
     """Enough to list a drafter's tensors and to write its file. A file's own header always wins."""
 
     # The model that it was made for, whose width and vocabulary it shares.
     target: str = ""
     target_layers: int = 0
-    width: int = 0
-    vocab: int = 0
     # The target's layers whose outputs it reads, counted from 0.
     taps: list[int] = field(default_factory=list)
-    layers: int = 0
-    ffn: int = 0
-    heads: int = 0
-    kv_heads: int = 0
-    head_dim: int = 0
-    eps: float = 1e-6
-    rope_base: float = 10000.0
     context: int = 262144
     block: int = 16
     mask_token: int = 0

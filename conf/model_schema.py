@@ -51,11 +51,9 @@ class ThinkingConfig:
 
 
 @dataclass
-class ShapesConfig:
-    """Enough to list a model's tensors with no file at hand. A file's own header always wins."""
+class DecoderShapes:
+    """The dimensions that models and drafters both have."""
 
-    # The GGUF architecture, such as llama or qwen35.
-    family: str = ""
     layers: int = 0
     width: int = 0
     ffn: int = 0
@@ -63,11 +61,19 @@ class ShapesConfig:
     kv_heads: int = 0
     head_dim: int = 0
     vocab: int = 0
-    # Whether the embedding table also gives the logits.
-    tied: bool = False
     context: int = 0
     eps: float = 1e-6
     rope_base: float = 10000.0
+
+
+@dataclass
+class ShapesConfig(DecoderShapes):
+    """Enough to list a model's tensors with no file at hand. A file's own header always wins."""
+
+    # The GGUF architecture, such as llama or qwen35.
+    family: str = ""
+    # Whether the embedding table also gives the logits.
+    tied: bool = False
     # How much of a head RoPE turns. Unset, all of it.
     rope_dims: int | None = None
     # Above 1, only every such layer attends; the others are Gated DeltaNet, in the shapes below.
@@ -88,7 +94,7 @@ class HubConfig:
 
     repo: str | None = None
     # A GGUF file, or the first of its shards; {quant} stands for `model.quant`. Unset, the repository is searched
-    # for a safetensors checkpoint to import, or for a file named after `model.quant`.
+    # for a file named after `model.quant`, and then for a safetensors checkpoint to import.
     file: str | None = None
     revision: str | None = None
 

@@ -1,12 +1,12 @@
 """The header that a file of given shapes would have, so that a model builds with no file at hand."""
 
-from collections.abc import Iterator, Mapping
 from itertools import cycle, islice
 from typing import Any
 
 from gguf import GGMLQuantizationType
 
-from luce.conf.model_schema import ShapesConfig
+from luce.conf.export import dotted
+from luce.conf.model_schema import DecoderShapes, ShapesConfig
 from luce.models.families import family_of
 from luce.models.families.parts import Parts
 from luce.models.header import Header
@@ -36,10 +36,10 @@ def float_header(shapes: ShapesConfig) -> Header:
     return Header(shapes.family, metadata, wishes.taken)
 
 
-def _settings(shapes: ShapesConfig) -> dict[str, Any]:
-    rope_dims = shapes.rope_dims or shapes.head_dim
-    settings: dict[str, Any] = {
-        "block_count": shapes.layers + shapes.mtp,
+def decoder_settings(shapes: DecoderShapes) -> dict[str, Any]:
+    """By GGUF's keys, less the architecture's name."""
+    return {
+        "block_count": shapes.layers,
         "context_length": shapes.context,
         "embedding_length": shapes.width,
         "feed_forward_length": shapes.ffn,
@@ -50,8 +50,12 @@ def _settings(shapes: ShapesConfig) -> dict[str, Any]:
         "attention.value_length": shapes.head_dim,
         "attention.layer_norm_rms_epsilon": float(shapes.eps),
         "rope.freq_base": float(shapes.rope_base),
-        "rope.dimension_count": rope_dims,
     }
+
+
+def _settings(shapes: ShapesConfig) -> dict[str, Any]:
+    rope_dims = shapes.rope_dims or shapes.head_dim
+    settings = decoder_settings(shapes) | {"rope.dimension_count": rope_dims}
     if shapes.value_heads:
         settings |= {
             "full_attention_interval": shapes.attention_interval,
@@ -64,15 +68,10 @@ def _settings(shapes: ShapesConfig) -> dict[str, Any]:
             "rope.dimension_sections": [*(len(range(axis, rope_dims // 2, 3)) for axis in range(3)), 0],
         }
     if shapes.mtp:
-        settings["nextn_predict_layers"] = 1
+        settings |= {"block_count": shapes.layers + 1, "nextn_predict_layers": 1}
     if not shapes.ffn:
         del settings["feed_forward_length"]
-    return settings | dict(_flattened(shapes.metadata, shapes.layers))
-
-
-def _flattened(nested: Mapping[str, Any], layers: int, prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for key, value in nested.items():
-        if isinstance(value, Mapping):
-            yield from _flattened(value, layers, f"{prefix}{key}.")
-        else:
-            yield f"{prefix}{key}", list(islice(cycle(value), layers)) if isinstance(value, list) else value
+    for key, value in dotted(shapes.metadata).items():
+        if value not in (None, {}):
+            settings[key] = list(islice(cycle(value), shapes.layers)) if isinstance(value, list) else value
+    return settings

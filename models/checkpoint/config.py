@@ -57,7 +57,7 @@ def read_json(path: Path) -> Any:
 def read_config(folder: Path) -> tuple[Json, Convention]:
     """The language model's settings, also when the checkpoint has a vision tower. A null is no value."""
     whole = read_json(folder / "config.json")
-    config = {key: value for part in (whole, whole.get("text_config", {})) for key, value in _set_in(part).items()}
+    config = {key: value for part in (whole, whole.get("text_config", {})) for key, value in set_in(part).items()}
     convention = convention_of(config.get("model_type"))
     require_unquantized(config)
     for key in ("hidden_act", "hidden_activation"):
@@ -123,7 +123,7 @@ def _layer_config(config: Json, kind: str) -> Json:
     rope = config.get("rope_parameters", {})
     own = {"num_key_value_heads": heads, "rope_theta": 1e4, "rope_type": "default"} | config
     for section in (rope.get(kind, rope), config.get("rope_scaling", {})):
-        own |= _set_in({"rope_type": section.get("type")}) | _set_in(section)
+        own |= set_in({"rope_type": section.get("type")}) | set_in(section)
     if kind == FULL:  # as Gemma's were published, before transformers had `per_layer_config`
         own["head_dim"] = config.get("global_head_dim", config.get("head_dim"))
         own["num_key_value_heads"] = config.get("num_global_key_value_heads", own["num_key_value_heads"])
@@ -160,5 +160,5 @@ def _renamed(config: Json, keys: dict[str, tuple[str, type]]) -> Json:
     return {name: kind(config[key]) for key, (name, kind) in keys.items() if key in config}
 
 
-def _set_in(section: Json) -> Json:
+def set_in(section: Json) -> Json:
     return {key: value for key, value in section.items() if value is not None}

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+from luce.models.checkpoint.config import set_in
 from luce.optimizations.dflash.reading import unsupported
 from luce.optimizations.dflash.shapes import ARCHITECTURE, MASK_TOKEN, MOST_LAYERS, TARGET_LAYERS
 
@@ -59,9 +60,9 @@ def metadata_of(nested: dict[str, Any], *, dspark: bool) -> dict[str, Any]:
 
 def _flattened(config: dict[str, Any]) -> dict[str, Any]:
     """Inner sections win. A null is no value."""
-    flat = {key: value for key, value in config.items() if value is not None}
+    flat = set_in(config)
     for section in ("transformer_layer_config", "dflash_config", "rope_scaling", "rope_parameters"):
-        flat |= {key: value for key, value in flat.get(section, {}).items() if value is not None}
+        flat |= set_in(flat.get(section, {}))
     return {"rope_type": flat.get("rope_scaling", {}).get("type", "default")} | flat
 
 

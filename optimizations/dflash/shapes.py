@@ -10,6 +10,7 @@ from luce.errors import LuceError
 from luce.models.header import Header
 from luce.models.layouts import with_layout
 from luce.models.ops import Tensor
+from luce.models.shapes import decoder_settings
 
 ARCHITECTURE = "dflash"
 MOST_LAYERS = 32
@@ -50,19 +51,8 @@ def sliding_pattern(sliding: list[int] | None, layers: int) -> list[bool]:
 
 
 def _settings(shapes: DraftShapes) -> dict[str, Any]:
-    settings: dict[str, Any] = {
-        "block_count": shapes.layers,
-        "context_length": shapes.context,
-        "embedding_length": shapes.width,
-        "feed_forward_length": shapes.ffn,
-        "vocab_size": shapes.vocab,
-        "attention.head_count": shapes.heads,
-        "attention.head_count_kv": shapes.kv_heads,
-        "attention.key_length": shapes.head_dim,
-        "attention.value_length": shapes.head_dim,
-        "attention.layer_norm_rms_epsilon": float(shapes.eps),
+    settings = decoder_settings(shapes) | {
         "attention.causal": shapes.causal,
-        "rope.freq_base": float(shapes.rope_base),
         "block_size": shapes.block,
         "target_layers": [tap + 1 for tap in shapes.taps],  # llama.cpp names the layer that a tap feeds
         "sample_from_anchor": shapes.shifted,
