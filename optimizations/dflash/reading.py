@@ -27,8 +27,9 @@ DRAFT_LIMITS = LIMITS | {
     "selector_rank": MOST_RANK,
     "selector_top_k": 16,
 }
+APPLIED = ("attention.causal", "attention.sliding_window")
 NEUTRAL = {
-    **{key: values for key, values in NEUTRAL_SETTINGS.items() if key != "attention.causal"},
+    **{key: values for key, values in NEUTRAL_SETTINGS.items() if key not in APPLIED},
     "logit_scale": (0, 1),
     "attention.value_scale": (0, 1),
     "attn_logit_softcapping": (0,),
