@@ -9,7 +9,6 @@ choice between experts.
 import hashlib
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from itertools import pairwise
 
 import numpy as np
 from gguf import quantize
@@ -18,6 +17,7 @@ from numpy.typing import NDArray
 from luce.build.builder import Build
 from luce.conf.context_schema import KvConfig
 from luce.conf.detect.device import Device
+from luce.engine.branches import branch_spans, kind_of
 from luce.engine.runner import Feed, Outputs, Runner
 from luce.errors import LuceError
 from luce.models.layouts import is_router
@@ -101,14 +101,12 @@ def _exercise(runner: Runner) -> tuple[list[int], list[int], Floats]:
 
 
 def _each_kind_of_branch_alone(network: Network) -> Iterator[Network]:
-    """A branch is a Norm and the ops up to the next. Those with matrices of equal shapes and types share kernels."""
     norms = {index: op for index, op in enumerate(network.body) if network.opens_branch(op)}
     last_norm, logits = network.head
     kinds = set()
-    for start, end in pairwise([*norms, len(network.body)]):
+    for start, end in branch_spans(network):
         branch = (replace(norms[start], branch=None, branch_weight=None, scale=None), *network.body[start + 1 : end])
-        kind = tuple((tensor.shape, tensor.type) for op in branch for tensor in tensors_of(op))
-        if kind not in kinds:
+        if (kind := kind_of(branch)) not in kinds:
             kinds.add(kind)
             closing = norms.get(end, last_norm).branch_weight
             head = (replace(last_norm, branch=branch[-1].out, branch_weight=closing, scale=None), logits)

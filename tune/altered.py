@@ -2,31 +2,30 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
-from itertools import pairwise
 
 import numpy as np
 from gguf import dequantize, quantize
 from numpy.typing import NDArray
 
+from luce.engine.branches import branch_spans, kind_of
 from luce.engine.runner import Runner, Weights
 from luce.models.families import network_of
 from luce.models.layouts import is_router
-from luce.models.ops import Norm, Op, Tensor, tensors_of
+from luce.models.ops import Norm, Tensor, tensors_of
 
 # One step of a float16, in which caches and partial results are kept.
 NUDGE = 1 + 2**-10
 
 
 def shallow(runner: Runner, weights: Weights) -> AbstractContextManager[None]:
-    """Leaves one branch of each kind, since those of equal shapes and types share their kernels.
+    """Leaves one branch of each kind.
 
     Zeros in its norms silence any other. Routers become zeros too, since rounding could tip a choice between experts.
     """
     network = network_of(weights.header)
-    starts = [index for index, op in enumerate(network.body) if network.opens_branch(op)]
-    branches = [network.body[start:end] for start, end in pairwise([*starts, len(network.body)])]
+    branches = [network.body[start:end] for start, end in branch_spans(network)]
     # The last of each kind, whose cache and state lie furthest from the first's.
-    kept = {tuple(map(_kind, branch)): branch for branch in branches}.values()
+    kept = {kind_of(branch): branch for branch in branches}.values()
     norms = [op for branch in branches if branch not in kept for op in branch if isinstance(op, Norm)]
     heard = [op for branch in (*kept, network.mtp.body if network.mtp else ()) for op in branch]
     routers = [tensor for op in heard for tensor in tensors_of(op) if is_router(tensor)]
@@ -51,10 +50,6 @@ def _holding(runner: Runner, weights: Weights, data: Mapping[str, NDArray[np.uin
     yield
     for name in names:
         runner.load_tensor(name, weights.data(name))
-
-
-def _kind(op: Op) -> object:
-    return type(op), getattr(op, "window", None), *((tensor.shape, tensor.type) for tensor in tensors_of(op))
 
 
 def _packed(values: NDArray[np.float32], tensor: Tensor) -> NDArray[np.uint8]:
