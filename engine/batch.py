@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from luce.codegen.manifest import Manifest
+from luce.codegen.plan import ceil_div
 from luce.engine.library import ADJUSTMENT, BATCH, MAX_TREE_ROWS, ROW, SEQUENCE
 from luce.engine.sampling import GREEDY, Adjustments, Sampling
 
@@ -83,7 +84,7 @@ class BatchWriter:
         pages_view, page_table = _buffer(pages * slots * 4)
         self._outputs, self._pages = outputs_view.cast("i"), pages_view.cast("i")
         self._adjustments, adjustments = _buffer(manifest.vocab * slots * ADJUSTMENT.size)
-        self._masks = np.empty((limits.outputs, -(-manifest.vocab // 32)), np.uint32)
+        self._masks = np.empty((limits.outputs, ceil_div(manifest.vocab, 32)), np.uint32)
         self._addresses = (rows, sequences, outputs, page_table, adjustments, self._masks.ctypes.data)
         self._batch, self.address = _buffer(BATCH.size)
         sampled, self.sampled_address = _buffer(limits.outputs * 4)

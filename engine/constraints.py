@@ -7,6 +7,7 @@ import numpy as np
 from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
 from numpy.typing import NDArray
 
+from luce.codegen.plan import ceil_div
 from luce.engine.requests import Grammar
 from luce.models.header import Header
 from luce.models.tokenizer import Tokenizer
@@ -18,7 +19,7 @@ class Constraint:
     """Where one reply stands in its grammar. Once that is complete, only a stop token may follow."""
 
     def __init__(self, matcher: LLMatcher, vocab: int) -> None:
-        self._matcher, self._words = matcher, -(-vocab // 32)
+        self._matcher, self._words = matcher, ceil_div(vocab, 32)
 
     @property
     def error(self) -> str:

@@ -145,6 +145,5 @@ def open_prefix_cache(runner: Runner, prepared: Prepared) -> PrefixCache | None:
     return None if settings.is_off else PrefixCache(runner, settings, prepared.identity, files)
 
 
-def usable_bytes(config: Config, device: Device | None = None) -> int:
-    device = device or require_device(config.hardware)
+def usable_bytes(config: Config, device: Device) -> int:
     return min(device.free_bytes, int(config.hardware.memory_gib * GIB) or device.free_bytes)

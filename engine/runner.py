@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from luce.build.builder import Build
 from luce.codegen.manifest import Manifest
+from luce.codegen.plan import ceil_div
 from luce.engine.batch import BatchWriter, Feed, Outputs, Sequence, Tree
 from luce.engine.experts.berths import Berths, berths_within
 from luce.engine.experts.tiers import ExpertTiers
@@ -133,7 +134,7 @@ class Runner:
         self.slots.give_back([sequence.slot])
 
     def pages_for(self, tokens: int) -> int:
-        return -(-tokens // self._page_tokens)
+        return ceil_div(tokens, self._page_tokens)
 
     def reserve(self, sequence: Sequence, tokens: int) -> None:
         """Gives the sequence pages for `tokens` in all, or raises Exhausted. `forward` does this as it needs to."""

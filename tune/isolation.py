@@ -19,7 +19,7 @@ def isolated(work: Callable[[], Result], seconds: int) -> Result:
     """`work` and its result are pickled."""
     # The fork server imports once for all trials, and has never opened a device, which a fork would not survive.
     processes = multiprocessing.get_context("forkserver")
-    processes.set_forkserver_preload(["luce.tune.trial", "luce.tune.serving_trial"])
+    processes.set_forkserver_preload(["luce.tune.kernel_trial", "luce.tune.serving_trial"])
     answers, answer = processes.Pipe(duplex=False)
     process = processes.Process(target=_child, args=(answer, work, seconds), daemon=True)
     process.start()

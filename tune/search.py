@@ -13,8 +13,9 @@ from luce.conf.hardware_schema import Backend
 from luce.conf.schema import Config
 from luce.errors import LuceError
 from luce.progress import notice
-from luce.tune.candidates import Candidate, Judge, WrongResults
+from luce.tune.candidates import Candidate
 from luce.tune.isolation import TrialFailed
+from luce.tune.judge import Judge, WrongResults
 from luce.tune.study import Outcome, Study, Verdict
 from luce.tune.values import describe
 

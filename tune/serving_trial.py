@@ -15,6 +15,14 @@ WARM_UP = question("Count from one to fifty in words.")
 WARM_UP_TOKENS = 48
 
 
+def count_uses(prepared: Prepared, requests: Sequence[ChatBody]) -> None:
+    """Saves the experts' uses in these requests alone. A trial's made-up tokens and zeroed routers would skew them."""
+    prepared.config.experts.remember = True
+    with open_session(prepared) as session:
+        for body in requests:
+            session.answer(body, prepared.config.tune.reply_tokens)
+
+
 def serve_workload(prepared: Prepared, requests: Sequence[ChatBody], is_reference: bool) -> tuple[Pace, Evidence]:
     with open_session(prepared) as session:
         with session.awake():

@@ -12,12 +12,13 @@ from luce.conf.schema import Config
 from luce.errors import LuceError
 from luce.models.gguf_file import ModelFile
 from luce.progress import notice
-from luce.tune.candidates import Candidate, KernelJudge, candidate_for
+from luce.tune.candidates import Candidate, candidate_for
 from luce.tune.isolation import TrialFailed
+from luce.tune.kernel_judge import KernelJudge
 from luce.tune.race import Figures, beats, median_of, race
 from luce.tune.record import Pace, Quality, Speed, digest_of
 from luce.tune.search import Search
-from luce.tune.serving import ServingJudge
+from luce.tune.serving_judge import ServingJudge
 from luce.tune.study import Study
 from luce.tune.values import Values, describe
 

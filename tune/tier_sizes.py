@@ -7,6 +7,7 @@ from luce.codegen.manifest import Manifest
 from luce.conf import detect
 from luce.conf.hardware_schema import Backend
 from luce.conf.schema import Config
+from luce.engine.checks import require_device
 from luce.engine.experts.berths import all_experts, bytes_of, expert_sizes
 from luce.engine.loading import usable_bytes
 from luce.engine.memory import MemoryPlan, plan_memory
@@ -34,7 +35,8 @@ def lowered_sizes(manifest: Manifest, config: Config) -> Values:
     """Those of the config's sizes for which too little memory is free now, each with the most that fits."""
     if not manifest.expert_layers:
         return {}
-    device, host = usable_bytes(config), int(MOST_OF_FREE * detect.devices(Backend.cpu)[0].free_bytes)
+    device = usable_bytes(config, require_device(config.hardware))
+    host = int(MOST_OF_FREE * detect.devices(Backend.cpu)[0].free_bytes)
     if config.hardware.unified_memory:
         device = min(device, host)
     lowered: Values = {}

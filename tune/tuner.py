@@ -10,6 +10,7 @@ from pathlib import Path
 from luce.bench.host import device_for, host_for
 from luce.conf.compose import load_config, parse_overrides
 from luce.conf.detect.cpu import runnable_archs
+from luce.conf.detect.device import Device
 from luce.conf.groups import literal_path
 from luce.conf.hardware_schema import Backend, HardwareConfig
 from luce.conf.schema import Config
@@ -40,7 +41,7 @@ from luce.tune.record import (
     write_profile,
 )
 from luce.tune.report import write_report
-from luce.tune.serving import ServingJudge
+from luce.tune.serving_judge import ServingJudge
 from luce.tune.space import Declarations
 from luce.tune.stages import tune_kernels, tune_serving
 from luce.tune.study import History, open_study, tuning_alone
@@ -68,12 +69,12 @@ def tune(overrides: Sequence[str]) -> Tuned:
     name = given.get("profile")
     inherited = _model_of(name, overrides) if name else {}
     asked = load_config(without_profile(overrides), layer=inherited)
-    require_present(asked.hardware)
+    device = require_present(asked.hardware)
     if asked.tune.storage:
         parse_storage(asked.tune.storage)  # before any download
     model = fetch_weights(asked)
     network = network_of(model.header)
-    settle_experts(network, asked, usable_bytes(asked))
+    settle_experts(network, asked, usable_bytes(asked, device))
     declarations = Declarations(replace(asked, model=replace(asked.model, synthetic=is_synthetic(model.header))))
     starts = declarations.starts(given)
     config = load_config([f"{key}={given[key]}" for key in given if key not in {"profile", *starts}], layer=inherited)
@@ -143,19 +144,19 @@ def tune(overrides: Sequence[str]) -> Tuned:
     return Tuned(name, path, report, profile, changes, measurements.speedup(config.tune.weights), stages)
 
 
-def require_present(hardware: HardwareConfig) -> None:
+def require_present(hardware: HardwareConfig) -> Device:
     """A build may run on another card than its own, but the times would say nothing of the card that it is for."""
     device = device_for(hardware)
     if device is None:
         found = f"no {hardware.backend.upper()} GPU"
     elif hardware.backend is Backend.cpu:
         if hardware.arch in runnable_archs():
-            return
+            return device
         found = f"a CPU without {hardware.arch}"
     else:
         named = not hardware.device_names or any(words in device.name for words in hardware.device_names)
         if named and hardware.arch == device.arch:
-            return
+            return device
         found = f"{device.name} ({device.arch})"
     raise LuceError(
         f"cannot tune for {hardware.name} ({hardware.arch}), since this machine has {found}; "

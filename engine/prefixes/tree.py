@@ -14,7 +14,7 @@ from operator import eq
 import numpy as np
 from numpy.typing import NDArray
 
-from luce.codegen.plan import PAGE_TOKENS
+from luce.codegen.plan import PAGE_TOKENS, ceil_div
 
 
 @dataclass(eq=False, slots=True)
@@ -112,5 +112,5 @@ def find(root: Node, tokens: Sequence[int], *, is_recurrent: bool) -> Match:
     if is_recurrent:
         state = max((each for each in states if each.node.end <= length), key=lambda each: each.node.end, default=None)
         length, nearest = (state.node.end, state.node) if state else (0, root)
-    path = nearest.path()[: -(-length // PAGE_TOKENS)]
+    path = nearest.path()[: ceil_div(length, PAGE_TOKENS)]
     return Match(length, path, state, states, common, diverges, key_after(node.key, ahead))

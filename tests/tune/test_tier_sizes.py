@@ -17,7 +17,7 @@ from luce.models.families import network_of
 from luce.models.sources import header_for
 from luce.tune.candidates import candidate_for
 from luce.tune.profiles import resolve_config
-from luce.tune.serving import ServingJudge
+from luce.tune.serving_judge import ServingJudge
 from luce.tune.space import Declarations
 from luce.tune.tier_sizes import HOST_GB, RESIDENT, largest_sizes, lowered_sizes
 from luce.tune.values import with_values
@@ -116,12 +116,14 @@ def test_a_profile_holds_the_fastest_size_and_the_counts_of_use(model, tmp_path,
 
     monkeypatch.setattr(ServingJudge, "time", fastest_with_half)
     words = searching(tmp_path, model.path, {RESIDENT: {"choices": [1, 2 / 3], "relative": True}})
-    result, _ = tuned(capsys, [*words, "experts.resident=0.75", "tune.requests=1", "tune.reply_tokens=8", "profile=p"])
+    # Beyond the first interval, in which the prompt uses all of these few experts.
+    result, _ = tuned(capsys, [*words, "experts.resident=0.75", "tune.requests=1", "tune.reply_tokens=48", "profile=p"])
     assert (set(served), result["values"][RESIDENT]) == ({0.5, 0.75}, 0.5)
     assert sorted(path.name for path in luce_home.glob("profiles/*")) == ["p.experts.json", "p.html", "p.yaml"]
     assert not (luce_home / "experts").exists()
 
     uses = json.loads((luce_home / "profiles" / "p.experts.json").read_text())["uses"]
+    assert 0 < max(uses) < 56  # at most one for each of the workload's passes, and none for a trial's checks
     config = resolve_config(["profile=p", "hardware=cpu"])
     with open_runner(config, model) as runner:
         placed = [count for count, tier in zip(uses, runner.experts.tier, strict=True) if tier == Tier.DEVICE]

@@ -12,7 +12,7 @@ from luce.codegen.generate import generate
 from luce.conf.compose import load_config
 from luce.conf.tune_schema import ObjectiveWeights
 from luce.errors import LuceError
-from luce.tune import candidates, search
+from luce.tune import candidates, kernel_judge, search
 from luce.tune.profiles import resolve_config
 from luce.tune.record import Speed
 from luce.tune.values import with_values
@@ -97,8 +97,8 @@ def test_a_winner_that_loses_the_race_is_not_saved(settings, planted, default_un
 @pytest.mark.parametrize("ahead", [0, 3])
 def test_candidates_with_the_same_source_cost_no_trial(settings, monkeypatch, capsys, ahead):
     runs = []
-    run_trial = candidates.run_trial
-    monkeypatch.setattr(candidates, "run_trial", lambda *job: runs.append(job) or run_trial(*job))
+    run_trial = kernel_judge.run_trial
+    monkeypatch.setattr(kernel_judge, "run_trial", lambda *job: runs.append(job) or run_trial(*job))
     monkeypatch.setattr(search, "builds_ahead", lambda config: ahead)
     ignoring = lambda network, config: generate(network, with_values(config, {PANEL: 32}))  # noqa: E731
     monkeypatch.setattr(candidates, "generate", ignoring)

@@ -7,12 +7,13 @@ from luce.conf.schema import Config
 from luce.engine.loading import Prepared
 from luce.errors import LuceError
 from luce.models.gguf_file import ModelFile
-from luce.tune.candidates import Candidate, Judge, candidate_for, trying_defaults
+from luce.tune.candidates import Candidate, candidate_for
 from luce.tune.evidence import Evidence
 from luce.tune.isolation import isolated
+from luce.tune.judge import Judge, trying_defaults
 from luce.tune.quality import Gate
 from luce.tune.record import Pace
-from luce.tune.serving_trial import serve_workload
+from luce.tune.serving_trial import count_uses, serve_workload
 from luce.tune.study import Outcome, Verdict
 from luce.tune.values import Values
 from luce.tune.workloads import Workload
@@ -35,7 +36,8 @@ class ServingJudge(Judge):
         with trying_defaults():
             compiled = self.defaults.compile()
             if counts_uses:
-                self.time(candidate_for(config, model, defaults | {"experts.remember": True}), compiled)
+                prepared = Prepared(self.defaults.config, compiled, model.path)
+                isolated(partial(count_uses, prepared, workload.requests), config.tune.trial_seconds)
             self.defaults_pace = self.time(self.defaults, compiled)
             self.defaults_outcome = self._outcome(self.defaults, compiled, self.defaults_pace)
 

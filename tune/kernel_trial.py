@@ -13,6 +13,7 @@ from luce.bench.timing import Stopwatch, Workload
 from luce.build.builder import Build
 from luce.codegen.plan import ceil_div
 from luce.conf.schema import Config
+from luce.engine.checks import require_device
 from luce.engine.loading import open_decoder, usable_bytes
 from luce.engine.memory import plan_memory
 from luce.engine.runner import Runner
@@ -35,7 +36,7 @@ def _measure(build: Build, model: Path, config: Config, is_reference: bool) -> t
     workload = Workload(rows=(1, tune.few_rows), context=tune.context, users=1, warmup=WARMUP, repeats=tune.repeats)
     longest = max(workload.longest(), tune.context + max(tune.context, longest_reply(workload, config)))
     pages = ceil_div(longest, build.manifest.limits.page_tokens)
-    berths = plan_memory(build.manifest, config, usable_bytes(config)).berths
+    berths = plan_memory(build.manifest, config, usable_bytes(config, require_device(config.hardware))).berths
     with Runner(build, ModelFile(model), pages=pages, slots=1, threads=config.hardware.units, berths=berths) as runner:
         drafter = _open_drafter(runner, config)
         evidence = gather_evidence(runner, config, drafter, is_reference=is_reference)
