@@ -71,7 +71,7 @@ def _examine_device(device: Device, paths: ToolchainConfig) -> Iterator[Finding]
     described = f"{device.name}, {device.arch}, {device.units} {units}"
     name = config_for(device)
     if name is None:
-        remedy = "add a hardware config for it, as docs/configuration.md shows"
+        remedy = "add a hardware config for it, as docs/adding-a-gpu.md shows"
         yield Finding(topic, "fail", f"{described}: luce does not know this architecture; {remedy}", backend)
         return
     yield Finding(topic, "ok", f"{described}; hardware config {name}", backend)
