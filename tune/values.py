@@ -6,9 +6,9 @@ from enum import Enum
 from operator import attrgetter
 
 from luce.conf.draft_schema import DraftKind
-from luce.conf.layers import Layer, checked, settings
+from luce.conf.layers import Layer, checked, parse_value, settings
 from luce.conf.schema import Config
-from luce.errors import LuceError, unknown
+from luce.errors import LuceError
 
 Value = bool | int | float | str | None
 Values = dict[str, Value]
@@ -24,17 +24,13 @@ TUNABLE = (*KERNELS, *DRAFTING, "batch.", "kv.", "experts.", "pflash.", "prefix_
 
 
 def require_known(key: str) -> None:
-    if key not in settings():
-        raise unknown("setting", key, settings())
+    parse_value(key, "")  # refuses it in the command line's words
 
 
 def require_tunable(key: str) -> None:
-    tunable = [name for name in settings() if name.startswith(TUNABLE)]
-    if key in tunable or key.startswith("pflash.curve."):
-        return
-    if key in settings():
+    require_known(key)
+    if not key.startswith(TUNABLE):
         raise LuceError(f"{key} cannot be tuned or kept in a profile; give it on the command line")
-    raise unknown("setting", key, tunable)
 
 
 def value_of(config: Config, key: str) -> Value:

@@ -134,6 +134,7 @@ def test_a_stale_profile_is_used_and_reported(capsys):
     [
         ("version: 1", "version: 2", "upgrade luce"),
         ("  batch.rows: 96", "  batch.rws: 96", "did you mean 'batch.rows'"),
+        ("  batch.rows: 96", "  qqq.zzz: 96", "choose from batch, bench, "),
         ("  batch.rows: 96", "  batch.rows: many", "batch.rows cannot be 'many'"),
         ("  batch.rows: 96", "  batch.rows: -4", "batch.rows cannot be -4"),
         ("  batch.rows: 96", "  batch.rows: [96]", "batch.rows"),
