@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Annotated
 
-from pydantic import AfterValidator, Field, PositiveInt
+from pydantic import AfterValidator, Field, NonNegativeInt, PositiveInt
 
 
 def _power_of_two(value: int) -> int:
@@ -33,6 +33,8 @@ class FewRows:
     balanced_rows: PositiveInt = 32
     # The ring of stages. What is left of the hardware's shared memory lets other kernels overlap.
     shared_kib: PositiveInt = 144
+    # Beside the ring, where there is room: copies of an IQ type's codebook, so that lanes look up levels side by side.
+    book_kib: NonNegativeInt = 32
     # Larger products keep the slices up to this many rows, to fill the chip and round the same.
     sliced_rows: Annotated[int, Field(ge=64)] = 256
     # With this many sums in a thread, the compiler may not reorder across the parts of a step. That saves registers.

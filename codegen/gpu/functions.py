@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from luce.codegen.constants import Constants
 from luce.codegen.gpu import specs
-from luce.codegen.gpu.layout import CHUNK_TOKENS, SPAN, chunk_bytes, row_group
+from luce.codegen.gpu.layout import CHUNK_TOKENS, SPAN, TREE_BYTES, chunk_bytes, row_group
 from luce.codegen.plan import Kernel, ceil_div
 from luce.conf.context_schema import KvType
 from luce.conf.gpu_kernels import AttentionBlock
@@ -110,7 +110,7 @@ def _recurrence(name: str, shape: specs.DeltaShape, config: Config) -> Function:
         name,
         ANY_ROWS,
         warps,
-        2 * tuning.chunk * 4 * token_floats,
+        2 * tuning.chunk * 4 * token_floats + TREE_BYTES,
         {"workers": warps, "columns": tuning.columns, "chunk": tuning.chunk},
         held_registers=(2 * tuning.columns + 1) * shape.head_dim // 8,
         settings="kernels.gpu.recurrence",

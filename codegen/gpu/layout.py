@@ -14,6 +14,8 @@ INPUT_STRIDE = {Encoding.Q256: 304, Encoding.Q32: 336, Encoding.FLOAT: 272}
 # With up to this many rows, attention splits its keys the same way.
 SPLIT_ROWS = 64
 CHUNK_TOKENS = 16
+# The most rows of a tree, as luce.h has them.
+TREE_BYTES = 128 * 36
 
 
 def row_group(matrix: Matrix) -> int:

@@ -17,6 +17,8 @@ from luce.conf.schema import Config
 FEW_ROWS = (8, 16, 24, 32, 48, 64)
 # What a block of many rows spends on its inputs and barriers, counted in tiles.
 IDLE_TILES = 2
+# With fewer copies of a codebook, lanes collide about as often as with one.
+BOOK_COPIES = (32, 16)
 
 
 @dataclass(frozen=True)
@@ -38,6 +40,7 @@ class Part:
     block_tiles: int
     warp_tiles: int
     stages: int
+    book_copies: int
     matrices: tuple[Placed, ...]
 
 
@@ -124,6 +127,14 @@ def _many_block(spec: specs.Product, many: ManyRows, config: Config) -> Block:
     return Block(tiles, warp_tiles, many.row_warps, many.warp_rows, many.stages, room, many.firm_sums, few=False)
 
 
+def _book_copies(kind: GGMLQuantizationType, config: Config) -> int:
+    """Lanes that look up different words of one bank take turns. Copies get only memory that the ring leaves."""
+    few = config.kernels.gpu.few
+    spare = 1024 * config.hardware.shared_kib // few.blocks_per_unit - ring_bytes(config)
+    room = min(1024 * few.book_kib, spare)
+    return next((copies for copies in BOOK_COPIES if 0 < copies * book_bytes(kind) <= room), 1)
+
+
 def _function(name: str, most_rows: int, spec: specs.Product, block: Block, config: Config) -> ProductFunction:
     spans, rows, hardware = ceil_div(spec.inputs, SPAN), block.row_warps * block.warp_rows, config.hardware
     columns = [0, *accumulate(matrix.outputs for matrix in spec.matrices)]
@@ -138,8 +149,9 @@ def _function(name: str, most_rows: int, spec: specs.Product, block: Block, conf
         stage = stage_bytes(kind, tiles, rows)
         beside = book_bytes(kind) + -tiles % block.warp_tiles[kind] * tile_bytes(kind)
         stages = min(block.most_stages, steps + 1, (block.ring_bytes - beside) // stage) if hardware.async_copy else 1
-        parts.append(Part(kind, tiles, block.warp_tiles[kind], max(stages, 1), tuple(placed)))
-        shared_bytes = max(shared_bytes, max(stages, 1) * stage + beside)
+        stages, copies = max(stages, 1), _book_copies(kind, config) if block.few else 1
+        parts.append(Part(kind, tiles, block.warp_tiles[kind], stages, copies, tuple(placed)))
+        shared_bytes = max(shared_bytes, stages * stage + beside + (copies - 1) * book_bytes(kind))
     if block.few and hardware.dependent_launch and blocks * spec.result.slices <= hardware.units:
         # Blocks that start early would pair up on the first free multiprocessors, unless no two fit on one.
         shared_bytes = max(shared_bytes, 1024 * (hardware.shared_kib // 2 + 1))

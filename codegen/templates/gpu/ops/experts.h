@@ -50,9 +50,9 @@ struct Experts {
         }
     };
 
-    template <class Format, int BLOCK_TILES, int WARP_TILES, int STAGES, class Wait>
+    template <class Format, int BLOCK_TILES, int WARP_TILES, int STAGES, int BOOK_COPIES, class Wait>
     static DEVICE void multiply(const Pass&, const Operands& operands, const Item& item, Matrix matrix, Wait wait) {
-        using Block = BlockProduct<Shape, Format, BLOCK_TILES, WARP_TILES, STAGES>;
+        using Block = BlockProduct<Shape, Format, BLOCK_TILES, WARP_TILES, STAGES, BOOK_COPIES>;
         using Encoding = typename Block::Encoding;
         wait();
         const Lists& lists = *operands.lists;

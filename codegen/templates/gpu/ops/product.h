@@ -35,9 +35,9 @@ struct Product {
         }
     };
 
-    template <class Format, int BLOCK_TILES, int WARP_TILES, int STAGES, class Wait>
+    template <class Format, int BLOCK_TILES, int WARP_TILES, int STAGES, int BOOK_COPIES, class Wait>
     static DEVICE void multiply(const Pass& pass, const Operands& operands, const Item& item, const Matrix& matrix, Wait wait) {
-        using Block = BlockProduct<Shape, Format, BLOCK_TILES, WARP_TILES, STAGES>;
+        using Block = BlockProduct<Shape, Format, BLOCK_TILES, WARP_TILES, STAGES, BOOK_COPIES>;
         using Encoding = typename Block::Encoding;
         Block block(matrix, item.block);
         int rows = min(BLOCK_ROWS, rows_of(pass.counts()) - item.first_row);

@@ -19,7 +19,9 @@ struct Recur {
     static constexpr int HEAD_BLOCKS = HEAD_WARPS / Spec::WORKERS, SEQUENCE_BLOCKS = Shape::VALUE_HEADS * HEAD_BLOCKS;
     // A staged token: q | k | the block's columns of v | gates.
     static constexpr int TOKEN_FLOATS = 2 * DIM + BLOCK_COLUMNS + 4;
-    static constexpr int THREADS = 32 * Spec::WARPS, SHARED_BYTES = 2 * CHUNK * TOKEN_FLOATS * 4;
+    // Two chunks of tokens, then a tree's rows: every branch would wait for those, one after another.
+    static constexpr int RING_BYTES = 2 * CHUNK * TOKEN_FLOATS * 4, SHARED_BYTES = RING_BYTES + LUCE_MAX_TREE_ROWS * sizeof(luce_row);
+    static constexpr int THREADS = 32 * Spec::WARPS;
     static_assert(HEAD_WARPS % Spec::WORKERS == 0);
     using Four = Pack<float, 4>;
     using Own = Pack<float, COLUMNS>;
@@ -117,6 +119,9 @@ struct Recur {
         if (sequence.cached > 0 && has_work && !is_long) {
             UNROLL for (int c = 0; c < COLUMNS; c++) committed.at[c] = Share::load(stored + c * DIM);
         }
+        luce_row* nodes = reinterpret_cast<luce_row*>(shared_memory() + RING_BYTES);
+        if (is_tree)
+            for (int i = threadIdx.x; i < sequence.rows; i += THREADS) nodes[i] = rows[i];
         wait();
 
         auto record_of = [&](int i) { return operands.records.of(sequence) + size_t(Spec::COMMIT ? rows[i].node : i) * Record::FLOATS; };
@@ -157,13 +162,12 @@ struct Recur {
                 }
             }
         };
-        auto replay_ancestors = [&](int node, int first_staged) {
+        auto go_back_to = [&](int node, int first_staged) {
             state = committed;
-            for (int word = 0; 32 * word < node; word++)
-                for (uint32_t left = rows[rows[node].parent].lineage[word]; left; left &= left - 1) {
+            for (int word = 0; 32 * word <= node; word++)
+                for (uint32_t left = nodes[node].lineage[word]; left; left &= left - 1) {
                     int ancestor = 32 * word + __ffs(left) - 1;
-                    if (ancestor >= node) break;
-                    Change change(ancestor >= first_staged ? staged(ancestor) : logged(ancestor));
+                    Change change = ancestor >= first_staged ? Change(staged(ancestor)) : Change(logged(ancestor));
                     state.update(change, state.times(change.k));
                 }
         };
@@ -175,9 +179,10 @@ struct Recur {
             __syncthreads();  // this chunk has arrived, and the one before it is done with
             fetch(first + CHUNK);
             int end = has_work ? min(first + CHUNK, sequence.rows) : first;
+            int first_staged = end == sequence.rows ? first - CHUNK : first;  // no later chunk replaces the one before the last
             for (int start = first, stop; start < end; start = stop) {
-                if (is_tree && rows[start].parent != start - 1) replay_ancestors(start, first);
-                for (stop = is_tree ? start + 1 : end; stop < end && rows[stop].parent == stop - 1;) stop++;
+                if (is_tree && nodes[start].parent != start - 1) go_back_to(nodes[start].parent, first_staged);
+                for (stop = is_tree ? start + 1 : end; stop < end && nodes[stop].parent == stop - 1;) stop++;
                 take(start, stop);
             }
         }

@@ -11,6 +11,14 @@
 constexpr int PARTS = 8, PLANE_BYTES = 32 * 16;
 using Words = Pack<uint32_t, 4>;
 
+// A lane's view of a codebook whose words are each repeated. Lanes with different copies never share a bank.
+struct Book {
+    const uint32_t* first;
+    int copies;
+
+    DEVICE uint32_t operator[](uint32_t word) const { return first[word * copies]; }
+};
+
 // Writes a plane from first_part on: each word holds `width` bits of four weights from each of 8 / width parts. They
 // take a byte's bits in turn, unless they are INDICES for look_up().
 template <bool INDICES, class Bits>
@@ -64,7 +72,7 @@ struct PlaneCodes {
     // The planes of this width hold a code's bits from low_bit(), and start at plane index low_bit() too.
     static DEVICE constexpr int low_bit(int width) { return Format::BITS & ~(2 * width - 1); }
 
-    DEVICE Words words(const uint8_t* tile, const uint32_t*, int part) {
+    DEVICE Words words(const uint8_t* tile, Book, int part) {
         Words levels = {};
         UNROLL for (int width = 8; width > 0; width /= 2) {
             if (!(Format::BITS & width)) continue;
@@ -123,7 +131,7 @@ struct BookCodes {
     static DEVICE int high_word(int half, int quad) { return half * HIGH / 2 * QUADS + quad; }
     static DEVICE int high_shift(int half, int quarter) { return 4 * half * HIGH % 8 + quarter * HIGH; }
 
-    DEVICE Words words(const uint8_t* tile, const uint32_t* book, int part) {
+    DEVICE Words words(const uint8_t* tile, Book book, int part) {
         auto word_at = [&](int start, int index) { return reinterpret_cast<const uint32_t*>(tile + start)[index]; };
         Words levels;
         if (part == 0) signs = Words::load(tile + lane_index() * 16);

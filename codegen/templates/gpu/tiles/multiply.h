@@ -11,7 +11,7 @@ struct WarpProduct {
 
     float sums[TILES][GROUPS][SUMS] = {};
 
-    DEVICE void add(const uint8_t* weights, const uint32_t* book, const uint8_t* inputs) {
+    DEVICE void add(const uint8_t* weights, Book book, const uint8_t* inputs) {
         Weights tiles[TILES];
         UNROLL for (int t = 0; t < TILES; t++) tiles[t].open(weights + t * Weights::BYTES, book);
         if constexpr (Format::FLOAT) add_halves(tiles, inputs);

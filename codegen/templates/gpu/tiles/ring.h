@@ -1,8 +1,8 @@
 // One block's part of a product: a run of tiles by a run of rows.
 //
 // Each step of its weights and inputs passes through a ring of stages in shared memory. A type's codebook, if it has
-// one, lies before the ring. Warps form a grid: WARP_TILES tiles each in one direction, WARP_GROUPS groups of rows in
-// the other.
+// one, lies before the ring, in BOOK_COPIES copies. Warps form a grid: WARP_TILES tiles each in one direction,
+// WARP_GROUPS groups of rows in the other.
 #pragma once
 #include "gpu/tiles/multiply.h"
 
@@ -12,14 +12,14 @@ struct Matrix {
     int outputs, first_column, first_block;
 };
 
-template <class Shape, class Format, int BLOCK_TILES, int WARP_TILES, int STAGES>
+template <class Shape, class Format, int BLOCK_TILES, int WARP_TILES, int STAGES, int BOOK_COPIES>
 struct BlockProduct {
     using Weights = Tile<Format>;
     using Encoding = typename Weights::Encoding;
     static constexpr int THREADS = 32 * Shape::WARPS, WARP_ROWS = Shape::WARP_GROUPS * Layout::GROUP;
     static constexpr int STEPS = Shape::SPANS * SPAN / Weights::INPUTS, AHEAD = STAGES > 1 ? STAGES - 1 : 1;
     static constexpr int WEIGHT_BYTES = BLOCK_TILES * Weights::BYTES, INPUT_BYTES = Shape::ROW_WARPS * WARP_ROWS * Encoding::STRIDE;
-    static constexpr int STAGE_BYTES = WEIGHT_BYTES + INPUT_BYTES, BOOK_BYTES = Weights::BOOK_BYTES;
+    static constexpr int STAGE_BYTES = WEIGHT_BYTES + INPUT_BYTES, BOOK_BYTES = BOOK_COPIES * Weights::BOOK_BYTES;
     // A warp may multiply tiles beyond the block's, as long as it can read them; it never stores those.
     static_assert(BOOK_BYTES + STAGES * STAGE_BYTES + (round_up(BLOCK_TILES, WARP_TILES) - BLOCK_TILES) * Weights::BYTES <= Shape::SHARED_BYTES);
 
@@ -35,15 +35,27 @@ struct BlockProduct {
         return {matrix.tiles + (size_t(step) * matrix_tiles + first_tile) * Weights::BYTES, tiles * Weights::BYTES, matrix_tiles * Weights::BYTES};
     }
 
+    static DEVICE Book fetch_book() {
+        const Book original = book_of<Format>();
+        if constexpr (BOOK_COPIES > 1) {
+            UNROLL for (int start = 0; start < BOOK_BYTES / 16; start += THREADS)
+                if (int piece = start + threadIdx.x; piece < BOOK_BYTES / 16) {
+                    uint32_t word = original[4 * piece / BOOK_COPIES];
+                    Words{{word, word, word, word}}.store(shared_memory() + 16 * piece);
+                }
+        } else if constexpr (BOOK_BYTES > 0) {
+            RunCopier<THREADS, BOOK_BYTES>(reinterpret_cast<const uint8_t*>(original.first), BOOK_BYTES, 0).copy_next(shared_memory());
+        }
+        return {reinterpret_cast<const uint32_t*>(shared_memory()) + lane_index() % BOOK_COPIES, BOOK_COPIES};
+    }
+
     // `inputs.copy_next(to)` fetches a step of the rows. The weights start to arrive before the wait.
     // Returns whether this warp has sums.
     template <class Inputs, class Wait>
     DEVICE bool run(Copier weights, Inputs inputs, int steps, int rows, Wait wait) {
         uint8_t *const ring = shared_memory() + BOOK_BYTES, *const last = ring + (STAGES - 1) * STAGE_BYTES;
-        const uint32_t* book = reinterpret_cast<const uint32_t*>(shared_memory());
-        if constexpr (BOOK_BYTES > 0)
-            RunCopier<THREADS, BOOK_BYTES>(reinterpret_cast<const uint8_t*>(book_of<Format>()), BOOK_BYTES, 0).copy_next(shared_memory());
         for (int step = 0; step < min(AHEAD, steps); step++) weights.copy_next(ring + step * STAGE_BYTES);
+        const Book book = fetch_book();
         wait();
         for (int step = 0; step < AHEAD; step++) {
             if (step < steps) inputs.copy_next(ring + step * STAGE_BYTES + WEIGHT_BYTES);

@@ -15,7 +15,7 @@ struct Tile<Format, true> {
     static constexpr int INPUTS = 128, BYTES = PARTS * PLANE_BYTES, BOOK_BYTES = 0;
     const uint8_t* bytes;
 
-    DEVICE void open(const uint8_t* tile, const uint32_t*) { bytes = tile; }
+    DEVICE void open(const uint8_t* tile, Book) { bytes = tile; }
     DEVICE Words words(int part) const { return Words::load(bytes + part * PLANE_BYTES + lane_index() * 16); }
 };
 
@@ -31,7 +31,7 @@ struct Tile<Format, false> {
     static constexpr int BYTES = HEADERS_AT + 16 * HEADER_BYTES;
 
     const uint8_t* bytes;
-    const uint32_t* book;
+    Book book;
     uint32_t header[Layout::OWN][HEADER_WORDS + 1];
     Codes codes;
 
@@ -39,7 +39,7 @@ struct Tile<Format, false> {
         return byte < 4 * HEADER_WORDS ? HEADERS_AT + row * 4 * HEADER_WORDS + byte : ODD_HALVES_AT + row * 2 + byte % 2;
     }
 
-    DEVICE void open(const uint8_t* tile, const uint32_t* codebook) {
+    DEVICE void open(const uint8_t* tile, Book codebook) {
         bytes = tile, book = codebook;
         UNROLL for (int own = 0; own < Layout::OWN; own++) {
             auto words = Pack<uint32_t, HEADER_WORDS>::load(tile + header_offset(Layout::row(own), 0));
@@ -90,7 +90,7 @@ struct Tile<Format, false> {
 
 // Where a format's codebook is in global memory, if it has one.
 template <class Format>
-DEVICE const uint32_t* book_of() {
-    if constexpr (Tile<Format>::BOOK_BYTES > 0) return Format::book();
-    else return nullptr;
+DEVICE Book book_of() {
+    if constexpr (Tile<Format>::BOOK_BYTES > 0) return {Format::book(), 1};
+    else return {};
 }
