@@ -43,14 +43,12 @@ class Session:
         prompt = compressed(self.model, body.prompt(self.model), self.context, self.scheduler.rankings)
         generation = self.model.generation(prompt, options, self.context)
         arrivals = []
-        while True:
-            request = generation.request
-            with closing(self.scheduler.generate(request)) as updates:
-                while generation.request is request:
-                    events = generation.feed(next(updates))
-                    arrivals.append(perf_counter())
-                    if events and isinstance(end := events[-1], End):
-                        return Reply(end, cap, (arrivals[0] - began) * 1e3, len(arrivals) - 1)
+        with closing(generation.run(self.scheduler)) as steps:
+            while True:
+                events = next(steps)
+                arrivals.append(perf_counter())
+                if events and isinstance(end := events[-1], End):
+                    return Reply(end, cap, (arrivals[0] - began) * 1e3, len(arrivals) - 1)
 
 
 @contextmanager

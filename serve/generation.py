@@ -1,10 +1,13 @@
 """One reply in the making: the engine's tokens become events, the same however they are grouped."""
 
+from collections.abc import Generator
+from contextlib import closing
 from dataclasses import replace
 from operator import add
 
 from luce.conf.model_schema import ThinkingConfig
 from luce.engine.requests import Finish, Grammar, Logprobs, Pause, Request, Update
+from luce.engine.scheduler import Scheduler
 from luce.models.tokenizer import Tokenizer
 from luce.progress import notice
 from luce.serve.conversation import Call, Message
@@ -53,6 +56,14 @@ class Generation:
             self._reader.feed(prompt.forced_call)
         self._closing, self._budget = self._plan_reasoning(thinking)
         self.request = self._continued(replace(request, snapshots=prompt.snapshots))
+
+    def run(self, scheduler: Scheduler) -> Generator[list[Event], None, None]:
+        """The events of each step, with an engine in this process. Close it once the reply has ended."""
+        while True:
+            request = self.request
+            with closing(scheduler.generate(request)) as updates:
+                while self.request is request:
+                    yield self.feed(next(updates))
 
     def feed(self, update: Update) -> list[Event]:
         """Raises ApiError if the reply cannot be what was asked for."""

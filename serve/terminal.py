@@ -1,16 +1,16 @@
 """A conversation in the terminal, with the engine in this process."""
 
 import sys
-from collections.abc import Generator
 from contextlib import closing
+from itertools import chain
 
 from luce.engine.scheduler import Scheduler
 from luce.progress import notice
 from luce.serve.compression import compressed
 from luce.serve.conversation import Conversation, Message
 from luce.serve.errors import ContextOverflow
-from luce.serve.events import Closed, Delta, End, Ending, Event, Kind
-from luce.serve.generation import Generation, as_message
+from luce.serve.events import Closed, Delta, End, Ending, Kind
+from luce.serve.generation import as_message
 from luce.serve.model import Model, Options
 
 
@@ -45,8 +45,8 @@ class Chat:
         whole = self._model.chat_prompt(Conversation(messages))
         shortened = compressed(self._model, whole, self._context, self._scheduler.rankings)
         generation = self._model.generation(shortened, Options(), self._context)
-        with closing(self._events(generation)) as events:
-            for event in events:
+        with closing(generation.run(self._scheduler)) as steps:
+            for event in chain.from_iterable(steps):
                 match event:
                     case Delta(part, text):
                         print(text, end="", flush=True, file=sys.stderr if part.kind is Kind.REASONING else sys.stdout)
@@ -57,13 +57,6 @@ class Chat:
                         notice(_summary(event))
                         self._history = [*messages, as_message(event)]
                         return
-
-    def _events(self, generation: Generation) -> Generator[Event, None, None]:
-        while True:
-            request = generation.request
-            with closing(self._scheduler.generate(request)) as updates:
-                while generation.request is request:
-                    yield from generation.feed(next(updates))
 
 
 def _summary(end: End) -> str:

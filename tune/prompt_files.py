@@ -7,6 +7,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
+from luce.bench.text_files import placed_lines
 from luce.errors import LuceError
 from luce.serve.errors import invalid_body
 from luce.serve.openai.chat_request import ChatBody
@@ -29,15 +30,14 @@ def question(text: str) -> ChatBody:
 
 
 def read_prompts(path: Path) -> list[Ask]:
-    # Files that were joined have a byte order mark at each seam.
-    lines = {number: line.lstrip("\ufeff").strip() for number, line in enumerate(_lines(path), 1)}
-    lines = {number: line for number, line in lines.items() if line}
+    if path.stat().st_size > MOST_BYTES:
+        raise LuceError(f"{path} is over {MOST_BYTES // 2**20} MiB, far more than a trial can run; give a part of it")
+    lines = placed_lines(path)
     if not lines:
         raise LuceError(f"{path}:1: the file holds no prompt; write one on each line")
-    is_json = path.suffix.lower() in JSON_SUFFIXES or next(iter(lines.values())).startswith('{"')
+    is_json = path.suffix.lower() in JSON_SUFFIXES or lines[0][1].startswith('{"')
     asks = []
-    for number, line in lines.items():
-        place = f"{path}:{number}"
+    for place, line in lines:
         try:
             asks.append(Ask(place, _request(json.loads(line)) if is_json else question(line)))
         except json.JSONDecodeError as error:
@@ -47,20 +47,6 @@ def read_prompts(path: Path) -> list[Ask]:
         except (ValueError, RecursionError) as error:
             raise LuceError(f"{place}: {error}; {_FORMS}") from error
     return asks
-
-
-def _lines(path: Path) -> list[str]:
-    if path.stat().st_size > MOST_BYTES:
-        raise LuceError(f"{path} is over {MOST_BYTES // 2**20} MiB, far more than a trial can run; give a part of it")
-    lines = []
-    for number, line in enumerate(path.read_bytes().splitlines(), 1):
-        try:
-            lines.append(line.decode())
-        except UnicodeDecodeError as error:
-            raise LuceError(f"{path}:{number}: this is not UTF-8 text; save the file as UTF-8") from error
-        if b"\0" in line:
-            raise LuceError(f"{path}:{number}: this has zero bytes, so it is not UTF-8 text; save the file as UTF-8")
-    return lines
 
 
 def _request(record: Any) -> ChatBody:

@@ -8,6 +8,7 @@ from typing import TypeVar
 from pydantic import BaseModel, ValidationError
 
 from luce.bench.remote.exchange import one_line
+from luce.bench.text_files import placed_lines
 from luce.errors import LuceError
 
 Record = TypeVar("Record", bound=BaseModel)
@@ -17,7 +18,7 @@ def read_records(path: Path, shape: type[Record]) -> list[Record]:
     if not path.is_file():
         raise LuceError(f"there is no file {str(path)!r}; give a JSON Lines or Parquet file")
     records = []
-    for place, given in _rows(path) if path.suffix.lower() == ".parquet" else _lines(path):
+    for place, given in _rows(path) if path.suffix.lower() == ".parquet" else placed_lines(path):
         try:
             records.append(shape.model_validate_json(given) if isinstance(given, str) else shape.model_validate(given))
         except ValidationError as error:
@@ -32,17 +33,6 @@ def first_fault(error: ValidationError) -> str:
     first = error.errors()[0]
     cause = first["msg"].removeprefix("Value error, ")
     return one_line(f"{'.'.join(map(str, first['loc']))}: {cause}" if first["loc"] else cause)
-
-
-def _lines(path: Path) -> Iterator[tuple[str, object]]:
-    try:
-        text = path.read_text(encoding="utf-8-sig")
-    except UnicodeDecodeError as error:
-        number = error.object.count(b"\n", 0, error.start) + 1
-        raise LuceError(f"{path}:{number}: this is not UTF-8 text; save it as UTF-8") from error
-    for number, line in enumerate(text.split("\n"), 1):
-        if record := line.lstrip("\ufeff").strip():  # joined files have a byte order mark at each seam
-            yield f"{path}:{number}", record
 
 
 def _rows(path: Path) -> Iterator[tuple[str, object]]:
