@@ -1,8 +1,11 @@
 """One step of learning: the loss, and the optimisers that follow it."""
 
+from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any
 
 import torch
+from torch.overrides import TorchFunctionMode
 
 from luce.conf.train_schema import TrainConfig
 from luce.optimizations.dflash.train.corpus import Batch
@@ -14,6 +17,15 @@ from luce.optimizations.dflash.train.model import Model
 _WARM_UP_STEPS, _COOL_DOWN = 30, 0.7
 # Norms' weights are some thirty times the size of a matrix's, and must move further.
 _NORM_RATE = 2.0
+
+
+class WithoutBfloat16(TorchFunctionMode):
+    """Muon has no option but to multiply in bfloat16, which takes a CPU without it a minute or more a step."""
+
+    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.Tensor.bfloat16:
+            return args[0].clone()
+        return func(*args, **(kwargs or {}))
 
 
 class Learner:
@@ -43,7 +55,8 @@ class Learner:
         factors: dict[torch.optim.Optimizer, float] = {self._muon: 1.0, self._adam: _NORM_RATE}
         for optimiser, factor in factors.items():
             optimiser.param_groups[0]["lr"] = rate * factor
-            optimiser.step()
+            with WithoutBfloat16() if proposals.is_cpu else nullcontext():
+                optimiser.step()
             optimiser.zero_grad()
 
     def state(self) -> dict[str, Any]:

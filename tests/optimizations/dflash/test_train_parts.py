@@ -20,6 +20,7 @@ from luce.optimizations.dflash.train.corpus import Corpus
 from luce.optimizations.dflash.train.design import design_for, read_arrays
 from luce.optimizations.dflash.train.features import Features
 from luce.optimizations.dflash.train.head import Head
+from luce.optimizations.dflash.train.learner import WithoutBfloat16
 from luce.optimizations.dflash.train.loops import loops
 from luce.optimizations.dflash.train.model import Model
 from luce.optimizations.dflash.train.recording import Recorded
@@ -150,3 +151,18 @@ def test_scripts_leave_the_target_its_part(target):
     pieces = [script.tokens for script in scripts.given(["0123456789" * 20 + "<|im_end|>"])]
     assert [len(piece) for piece in pieces] == [128, 82]
     assert tokenizer.decode(pieces[0] + pieces[1]) == "0123456789" * 20 + "<|im_end|>"
+
+
+def test_muon_takes_the_same_step_in_floats():
+    def step():
+        weight = torch.zeros(32, 64, requires_grad=True)
+        weight.grad = torch.randn(32, 64, generator=torch.Generator().manual_seed(0))
+        torch.optim.Muon([weight], lr=1.0).step()
+        return weight.detach()
+
+    stock = step()
+    with WithoutBfloat16():
+        ours = step()
+    assert torch.equal(stock, stock.bfloat16().float())
+    assert not torch.equal(ours, ours.bfloat16().float())
+    assert (ours - stock).norm() < 0.05 * stock.norm()
