@@ -131,5 +131,7 @@ class GpuKernels:
     norm_warps: Warps = 20
     draw_warps: Warps = 16
     small_warps: Warps = 4
+    # Widens a group's scale in one instruction, on NVIDIA. That takes registers, and makes sm_86 spill.
+    permute_scales: bool = False
     # Passes of up to so many rows replay a graph. Each size of pass that occurs is recorded once.
     graph_rows: Annotated[int, Field(ge=64, le=256)] = 128

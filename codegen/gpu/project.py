@@ -26,7 +26,9 @@ def gpu_project(program: Program, config: Config) -> Project:
     extensions = [added for extend in hooks("generate", "extend_gpu") if (added := extend(plan, config))]
 
     files = {**common.files, **verbatim("gpu/**/*.h", "gpu/**/*.cu")}
-    files["gpu/target.h"] = render("gpu/target.h.j2", hardware=config.hardware)
+    files["gpu/target.h"] = render(
+        "gpu/target.h.j2", hardware=config.hardware, permute_scales=config.kernels.gpu.permute_scales
+    )
     values = {"functions": functions, "extensions": extensions, "graph_rows": config.kernels.gpu.graph_rows}
     files["functions.cu"] = render("gpu/functions.cu.j2", **values)
     units: dict[str, dict[Kernel, Sequence[Function]]] = {}

@@ -15,6 +15,7 @@ hardware:
 
 kernels:
   gpu:
+    permute_scales: true
     middle: # eight requests with a tree each
       enabled: true
     many: # 128 outputs by 128 rows in three stages; measured on an H100
