@@ -33,7 +33,7 @@ def test_no_text_of_a_file_reaches_the_source(hardware):
     table = clean.tensors["token_embd.weight"]
     metadata = {**clean.metadata, "general.name": text, text: text, "tokenizer.chat_template": text}
     hostile = replace(clean, metadata=metadata, tensors={**clean.tensors, text: replace(table, name=text)})
-    config = load_config([f"hardware={hardware}", "megakernel.enabled=true"])
+    config = load_config([f"hardware={hardware}", f"megakernel.enabled={hardware != 'cpu'}"])
     config.model.name = text
     try:
         network = network_of(hostile)
