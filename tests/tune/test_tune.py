@@ -134,7 +134,7 @@ def test_a_killed_study_resumes_with_its_finished_trials(settings, capsys):
         ("profile=../escape", "cannot name a profile"),
         ("tune.few_rows=65", "batch.outputs"),
         ("tune.trials=0", "tune.trials"),
-        ("tune.space=missing.yaml", "cannot read"),
+        ("tune.space=missing.yaml", "there is no file"),
         (f"hardware.units={CRASHES}", "default settings crashed"),
     ],
 )
