@@ -2,6 +2,7 @@
 
 import io
 import multiprocessing
+import os
 import signal
 from collections.abc import Callable
 from contextlib import redirect_stderr, suppress
@@ -21,7 +22,7 @@ def isolated(work: Callable[[], Result], seconds: int) -> Result:
     processes = multiprocessing.get_context("forkserver")
     processes.set_forkserver_preload(["luce.tune.kernel_trial", "luce.tune.serving_trial"])
     answers, answer = processes.Pipe(duplex=False)
-    process = processes.Process(target=_child, args=(answer, work, seconds), daemon=True)
+    process = processes.Process(target=_child, args=(answer, work, seconds, dict(os.environ)), daemon=True)
     process.start()
     answer.close()
     results: list[Result] = []
@@ -39,7 +40,9 @@ def isolated(work: Callable[[], Result], seconds: int) -> Result:
     return results[0]
 
 
-def _child(answer: Connection, work: Callable[[], object], seconds: int) -> None:
+def _child(answer: Connection, work: Callable[[], object], seconds: int, environment: dict[str, str]) -> None:
+    os.environ.clear()  # the fork server has that of the first trial, whose LUCE_HOME may be another
+    os.environ.update(environment)
     # Unhandled, these signals end the process even inside a kernel, and even when the tuner has been killed.
     for ending in (signal.SIGALRM, signal.SIGINT, signal.SIGPIPE):
         signal.signal(ending, signal.SIG_DFL)
