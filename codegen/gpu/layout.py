@@ -14,7 +14,7 @@ INPUT_STRIDE = {Encoding.Q256: 304, Encoding.Q32: 336, Encoding.FLOAT: 272}
 # With up to this many rows, attention splits its keys the same way.
 SPLIT_ROWS = 64
 CHUNK_TOKENS = 16
-# The most rows of a tree, as luce.h has them.
+# LUCE_MAX_TREE_ROWS times the size of a luce_row. A static_assert holds the kernel to it.
 TREE_BYTES = 128 * 36
 
 
