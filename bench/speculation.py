@@ -2,16 +2,23 @@
 
 import random
 import time
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from statistics import median
 
 from luce.bench.results import Speculation
 from luce.bench.timing import Workload
+from luce.conf.draft_schema import Residency
 from luce.conf.schema import Config
 from luce.engine.requests import Request
 from luce.engine.runner import Sampling
 from luce.engine.scheduler import Scheduler
 from luce.optimizations.ddtree.speculator import Speculator
+
+
+def steady_drafting(config: Config) -> Config:
+    """Every step spends the whole draft, and the drafter stays loaded for the other passes."""
+    ddtree, draft = replace(config.ddtree, adaptive=False), replace(config.draft, residency=Residency.persistent)
+    return replace(config, ddtree=ddtree, draft=draft)
 
 
 def longest_reply(workload: Workload, config: Config) -> int:

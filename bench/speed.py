@@ -8,13 +8,12 @@ from luce.bench.bandwidth import measure_read_gbs
 from luce.bench.host import device_for, host_for
 from luce.bench.llama_cpp import find_timer, time_llama_cpp
 from luce.bench.results import Bandwidth, Breakdown, KernelTime, Memory, Prefill, SpeedResult, Step, Traffic
-from luce.bench.speculation import longest_reply, time_speculation
+from luce.bench.speculation import longest_reply, steady_drafting, time_speculation
 from luce.bench.timing import Stopwatch, Times, Workload
 from luce.build.builder import build_model
 from luce.build.runnable import require_runnable
 from luce.codegen.manifest import Manifest
 from luce.codegen.plan import PAGE_TOKENS, round_up
-from luce.conf.draft_schema import Residency
 from luce.conf.hardware_schema import Backend, HardwareConfig
 from luce.conf.schema import Config
 from luce.engine.loading import fetch_weights, open_decoder, start_runner, usable_bytes
@@ -88,9 +87,8 @@ def traffic_of(manifest: Manifest, context: int, users: int) -> Traffic:
 
 
 def _steady(config: Config) -> Config:
-    """Every step of speculation is alike, and the drafter stays for the other passes. Random tokens teach nothing."""
-    ddtree, draft = replace(config.ddtree, adaptive=False), replace(config.draft, residency=Residency.persistent)
-    return replace(config, ddtree=ddtree, draft=draft, experts=replace(config.experts, remember=False))
+    """Random tokens teach nothing about the experts."""
+    return replace(steady_drafting(config), experts=replace(config.experts, remember=False))
 
 
 def _workload(config: Config) -> Workload:

@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 from statistics import median
 
-from luce.bench.speculation import longest_reply, time_speculation
+from luce.bench.speculation import longest_reply, steady_drafting, time_speculation
 from luce.bench.timing import Stopwatch, Workload
 from luce.build.builder import Build
 from luce.codegen.plan import ceil_div
@@ -22,7 +22,6 @@ from luce.optimizations.ddtree.speculator import Speculator
 from luce.tune.evidence import Evidence, gather_evidence
 from luce.tune.isolation import isolated
 from luce.tune.record import Speed
-from luce.tune.values import with_values
 
 WARMUP = 2
 
@@ -54,9 +53,9 @@ def _measure(build: Build, model: Path, config: Config, is_reference: bool) -> t
 
 
 def _open_drafter(runner: Runner, config: Config) -> Speculator | None:
-    """The one whose kernels are in this build, if any. It stays loaded, and spends its whole draft in every step."""
+    """The one whose kernels are in this build, if any."""
     if "drafted" not in runner.manifest.exports:
         return None
-    decoder = open_decoder(runner, with_values(config, {"ddtree.adaptive": False, "draft.residency": "persistent"}))
+    decoder = open_decoder(runner, steady_drafting(config))
     assert isinstance(decoder, Speculator)
     return decoder
