@@ -26,23 +26,36 @@ def pytest_runtest_setup(item):
         pytest.skip("no GPU")
 
 
-@pytest.fixture(scope="session", autouse=True)
-def session_home(tmp_path_factory):
-    """The LUCE_HOME of fixtures that outlive one test."""
-    home = tmp_path_factory.mktemp("session-home")
+@pytest.fixture(scope="session")
+def caches(request, tmp_path_factory):
+    """One folder for the run, however many processes share its tests."""
+    own = tmp_path_factory.getbasetemp()
+    folder = (own.parent if hasattr(request.config, "workerinput") else own) / "caches"
     for name in SHARED:
-        (home / name).mkdir()
+        (folder / name).mkdir(parents=True, exist_ok=True)
+    return folder
+
+
+def empty_home(caches, tmp_path_factory):
+    home = tmp_path_factory.mktemp("home")
+    for name in SHARED:
+        (home / name).symlink_to(caches / name)
+    return home
+
+
+@pytest.fixture(scope="session", autouse=True)
+def session_home(caches, tmp_path_factory):
+    """The LUCE_HOME of fixtures that outlive one test."""
+    home = empty_home(caches, tmp_path_factory)
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("LUCE_HOME", str(home))
         yield home
 
 
 @pytest.fixture(autouse=True)
-def luce_home(session_home, tmp_path_factory, monkeypatch):
+def luce_home(caches, tmp_path_factory, monkeypatch):
     """Each test starts with no profiles, no configs of the user's and no last model."""
-    home = tmp_path_factory.mktemp("home")
-    for name in SHARED:
-        (home / name).symlink_to(session_home / name)
+    home = empty_home(caches, tmp_path_factory)
     monkeypatch.setenv("LUCE_HOME", str(home))
     notice_once.cache_clear()
     return home

@@ -170,6 +170,6 @@ def test_a_gpu_build_reports_its_resources_even_from_cached_objects(overrides, b
     assert crowded.spill_bytes > 0
     assert "kernels.cu" not in compiled(second)
     assert (answer(second), second.manifest) == (2, first.manifest)
-    assert barrier in disassemble(second)
+    assert barrier in disassemble(second, "reverse")
     assert config.hardware.backend == "hip" or ".entry reverse" in cuobjdump(second, "--dump-ptx")
     assert last_model() is None  # it is for another machine

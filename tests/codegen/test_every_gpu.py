@@ -25,13 +25,14 @@ INSTRUCTIONS = {
     Matrix.wmma_rdna3: ("v_wmma_i32_16x16x16_iu8", "v_wmma_f32_16x16x16_f16"),
     Matrix.wmma_rdna4: ("v_wmma_i32_16x16x16_iu8", "v_wmma_f32_16x16x16_f16"),
 }
+MULTIPLYING = r"product_\d+_rows(8|16)|attention_\w+"
 ONLY_FOR_PROMPTS = re.compile(r"(product|attention)_\d+_(many|middle)|solve_\d+|scan_\d+")
 
 
 def built(*overrides):
     config = load_config(overrides)
     build = builder.build_model(header_for(config.model), config)
-    code = disassemble(build)
+    code = disassemble(build, MULTIPLYING)
     assert [name for name in INSTRUCTIONS[config.hardware.matrix] if name not in code] == []
     assert config.hardware.backend is Backend.hip or ("LDGSTS" in code) == config.hardware.async_copy
     return build.manifest.resources
@@ -69,4 +70,4 @@ def test_the_megakernel_compiles_with_a_quantized_cache(hardware):
 def test_the_scorer_compiles(hardware):
     config = scorer_config(load_config(["model=qwen3.6-27b", f"hardware={hardware}", "pflash.mode=auto"]))
     build = builder.build(scorer_project(network_of(header_for(config.model)), config), config)
-    assert INSTRUCTIONS[config.hardware.matrix][-1] in disassemble(build)
+    assert INSTRUCTIONS[config.hardware.matrix][-1] in disassemble(build, MULTIPLYING)
