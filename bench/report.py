@@ -1,8 +1,7 @@
 """A SpeedResult as text."""
 
-from collections.abc import Sequence
-
 from luce.bench.results import Breakdown, Memory, SpeedResult
+from luce.tables import aligned
 
 SUMMARY_WIDTH = 70
 
@@ -75,9 +74,3 @@ def _breakdown(breakdown: Breakdown) -> list[str]:
 
 def optional(value: float | None, form: str) -> str:
     return format(value, form) if value else "-"
-
-
-def aligned(table: Sequence[Sequence[str]]) -> list[str]:
-    """The first column to the left, the others to the right."""
-    first, *widths = (max(map(len, column)) for column in zip(*table, strict=True))
-    return ["  ".join([name.ljust(first), *map(str.rjust, cells, widths)]) for name, *cells in table]

@@ -5,6 +5,8 @@ from collections.abc import Iterable, Mapping, Sequence
 
 import yaml
 
+from luce.tables import aligned
+
 
 def print_json(result: Mapping[str, object]) -> None:
     """Paths become strings."""
@@ -16,9 +18,7 @@ def print_yaml(result: Mapping[str, object]) -> None:
 
 
 def table(rows: Iterable[Sequence[str]]) -> str:
-    cells = list(rows)
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
+    return "\n".join(line.rstrip() for line in aligned(rows, str.ljust))
 
 
 def disk_size(size: int) -> str:

@@ -21,6 +21,7 @@ def run(args: argparse.Namespace) -> None:
     config = resolve_config(overrides)
     config.serve.max_running = 1  # no memory goes to the state of requests that cannot come
     config.prefix_cache.disk_gb = 0
+    config.prefix_cache.log_misses = False
     prompt = _prompt(args.prompt, words)
     prepared, weights = prepare(config)
     model = Model(weights.header, config)

@@ -43,6 +43,7 @@ class PrefixCacheConfig:
     # The disk is written once the engine has been idle this long, and for at most `shutdown_seconds` when it stops.
     idle_seconds: Annotated[float, Field(ge=0, le=86400)] = 10.0
     shutdown_seconds: Annotated[float, Field(ge=0, le=86400)] = 15.0
+    log_misses: bool = True
 
     @property
     def is_off(self) -> bool:

@@ -2,7 +2,8 @@
 
 from luce.bench.quality.comparison import Change, Comparison, RunSummary, Score
 from luce.bench.remote.exchange import one_line
-from luce.bench.report import aligned, optional
+from luce.bench.report import optional
+from luce.tables import aligned
 
 _HOST_SOURCES = {
     "props": "as the server says",

@@ -178,8 +178,9 @@ class PrefixCache:
         else:
             return
         self._misses[miss.name] += 1
-        alike = f" ({match.common} are alike)" if match.common > match.length else ""
-        notice(f"Prefix cache: a prompt of {length} tokens resumes after {match.length}{alike}: {miss}.")
+        if self._settings.log_misses:
+            alike = f" ({match.common} are alike)" if match.common > match.length else ""
+            notice(f"Prefix cache: a prompt of {length} tokens resumes after {match.length}{alike}: {miss}.")
 
 
 def _pages_back(path: list[Node]) -> list[Piece]:

@@ -50,6 +50,15 @@ def test_every_way_to_give_a_prompt(run, conversations, monkeypatch):
     assert conversations == [["x=2; what is x+1?"], ["Is 2+2=4?"], ["E=mc^2"], ["kv.context=1"], ["é=1\nand more"]]
 
 
+def test_a_chat_does_not_explain_the_prefix_cache(run, monkeypatch, capsys):
+    typed = io.StringIO("A first question, which no cache can have seen before.\n")
+    typed.isatty = lambda: True
+    monkeypatch.setattr(sys, "stdin", typed)
+    assert run("prefix_cache.least_tokens=4") == 0
+    said = capsys.readouterr().err
+    assert "wrote" in said and "Prefix cache" not in said
+
+
 def test_a_chat_keeps_its_history_and_survives_an_overflow(run, conversations, monkeypatch, capsys):
     typed = io.StringIO(f"one\n\n{'long ' * 5000}\ntwo\n/clear\nthree\n")
     typed.isatty = lambda: True
