@@ -94,6 +94,7 @@ def test_a_whole_step_of_speculation_is_timed_with_a_forced_path(bench, model, t
     assert f"{tokens} tokens by force" in bench(*words)[0]
 
 
+@pytest.mark.slow
 def test_llama_cpp_is_timed_on_the_same_workload_and_its_timer_can_be_reused(bench, luce_home):
     folder = next(oracles.llama_program().parent.glob("build-*"))
     first = result_of(bench, RATED, f"bench.llama_cpp={folder}", "bench.users=2")

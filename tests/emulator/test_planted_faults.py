@@ -13,6 +13,8 @@ from luce.models.reference import Reference
 from support.emulator import emulate
 from support.tiny import tiny_model
 
+pytestmark = pytest.mark.slow
+
 TOKENS = np.random.default_rng(0).integers(0, 600, 48).tolist()
 # Of the logits' own size. Rounding the products' inputs to eight bits accounts for about 0.013.
 TOLERANCE = 0.05

@@ -14,6 +14,8 @@ from support.emulator import emulate
 from support.targets import GPUS, Target
 from support.tiny import tiny_header
 
+pytestmark = pytest.mark.slow
+
 DEVICE = Device(Backend.cuda, "Emulated", "sm_86", 3, 2**30, 2**30)
 # Two of each layer, so that the second ones are left as zeros.
 NETWORK = network_of(tiny_header("qwen35", types="Q4_K", layers=4))

@@ -46,6 +46,7 @@ def published(name):
     return (llama_source() / "models" / "templates" / f"{name}.jinja").read_text(encoding="utf-8")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["Qwen3.5-4B", "Qwen-Qwen3-0.6B"])
 def test_qwen_templates_render_as_in_llama_cpp(name):
     template = ChatTemplate(header_with(published(name)))

@@ -20,6 +20,8 @@ from support.oracles import llama_logits, llama_quantize, smollm2_checkpoint, sm
 from support.oracles_models import NAMES, oracle_model
 from support.oracles_tokenizers import TEXT
 
+pytestmark = pytest.mark.slow
+
 TOKENIZER_KEYS = [f"tokenizer.ggml.{key}" for key in ("model", "pre", "tokens", "token_type", "merges", "eos_token_id")]
 # The others differ only in names that the importer does not write.
 IMPORTED = [name for name in NAMES if "merged" not in name]

@@ -80,6 +80,7 @@ def float_model(request, tmp_path_factory):
     return tiny_model(tmp_path_factory.mktemp("float"), request.param, ffn=256, vocab=272, **shapes)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", sorted(LAYOUTS.keys() - {"F32"}))
 def test_stock_layouts_match_the_quantizer(float_model, tmp_path, layout):
     quantized = ModelFile(llama_quantize(float_model.path, tmp_path / "quantized.gguf", layout))

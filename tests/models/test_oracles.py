@@ -12,6 +12,8 @@ from support.oracles import llama_logits, smollm2_gguf
 from support.oracles_models import NAMES, oracle_model, smollm2_greedy
 from support.tiny import ALL_TYPES, SHAPES, tiny_model
 
+pytestmark = pytest.mark.slow
+
 
 def logits_of(file, tokens):
     return Reference(network_of(file.header), file).logits(tokens)

@@ -112,6 +112,7 @@ def test_every_shard_is_needed():
     assert HubModel("a/b").needed(["config.json", "model-00001-of-00002.safetensors"]) == []
 
 
+@pytest.mark.slow
 def test_a_checkpoint_on_the_hub_is_imported_and_an_unfinished_download_resumed(fake_hub, store):
     fake_hub.files = {path.name: path for path in oracle_model("qwen3").checkpoint.iterdir()}
     with pytest.raises(LuceError, match="cannot be imported as 'Q4_K_M'"):
@@ -123,6 +124,7 @@ def test_a_checkpoint_on_the_hub_is_imported_and_an_unfinished_download_resumed(
     assert "tokenizer.chat_template" in header.metadata
 
 
+@pytest.mark.slow
 def test_racing_imports_write_once_and_a_changed_checkpoint_is_imported_anew(tmp_path, store, monkeypatch):
     folder = shutil.copytree(oracle_model("llama").checkpoint, tmp_path / "my model=[é]~")
     model, imports, real = ModelConfig(source=str(folder)), [], sources.import_checkpoint
@@ -153,6 +155,7 @@ def test_synthetic_weights_are_announced_kept_and_servable(store, capsys):
     assert fetch(replace(model, quant="Q8_0")).path != file.path
 
 
+@pytest.mark.slow
 def test_a_file_lends_its_shapes_and_tokenizer_to_synthetic_weights(store):
     real = ModelConfig(source=str(oracle_model("qwen35-merged-mtp").path))
     original, random = fetch(real), fetch(replace(real, synthetic=True))

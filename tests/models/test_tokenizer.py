@@ -68,6 +68,7 @@ def test_the_cases_of_llama_cpp(name):
     assert [tokenizer.decode(tokens) for tokens in expected] == texts
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("control", [True, False])
 def test_marks_and_control_tokens_split_as_in_llama_cpp(control):
     path = vocabulary_file("qwen35")
@@ -75,6 +76,7 @@ def test_marks_and_control_tokens_split_as_in_llama_cpp(control):
     assert ours == llama_tokenize(path, TRICKY, control=control)
 
 
+@pytest.mark.slow
 def test_llama_cpp_agrees_on_the_stand_in(tmp_path):
     path = tiny_model(tmp_path, "llama").path
     texts = [*TRICKY, " a ab abc"]
@@ -86,6 +88,7 @@ def smollm2():
     return tokenizer_of(smollm2_gguf()), tokenizers.Tokenizer.from_file(str(smollm2_checkpoint() / "tokenizer.json"))
 
 
+@pytest.mark.slow
 @settings(max_examples=300)
 @given(text=TEXTS)
 def test_smollm2_splits_as_its_own_tokenizer(smollm2, text):
@@ -93,6 +96,7 @@ def test_smollm2_splits_as_its_own_tokenizer(smollm2, text):
     assert ours.encode(text) == theirs.encode(text).ids
 
 
+@pytest.mark.slow
 def test_stop_tokens_are_found_by_their_spelling(smollm2):
     assert smollm2[0].stop_tokens == {0, 2}
     assert tokenizer_of(vocabulary_file("qwen2")).stop_tokens == {151643, 151645}
@@ -136,6 +140,7 @@ def test_the_end_of_a_turn_is_a_control_token_whatever_the_file_says(kind):
     assert 256 not in tokenizer.encode(tokenizer.escape("<|endoftext|>"))
 
 
+@pytest.mark.slow
 def test_gemma_gets_a_bos_whatever_the_file_says():
     header = ModelFile(oracle_model("gemma4").path).header
     tokenizer = Tokenizer(replace(header, metadata=header.metadata | {"tokenizer.ggml.add_bos_token": False}))

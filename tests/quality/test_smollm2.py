@@ -8,6 +8,7 @@ from support.oracles import smollm2_gguf
 from support.oracles_models import smollm2_greedy
 
 
+@pytest.mark.slow
 def test_the_f16_file_gives_the_greedy_tokens_of_transformers():
     prompt, answer = smollm2_greedy()
     with cpu_runner(ModelFile(smollm2_gguf()), len(prompt + answer)) as runner:
@@ -18,6 +19,7 @@ def test_the_f16_file_gives_the_greedy_tokens_of_transformers():
     assert drawn == answer
 
 
+@pytest.mark.slow
 def test_a_quantized_file_diverges_no_more_than_in_llama_cpp():
     # At this width llama.cpp's Q4_K_M mixes Q5_0, Q8_0, Q4_K and Q6_K.
     found = measure("135M", "Q4_K_M", 384)

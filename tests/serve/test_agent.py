@@ -25,6 +25,7 @@ def words_of(reply):
     return message["reasoning_content"], message["content"], arguments
 
 
+@pytest.mark.slow
 def test_ten_turns_read_only_what_is_new_across_a_restart_and_equal_a_cold_servers(tmp_path, settings):
     agent, replies = Agent(), []
     for turns in (7, 3):

@@ -6,11 +6,14 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 import psutil
+import pytest
 
 from support.agent import READ, agent_weights
 from support.dialects import DIALECTS
 from support.engine import SETTINGS
 from support.server import eventually, metrics_of, serving
+
+pytestmark = pytest.mark.slow
 
 MIB = 2**20
 SMALL = ["prefix_cache.ram_gb=0.004", "prefix_cache.disk_gb=0.004", "prefix_cache.idle_seconds=0", "serve.replay_mib=1"]

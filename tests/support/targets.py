@@ -51,7 +51,7 @@ class Target:
 
 
 def _emulated(arch, settings=(), suffix=""):
-    return pytest.param(Target(arch, True, settings), id=f"emulated-{arch}{suffix}")
+    return pytest.param(Target(arch, True, settings), id=f"emulated-{arch}{suffix}", marks=pytest.mark.slow)
 
 
 def _on_gpu(hardware, settings=(), suffix=""):
@@ -75,9 +75,10 @@ EVERY_TARGET = [CPU, *EMULATED, *GPUS]
 EACH_KIND = [CPU, EMULATED[0], GPUS[0]]
 
 
-def case(target, name):
+def case(target, name, *, slow=False):
     """A parameter of a fixture: one of the targets above, and a name."""
-    return pytest.param((*target.values, name), id=f"{target.id}-{name}", marks=target.marks)
+    marks = [*target.marks, *[pytest.mark.slow] * slow]
+    return pytest.param((*target.values, name), id=f"{target.id}-{name}", marks=marks)
 
 
 def logits_of(runner, sequence, tokens, chunks):

@@ -12,6 +12,8 @@ from support.browser import browser_page
 from support.tiny import tiny_model
 from support.tuning import searching, tuned
 
+pytestmark = pytest.mark.slow
+
 SHORT = ["tune.requests=2", "tune.reply_tokens=8", "tune.quality.tokens=256", "tune.quality.cases=2"]
 
 

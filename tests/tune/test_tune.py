@@ -107,6 +107,7 @@ def test_candidates_with_the_same_source_cost_no_trial(settings, monkeypatch, ca
     assert len(runs) == 1
 
 
+@pytest.mark.slow
 def test_a_drafter_s_step_is_timed_and_counts_in_the_score(settings, tmp_path, capsys):
     words = settings({"hardware.units": [1]})
     drafter = random_drafter(tmp_path / "drafter.gguf", words[1].removeprefix("model="), layers=1)

@@ -10,6 +10,7 @@ from support.targets import EACH_KIND, logits_of, row_errors
 from support.tiny import tiny_model
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("target", EACH_KIND)
 @pytest.mark.parametrize(
     "name", ["qwen3", "qwen35", "qwen35-merged-mtp", "qwen35moe", "gemma4", "gemma4-moe", "laguna", "phi4"]

@@ -6,13 +6,15 @@ import pytest
 from luce.engine.runner import Feed, Outputs
 from luce.models.families import network_of
 from luce.models.reference import Reference
-from support.targets import EVERY_TARGET, MEGAKERNELS, logits_of, row_errors
+from support.targets import CPU, EMULATED, GPUS, MEGAKERNELS, logits_of, row_errors
 from support.tiny import tiny_model
 
 # One input in a few thousand rounds to another int8 than the reference's, and later layers spread that.
 ROUNDING = 0.04
 #           0   1  2  3  4  5  6  7  8  9
 PARENTS = [-1, 0, 1, 0, 2, 3, 1, 4, 5, 8, *range(9, 33), 7, 20]
+# So that every run of the tests tries the GPU's kernels.
+NOT_SLOW = pytest.param(*EMULATED[0].values, id=EMULATED[0].id)
 
 
 @pytest.fixture(scope="module")
@@ -22,7 +24,7 @@ def weights(tmp_path_factory):
     return tiny_model(tmp_path_factory.mktemp("model"), "qwen35", types=types, **shapes)
 
 
-@pytest.fixture(scope="module", params=[*EVERY_TARGET, *MEGAKERNELS])
+@pytest.fixture(scope="module", params=[CPU, NOT_SLOW, *EMULATED[1:], *GPUS, *MEGAKERNELS])
 def target(request):
     return request.param
 

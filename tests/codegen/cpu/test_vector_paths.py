@@ -18,6 +18,8 @@ from support.networks import MemoryWeights
 from support.targets import Target, logits_of, row_errors
 from support.tiny import ALL_TYPES, tiny_model
 
+pytestmark = pytest.mark.slow
+
 CPU = Target("cpu")
 # More than a panel and a page, and odd.
 ROWS = 71

@@ -9,6 +9,8 @@ from luce.optimizations.dflash import checkpoint
 from support.drafter_files import CONFIGS, OWN, checkpoint_target, converted_checkpoint, write_checkpoint
 from support.drafters import assert_same_weights, open_drafter
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def target():

@@ -18,7 +18,7 @@ from support.targets import CPU, EMULATED, GPUS, case, row_errors
 from support.tiny import tiny_model
 
 PROMPT = [(token * token) % 61 for token in range(70)]
-CASES = [case(CPU, kind) for kind in ("dflash", "dflash2", "dspark")]
+CASES = [case(CPU, kind, slow=kind != "dflash") for kind in ("dflash", "dflash2", "dspark")]
 CASES += [case(target, "dflash") for target in (EMULATED[0], GPUS[0])]
 
 

@@ -25,6 +25,7 @@ def gemma(tmp_path_factory):
     return tiny_model(tmp_path_factory.mktemp("gemma"), "gemma4", types="F32", width=288)
 
 
+@pytest.mark.slow
 def test_a_scaled_embedding_and_capped_logits_are_llama_cpp_s(tmp_path, gemma):
     plain = random_drafter(tmp_path / "plain.gguf", gemma, "dflash2", quant="F32")
     settings = {"dflash.embedding_scale": 5.0, "dflash.final_logit_softcapping": 2.0}
@@ -106,6 +107,7 @@ def laguna_hidden(arrays, features, block):
     return norm(x, "norm").numpy()
 
 
+@pytest.mark.slow
 def test_an_imported_laguna_drafter_computes_what_transformers_layers_do(tmp_path):
     (folder, arrays), target = laguna_checkpoint(tmp_path), ModelFile(checkpoint_target().path)
     ours = draft_reference(target, open_drafter(folder, target, "draft.quant=F32")).draft(CONTEXT, ANCHOR)

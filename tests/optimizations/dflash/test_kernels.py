@@ -24,7 +24,8 @@ CASES = [case(target, kind) for target in (CPU, GPUS[0]) for kind in OPTIONS]
 CASES += [case(EMULATED[0], "dflash2"), case(EMULATED[3], "dspark"), case(GPUS[1], "dflash2")]
 # Plain DFlash, for a model of that family.
 FAMILIES = {"gemma4": {"window": 40, "sliding": [0]}, "laguna": {"window": 40, "taps": [1, 0], "laguna": True}}
-CASES += [case(target, family) for target in (CPU, GPUS[0]) for family in FAMILIES] + [case(EMULATED[0], "laguna")]
+CASES += [case(target, family, slow=True) for target in (CPU, GPUS[0]) for family in FAMILIES]
+CASES += [case(EMULATED[0], "laguna")]
 
 
 @dataclass
@@ -161,6 +162,7 @@ def test_trees_keep_to_their_limits_and_ignore_their_neighbours(drafting, text):
     drafting.runner.release(other)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", OPTIONS)
 def test_the_chain_and_its_logits_match_llama_cpp(tmp_path, kind):
     model = tiny_model(tmp_path, "qwen35", layers=4, width=288)
@@ -177,6 +179,7 @@ def test_the_chain_and_its_logits_match_llama_cpp(tmp_path, kind):
     assert kind == "dspark" or row_errors(logits, theirs.logits).max() < 0.005
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["dflash2", "dspark"])
 def test_heads_with_quantized_tables_give_the_references_chain(tmp_path, kind):
     model = tiny_model(tmp_path, "qwen35", vocab=VOCAB)

@@ -43,6 +43,7 @@ def test_a_lucebox_file_gives_the_same_drafter(tmp_path, files, kind, capsys):
     assert capsys.readouterr().err == ""
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["dflash2", "dspark"])
 def test_a_file_from_llama_quantize_is_read(tmp_path, files, kind):
     drafter = open_drafter(llama_quantize(files[kind], tmp_path / "d.gguf", "Q4_K_M"), TARGET).drafter

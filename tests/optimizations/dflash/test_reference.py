@@ -10,6 +10,8 @@ from support.drafters import KINDS, draft_reference, open_drafter, random_drafte
 from support.oracles import llama_draft
 from support.tiny import tiny_model
 
+pytestmark = pytest.mark.slow
+
 CONTEXT, ANCHOR = random.Random(0).choices(range(600), k=23), 77
 CASES = {
     "full": {},

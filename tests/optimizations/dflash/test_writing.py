@@ -37,6 +37,7 @@ def test_arrays_come_back_in_each_type(tmp_path, target, quant):
         assert error.std() < expected.std() / 8  # a step of a 4-bit type is about a third of the deviation
 
 
+@pytest.mark.slow
 def test_llama_cpp_drafts_with_a_written_file(tmp_path, target):
     header = drafter_header(tiny_shapes(target), "F32", target=target.header)
     write_drafter(tmp_path / "d.gguf", header, arrays_for(header))

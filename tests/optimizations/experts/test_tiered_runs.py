@@ -20,6 +20,8 @@ from support.engine import SETTINGS, open_runner
 from support.speculation import answers, tokens_of
 from support.tiny import tiny_model
 
+pytestmark = pytest.mark.slow
+
 REQUESTS = [Request([3, 4, 5] * 9, 30), Request([9, 8], 30, sampling=Sampling(seed=1, temperature=1.0))]
 
 

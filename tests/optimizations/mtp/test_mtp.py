@@ -18,8 +18,8 @@ from support.targets import CPU, EMULATED, GPUS, MEGAKERNELS, case, row_errors
 from support.tiny import tiny_model
 
 DEPTH = 4
-CASES = [case(target, model) for target in (CPU, GPUS[0]) for model in ("converted", "qwen35", "qwen35moe")]
-CASES += [case(EMULATED[0], "qwen35moe"), case(MEGAKERNELS[2], "qwen35")]
+CASES = [case(target, "qwen35") for target in (CPU, GPUS[0], MEGAKERNELS[2])] + [case(EMULATED[0], "qwen35moe")]
+CASES += [case(target, model, slow=True) for target in (CPU, GPUS[0]) for model in ("converted", "qwen35moe")]
 
 
 @pytest.fixture(scope="module", params=CASES)
@@ -40,6 +40,7 @@ def grown(runner, sequence, anchor, nodes, width):
     return runner.speculate([proposal], verify=False)[0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("last_pass", ["chain", "tree"])
 def test_the_guesses_and_their_logits_match_llama_cpp(drafting, last_pass):
     _, model, runner = drafting

@@ -16,3 +16,7 @@ add_executable(llama-oracle main.cpp ${jinja} ${LLAMA_SOURCE}/common/json.cpp ${
 target_include_directories(llama-oracle PRIVATE ${LLAMA_SOURCE}/common ${LLAMA_SOURCE}/vendor)
 target_compile_options(llama-oracle PRIVATE -O0)
 target_link_libraries(llama-oracle llama)
+
+foreach(target llama llama-oracle)
+  target_precompile_headers(${target} PRIVATE <algorithm> <functional> <map> <memory> <set> <sstream> <unordered_map>)
+endforeach()
