@@ -12,9 +12,9 @@ class CpuKernels:
     # Rows whose sums are in registers together.
     rows_at_once: int = 2
     # How far ahead of a product its weights are fetched.
-    prefetch_bytes: int = 16384
-    # With fewer rows than this, the hardware's prefetcher does better alone.
-    prefetch_rows: int = 2
+    prefetch_bytes: int = 4096
+    # With fewer rows than this, fetching is left to the hardware, which on some processors does better alone.
+    prefetch_rows: int = 1
     # Queries that share one pass over the keys and values.
     attention_queries: int = 6
     # How long an idle thread stays awake.

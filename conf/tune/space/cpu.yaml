@@ -1,6 +1,6 @@
 kernels.cpu.tile_vectors: [1, 2]
 kernels.cpu.panel_rows: [16, 32, 64, 128]
 kernels.cpu.rows_at_once: [1, 2, 3, 4]
-kernels.cpu.prefetch_bytes: [2048, 8192, 16384, 32768]
+kernels.cpu.prefetch_bytes: [2048, 4096, 16384, 32768]
 kernels.cpu.prefetch_rows: [1, 2, 8]
 kernels.cpu.attention_queries: [3, 4, 6]
