@@ -59,6 +59,7 @@ def test_the_guesses_and_their_logits_match_llama_cpp(drafting, last_pass):
     assert outcome.tokens == [anchor, *theirs.argmax(axis=1)]
 
 
+@pytest.mark.slow
 def test_only_the_best_chain_has_children_in_a_slot_that_another_text_has_used(drafting):
     _, model, runner = drafting
     sequence = runner.new_sequence()
