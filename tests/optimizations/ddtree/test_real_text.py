@@ -59,15 +59,29 @@ def test_the_runner_up_is_seldom_a_tie(opened):
         assert sum(plain.parts_at_a_tie([*plain.tokens[:index], rivals[index]]) for index in range(49)) < 10
 
 
-@pytest.mark.parametrize("setting", ["ddtree.budget=0", "ddtree.budget=22", "ddtree.budget=64", "draft=lookup"])
-def test_drafts_save_steps_and_change_nothing(opened, setting):
-    runner, config, replies = opened
-    accepted, may_tie = 0, runner.manifest.backend != "cpu" and setting != "ddtree.budget=0"
+def assert_drafts_save_steps_and_change_nothing(runner, config, replies):
+    accepted, may_tie = 0, runner.manifest.backend != "cpu" and config.ddtree.budget > 0
     for plain in replies:
-        updates = list(open_scheduler(runner, config(setting)).generate(plain.request))
+        updates = list(open_scheduler(runner, config).generate(plain.request))
         assert tokens_of(updates) == plain.tokens or (may_tie and plain.parts_at_a_tie(tokens_of(updates)))
         accepted += updates[-1].accepted
     assert accepted >= 8
+
+
+@pytest.mark.parametrize("setting", ["ddtree.budget=0", "ddtree.budget=22", "ddtree.budget=64", "draft=lookup"])
+def test_drafts_save_steps_and_change_nothing(opened, setting):
+    runner, config, replies = opened
+    assert_drafts_save_steps_and_change_nothing(runner, config(setting), replies)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("budget", [0, 22])
+def test_so_do_those_of_a_drafter_on_the_cpu(opened, budget):
+    config = opened[1]("draft.device=cpu", f"ddtree.budget={budget}")
+    prepared, weights = prepare(config)
+    with load_runner(prepared.build, config, weights)[0] as runner:
+        assert runner.manifest.sizes.drafter == 0
+        assert_drafts_save_steps_and_change_nothing(runner, config, [Plain(runner, each.request) for each in opened[2]])
 
 
 @pytest.mark.parametrize("shape", SHAPES)
