@@ -13,6 +13,7 @@ from luce.models.families import network_of
 from luce.models.sources import header_for
 from luce.progress import notice
 from luce.tune.record import NO_PROFILE, Digests, Profile, digests_for, profile_path, read_profile, stored_profiles
+from luce.tune.space import Declarations
 from luce.tune.tier_sizes import SIZES, fit_sizes
 from luce.tune.values import DRAFTING, Values
 
@@ -90,10 +91,10 @@ class _Stored:
             fit_sizes(network_of(header_for(config.model)), config, set(values))
         return config
 
-    @property
-    def is_lossy(self) -> bool:
-        serving = self.profile.measurements.serving
-        return bool(serving and serving.losses)
+    def is_lossy(self, applied: Config, defaults: Config) -> bool:
+        """Nobody measured the loss of values that were edited, or tuned without the serving stage."""
+        serving, declared = self.profile.measurements.serving, Declarations(defaults)
+        return bool(serving and serving.losses) or declared.losses(applied) != declared.losses(defaults)
 
     def report_staleness(self, now: Digests) -> None:
         for part, what in (
@@ -130,13 +131,13 @@ def _with_best(overrides: Sequence[str]) -> Config:
         usable = [stored for stored in local if stored.profile.digests.tensors == now.tensors]
         usable.sort(key=lambda stored: stored.rank(now, defaults))
         for stored in usable:
-            if stored.is_lossy:
-                notice(f"Passing over profile {stored.name!r}, which is lossy; profile={stored.name} asks for it.")
-                continue
             try:
                 config = stored.apply(overrides, {}, defaults.draft.name)
             except LuceError as error:
                 notice(f"Passing over {error}")
+                continue
+            if stored.is_lossy(config, defaults):
+                notice(f"Passing over profile {stored.name!r}, which is lossy; profile={stored.name} asks for it.")
                 continue
             notice(f"Using profile {stored.name!r}, the best for this machine and model; profile=none turns it off.")
             stored.report_staleness(now)

@@ -190,3 +190,17 @@ def test_a_missing_profile_suggests_the_nearest():
     save("coding")
     with pytest.raises(LuceError, match="did you mean 'coding'"):
         resolve_config(["profile=codng"])
+
+
+@pytest.mark.parametrize("values", [{"kv.type": "q8_0"}, {"kv.value_type": "q4_0"}, {"pflash.mode": "always"}])
+def test_lossy_values_are_taken_only_by_name_though_their_loss_was_never_measured(values, capsys):
+    save("exact", ms=2.0)
+    write_profile("small", read_profile(save("small"))[0].model_copy(update={"values": values}))
+    assert resolve_config(MODEL).profile == "exact"
+    assert "'small', which is lossy" in capsys.readouterr().err
+    assert resolve_config([*MODEL, "profile=small"]).profile == "small"
+
+
+def test_a_loss_that_the_command_line_asks_for_is_not_laid_to_the_profile():
+    save("exact")
+    assert resolve_config([*MODEL, "kv.type=q8_0"]).profile == "exact"
