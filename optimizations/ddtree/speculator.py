@@ -129,10 +129,10 @@ class Speculator(Decoder, ABC):
         counts, speed = share_by_worth(trusted, room, self._costs, blocks=grows)
         if not (grows and self._pays_by_row):
             return counts, no_floors
-        # The draft itself then decides, which knows this step better than a forecast does.
+        # The draft may cut a tree short, since it knows this step better than a forecast does. It must not add to one:
+        # a size that only looks cheap would then never be run, and so never be measured.
         worth = speed * self._costs.of_a_row(len(offers) + sum(counts), sum(map(bool, counts)))
-        drafted = [offer.chances if count else () for offer, count in zip(offers, counts, strict=True)]
-        return share_evenly(drafted, room), [worth / forecast.trust for forecast in forecasts]
+        return counts, [worth / forecast.trust for forecast in forecasts]
 
     def _proposal(self, stream: Stream, sequence: Sequence, offer: Offer, nodes: int, floor: float) -> Proposal:
         root, sampling = stream.tokens[-1], stream.sampling

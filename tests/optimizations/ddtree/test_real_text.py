@@ -9,6 +9,7 @@ from luce.engine.runner import Sampling
 from luce.engine.scheduler import Scheduler
 from luce.models.chat import ChatTemplate
 from luce.models.tokenizer import Tokenizer
+from luce.optimizations.ddtree import speculator
 from support.sampling import draw, is_tie
 from support.speculation import SHAPES, Scripted, tokens_of
 
@@ -82,6 +83,44 @@ def test_so_do_those_of_a_drafter_on_the_cpu(opened, budget):
     with load_runner(prepared.build, config, weights)[0] as runner:
         assert runner.manifest.sizes.drafter == 0
         assert_drafts_save_steps_and_change_nothing(runner, config, [Plain(runner, each.request) for each in opened[2]])
+
+
+class RowClock:
+    """A made-up time, in plain steps, which passes as the runner works."""
+
+    DRAFT = 0.3
+
+    def __init__(self, runner, row_cost):
+        self.now, self._row_cost, self._forward, self._speculate = 0.0, row_cost, runner.forward, runner.speculate
+
+    def forward(self, feeds):
+        self.now += 1
+        return self._forward(feeds)
+
+    def speculate(self, proposals):
+        [outcome] = self._speculate(proposals)
+        self.now += 1 + self.DRAFT + self._row_cost * (len(outcome.tokens) - 1)
+        return [outcome]
+
+
+@pytest.mark.parametrize("opened", ["cpu"], indirect=True)
+@pytest.mark.parametrize("row_cost", [0.0, 0.25, 1.0])
+def test_the_adaptive_budget_comes_near_the_best_fixed_one(opened, row_cost, monkeypatch):
+    runner, config, [plain, _] = opened
+    clock = RowClock(runner, row_cost)
+    monkeypatch.setattr(runner, "forward", clock.forward)
+    monkeypatch.setattr(runner, "speculate", clock.speculate)
+    monkeypatch.setattr(speculator, "perf_counter", lambda: clock.now)
+
+    def reply_time(*settings, replies=1):
+        scheduler = open_scheduler(runner, config(*settings))
+        for _ in range(replies):
+            began = clock.now
+            assert tokens_of(list(scheduler.generate(plain.request))) == plain.tokens
+        return clock.now - began
+
+    best = min(len(plain.tokens), reply_time("ddtree.budget=3"), reply_time("ddtree.budget=22"))
+    assert reply_time("ddtree.adaptive=true", replies=2) < 1.2 * best
 
 
 @pytest.mark.parametrize("shape", SHAPES)
