@@ -3,7 +3,7 @@
 from math import gcd
 
 import numpy as np
-from ml_dtypes import bfloat16
+from gguf import GGMLQuantizationType, dequantize, quantize
 from numpy.typing import NDArray
 
 from luce.conf.context_schema import KvType
@@ -23,7 +23,8 @@ def head_bytes(kind: KvType, head_dim: int) -> int:
 def as_cached(heads: Floats, kind: KvType) -> Floats:
     """The last axis is a head."""
     if BITS[kind] == 16:
-        return heads.astype(bfloat16 if kind is KvType.bf16 else np.float16).astype(np.float32)
+        stored = GGMLQuantizationType[kind.upper()]
+        return dequantize(quantize(heads, stored), stored)
     turn = _turn(heads.shape[-1])
     groups = (heads @ turn.T).reshape(-1, _group(kind, heads.shape[-1]))
     levels, scales = _normal_levels(groups) if kind is KvType.tq3_0 else _even_levels(groups, BITS[kind])

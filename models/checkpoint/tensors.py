@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import ml_dtypes  # noqa: F401 (teaches NumPy bfloat16)
 import numpy as np
 from gguf import quantize
 from numpy.typing import NDArray
@@ -32,6 +31,8 @@ def weight_files(folder: Path) -> list[Path]:
 
 def stored_tensors(folder: Path) -> dict[str, Any]:
     """Each tensor as a slice, which reads nothing until it is indexed."""
+    import ml_dtypes  # noqa: F401 (teaches NumPy bfloat16; imported here since it takes most of a second)
+
     stored: dict[str, Any] = {}
     for path in weight_files(folder):
         file: Any = safe_open(path, "numpy")

@@ -19,6 +19,12 @@ def test_help_imports_no_command_and_no_library():
     assert not {"luce.conf", "numpy", "pydantic"} & set(done.stderr.split())
 
 
+def test_building_does_not_wait_for_libraries_that_it_has_no_use_for():
+    script = "import sys, luce.cli.build; print(*sys.modules)"
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True)
+    assert not {"ml_dtypes", "optuna", "torch"} & set(done.stdout.split())
+
+
 @pytest.mark.parametrize("name", COMMANDS)
 def test_every_command_has_help(name, capsys):
     with pytest.raises(SystemExit, match="0"):
