@@ -48,7 +48,7 @@ def run(args: argparse.Namespace) -> int:
     elif action == "status":
         return manager.show_status()
     elif action == "logs":
-        return manager.show_logs(lines=args.lines, follow=args.follow)
+        manager.show_logs(lines=args.lines, follow=args.follow)
     elif action == "uninstall":
         manager.uninstall()
         print(f"Removed {manager.unit_path()}.")

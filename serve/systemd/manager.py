@@ -4,6 +4,7 @@ import os
 import shutil
 import subprocess
 from pathlib import Path
+from typing import NoReturn
 
 from luce.errors import LuceError
 from luce.serve.systemd.unit import MARK
@@ -44,10 +45,10 @@ def show_status() -> int:
     return subprocess.run([_program("systemctl"), "--user", "--no-pager", "status", UNIT], check=False).returncode
 
 
-def show_logs(*, lines: int, follow: bool) -> int:
-    """They outlive the unit, so it need not be installed."""
+def show_logs(*, lines: int, follow: bool) -> NoReturn:
+    """They outlive the unit, so it need not be installed. journalctl takes over this process and its signals."""
     options = [f"--user-unit={UNIT}", "--no-pager", f"--lines={lines}", *(["--follow"] if follow else [])]
-    return subprocess.run([_program("journalctl"), *options], check=False).returncode
+    os.execv(_program("journalctl"), ["journalctl", *options])
 
 
 def _require_installed() -> None:

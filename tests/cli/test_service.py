@@ -18,6 +18,7 @@ echo "said by ${0##*/}"
 [ -z "$COMPLAINT" ] || echo "$COMPLAINT" >&2
 exit "${STATUS:-0}"
 """
+LOGS = [sys.executable, "-m", "luce.cli", "service", "logs"]
 
 
 @pytest.fixture(autouse=True)
@@ -60,7 +61,7 @@ def test_a_service_s_life(luce, calls, tmp_path, luce_home):
 def test_status_and_logs_are_systemd_s_own(calls, capfd, monkeypatch):
     assert main(["service", "install"]) == 0
     calls()
-    assert main(["service", "logs", "-n", "5", "--follow"]) == 0
+    subprocess.run([*LOGS, "-n", "5", "--follow"], check=True)
     monkeypatch.setenv("STATUS", "3")
     assert main(["service"]) == 3
     assert capfd.readouterr().out.endswith("said by journalctl\nsaid by systemctl\n")
@@ -68,6 +69,12 @@ def test_status_and_logs_are_systemd_s_own(calls, capfd, monkeypatch):
         "journalctl --user-unit=luce.service --no-pager --lines=5 --follow",
         "systemctl --user --no-pager status luce.service",
     ]
+
+
+def test_a_signal_to_the_logs_command_reaches_journalctl(tmp_path):
+    (tmp_path / "bin/journalctl").write_text("#!/bin/sh\necho $$\n")
+    with subprocess.Popen([*LOGS, "--follow"], stdout=subprocess.PIPE) as following:
+        assert int(following.stdout.read()) == following.pid
 
 
 def test_the_unit_fixes_the_default_model_and_its_command_runs(luce, calls):
