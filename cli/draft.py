@@ -10,6 +10,9 @@ from luce.errors import LuceError, unknown
 from luce.tune.profiles import resolve_config
 
 ACTIONS = ("train",)
+# Below about this many tokens a step, drafting costs more than it saves.
+_WORTH_USING = 1.2
+_TOO_WEAK = "it is too weak to save any time, so train it further with train.start="
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -30,4 +33,5 @@ def run(args: argparse.Namespace) -> None:
         print_json(asdict(trained))
     else:
         print(f"Learned from {trained.tokens:,} tokens in {trained.steps:,} steps. Held out: {trained.score}.")
-        print(f"Saved {trained.path} ({trained.bytes / 1e6:.2f} MB); use it with draft={trained.path}")
+        advice = "use it with draft=" if trained.score.tree >= _WORTH_USING else _TOO_WEAK
+        print(f"Saved {trained.path} ({trained.bytes / 1e6:.2f} MB); {advice}{trained.path}")

@@ -3,6 +3,7 @@
 import json
 import signal
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -15,6 +16,7 @@ from luce.optimizations.dflash.reference import DraftReference
 from luce.optimizations.dflash.train import trainer
 from luce.optimizations.dflash.train.learner import Learner
 from luce.optimizations.dflash.train.recording import Recorder
+from luce.optimizations.dflash.train.scoring import Score
 from support.drafters import open_drafter, random_drafter
 from support.tiny import tiny_model
 
@@ -81,6 +83,14 @@ def test_it_learns_a_text_and_goes_on_from_its_file(train, luce_home):
     assert trained["score"]["tree"] >= trained["score"]["chain"] > 2
     assert further["score"]["chain"] > 2
     assert not list(luce_home.glob("training/*/*"))
+
+
+@pytest.mark.parametrize(("tree", "advice"), [(1.0, "train.start=out.gguf"), (2.5, "draft=out.gguf")])
+def test_only_a_drafter_that_saves_steps_is_recommended(tree, advice, monkeypatch, capsys):
+    trained = trainer.Trained(Path("out.gguf"), bytes=1000, tokens=100, steps=9, score=Score(chain=1.0, tree=tree))
+    monkeypatch.setattr(trainer, "train_drafter", lambda config: trained)
+    assert main(["draft", "train", "hardware=cpu", "profile=none"]) == 0
+    assert capsys.readouterr().out.split()[-1] == advice
 
 
 def test_the_target_writes_its_own_conversations_until_the_clock_ends_the_run(train, target, monkeypatch):
