@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import signal
 import subprocess
 from pathlib import Path
 from typing import NoReturn
@@ -48,7 +49,9 @@ def show_status() -> int:
 def show_logs(*, lines: int, follow: bool) -> NoReturn:
     """They outlive the unit, so it need not be installed. journalctl takes over this process and its signals."""
     options = [f"--user-unit={UNIT}", "--no-pager", f"--lines={lines}", *(["--follow"] if follow else [])]
-    os.execv(_program("journalctl"), ["journalctl", *options])
+    program = _program("journalctl")
+    signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # Python ignores it, and journalctl would inherit that
+    os.execv(program, [program, *options])
 
 
 def _require_installed() -> None:

@@ -3,6 +3,7 @@
 import os
 import re
 import shlex
+import signal
 import subprocess
 import sys
 
@@ -75,6 +76,11 @@ def test_a_signal_to_the_logs_command_reaches_journalctl(tmp_path):
     (tmp_path / "bin/journalctl").write_text("#!/bin/sh\necho $$\n")
     with subprocess.Popen([*LOGS, "--follow"], stdout=subprocess.PIPE) as following:
         assert int(following.stdout.read()) == following.pid
+
+
+def test_a_closed_pipe_ends_the_logs(tmp_path):
+    (tmp_path / "bin/journalctl").write_text("#!/bin/sh\nkill -PIPE $$\n")
+    assert subprocess.run(LOGS, check=False).returncode == -signal.SIGPIPE
 
 
 def test_the_unit_fixes_the_default_model_and_its_command_runs(luce, calls):
