@@ -9,7 +9,7 @@ from pathlib import Path
 from filelock import FileLock
 
 from luce.build.cache import cache_path
-from luce.build.driver import LIBRARY, LOG, ToolFailed, compile_library, source_files
+from luce.build.driver import LIBRARY, LOG, ToolFailed, compile_library, source_files, write_file
 from luce.build.resources import read_report, with_planned
 from luce.build.runnable import is_for_this_machine
 from luce.build.toolchain import Toolchain, find_toolchain
@@ -20,9 +20,10 @@ from luce.conf.schema import Config
 from luce.conf.schema.hardware import HardwareConfig
 from luce.errors import LuceError
 from luce.progress import notice_once
-from luce.storage import replacing
+from luce.storage import checksum, replacing
 
 MANIFEST = "manifest.json"
+CHECKSUM = "checksum"
 
 
 @dataclass(frozen=True)
@@ -42,10 +43,12 @@ def build(project: Project, config: Config) -> Build:
     toolchain = find_toolchain(config.hardware, config.toolchain)
     files = source_files(project, toolchain)
     directory = cache_path("libraries", sorted(files.items()), project.manifest.model_dump_json(), toolchain)
-    if not _is_complete(directory):
+    if not _is_intact(directory):
         directory.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(directory.with_suffix(".lock")):
-            if not _is_complete(directory):
+            if not _is_intact(directory):
+                if directory.exists():
+                    notice_once(f"The build in {directory} is damaged.")
                 notice_once(f"Compiling {config.model.name or 'the model'} for {config.hardware.name}.")
                 _compile(project, files, toolchain, directory)
     manifest = Manifest.model_validate_json((directory / MANIFEST).read_bytes())
@@ -56,8 +59,16 @@ def build(project: Project, config: Config) -> Build:
     return Build(directory, directory / LIBRARY, manifest, toolchain.toolkit)
 
 
-def _is_complete(directory: Path) -> bool:
-    return (directory / MANIFEST).exists() and (directory / LIBRARY).exists()
+def _is_intact(directory: Path) -> bool:
+    try:
+        return (directory / CHECKSUM).read_bytes() == _checksum_of(directory)
+    except OSError:
+        return False
+
+
+def _checksum_of(directory: Path) -> bytes:
+    """Covers the two files that are loaded. The source and the log are there only for people to read."""
+    return b"".join(checksum((directory / name).read_bytes()) for name in (MANIFEST, LIBRARY)).hex().encode()
 
 
 def _compile(project: Project, files: Mapping[str, str], toolchain: Toolchain, directory: Path) -> None:
@@ -65,8 +76,7 @@ def _compile(project: Project, files: Mapping[str, str], toolchain: Toolchain, d
     with tempfile.TemporaryDirectory(prefix="luce-build-", ignore_cleanup_errors=True) as temporary:
         source = Path(temporary, "source")
         for name, text in files.items():
-            (source / name).parent.mkdir(parents=True, exist_ok=True)
-            (source / name).write_text(text, encoding="utf-8")
+            write_file(source / name, text.encode())
         try:
             output = compile_library(project, toolchain, source, Path(temporary, "work"))
         except ToolFailed as error:
@@ -75,7 +85,8 @@ def _compile(project: Project, files: Mapping[str, str], toolchain: Toolchain, d
             raise LuceError(f"compiling with {toolchain.compiler} failed: {error}; see {failed / LOG}") from None
         resources = with_planned(read_report(output), project.manifest.resources)
         manifest = project.manifest.model_copy(update={"resources": resources, "extra_sass": toolchain.extra_sass})
-        (source / MANIFEST).write_text(manifest.model_dump_json(indent=1), encoding="utf-8")
+        write_file(source / MANIFEST, manifest.model_dump_json(indent=1).encode())
+        write_file(source / CHECKSUM, _checksum_of(source))
         _publish(source, directory)
 
 
@@ -83,7 +94,9 @@ def _publish(source: Path, directory: Path) -> None:
     """Copies the folder into the cache atomically."""
     shutil.rmtree(directory, ignore_errors=True)
     with replacing(directory) as temporary:
-        shutil.copytree(source, temporary)
+        # `shutil.copytree` would turn a full disk into one error that lists every file.
+        for path in filter(Path.is_file, source.rglob("*")):
+            write_file(temporary / path.relative_to(source), path.read_bytes())
 
 
 def _require_within_limits(manifest: Manifest, hardware: HardwareConfig) -> None:

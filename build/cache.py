@@ -8,7 +8,7 @@ from pathlib import Path, PurePosixPath
 
 from luce.storage import home
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 _INCLUDE = re.compile(r'^[ \t]*#[ \t]*include[ \t]*(?:["<](?:[^">\n]*/)?([^">\n]+))?', re.MULTILINE)
 

@@ -1,11 +1,11 @@
 """Runs CMake and Ninja on a folder of sources, reusing earlier builds' compiler detection and object files."""
 
+import json
 import re
 import shlex
 import shutil
 import subprocess
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
 from pathlib import Path
 
 import cmake
@@ -19,7 +19,7 @@ from luce.build.toolchain import Toolchain
 from luce.codegen.project import Project
 from luce.conf.detect.cpu import usable_cores
 from luce.progress import bar
-from luce.storage import replacing
+from luce.storage import read_checked, write_checked, writing
 
 LIBRARY = "libluce.so"
 LOG = "build.log"
@@ -56,9 +56,10 @@ def compile_library(project: Project, toolchain: Toolchain, source: Path, work: 
     }
     diagnostics = {}
     for unit, cached in objects.items():
-        if cached.with_suffix(".o").exists():
-            _copy(cached.with_suffix(".o"), work / "cached" / f"{unit}.o")
-            diagnostics[unit] = cached.with_suffix(".log").read_text(encoding="utf-8")
+        code, log = read_checked(cached.with_suffix(".o")), read_checked(cached.with_suffix(".log"))
+        if code is not None and log is not None:
+            write_file(work / "cached" / f"{unit}.o", code)
+            diagnostics[unit] = log.decode()
 
     _configure(toolchain, source, work)
     with bar("Compiling", len(objects) - len(diagnostics) + 1, unit="file") as advance:
@@ -86,36 +87,33 @@ def _configure(toolchain: Toolchain, source: Path, work: Path) -> None:
 
     # CMake takes seconds to detect the compilers. It skips that when it finds the results of an earlier run.
     detection = cache_path("compilers", toolchain, cmake.__version__, _NINJA, _TEMPLATE)
-    is_cached = detection.exists()
-    if is_cached:
-        shutil.copytree(detection, work, dirs_exist_ok=True)
+    cached = read_checked(detection)
+    for name, text in json.loads(cached or "{}").items():
+        write_file(work / name, text.encode())
     definitions = [f"-DCMAKE_{name}={value}" for name, value in settings.items()]
     _run([_CMAKE, "-S", source, "-B", work, "-G", "Ninja", *definitions], source / LOG)
-    if not is_cached:
+    if not cached:
         _cache_detection(work, detection)
 
 
 def _cache_detection(work: Path, detection: Path) -> None:
     variables = (work / "CMakeCache.txt").read_text(encoding="utf-8").splitlines()
     relocatable = [line for line in variables if line and not line.startswith("//") and work.parent.name not in line]
-    with suppress(OSError), replacing(detection) as folder:  # another build may have cached it first
-        for path in work.glob("CMakeFiles/*/CMake*.cmake"):
-            _copy(path, folder / path.relative_to(work))
-        (folder / "CMakeCache.txt").write_text("\n".join(relocatable) + "\n", encoding="utf-8")
+    found = work.glob("CMakeFiles/*/CMake*.cmake")
+    files = {str(path.relative_to(work)): path.read_text(encoding="utf-8") for path in found}
+    write_checked(detection, json.dumps(files | {"CMakeCache.txt": "\n".join(relocatable) + "\n"}).encode())
 
 
 def _cache_objects(diagnostics: Mapping[str, str], objects: Mapping[str, Path], work: Path) -> None:
-    """Writes each log before its object file, so that a cached object always has a log."""
     for unit, text in diagnostics.items():
-        with replacing(objects[unit].with_suffix(".log")) as temporary:
-            temporary.write_text(text, encoding="utf-8")
-        with replacing(objects[unit].with_suffix(".o")) as temporary:
-            shutil.copyfile(work / f"CMakeFiles/luce.dir/{unit}.o", temporary)
+        write_checked(objects[unit].with_suffix(".log"), text.encode())
+        write_checked(objects[unit].with_suffix(".o"), (work / f"CMakeFiles/luce.dir/{unit}.o").read_bytes())
 
 
-def _copy(source: Path, target: Path) -> None:
-    target.parent.mkdir(parents=True, exist_ok=True)
-    shutil.copyfile(source, target)
+def write_file(path: Path, data: bytes) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with writing(path):
+        path.write_bytes(data)
 
 
 def _run(command: Sequence[str | Path], log: Path, advance: Callable[[float], object] | None = None) -> str:
@@ -139,7 +137,7 @@ def _run(command: Sequence[str | Path], log: Path, advance: Callable[[float], ob
             process.wait()
             raise
     output = "".join(lines)
-    with log.open("a", encoding="utf-8") as file:
+    with writing(log), log.open("a", encoding="utf-8") as file:
         file.write(f"$ {shlex.join(map(str, command))}\n{output}\n")
     if process.returncode:
         reason = first_error(output) or f"{Path(command[0]).name} exited with {process.returncode}"

@@ -6,10 +6,11 @@ import re
 import subprocess
 import tempfile
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from luce.build.cache import cache_path
-from luce.storage import replacing
+from luce.storage import read_checked, write_checked
 
 # Flags from the environment would change the library without changing its cache key.
 _IGNORED_VARIABLES = re.compile(r"(CXX|CUDA|HIP|LD|NVCC_\w+_)FLAGS|CUDAHOSTCXX|CMAKE_\w+|NINJA_STATUS|CLICOLOR_FORCE")
@@ -46,11 +47,12 @@ def compile_error(command: Sequence[str | Path], suffix: str, identity: object, 
     With `retry` a cached failure is tried again, since the user may have installed what was missing.
     """
     cached = cache_path("probes", list(map(str, command)), identity, platform.libc_ver(), _SOURCE)
-    error = cached.read_text(encoding="utf-8") if cached.exists() else None
+    stored = read_checked(cached)
+    error = None if stored is None else stored.decode()
     if error is None or (error and retry):
         error = _compile(command, suffix)
-        with replacing(cached) as temporary:
-            temporary.write_text(error, encoding="utf-8")
+        with suppress(OSError):  # with a full or read-only LUCE_HOME, the next command probes again
+            write_checked(cached, error.encode())
     return error or None
 
 

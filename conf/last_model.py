@@ -5,6 +5,7 @@ from typing import Literal
 
 from pydantic import BaseModel, ValidationError
 
+from luce.progress import notice_once
 from luce.storage import home, replacing
 
 
@@ -16,13 +17,16 @@ class _Record(BaseModel):
 def last_model() -> str | None:
     try:
         return _Record.model_validate_json(_path().read_bytes()).model
-    except (FileNotFoundError, ValidationError):
+    except (OSError, ValidationError):
         return None
 
 
 def remember_model(choice: str) -> None:
-    with replacing(_path()) as temporary:
-        temporary.write_text(_Record(model=choice).model_dump_json(), encoding="utf-8")
+    try:
+        with replacing(_path()) as temporary:
+            temporary.write_text(_Record(model=choice).model_dump_json(), encoding="utf-8")
+    except OSError as error:
+        notice_once(f"Later commands will not default to this model: {error}")
 
 
 def _path() -> Path:

@@ -82,6 +82,17 @@ def takes_list(key: str) -> bool:
     return any(typing.get_origin(kind) in (list, tuple) for kind in kinds_of(key))
 
 
+def takes_text(key: str) -> bool:
+    """Returns whether every value of the setting, other than null, is a string."""
+    kinds = [kind for kind in kinds_of(key) if kind is not type(None)]
+    types_of_values = [
+        each
+        for kind in kinds
+        for each in (map(type, typing.get_args(kind)) if typing.get_origin(kind) is typing.Literal else [kind])
+    ]
+    return bool(kinds) and all(isinstance(each, type) and issubclass(each, str) for each in types_of_values)
+
+
 def _items(text: str) -> list[str]:
     items = text[1:-1] if text.startswith("[") and text.endswith("]") else text
     return [item.strip() for item in items.split(",") if item.strip()]

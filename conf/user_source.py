@@ -18,12 +18,12 @@ from omegaconf import OmegaConf
 from luce.compat.settings import with_current_keys
 from luce.conf.documents import MAX_DEPTH, Document
 from luce.conf.files import find_user_file
-from luce.conf.layers import nested, takes_list, unknown_setting
+from luce.conf.layers import nested, takes_list, takes_text, unknown_setting
 from luce.errors import LuceError
 
 # The config group under which Hydra finds every user's file. See config.yaml.
 USER_GROUP = "user"
-# YAML aliases let a small file describe an endless or a huge tree, which OmegaConf would copy.
+# OmegaConf copies every entry, which is slow.
 MAX_ENTRIES = 10_000
 
 
@@ -57,10 +57,10 @@ def read_user_config(group: str, path: Path, included_by: tuple[Path, ...] = ())
     with document.blaming("defaults"):
         base = _base_of(group, values.pop("defaults", None))
     with document.blaming():
-        values = nested(_bounded_copy(values, 0, count()))
+        values, texts = nested(_bounded_copy(values, 0, count())), document.texts
         if not isinstance(values.get(group), dict):  # the file holds the group's own keys at its top level
-            values, origins = {group: values}, {f"{group}.{key}": origin for key, origin in origins.items()}
-        values = with_current_keys(values)
+            values, origins, texts = {group: values}, _under(group, origins), _under(group, texts)
+        values = with_current_keys(_with_text_as_written(values, texts))
     if "hydra" in values:  # Hydra would take this section for its own, so the schema would never refuse it
         raise LuceError(f"{document.place('hydra')}: {unknown_setting('hydra')}")
     values[group].setdefault("name", path.stem)
@@ -152,9 +152,25 @@ def _bounded_copy(values: Mapping[Any, Any], depth: int, entries: Iterator[int])
     copy = {}
     for key, value in values.items():
         if depth > 2 * MAX_DEPTH or next(entries) > MAX_ENTRIES:
-            raise LuceError("the file has too many entries, or an alias that contains itself; correct the file")
+            raise LuceError("the file has too many entries, or nests them too deeply; correct the file")
         copy[str(key)] = _bounded_copy(value, depth + 1, entries) if isinstance(value, dict) else value
     return copy
+
+
+def _under(group: str, by_key: Mapping[str, str]) -> dict[str, str]:
+    return {f"{group}.{key}": value for key, value in by_key.items()}
+
+
+def _with_text_as_written(values: Mapping[str, Any], texts: Mapping[str, str], prefix: str = "") -> dict[str, Any]:
+    """YAML reads `mode: off` as false and `name: 3.10` as 3.1. A setting that takes text gets what the file says."""
+    result = dict(values)
+    for name, value in values.items():
+        key = prefix + name
+        if isinstance(value, dict):
+            result[name] = _with_text_as_written(value, texts, f"{key}.")
+        elif value is not None and key in texts and takes_text(key):
+            result[name] = texts[key]
+    return result
 
 
 def _base_of(group: str, defaults: object) -> str | None:

@@ -8,7 +8,7 @@ from enum import StrEnum
 from luce.codegen.plan import PAGE_TOKENS
 from luce.conf.schema.serve import PrefixCacheConfig
 from luce.engine.prefixes import saving
-from luce.engine.prefixes.files import CorruptEntry, DiskStore
+from luce.engine.prefixes.files import CorruptEntry, DiskStore, EvictedEntry
 from luce.engine.prefixes.tiers import GB, TieredStorage
 from luce.engine.prefixes.tree import Entry, Match, Node, find
 from luce.engine.runtime.library import CacheLocation
@@ -20,8 +20,8 @@ class Miss(StrEnum):
     new = "no earlier text has the same prefix"
     diverged = "it diverges from an earlier text there"
     no_snapshot = "the recurrent state has no snapshot at the point where it diverges from an earlier text"
-    evicted = "the rest was evicted; raise prefix_cache.ram_gb"
-    damaged = "a part was evicted meanwhile, or its file is damaged"
+    evicted = "the rest was evicted; raise prefix_cache.ram_gb or prefix_cache.disk_gb"
+    damaged = "the file of the next part is damaged"
 
 
 @dataclass(frozen=True)
@@ -44,8 +44,6 @@ class PrefixCache:
             found = files.scan(self._root)
             self._storage.touch(found)
             self._storage.on_disk.update(found)
-            if files.orphans:
-                notice(f"Prefix cache: {len(files.orphans)} files are damaged, or of other builds or weights.")
 
     def has_room_for(self, tokens: abc.Sequence[int], spare_pages: int) -> bool:
         """A cached page that a running request already shares needs no allocation."""
@@ -66,7 +64,7 @@ class PrefixCache:
                 break
             except CorruptEntry as error:
                 self._storage.drop(error.args[0])
-                is_damaged = True
+                is_damaged |= not isinstance(error, EvictedEntry)
         self._record_miss(match, len(tokens), is_damaged=is_damaged)
         if not self._storage.is_recurrent:
             return sequence, [len(tokens)]
@@ -94,7 +92,7 @@ class PrefixCache:
             if self._files:
                 yield from saving.save(self._root, self._storage, self._files, self._settings.disk_gb * GB)
         except OSError as error:
-            notice(f"Prefix cache: cannot save ({error}); free some space, or lower prefix_cache.disk_gb.")
+            notice(f"Prefix cache: cannot save ({error}); make room there, or set prefix_cache.disk_gb=0.")
 
     def report(self) -> CacheReport:
         storage = self._storage

@@ -1,6 +1,9 @@
 """Chooses the entries that fit the disk budget, and writes them. States are large, so only wanted ones are saved."""
 
 from collections.abc import Iterator
+from contextlib import suppress
+
+from filelock import Timeout
 
 from luce.engine.prefixes.files import DiskStore
 from luce.engine.prefixes.tiers import TieredStorage
@@ -8,6 +11,8 @@ from luce.engine.prefixes.tree import Entry, Node
 
 # What a file takes beside its page or state.
 HEADER_BYTES = 512
+# While another server saves, this one looks for new requests this often.
+_LOCK_TIMEOUT_SECONDS = 0.05
 
 
 def disk_bytes(storage: TieredStorage, files: DiskStore) -> int:
@@ -15,10 +20,25 @@ def disk_bytes(storage: TieredStorage, files: DiskStore) -> int:
 
 
 def save(root: Node, storage: TieredStorage, files: DiskStore, budget: float) -> Iterator[None]:
-    """Yields after each file, and may be abandoned there. The newest texts go first, each from its first page."""
+    """Yields after each file and while it waits for another server, and may be abandoned at any yield."""
+    lock = files.lock()
+    while True:
+        with suppress(Timeout), lock.acquire(timeout=_LOCK_TIMEOUT_SECONDS):
+            yield from _save_locked(root, storage, files, budget)
+            return
+        yield
+
+
+def _save_locked(root: Node, storage: TieredStorage, files: DiskStore, budget: float) -> Iterator[None]:
+    """The newest texts go first, each from its first page."""
+    for entry in files.rescan(storage.on_disk):
+        storage.remove_from_disk(entry)
     chosen = _chosen(root, storage, budget)
     spare = sorted(storage.on_disk - chosen.keys(), key=lambda entry: -entry.last_use)
     unwritten = [entry for entry in chosen if not entry.on_disk]
+    # Another server of the same build may have written some of these, and they are about to be replaced.
+    replaced = {entry.name for entry in unwritten}
+    files.orphans = [orphan for orphan in files.orphans if orphan[0].name not in replaced]
     excess = disk_bytes(storage, files) + sum(storage.size(entry) + HEADER_BYTES for entry in unwritten) - budget
     while excess > 0 and files.orphans:
         excess -= files.delete_an_orphan()

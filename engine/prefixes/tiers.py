@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from luce.conf.schema.serve import PrefixCacheConfig
-from luce.engine.prefixes.files import CorruptEntry, DiskStore
+from luce.engine.prefixes.files import DiskStore, EvictedEntry
 from luce.engine.prefixes.tree import Entry, Node
 from luce.engine.runtime.library import CacheLocation
 from luce.engine.runtime.pool import Pool, PoolExhausted
@@ -99,7 +99,7 @@ class TieredStorage:
         if entry.data is not None:
             return entry.data
         if not (self._files and entry.on_disk):
-            raise CorruptEntry(entry)
+            raise EvictedEntry(entry)
         return self._files.read(entry, self.size(entry))
 
     def bytes_of(self, entry: Entry) -> NDArray[np.uint8]:

@@ -3,12 +3,14 @@
 import hashlib
 import shutil
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 
 from filelock import FileLock
 
 from luce.errors import LuceError
 from luce.models.gguf.file import ModelFile
+from luce.progress import notice
 from luce.storage import home
 
 # This is part of every cached file's name. Increment it when the same inputs would give different contents.
@@ -27,18 +29,25 @@ def cached_gguf(kind: str, inputs: object, write: Callable[[Path], None]) -> Mod
     """Returns the file for `inputs`. On a cache miss, one process calls `write` and any others wait for it."""
     digest = hashlib.sha256(ascii(inputs).encode()).hexdigest()[:16]
     path = home() / "models" / f"{kind}-v{FORMAT_VERSION}-{digest}" / "model.gguf"
+    if file := _open_if_intact(path):
+        return file
     try:
-        if not path.exists():
-            path.parent.parent.mkdir(parents=True, exist_ok=True)
-            with FileLock(path.parent.with_suffix(".lock")):
-                if not path.exists():
-                    _write_afresh(path, write)
+        path.parent.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(path.parent.with_suffix(".lock")):
+            if file := _open_if_intact(path):
+                return file
+            if path.exists():
+                notice(f"The stored model {str(path)!r} is damaged, so it is made again.")
+            _write_afresh(path, write)
     except OSError as error:
-        raise LuceError(f"cannot write in {str(home())!r}: {error.strerror}; set LUCE_HOME to another") from error
-    try:
+        raise LuceError(f"cannot write {str(path)!r}: {error.strerror}; set LUCE_HOME to another folder") from error
+    return ModelFile(path)
+
+
+def _open_if_intact(path: Path) -> ModelFile | None:
+    with suppress(LuceError):
         return ModelFile(path)
-    except LuceError as error:
-        raise LuceError(f"the stored model {str(path)!r} is damaged; delete it, and luce makes it again") from error
+    return None
 
 
 def _write_afresh(path: Path, write: Callable[[Path], None]) -> None:

@@ -6,25 +6,24 @@ differently.
 """
 
 import hashlib
+import io
 import json
 import threading
 import zlib
 from array import array
 from collections import OrderedDict
 from collections.abc import Iterable, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
-from zipfile import BadZipFile
 
 import numpy as np
 
 from luce.progress import notice
 from luce.serve.chat.conversation import Message
-from luce.storage import replacing
+from luce.storage import read_checked, write_checked
 
-_VERSION = 1
+_VERSION = 2
 _ENTRY_BYTES, _HASH_BYTES = 600, 100  # Python's overhead for an entry, and for a hash in it
 
 
@@ -89,14 +88,16 @@ class ReplayCache:
             for digest, replay in self._entries.items():
                 arrays[digest.hex()] = np.array(list(replay.reasoning_hashes), np.uint32)
                 arrays[f"{digest.hex()}-tokens"] = np.asarray(replay.tokens)
+        np.savez(archive := io.BytesIO(), **arrays)
         try:
-            with replacing(path) as temporary:
-                np.savez(temporary, **arrays)
+            write_checked(path, archive.getvalue())
         except OSError as error:
             notice(f"The tokens of recent replies could not be saved: {error}")
 
     def load(self, path: Path) -> None:
         """Ignores a file that is missing, damaged or of another version."""
-        with suppress(OSError, ValueError, KeyError, EOFError, RuntimeError, BadZipFile), np.load(path) as arrays:
+        if (archive := read_checked(path)) is None:
+            return
+        with np.load(io.BytesIO(archive)) as arrays:
             for name in arrays.files[1::2] if arrays["version"] == _VERSION else ():
                 self.put(bytes.fromhex(name), arrays[f"{name}-tokens"].tolist(), frozenset(arrays[name].tolist()))

@@ -102,6 +102,27 @@ def test_a_deleted_library_is_built_again(config):
     assert answer(build(project(config, 3), config)) == 3
 
 
+def test_any_damaged_file_of_the_cache_is_made_again(config, capsys):
+    def flip_a_bit(data):
+        return data[: len(data) // 2] + bytes([data[len(data) // 2] ^ 1]) + data[len(data) // 2 + 1 :]
+
+    built = build(project(config, 8), config)
+    for path, damage in [
+        (built.directory / "manifest.json", lambda data: b""),
+        (built.library, lambda data: data[:4096]),
+        (built.library, flip_a_bit),
+    ]:
+        path.write_bytes(damaged := damage(path.read_bytes()))
+        assert build(project(config, 8), config) == built
+        assert path.read_bytes() != damaged
+    assert f"{built.directory} is damaged" in capsys.readouterr().err
+    for path in home().rglob("*"):
+        if path.is_file() and path.stat().st_size:
+            path.write_bytes(flip_a_bit(path.read_bytes()))
+    assert answer(build(project(config, 8), config)) == 8
+    assert compiled(built) == ["api/answer.cpp", "other.cpp"]
+
+
 def test_flags_in_the_environment_do_not_reach_the_compiler(config, monkeypatch):
     monkeypatch.setenv("CXXFLAGS", "-DEXTRA=10")
     assert answer(build(project(config, 4), config)) == 4

@@ -96,6 +96,30 @@ def test_a_users_value_wins_over_packaged_and_detected_ones(luce_home):
     assert quiet.memory_gib > 0
 
 
+def test_a_value_means_what_it_does_on_the_command_line(tmp_path):
+    values = {
+        "model.sampler.top_k": "010",
+        "model.sampler.temperature": "01",
+        "model.sampler.min_p": "5e-2",
+        "model.thinking.reserve": "08",
+        "model.name": "3.10",
+        "model.hub.revision": "0123456",
+        "model.thinking.wrap_up": "no",
+        "serve.api_key": "12345",
+        "pflash.mode": "off",
+    }
+    lines = ["defaults: [smollm2-135m]", *(f"{key}: {value}" for key, value in values.items())]
+    (path := tmp_path / "model.yaml").write_text("\n".join(lines))
+    read = load_config([f"model={path}"])
+    typed = load_config(["model=smollm2-135m", *(f"{key}={value}" for key, value in values.items())])
+    assert (read.model, read.serve, read.pflash) == (typed.model, typed.serve, typed.pflash)
+    assert read.model.sampler.top_k == 10
+
+
+def nested_aliases(form):
+    return "\n".join(["a0: &a0 {x: 1}", *(f"a{n + 1}: &a{n + 1} {form.format(f'a{n}')}" for n in range(40))]).encode()
+
+
 @pytest.mark.parametrize(
     ("data", "message"),
     [
@@ -117,6 +141,11 @@ def test_a_users_value_wins_over_packaged_and_detected_ones(luce_home):
         (b"\ndefaults: [missing.yaml]", ":2: there is no file"),
         (b"defaults: [rtx3090]\ndevice_names: {a: b}", ":2: hardware.device_names cannot be"),
         (b"loop: &loop {again: *loop}", ":1: .*contains itself"),
+        (nested_aliases("[*{0}, *{0}, *{0}, *{0}]"), r":\d+: .*aliases expand"),
+        (nested_aliases("{{<<: [*{0}, *{0}, *{0}, *{0}]}}"), r":\d+: .*aliases expand"),
+        (b"device_names: &loop [*loop]", ":1: .*contains itself"),
+        (b"? " + b"a." * 5000 + b"a\n: 1", ":1: .*nested too deeply"),
+        (b"defaults: [sm_86]\ncompute_units: 1:30", ":2: hardware.compute_units cannot be '1:30'"),
         (b"2026-01-01: 3", ":1: unknown setting 'hardware.2026-01-01'"),
         (b"#" * 2**21, ":1: .*larger than 1 MiB"),
     ],

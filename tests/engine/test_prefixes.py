@@ -163,15 +163,44 @@ def test_it_survives_a_restart_for_the_same_build_alone(model, cold, tmp_path, s
         assert ask(scheduler, cold, saved)[1] == 215
     with cached(model, tmp_path, identity="another") as scheduler:
         assert ask(scheduler, cold, saved)[1] == 0
-    assert "of other builds" in capsys.readouterr().err
+    assert "damaged" not in capsys.readouterr().err
+
+
+def sizes_in(folder):
+    return {file.name: file.stat().st_size for file in folder.iterdir() if file.suffix != ".lock"}
+
+
+@pytest.mark.parametrize("identity", ["build", "another"])
+def test_two_servers_share_one_disk_budget(model, cold, tmp_path, saved, identity):
+    budget = 1.6 * sum(sizes_in(tmp_path).values())
+    options = {"folder": tmp_path, "disk_gb": budget / 1e9}
+    with cached(model, **options) as first, cached(model, identity=identity, **options) as second:
+        for seed, scheduler in enumerate([first, second, first, second]):
+            ask(scheduler, cold, request_for(text(200, 50 + seed)))
+            list(scheduler.prefixes.save())
+            assert budget / 2 < sum(sizes_in(tmp_path).values()) <= budget
+        ask(first, cold, saved)
+        assert "damaged" not in first.prefixes.report().misses
+
+
+def test_a_server_does_not_save_while_another_does(model, cold, tmp_path):
+    with cached(model, tmp_path) as first, cached(model, tmp_path, identity="another") as second:
+        for scheduler in (first, second):
+            ask(scheduler, cold, request_for(SYSTEM))
+        saving, waiting = first.prefixes.save(), second.prefixes.save()
+        next(saving), next(waiting), next(waiting)
+        assert len(sizes_in(tmp_path)) == 1
+        saving.close()
+        next(waiting)
+        assert len(sizes_in(tmp_path)) == 2
 
 
 def test_files_of_other_builds_make_room(model, cold, tmp_path, saved):
-    before = {file.name: file.stat().st_size for file in tmp_path.iterdir()}
+    before = sizes_in(tmp_path)
     with cached(model, tmp_path, identity="another", disk_gb=1.02e-9 * sum(before.values())) as scheduler:
         ask(scheduler, cold, request_for(SYSTEM + text(60, 1)))
         list(scheduler.prefixes.save())
-    after = {file.name for file in tmp_path.iterdir()}
+    after = sizes_in(tmp_path).keys()
     assert len(after) == len(before) and not after & before.keys()
 
 
@@ -187,7 +216,7 @@ DAMAGES = {
 
 @pytest.mark.parametrize("while_running", [False, True])
 @pytest.mark.parametrize("damage", DAMAGES)
-def test_a_damaged_file_is_a_miss(model, cold, tmp_path, saved, damage, while_running):
+def test_a_damaged_file_is_a_miss(model, cold, tmp_path, saved, damage, while_running, capsys):
     suffix = "state" if tiny_build(model).manifest.sizes.state_slot else "page"
     files = sorted(tmp_path.glob(f"*.{suffix}"), key=lambda file: file.stat().st_mtime_ns)
 
@@ -200,6 +229,7 @@ def test_a_damaged_file_is_a_miss(model, cold, tmp_path, saved, damage, while_ru
         if while_running:
             corrupt()
         assert ask(scheduler, cold, saved)[1] == (len(SYSTEM) if suffix == "state" else 0)
+    assert ("damaged" in capsys.readouterr().err) == (damage != "gone")
 
 
 def test_a_disk_that_fails_is_a_notice(model, cold, tmp_path, capsys):
@@ -210,4 +240,4 @@ def test_a_disk_that_fails_is_a_notice(model, cold, tmp_path, capsys):
         folder.touch()
         list(scheduler.prefixes.save())
         assert ask(scheduler, cold, request_for([*history, 1]))[1] == len(history) - 1
-    assert "cannot save" in capsys.readouterr().err
+    assert "cannot save" in (logged := capsys.readouterr().err) and str(folder) in logged

@@ -164,14 +164,15 @@ def test_a_file_lends_its_shapes_and_tokenizer_to_synthetic_weights(store):
     assert (random.data("output.weight") != original.data("output.weight")).any()
 
 
-def test_what_a_killed_writer_left_is_cleared_and_a_damaged_file_named(store):
+def test_what_a_killed_writer_left_is_cleared_and_a_damaged_file_made_again(store):
     model = ModelConfig("m", synthetic=True, shapes=SHAPES["llama"])
     path = fetch(model).path
     path.rename(path.with_name(".partial-left"))
     assert list(fetch(model).path.parent.iterdir()) == [path]
-    path.write_bytes(b"GGUF")
-    with pytest.raises(LuceError, match="delete it"):
-        fetch(model)
+    whole = path.read_bytes()
+    for damaged in (b"GGUF", whole[:-1000]):
+        path.write_bytes(damaged)
+        assert fetch(model).path.read_bytes() == whole
 
 
 @pytest.mark.parametrize("name", ["a b=c.gguf", "~", "[é]*.gguf", "a/b"])

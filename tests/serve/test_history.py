@@ -294,6 +294,6 @@ def test_saved_replays_are_loaded_only_by_their_own_version(tmp_path, monkeypatc
         saved.put(bytes([number]), [number, 9], frozenset({number}))
     saved.save(path := tmp_path / "replays.npz")
     same.load(path)
-    monkeypatch.setattr(replay, "_VERSION", 2)
+    monkeypatch.setattr(replay, "_VERSION", 0)
     other.load(path)
     assert (same.get(b"\2"), same.size, other.size) == (saved.get(b"\2"), saved.size, 0)

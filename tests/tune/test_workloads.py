@@ -16,6 +16,9 @@ PROMPTS = ["Où est le café ?", "2 + 2 = {x}"]
 LINES = {
     "prompts.txt": PROMPTS,
     "prompts.jsonl": [json.dumps({"prompt": text}, ensure_ascii=False) for text in PROMPTS],
+    "spaced.txt": [f'{{ "prompt": "{text}" }}' for text in PROMPTS],
+    "array.txt": [f'[{{"prompt": "{PROMPTS[0]}"}},', f'"{PROMPTS[1]}"]'],
+    "indented.json": [json.dumps({"prompt": text}, indent=2) for text in PROMPTS],
     "chats.txt": [json.dumps({"messages": [{"role": "user", "content": text}]}) for text in PROMPTS],
 }
 
@@ -69,8 +72,59 @@ def test_each_turn_of_the_agent_continues_the_one_before(workload):
 @pytest.mark.parametrize("name", LINES)
 @pytest.mark.parametrize("shape", ["{}\n{}\n", "\ufeff{}\r\n\r\n  {} ", "\n{}\r\ufeff{}\r \r"])
 def test_a_file_reads_the_same_however_it_was_saved(tmp_path, name, shape):
+    shape = shape.replace("\r\ufeff", "\r") if name == "array.txt" else shape  # one value cannot be two joined files
     (tmp_path / name).write_bytes(shape.format(*LINES[name]).encode())
     assert [ask.body for ask in read_prompts(tmp_path / name)] == list(map(question, PROMPTS))
+
+
+@pytest.mark.parametrize("name", ["prompts.csv", "prompts.txt"])
+@pytest.mark.parametrize(
+    "table",
+    [
+        'id,prompt,max_tokens\n1,"Say ""a, b""\nand c.",\n\n2,"1, 2; 3",\n',
+        '\ufeffPrompt ;id\r\n"Say ""a, b""\r\nand c.";1\r\n"1, 2; 3";2\r\n;\r\n',
+        'id\ttext\n1\t"Say ""a, b""\nand c."\n2\t1, 2; 3',
+        '"prompt"\n"Say ""a, b""\nand c."\n1, 2; 3\n',
+    ],
+)
+def test_a_table_gives_its_prompt_column(tmp_path, name, table):
+    (tmp_path / name).write_bytes(table.encode())
+    requests = read_prompts(tmp_path / name)
+    assert [each.body.messages for each in requests] == [
+        question(t).messages for t in ('Say "a, b"\nand c.', "1, 2; 3")
+    ]
+
+
+def test_a_table_may_have_a_title_and_the_fields_of_a_request(tmp_path):
+    (tmp_path / "a.csv").write_text("My prompts,\n\nprompt,max_tokens\n42,7\n")
+    [request] = read_prompts(tmp_path / "a.csv")
+    assert (request.body.messages, request.body.options().max_tokens) == (question("42").messages, 7)
+
+
+@pytest.mark.parametrize(
+    "line", ["[Task 1] Add two numbers.", "{x} + 1", "[1, 2] is a list.", "Fix it, text, and go on with it"]
+)
+def test_a_line_that_only_resembles_another_format_is_a_prompt(tmp_path, line):
+    (tmp_path / "a.txt").write_text(line)
+    assert [each.body for each in read_prompts(tmp_path / "a.txt")] == [question(line)]
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "message"),
+    [
+        ("a.csv", "id,question\n1,Why?", ":1: .*no column named prompt"),
+        ("a.csv", "id,prompt\n1,a\n2,b, c", ":3: .*more cells"),
+        ("a.csv", 'id,prompt\n1,"a\n2,b', ":2: .*quotes"),
+        ("a.csv", "id,prompt\n", ":1: .*no prompt"),
+        ("a.txt", "{'prompt': 'a'}", ":1: .*not JSON"),
+        ("a.txt", '[\n{"prompt": "a"},\n{"input": "a"}\n]', ", item 2: .*no prompt"),
+        ("a.json", "[]", ":1: .*no prompt"),
+    ],
+)
+def test_a_file_is_refused_rather_than_misread(tmp_path, name, text, message):
+    (tmp_path / name).write_text(text)
+    with pytest.raises(LuceError, match=name + message):
+        read_prompts(tmp_path / name)
 
 
 @pytest.mark.parametrize(

@@ -58,7 +58,10 @@ def require_self_test(
             f"this build computes wrong numbers on {device.name} ({result}); "
             f"update the driver and the compiler, or use hardware=cpu, and please report it with `luce check`"
         )
-    passed.touch()
+    try:
+        passed.touch()
+    except OSError as error:
+        notice(f"The kernels will be tested again at the next start: {error}")
 
 
 def self_test(
