@@ -3,6 +3,7 @@
 import secrets
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
 from luce.conf.schema import Config
@@ -14,6 +15,7 @@ from luce.models.sources.synthetic import is_synthetic
 from luce.models.text.chat import ChatTemplate
 from luce.models.text.tokenizer import Tokenizer
 from luce.optimizations.pflash.compressor import Compressor
+from luce.serve.chat.capabilities import TemplateCapabilities
 from luce.serve.chat.conversation import Conversation, ResponseFormat
 from luce.serve.chat.grammars import grammar_for
 from luce.serve.chat.prompts import Prompt, PromptBuilder, question_in
@@ -43,18 +45,30 @@ class Options:
 
 
 class Model:
-    def __init__(self, header: Header, config: Config) -> None:
+    """The constructor does not run the chat template, so that a server can leave the template to its workers."""
+
+    def __init__(
+        self, header: Header, config: Config, *, tokenizer: Tokenizer | None = None, replays: ReplayCache | None = None
+    ) -> None:
+        self.header, self.config = header, config
         self.name = config.model.name
         self.synthetic = is_synthetic(header)
-        self.tokenizer = Tokenizer(header)
-        self.replays = ReplayCache(config.serve.replay_mib * 2**20)
+        self.tokenizer = tokenizer or Tokenizer(header)
+        self.replays = replays or ReplayCache(config.serve.replay_mib * 2**20)
         self._thinking = config.model.thinking
-        self._prompt_builder = PromptBuilder(ChatTemplate(header), self.tokenizer, self._thinking, self.replays)
-        self.capabilities = self._prompt_builder.capabilities
+        self._template = ChatTemplate(header)
         self._sampler = asdict(config.model.sampler)
         self._non_thinking_sampler = config.model.non_thinking_sampler.values
         self._defaults, self._pool = config.generate, config.kvflash.pool
         self.compressor = Compressor(config.pflash, self.tokenizer)
+
+    @cached_property
+    def capabilities(self) -> TemplateCapabilities:
+        return self._prompt_builder.capabilities
+
+    @cached_property
+    def _prompt_builder(self) -> PromptBuilder:
+        return PromptBuilder(self._template, self.tokenizer, self._thinking, self.replays)
 
     def chat_prompt(self, conversation: Conversation) -> Prompt:
         return self._prompt_builder.prompt(conversation)

@@ -22,6 +22,11 @@ class ServeConfig:
     # A smaller chunk lowers their inter-token latency, and a larger one prefills faster.
     prefill_chunk_tokens: PositiveInt = 256
     body_mib: PositiveInt = 16
+    # A request is parsed, rendered and tokenized in a worker process, with this much CPU time and memory.
+    prepare_seconds: Annotated[float, Field(ge=0.1, le=3600)] = 10.0
+    prepare_mib: Annotated[int, Field(ge=64, le=2**20)] = 1024
+    # The requests that are prepared at once. As many again may be slow ones, which have run for over a second.
+    prepare_workers: Annotated[int, Field(ge=1, le=32)] = 4
     # Memory for the token ids of recent replies, so that a reply sent back as history gets the same ids.
     # 0 turns this cache off.
     replay_mib: NonNegativeInt = 64

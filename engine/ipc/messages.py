@@ -1,8 +1,10 @@
 """The messages between the server and its engine process. They are pickled, over a socket pair that only those hold."""
 
+import asyncio
 import pickle
 from dataclasses import dataclass
 from struct import Struct
+from typing import Any
 
 from luce.engine.prefixes.cache import CacheReport
 from luce.engine.scheduling.relevance import Ranking
@@ -68,3 +70,12 @@ def framed(message: object) -> bytes:
     """Returns the pickled message, after its length."""
     body = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
     return LENGTH.pack(len(body)) + body
+
+
+async def read_framed(reader: asyncio.StreamReader) -> Any:
+    """Raises EOFError if the other process has ended."""
+    try:
+        size = LENGTH.unpack(await reader.readexactly(LENGTH.size))[0]
+        return pickle.loads(await reader.readexactly(size))
+    except ConnectionError as error:
+        raise EOFError from error

@@ -2,7 +2,6 @@
 
 import asyncio
 import itertools
-import pickle
 import signal
 import socket
 import sys
@@ -10,7 +9,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Protocol
 
-from luce.engine.ipc.messages import LENGTH, Cancel, Failed, Rank, Ranked, Ready, Report, Stop, Submit, framed
+from luce.engine.ipc.messages import Cancel, Failed, Rank, Ranked, Ready, Report, Stop, Submit, framed, read_framed
 from luce.engine.scheduling.relevance import Ranking
 from luce.engine.scheduling.requests import Request, Update
 from luce.engine.startup.loading import EngineLoader, Prepared
@@ -168,9 +167,8 @@ class EngineProcess:
         loop = asyncio.get_running_loop()
         while True:
             try:
-                size = LENGTH.unpack(await reader.readexactly(LENGTH.size))[0]
-                message = pickle.loads(await reader.readexactly(size))
-            except (asyncio.IncompleteReadError, ConnectionError):
+                message = await read_framed(reader)
+            except EOFError:
                 return _describe_exit(await process.wait())
             self._last_message_at = loop.time()
             match message:

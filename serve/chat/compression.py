@@ -21,15 +21,19 @@ class Compression:
     started: float = field(default_factory=perf_counter)
 
     def prompt(self, ranking: Ranking) -> Prompt:
-        model, original = self.model, self.original
-        texts = model.compressor.apply(self.cut, ranking)
-        if isinstance(original.source, Conversation):
-            messages = [replace(each, text=text) for each, text in zip(original.source.messages, texts, strict=True)]
-            prompt = model.chat_prompt(replace(original.source, messages=messages))
-        else:
-            prompt = replace(model.raw_prompt(texts[0]), grammar=original.grammar)
-        dropped = max(0, len(original.tokens) - len(prompt.tokens))
+        texts = self.model.compressor.apply(self.cut, ranking)
+        return self.with_statistics(prompt_with_texts(self.model, self.original, texts))
+
+    def with_statistics(self, prompt: Prompt) -> Prompt:
+        dropped = max(0, len(self.original.tokens) - len(prompt.tokens))
         return replace(prompt, dropped=dropped, compress_ms=1e3 * (perf_counter() - self.started))
+
+
+def prompt_with_texts(model: Model, original: Prompt, texts: list[str]) -> Prompt:
+    if isinstance(original.source, Conversation):
+        messages = [replace(each, text=text) for each, text in zip(original.source.messages, texts, strict=True)]
+        return model.chat_prompt(replace(original.source, messages=messages))
+    return replace(model.raw_prompt(texts[0]), grammar=original.grammar)
 
 
 def compression_of(model: Model, prompt: Prompt, context: int) -> Compression | None:

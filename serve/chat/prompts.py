@@ -12,7 +12,7 @@ from luce.serve.chat.capabilities import THINK_FLAG, probe_capabilities
 from luce.serve.chat.conversation import Conversation, Json, Message
 from luce.serve.chat.grammars import grammar_for
 from luce.serve.chat.history import message_object, normalised, tool_object
-from luce.serve.chat.replay import ReplayCache, digest_of, extend_digest, hash_reasoning
+from luce.serve.chat.replay import ReplayCache, ReplyRecorder, digest_of, extend_digest, hash_reasoning
 from luce.serve.http.errors import ApiError, unsupported
 from luce.serve.parsing.calls import FORBIDDEN_IN_NAMES, CallFormat
 from luce.serve.parsing.parser import OutputSyntax
@@ -91,10 +91,7 @@ class PromptBuilder:
             text, in_reasoning = text + reasoning.opening, True
         text += self._tokenizer.escape(conversation.prefix) + ("" if in_reasoning else forced_call)
 
-        def record_reply(reply: Message, tokens: list[int]) -> None:
-            hashes = reasoning_hashes | hash_reasoning([*messages, reply])
-            self._replays.put(extend_digest(digests[-1], reply), tokens, hashes)
-
+        record_reply = ReplyRecorder(self._replays, digests[-1], reasoning_hashes | hash_reasoning(messages))
         tokens = replayed + self._tokenizer.encode(text) if replayed else self._tokenizer.encode_prompt(text)
         snapshots = self._snapshots(tokens, messages)
         has_preamble = bool(conversation.tools) or messages[0].role == "system"
@@ -154,9 +151,9 @@ class PromptBuilder:
     ) -> tuple[list[int], frozenset[int], str]:
         """Returns the replayed tokens that start the prompt, the hashes of their reasoning, and the remaining text."""
         objects = [self._message_object(message) for message in messages]
-        replies = [index for index, message in enumerate(messages) if message.role == "assistant"]
-        lookups = ((index, self._replays.get(digests[index + 1])) for index in reversed(replies))
-        index, replay = next((lookup for lookup in lookups if lookup[1]), (0, None))
+        replies = [index for index, message in enumerate(messages) if message.role == "assistant"][::-1]
+        found = self._replays.first_of([digests[index + 1] for index in replies])
+        index, replay = (replies[found[0]], found[1]) if found else (0, None)
         if replay and hash_reasoning(messages[: index + 1]) <= replay.reasoning_hashes:
             keeps_reasoning = self.capabilities.keeps_reasoning and variables["preserve_thinking"]
             has_new_question = any(message.role == "user" for message in messages[index:])

@@ -69,6 +69,10 @@ class ReplayCache:
                 self._entries.move_to_end(digest)
             return self._entries.get(digest)
 
+    def first_of(self, digests: Sequence[bytes]) -> tuple[int, Replay] | None:
+        """Returns the index of the first digest that has a replay, and that replay."""
+        return next(((index, replay) for index, digest in enumerate(digests) if (replay := self.get(digest))), None)
+
     def put(self, digest: bytes, tokens: list[int], reasoning_hashes: frozenset[int]) -> None:
         replay = Replay(array("i", tokens), reasoning_hashes)
         if replay.bytes > self._capacity:
@@ -101,3 +105,15 @@ class ReplayCache:
         with np.load(io.BytesIO(archive)) as arrays:
             for name in arrays.files[1::2] if arrays["version"] == _VERSION else ():
                 self.put(bytes.fromhex(name), arrays[f"{name}-tokens"].tolist(), frozenset(arrays[name].tolist()))
+
+
+@dataclass(frozen=True)
+class ReplyRecorder:
+    """Stores the reply to the conversation that has this digest and these hashes of its reasoning."""
+
+    replays: ReplayCache
+    digest: bytes
+    reasoning_hashes: frozenset[int]
+
+    def __call__(self, reply: Message, tokens: list[int]) -> None:
+        self.replays.put(extend_digest(self.digest, reply), tokens, self.reasoning_hashes | hash_reasoning([reply]))

@@ -1,19 +1,35 @@
 """Admission control: it bounds the requests in flight, and admits none while the server drains."""
 
 import asyncio
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from functools import partial
+from typing import TypeVar
 
 from prometheus_client import generate_latest
 
 from luce.conf.schema.serve import ServeConfig
 from luce.engine.ipc.process import Engine, EngineDown
 from luce.engine.startup.memory import MemoryPlan
+from luce.errors import LuceError
+from luce.progress import notice
+from luce.serve.chat.capabilities import TemplateCapabilities
 from luce.serve.chat.compression import compression_of
 from luce.serve.chat.prompts import Prompt
+from luce.serve.chat.replay import ReplyRecorder
 from luce.serve.http.errors import ApiError
+from luce.serve.http.preparation import WorkerModel, probe_template, rebuild_prompt
 from luce.serve.model import Model, Options
 from luce.serve.monitoring.metrics import Metrics, RequestMeter, ServerState, StateCollector
 from luce.serve.output.reply import Reply
+from luce.serve.workers.pool import WorkerPool
+
+Result = TypeVar("Result")
+
+# The bodies that are held in memory together may take this many times `serve.body_mib`.
+_BUFFERED_BODIES = 16
+_NO_CAPABILITIES = TemplateCapabilities(None, supports_reasoning=False, keeps_reasoning=False, system_in_place=False)
 
 
 class Service:
@@ -22,7 +38,9 @@ class Service:
         self.metrics = Metrics()
         self.is_draining = False
         self._replies: set[Reply] = set()
-        self._compressing = 0
+        self._preparing = self._buffered_bytes = 0
+        self._workers, self._workers_model = WorkerPool(settings, _worker_factory(model)), model
+        self._probe: asyncio.Task[None] | None = None
         self.metrics.register(StateCollector(self._state))
 
     @property
@@ -34,23 +52,71 @@ class Service:
 
     @property
     def in_flight(self) -> int:
-        return len(self._replies) + self._compressing
+        return len(self._replies) + self._preparing
+
+    def start_workers(self) -> None:
+        """Starts the workers ahead of the first request, and has one probe the chat template."""
+        self._probe = asyncio.create_task(self._probe_template(self.model))
+
+    async def template_probed(self) -> None:
+        """After this, reading `model.capabilities` does not run the template in the server's process."""
+        if self._probe:
+            await asyncio.shield(self._probe)
+
+    def close(self) -> None:
+        self._workers.close()
+
+    @contextmanager
+    def preparing(self, *, generates: bool = True) -> Iterator[None]:
+        """Counts a request as waiting while it is prepared. Raises a 429 if the queue is full."""
+        self.check_queue_limit(generates=generates)
+        self._preparing += 1
+        try:
+            yield
+        finally:
+            self._preparing -= 1
+
+    @contextmanager
+    def buffering(self) -> Iterator[Callable[[int], None]]:
+        """Yields a function that counts the bytes of a body as they arrive. It raises a 429 past the shared budget."""
+        own_bytes = 0
+
+        def count(size: int) -> None:
+            nonlocal own_bytes
+            own_bytes += size
+            self._buffered_bytes += size
+            budget_mib = _BUFFERED_BODIES * self.settings.body_mib
+            # A small body always passes, so that large ones cannot lock it out.
+            if self._buffered_bytes > budget_mib * 2**20 and own_bytes > 2**20:
+                raise _busy(f"{budget_mib} MiB of request bodies are waiting already")
+
+        try:
+            yield count
+        finally:
+            self._buffered_bytes -= own_bytes
+
+    async def in_worker(self, job: Callable[[WorkerModel], Result]) -> Result:
+        """Runs a job on untrusted input. Cancelling the call kills the job."""
+        if self._workers_model is not self.model:
+            self._workers_model = self.model
+            self._workers.reload(_worker_factory(self.model))
+        return await self._workers.run(job, self.model.replays.first_of)
 
     async def compressed(self, prompt: Prompt) -> Prompt:
-        self._check_queue_limit()
-        self._compressing += 1
-        try:
+        with self.preparing():
             compression = await asyncio.to_thread(compression_of, self.model, prompt, self.plan.request_context)
             if not compression:
                 return prompt
             ranking = await self._engine.rank(compression.cut.new, compression.cut.question)
-            return await asyncio.to_thread(compression.prompt, ranking)
-        finally:
-            self._compressing -= 1
+            texts = await asyncio.to_thread(self.model.compressor.apply, compression.cut, ranking)
+            job = partial(rebuild_prompt, original=replace(prompt, record_reply=None), texts=texts)
+            return compression.with_statistics(await self.in_worker(job))
 
     def start(self, prompt: Prompt, options: Options) -> Reply:
+        if isinstance(prompt.record_reply, ReplyRecorder):  # a worker has no replay cache of its own
+            prompt = replace(prompt, record_reply=replace(prompt.record_reply, replays=self.model.replays))
         generation = self.model.generation(prompt, options, self.plan.request_context)
-        self._check_queue_limit()
+        self.check_queue_limit()
         reply = Reply(self._engine, generation, RequestMeter(self.metrics), self._replies.discard)
         self._replies.add(reply)
         return reply
@@ -59,10 +125,19 @@ class Service:
         """Returns the metrics in Prometheus's text format."""
         return generate_latest(self.metrics.registry)
 
-    def _check_queue_limit(self) -> None:
-        if self.in_flight >= self.settings.max_running + self.settings.max_waiting:
-            message = f"serve.max_waiting={self.settings.max_waiting} requests are waiting already; try again shortly"
-            raise ApiError(message, status=429, code="rate_limit_exceeded", headers={"Retry-After": "2"})
+    def check_queue_limit(self, *, generates: bool = True) -> None:
+        """A request that only counts tokens does not wait for the engine, so the engine's queue does not hold it up."""
+        ahead = self.in_flight if generates else self._preparing
+        if ahead >= self.settings.max_running + self.settings.max_waiting:
+            raise _busy(f"serve.max_waiting={self.settings.max_waiting} requests are waiting already")
+
+    async def _probe_template(self, model: Model) -> None:
+        try:
+            model.capabilities = await self.in_worker(probe_template)
+        except LuceError as error:
+            model.capabilities = _NO_CAPABILITIES
+            if not isinstance(error, EngineDown):
+                notice(f"Only /v1/completions will work, because {error}.")
 
     def _state(self) -> ServerState:
         running, plan = sum(reply.has_begun for reply in self._replies), None
@@ -72,3 +147,11 @@ class Service:
         return ServerState(
             plan, running, self.in_flight - running, self.model.replays.size, engine.restarts, engine.report
         )
+
+
+def _worker_factory(model: Model) -> Callable[[], WorkerModel]:
+    return partial(WorkerModel, model.header, model.config)
+
+
+def _busy(why: str) -> ApiError:
+    return ApiError(f"{why}; try again shortly", status=429, code="rate_limit_exceeded", headers={"Retry-After": "2"})

@@ -78,6 +78,7 @@ def _report_routes(service: Service, fixed_props: Json) -> APIRouter:
 
     @router.get("/props")
     async def props() -> Response:
+        await service.template_probed()
         return JSONResponse(fixed_props | live_props(service))
 
     @router.get("/metrics")

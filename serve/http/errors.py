@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping
+from typing import Any
 
 from pydantic import ValidationError
 
@@ -36,6 +37,9 @@ class ContextOverflow(ApiError):
             code="context_length_exceeded",
         )
         self.prompt_tokens, self.context = prompt_tokens, context
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return ContextOverflow, (self.prompt_tokens, self.context)
 
 
 def unsupported(param: str, why: str = "luce does not support this; leave it out") -> ApiError:

@@ -4,6 +4,8 @@ import asyncio
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from datetime import UTC, datetime
+from functools import partial
+from typing import TypeVar
 
 from fastapi import APIRouter, Request, Response
 from pydantic_core import to_json
@@ -11,16 +13,18 @@ from pydantic_core import to_json
 from luce.errors import LuceError
 from luce.serve.anthropic.request import MessagesBody
 from luce.serve.chat.conversation import Json
-from luce.serve.chat.prompts import Prompt
+from luce.serve.http import preparation
 from luce.serve.http.admission import Service
 from luce.serve.http.dialect import DialectBody, Writer
 from luce.serve.http.errors import ContextOverflow, as_api_error
-from luce.serve.http.transport import EventStream, parse_body, read_body, while_connected
+from luce.serve.http.transport import EventStream, read_body, while_connected
 from luce.serve.monitoring.request_log import log_entry
 from luce.serve.openai.chat_request import ChatBody, CompletionBody
 from luce.serve.openai.responses_request import ResponsesBody
 from luce.serve.output.events import End
 from luce.serve.output.reply import Reply
+
+Result = TypeVar("Result")
 
 _DIALECTS: dict[str, type[DialectBody]] = {
     "/chat/completions": ChatBody,
@@ -38,13 +42,12 @@ def api_routes(service: Service) -> APIRouter:
 
     @router.post("/messages/count_tokens")
     async def count_tokens(request: Request) -> Json:
-        _, prompt = await _parse_request(service, request, MessagesBody)
-        return {"input_tokens": len(prompt.tokens)}
+        return {"input_tokens": await _prepare(service, request, preparation.count_tokens, schema=MessagesBody)}
 
     @router.post("/responses/input_tokens")
     async def input_tokens(request: Request) -> Json:
-        _, prompt = await _parse_request(service, request, ResponsesBody)
-        return {"object": "response.input_tokens", "input_tokens": len(prompt.tokens)}
+        count = await _prepare(service, request, preparation.count_tokens, schema=ResponsesBody)
+        return {"object": "response.input_tokens", "input_tokens": count}
 
     @router.get("/models/{name:path}")
     async def model(name: str = "") -> Json:
@@ -70,20 +73,23 @@ def api_routes(service: Service) -> APIRouter:
 
 def _endpoint(service: Service, schema: type[DialectBody]) -> Callable[[Request], Awaitable[Response]]:
     async def answer(request: Request) -> Response:
-        body, prompt = await _parse_request(service, request, schema)
-        writer = body.writer(service.model)
+        context = service.plan.request_context
+        prepared = await _prepare(service, request, preparation.prepare_request, schema=schema, context=context)
+        prompt, writer = prepared.prompt, prepared.writer
         try:
+            if isinstance(prompt, ContextOverflow):
+                raise prompt
             if service.model.compressor.keep(len(prompt.tokens)) < 1:
                 prompt = await while_connected(request.receive, service.compressed(prompt))
-            reply = service.start(prompt, body.options())
+            reply = service.start(prompt, prepared.options)
         except ContextOverflow as error:
-            if body.stream and schema is ResponsesBody and "originator" in request.headers:
+            if prepared.stream and schema is ResponsesBody and "originator" in request.headers:
                 log_entry(request.scope).error = str(error)
                 # Codex, which sends that header, recognises an overflow only as the last event of a stream.
                 return Response(writer.first_frames(0) + writer.error_frame(error), media_type="text/event-stream")
             raise
         log_entry(request.scope).meter = reply.meter
-        if body.stream:
+        if prepared.stream:
             frames = _frames(reply, writer, len(prompt.tokens), service.settings.heartbeat_seconds)
             return EventStream(frames, reply.close)
         try:
@@ -95,13 +101,14 @@ def _endpoint(service: Service, schema: type[DialectBody]) -> Callable[[Request]
     return answer
 
 
-async def _parse_request(service: Service, request: Request, schema: type[DialectBody]) -> tuple[DialectBody, Prompt]:
-    def prepare(data: bytes) -> tuple[DialectBody, Prompt]:
-        body = parse_body(data, schema)
-        body.refuse_unsupported()
-        return body, body.prompt(service.model)
-
-    return await asyncio.to_thread(prepare, await read_body(request, service.settings.body_mib))
+async def _prepare(service: Service, request: Request, job: Callable[..., Result], **arguments: object) -> Result:
+    """Runs the job on the request's body in a worker. The job is killed if the client disconnects."""
+    generates = job is not preparation.count_tokens
+    service.check_queue_limit(generates=generates)
+    with service.buffering() as count_bytes:
+        data = await read_body(request, service.settings.body_mib, count_bytes)
+        with service.preparing(generates=generates):
+            return await while_connected(request.receive, service.in_worker(partial(job, data=data, **arguments)))
 
 
 async def _frames(reply: Reply, writer: Writer, prompt_tokens: int, heartbeat_seconds: float) -> AsyncIterator[bytes]:

@@ -62,7 +62,9 @@ def serve(listener: socket.socket, model: Model, prepared: Prepared, props: Json
     async def run_server_and_engine() -> None:
         engine = EngineProcess(prepared, load_engine)
         running = asyncio.create_task(engine.run(announce))
-        await Server(Service(model, engine, config.serve), props, running).serve([listener])
+        service = Service(model, engine, config.serve)
+        service.start_workers()
+        await Server(service, props, running).serve([listener])
         if not running.cancelled():
             running.result()
 
@@ -107,6 +109,7 @@ class Server(uvicorn.Server):
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         """Stops the engine first, which frees the device and ends each open request with an error."""
         discovery.forget()
+        self._service.close()
         self._engine.cancel()
         await asyncio.wait([self._engine])
         await super().shutdown(sockets)

@@ -20,7 +20,8 @@ Result = TypeVar("Result")
 _LONE_SURROGATES = re.compile(rb"\\(?:\\|u[dD][89abAB]..\\u[dD][c-fC-F]..|(u[dD][89a-fA-F]..))")
 
 
-async def read_body(request: Request, limit_mib: int) -> bytes:
+async def read_body(request: Request, limit_mib: int, on_chunk: Callable[[int], None] | None = None) -> bytes:
+    """`on_chunk` is called with the size of each chunk."""
     limit = limit_mib * 2**20
     too_large = ApiError(f"the body is over serve.body_mib={limit_mib} MiB", status=413, code="request_too_large")
     if int(request.headers.get("content-length", 0)) > limit:
@@ -30,6 +31,8 @@ async def read_body(request: Request, limit_mib: int) -> bytes:
         body += chunk
         if len(body) > limit:
             raise too_large
+        if on_chunk:
+            on_chunk(len(chunk))
     return bytes(body)
 
 

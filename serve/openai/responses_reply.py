@@ -3,7 +3,6 @@
 import time
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
-from itertools import count
 from typing import Any
 
 from luce.serve.chat.conversation import Json
@@ -24,7 +23,7 @@ class ResponsesWriter(Writer):
         self.head |= {"object": "response", "created_at": int(time.time()), "store": False, "truncation": "disabled"}
         self.head |= {"status": "in_progress", "error": None, "incomplete_details": None, **echoed}
         self._tools = tools
-        self._numbers = count()
+        self._sequence_number = -1
         self._closed: list[Part] = []
         # The open part, and the deltas of it that have been sent.
         self._open: Part | None = None
@@ -148,7 +147,8 @@ class ResponsesWriter(Writer):
         return self._frame(name, item_id=self._item_id(of, index), output_index=index, **place, **fields)
 
     def _frame(self, name: str, /, **fields: Any) -> bytes:
-        return named_frame({"type": f"response.{name}", "sequence_number": next(self._numbers), **fields})
+        self._sequence_number += 1
+        return named_frame({"type": f"response.{name}", "sequence_number": self._sequence_number, **fields})
 
 
 def _content(part: Part) -> Json:

@@ -78,15 +78,14 @@ def _parse_to_value_end(tags: Tags, cursor: Cursor, sink: Sink) -> Parse[bool]:
     return False
 
 
-def _format(name: str, tags: Tags) -> CallFormat:
-    def opening(tool: str | None) -> str:
-        # Without a name, the text stops before the `=`, because tokenizers merge `=` with the name after it.
-        return tags.head(tool) if tool else OPEN + tags.before_name.removesuffix("=")
+def _opening(tags: Tags, tool: str | None) -> str:
+    # Without a name, the text stops before the `=`, because tokenizers merge `=` with the name after it.
+    return tags.head(tool) if tool else OPEN + tags.before_name.removesuffix("=")
 
-    starts = (OPEN, *tags.before_name.split())
-    return CallFormat(
-        name, starts, partial(_parse, tags), opening, partial(xml_rules, tags), renders_raw_arguments=False
-    )
+
+def _format(name: str, tags: Tags) -> CallFormat:
+    starts, rules = (OPEN, *tags.before_name.split()), partial(xml_rules, tags)
+    return CallFormat(name, starts, partial(_parse, tags), partial(_opening, tags), rules, renders_raw_arguments=False)
 
 
 XML_CALLS = _format(

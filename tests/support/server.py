@@ -22,7 +22,13 @@ class Server:
     http: httpx.Client
 
     def engine(self):
-        [child] = psutil.Process(self.process.pid).children()
+        return self._child("luce.engine.ipc.worker")
+
+    def fork_server(self):
+        return self._child("luce.serve.workers.fork_server")
+
+    def _child(self, module):
+        [child] = [child for child in psutil.Process(self.process.pid).children() if module in child.cmdline()]
         return child
 
 
