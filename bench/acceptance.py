@@ -68,7 +68,7 @@ def measure_acceptance(config: Config) -> AcceptanceResult:
         raise LuceError(f"{config.model.name} has no drafter to measure; set draft= to one")
     require_working(config)
     weights = fetch_weights(config)
-    prompts = _prompts(weights, config.bench.acceptance.prompts)
+    prompts = _prompts(weights, config.bench.acceptance.prompts, config.model.chat_template)
     budget = config.ddtree.budget
     joint = config.draft.lookup.joint and config.draft.kind.has_weights and budget > 0
     variants = dict.fromkeys([(budget, joint), (budget, False), (0, False)])
@@ -116,8 +116,8 @@ def _ratios(joint: Drafting, alone: Drafting) -> str:
     return ", ".join(ratios)
 
 
-def _prompts(weights: ModelFile, count: int) -> dict[str, list[list[int]]]:
-    tokenizer, template = Tokenizer(weights.header), ChatTemplate(weights.header)
+def _prompts(weights: ModelFile, count: int, template_file: str | None) -> dict[str, list[list[int]]]:
+    tokenizer, template = Tokenizer(weights.header), ChatTemplate(weights.header, template_file)
     categories = tomllib.loads(PROMPTS_FILE.read_text(encoding="utf-8"))
     return {
         name: [template.encode(tokenizer, [{"role": "user", "content": text}]) for text in texts[:count]]

@@ -198,7 +198,7 @@ def _model_of(name: str, overrides: Sequence[str]) -> Values:
 
 def _model_choice(config: Config, given: Values) -> ModelChoice:
     settings = {key: value for key, value in given.items() if key.startswith(CHOSEN) and not key.startswith(TUNABLE)}
-    for key in ("model.source", "draft.source"):
+    for key in ("model.source", "model.chat_template", "draft.source"):
         if (source := settings.get(key)) and (path := literal_path(str(source))).exists():
             settings[key] = str(path)
     draft = config.choices["draft"] if {"draft", "draft.source"} & given.keys() else None

@@ -142,3 +142,5 @@ class ModelConfig:
     # A chat reply without reasoning uses these in place of `sampler`'s values.
     # A user who sets a parameter in `sampler` alone sets it for both modes.
     non_thinking_sampler: SamplerChanges = field(default_factory=SamplerChanges)
+    # A Jinja file, or a tokenizer_config.json, whose chat template is used in place of the model's own.
+    chat_template: str | None = None

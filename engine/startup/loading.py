@@ -37,6 +37,7 @@ from luce.models.gguf.file import ModelFile
 from luce.models.gguf.header import Header
 from luce.models.network import Network
 from luce.models.sources.resolve import checked_header, fetch, header_for
+from luce.models.text.chat import read_template
 from luce.progress import notice_once
 
 # A model of up to this size answers at a bearable speed on a CPU.
@@ -114,6 +115,8 @@ def check_and_fetch(
     config: Config, device: Device | None, *, checks: Sequence[ModelHook], downloads: Sequence[ModelHook]
 ) -> ModelFile:
     """Runs every check on the model's header alone, and only then downloads the model and what else it needs."""
+    if config.model.chat_template:
+        read_template(config.model.chat_template)
     header = checked_header(config.model)
     network = network_of(header)
     require_features(network, config)

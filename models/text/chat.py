@@ -2,29 +2,36 @@
 
 import json
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from datetime import datetime
 from functools import cached_property
 from typing import Any, NoReturn
 
-from jinja2 import Template, TemplateError
+from jinja2 import Template, TemplateError, TemplateSyntaxError
 from jinja2.ext import Extension
-from jinja2.nodes import Node
+from jinja2.nodes import Name, Node
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
+from luce.conf.files import literal_path
 from luce.errors import LuceError
 from luce.models.gguf.header import Header
 from luce.models.text.tokenizer import Tokenizer, token_id, tokenizer_metadata
 
 Messages = Sequence[Mapping[str, Any]]
+# A tokenizer_config.json that lists thousands of special tokens has over 1 MiB.
+_MAX_FILE_BYTES = 16 * 2**20
 
 
 class ChatTemplate:
-    """A missing or broken template fails only when it is rendered, so the model can still serve plain completions."""
+    """A missing or broken template fails only when it is rendered, so the model can still serve plain completions.
 
-    def __init__(self, header: Header) -> None:
+    `file` is `model.chat_template`, which replaces the header's template.
+    """
+
+    def __init__(self, header: Header, file: str | None = None) -> None:
         metadata = tokenizer_metadata(header)
-        source = metadata.get("tokenizer.chat_template")
+        source = read_template(file) if file else metadata.get("tokenizer.chat_template")
         self.source = source if isinstance(source, str) else None
         self._special_tokens: dict[str, str] = {}
         for role in ("bos", "eos"):
@@ -56,17 +63,53 @@ class ChatTemplate:
     @cached_property
     def _template(self) -> Template:
         if not self.source:
-            raise LuceError("the model has no chat template; use an instruction-tuned model, or /v1/completions")
-        sandbox = ImmutableSandboxedEnvironment(
-            trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols", _GenerationTag]
-        )
-        sandbox.filters["tojson"] = _to_json
-        sandbox.globals["raise_exception"] = _raise_template_error
-        sandbox.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
+            raise LuceError("the model has no chat template; set model.chat_template, or use /v1/completions")
         try:
-            return sandbox.from_string(self.source)
+            return _sandbox().from_string(self.source)
         except (TemplateError, RecursionError, SyntaxError) as error:
-            raise LuceError(f"the model's chat template is broken ({_one_line(error)}); use another file") from error
+            cause = f"the model's chat template is broken ({_one_line(error)})"
+            raise LuceError(f"{cause}; give another with model.chat_template") from error
+
+
+def read_template(file: str) -> str:
+    """Reads a Jinja file, or the template in a checkpoint's JSON file, and checks its syntax."""
+    path = literal_path(file)
+    try:
+        with path.open("rb") as stream:
+            data = stream.read(_MAX_FILE_BYTES + 1)
+        if len(data) > _MAX_FILE_BYTES:
+            raise ValueError(f"the file is larger than {_MAX_FILE_BYTES >> 20} MiB")
+        source = _template_in(data.decode("utf-8-sig"))
+        if not any(name.name == "messages" for name in _sandbox().parse(source).find_all(Name)):
+            raise ValueError("this is not a chat template, since it never reads `messages`")
+    except OSError as error:
+        raise LuceError(f"model.chat_template: cannot read {path}: {error.strerror}; check the path") from error
+    except UnicodeDecodeError as error:
+        raise LuceError(f"model.chat_template: {path} is not UTF-8 text; save it as UTF-8") from error
+    except TemplateSyntaxError as error:
+        raise LuceError(f"model.chat_template: {path}:{error.lineno}: {error.message}; correct the file") from error
+    except (ValueError, RecursionError) as error:
+        raise LuceError(f"model.chat_template: {path}: {error}; give a Jinja file") from error
+    return source
+
+
+def _template_in(text: str) -> str:
+    with suppress(json.JSONDecodeError):
+        match json.loads(text):
+            case {"chat_template": str(source)}:
+                return source
+        raise ValueError("this JSON file has no `chat_template` that is a string")
+    return text
+
+
+def _sandbox() -> ImmutableSandboxedEnvironment:
+    sandbox = ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols", _GenerationTag]
+    )
+    sandbox.filters["tojson"] = _to_json
+    sandbox.globals["raise_exception"] = _raise_template_error
+    sandbox.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
+    return sandbox
 
 
 class _GenerationTag(Extension):

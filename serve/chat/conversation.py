@@ -24,6 +24,8 @@ class Message:
     calls: Sequence[Call] = ()
     # In a tool result, this is the id of the call that it answers.
     call_id: str = ""
+    # In a tool result, this is the tool's name.
+    name: str = ""
 
 
 @dataclass(frozen=True)

@@ -5,13 +5,14 @@ That keeps one turn's prompt a prefix of the next turn's, which the prefix cache
 """
 
 import re
+from collections import defaultdict, deque
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from itertools import groupby
 
 from luce.serve.chat.conversation import Call, Json, Message, Tool
+from luce.serve.chat.turns import text_with_calls
 from luce.serve.parsing.calls import CallFormat
-from luce.serve.parsing.json_calls import hermes_text
 from luce.serve.parsing.reasoning import THINK_TAGS
 
 # Claude Code starts its system prompt with this line, and changes the line in every request.
@@ -36,7 +37,7 @@ def normalised(
             else:
                 groups.append([Message("system" if system_in_place or not groups else "user", text)])
     result = [replace(group[0], text="\n\n".join(message.text for message in group)) for group in groups]
-    if not any(message.role == "user" for message in result):
+    if not any(map(_is_question, result)):
         result.insert(1 if result and result[0].role == "system" else 0, Message("user"))
     return result
 
@@ -48,17 +49,24 @@ def message_object(message: Message, call_format: CallFormat | None, *, calls_in
         # Without this key, even an empty one, templates look for reasoning inside the content.
         fields["reasoning_content"] = message.reasoning
     if message.calls and calls_in_content:
-        fields["content"] = "\n".join(filter(None, [message.text, *map(hermes_text, message.calls)]))
+        fields["content"] = text_with_calls(message)
     elif message.calls:
         fields["tool_calls"] = [_call_object(call, call_format) for call in message.calls]
     if message.role == "tool":
         fields["tool_call_id"] = message.call_id
+        if message.name:
+            fields["name"] = message.name
     return fields
 
 
 def tool_object(tool: Tool) -> Json:
     function = {"name": tool.name, "description": tool.description, "parameters": tool.parameters}
     return {"type": "function", "function": function}
+
+
+def _is_question(message: Message) -> bool:
+    """Qwen's templates take a user message in these tags for a tool result, and reject a history with no question."""
+    return message.role == "user" and not message.text.lstrip().startswith("<tool_response>")
 
 
 def _call_object(call: Call, call_format: CallFormat | None) -> Json:
@@ -73,13 +81,45 @@ def _results_in_call_order(messages: Iterable[Message]) -> list[Message]:
     ordered: list[Message] = []
     for are_results, group in groupby(messages, lambda message: message.role == "tool"):
         run = list(group)
-        ordered += _sorted_by_call(run, ordered[-1].calls) if are_results and ordered else run
+        if are_results and ordered and ordered[-1].calls:
+            ordered[-1] = _with_distinct_ids(calling := ordered[-1])
+            run = _paired(run, calling.calls, ordered[-1].calls)
+        ordered += run
     return ordered
 
 
-def _sorted_by_call(results: list[Message], calls: Sequence[Call]) -> list[Message]:
-    positions = {call.id: position for position, call in enumerate(calls)}
-    return sorted(results, key=lambda result: positions.get(result.call_id, len(calls)))
+def _with_distinct_ids(message: Message) -> Message:
+    """Gemma's template names a result after the call that has its id, and some clients send empty or equal ids."""
+    if len({call.id for call in message.calls}) == len(message.calls):
+        return message
+    return replace(message, calls=[replace(call, id=f"call{index}") for index, call in enumerate(message.calls)])
+
+
+def _paired(results: list[Message], sent: Sequence[Call], rendered: Sequence[Call]) -> list[Message]:
+    """Sorts the results by their calls, and gives each its call's name and rendered id.
+
+    A result answers the first open call that has its id, or else its name. One with no name may answer any.
+    """
+    answers: dict[int, Message] = {}
+    for attribute, call_keys in (
+        ("call_id", [call.id or None for call in sent]),
+        ("name", [call.name for call in sent]),
+        ("name", [""] * len(sent)),
+    ):
+        open_calls: dict[str | None, deque[int]] = defaultdict(deque)
+        for position, key in enumerate(call_keys):
+            if position not in answers:
+                open_calls[key].append(position)
+        candidates, results = results, []
+        for result in candidates:
+            if positions := open_calls[getattr(result, attribute)]:
+                call = rendered[position := positions.popleft()]
+                answers[position] = replace(result, call_id=call.id, name=call.name)
+            else:
+                results.append(result)
+    # Gemma's template fails on a result that has neither a call nor a name.
+    unpaired = (replace(result, name=result.name or "unknown") for result in results)
+    return [*(answers[position] for position in sorted(answers)), *unpaired]
 
 
 def _one_call_per_message(messages: Iterable[Message]) -> list[Message]:

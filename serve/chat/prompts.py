@@ -2,17 +2,20 @@
 
 import uuid
 from collections.abc import Callable, Mapping
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, field, replace
 from itertools import accumulate, groupby
 
 from luce.conf.schema.model import ThinkingConfig
 from luce.models.text.chat import ChatTemplate
 from luce.models.text.tokenizer import Tokenizer
 from luce.serve.chat.capabilities import THINK_FLAG, probe_capabilities
-from luce.serve.chat.conversation import Conversation, Json, Message
+from luce.serve.chat.conversation import Call, Conversation, Json, Message
+from luce.serve.chat.effort import EFFORT_VARIABLE, EFFORTS, budget_of, template_effort
+from luce.serve.chat.flat_schemas import flattened
 from luce.serve.chat.grammars import grammar_for
 from luce.serve.chat.history import message_object, normalised, tool_object
 from luce.serve.chat.replay import ReplayCache, ReplyRecorder, digest_of, extend_digest, hash_reasoning
+from luce.serve.chat.turns import fit_turns
 from luce.serve.http.errors import ApiError, unsupported
 from luce.serve.parsing.calls import FORBIDDEN_IN_NAMES, CallFormat
 from luce.serve.parsing.parser import OutputSyntax
@@ -53,6 +56,8 @@ class PromptBuilder:
     def __init__(self, template: ChatTemplate, tokenizer: Tokenizer, thinking: ThinkingConfig, replays: ReplayCache):
         self._template, self._tokenizer, self._thinking, self._replays = template, tokenizer, thinking, replays
         self.capabilities = probe_capabilities(template)
+        # Saved replays outlive a change of `model.chat_template`, and must not be used after it.
+        self._template_digest = digest_of(template.source)
         reasoning, calls = self.capabilities.reasoning_format, self.capabilities.call_format
         call_tags = (calls.opener, calls.closer) if calls and not calls.is_bare else ()
         tokens = {tag: self._single_token(tag) for tag in (reasoning.opener, reasoning.closer, *call_tags)}
@@ -77,8 +82,9 @@ class PromptBuilder:
             parallel_calls=capabilities.parallel_calls,
         )
         budget = self._reasoning_budget(conversation, messages)
+        messages = fit_turns(messages, capabilities.turns)
         variables = self._template_variables(conversation, enable_thinking=budget != 0)
-        digests = list(accumulate(messages, extend_digest, initial=digest_of(variables)))
+        digests = list(accumulate(messages, extend_digest, initial=digest_of(variables, self._template_digest)))
         replayed, reasoning_hashes, text = self._render(messages, digests, variables)
 
         reasoning = capabilities.reasoning_format
@@ -125,13 +131,22 @@ class PromptBuilder:
     def _template_variables(self, conversation: Conversation, *, enable_thinking: bool) -> Json:
         variables = {"preserve_thinking": True, **conversation.variables}
         variables |= {"enable_thinking": enable_thinking, "add_generation_prompt": True}
+        requested, given = conversation.thinking, variables.get(EFFORT_VARIABLE)
+        if given is None or given in EFFORTS:  # any other value is particular to the template
+            requested = replace(requested, effort=given or requested.effort)
+            effort = template_effort(requested, self.capabilities.efforts, self._thinking.effort)
+            if effort and (enable_thinking or given or not self.capabilities.supports_reasoning):
+                variables[EFFORT_VARIABLE] = effort
         # Without tools the variable stays undefined. Even an empty list makes Llama 3's template demand a call.
         variables.pop("tools", None)
         # With `tool_choice: none` the tools stay in the prompt for the prefix cache, and the opening tag is banned.
         # A bare call has no tag to ban, so its tools are left out instead.
         call_format = self.capabilities.call_format
         if call_format and (conversation.callable_tools if call_format.is_bare else conversation.tools):
-            variables[self.capabilities.tools_variable] = [tool_object(tool) for tool in conversation.tools]
+            tools = conversation.tools
+            if not self.capabilities.shows_whole_schemas:
+                tools = [replace(tool, parameters=flattened(tool.parameters)) for tool in tools]
+            variables[self.capabilities.tools_variable] = list(map(tool_object, tools))
         return variables
 
     def _snapshots(self, tokens: list[int], messages: list[Message]) -> tuple[int, ...]:
@@ -150,7 +165,6 @@ class PromptBuilder:
         self, messages: list[Message], digests: list[bytes], variables: Json
     ) -> tuple[list[int], frozenset[int], str]:
         """Returns the replayed tokens that start the prompt, the hashes of their reasoning, and the remaining text."""
-        objects = [self._message_object(message) for message in messages]
         replies = [index for index, message in enumerate(messages) if message.role == "assistant"][::-1]
         found = self._replays.first_of([digests[index + 1] for index in replies])
         index, replay = (replies[found[0]], found[1]) if found else (0, None)
@@ -158,25 +172,43 @@ class PromptBuilder:
             keeps_reasoning = self.capabilities.keeps_reasoning and variables["preserve_thinking"]
             has_new_question = any(message.role == "user" for message in messages[index:])
             if keeps_reasoning or not has_new_question or not replay.reasoning_hashes:
-                rest = self._text_after(messages[index], objects[:index], objects[index + 1 :], variables)
+                rest = self._text_after(messages[index], messages[:index], messages[index + 1 :], variables)
                 stop_texts = (self._tokenizer.decode([token], control=True) for token in self._tokenizer.stop_tokens)
                 if rest.startswith(tuple(stop_texts)):
                     return list(replay.tokens), replay.reasoning_hashes, rest
-        return [], frozenset(), self._template.render_escaped(self._tokenizer, objects, **variables)
+        return [], frozenset(), self._text_of(messages, variables)
 
-    def _text_after(self, reply: Message, before: list[Json], after: list[Json], variables: Json) -> str:
+    def _text_after(self, reply: Message, before: list[Message], after: list[Message], variables: Json) -> str:
         """Returns the text that follows the reply, found by rendering a placeholder with a unique marker in its place.
 
         Some templates render a tool result only beside its call, so the placeholder keeps the reply's calls.
         """
         marker, call_format = uuid.uuid4().hex, self.capabilities.call_format
         calls = [replace(call, arguments={"marker": marker}) for call in reply.calls]
-        placeholder = self._message_object(Message("assistant", "" if calls else marker, calls=calls))
-        text = self._template.render_escaped(self._tokenizer, [*before, placeholder, *after], **variables)
+        text = self._text_of([*before, Message("assistant", "" if calls else marker, calls=calls), *after], variables)
         rest = text.rpartition(marker)[2]
         if calls and call_format:
             rest = rest.lstrip('"}') if call_format.is_bare else rest.partition(call_format.closer)[2]
         return rest.lstrip("\n")
+
+    def _text_of(self, messages: list[Message], variables: Json) -> str:
+        """Gemma's template puts the text beside a call after the results, and then wrongly ends the model's turn.
+
+        That text is rendered where the model wrote it, before the calls. A placeholder call marks the place.
+        """
+        call_format, marker = self.capabilities.call_format, uuid.uuid4().hex
+        texts, objects = [], []
+        for message in messages:
+            if self.capabilities.text_after_results and message.calls and message.text:
+                texts.append(message.text)
+                message = replace(message, text="", calls=[Call(marker, marker, {}), *message.calls])
+            objects.append(self._message_object(message))
+        rendered = self._template.render_escaped(self._tokenizer, objects, **variables)
+        if not (texts and call_format):
+            return rendered
+        first, *parts = rendered.split(call_format.opening(marker))
+        rests = (part.partition(call_format.closer)[2] for part in parts)
+        return first + "".join(self._tokenizer.escape(text) + rest for text, rest in zip(texts, rests, strict=False))
 
     def _message_object(self, message: Message) -> Json:
         capabilities = self.capabilities
@@ -191,10 +223,7 @@ class PromptBuilder:
             enabled = by_default or (has_flag and self.capabilities.obeys_think_flag)
         if not enabled or not self.capabilities.supports_reasoning or conversation.prefix:
             return 0
-        if requested.budget is None and requested.effort is not None:
-            budgets: dict[str, int] = asdict(config.effort)
-            return budgets.get(requested.effort.replace("-", ""), config.effort.high)
-        return requested.budget
+        return budget_of(requested, config.effort)
 
     def _grammars(
         self, conversation: Conversation, call_format: CallFormat | None, *, one_call: bool
@@ -222,10 +251,9 @@ class PromptBuilder:
 
     def _check_tools(self, conversation: Conversation) -> None:
         names, choice = [tool.name for tool in conversation.tools], conversation.tool_choice
-        has_calls = any(message.calls for message in conversation.messages)
-        if self.capabilities.call_format is None and (names or has_calls):
-            why = "this model's chat template has no tool calls in a format that luce can parse; use another model"
-            raise unsupported("tools" if names else "messages", why)
+        if self.capabilities.call_format is None and names:
+            why = "this model's chat template has no tool calls in a format that luce can parse"
+            raise unsupported("tools", f"{why}; use another model, or set model.chat_template")
         if invalid := [name for name in names if set(name) & set(FORBIDDEN_IN_NAMES)]:
             raise ApiError(f"tools: a model cannot write the name {invalid[0][:80]!r}; rename the tool", param="tools")
         is_forced = choice.mode == "required"

@@ -34,7 +34,9 @@ def digest_of(value: object, before: bytes = b"") -> bytes:
 def extend_digest(digest: bytes, message: Message) -> bytes:
     """Extends a conversation's digest with a message. Reasoning is not hashed, because a client may leave it out."""
     text = message.text.strip() if message.role == "assistant" else message.text
-    return digest_of((message.role, text, [(call.name, call.arguments) for call in message.calls]), digest)
+    return digest_of(
+        (message.role, message.name, text, [(call.name, call.arguments) for call in message.calls]), digest
+    )
 
 
 def hash_reasoning(messages: Iterable[Message]) -> frozenset[int]:

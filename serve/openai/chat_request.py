@@ -54,6 +54,7 @@ class ChatMessage(BaseModel):
     reasoning: str | None = None
     tool_calls: Items[ToolCall] | None = None
     tool_call_id: str | None = None
+    name: str | None = None
 
     def message(self) -> Message:
         if self.role == "assistant":
@@ -61,7 +62,8 @@ class ChatMessage(BaseModel):
             text = text_of(self.content or self.refusal, "")
             return Message(self.role, text, self.reasoning_content or self.reasoning or "", calls)
         role = "system" if self.role == "developer" else self.role
-        return Message(role, text_of(self.content), call_id=self.tool_call_id or "")
+        name = self.name if role == "tool" else None
+        return Message(role, text_of(self.content), call_id=self.tool_call_id or "", name=name or "")
 
 
 class Function(BaseModel):

@@ -66,7 +66,7 @@ class InputItem(BaseModel):
                 return self._calling({CUSTOM_PARAMETER: self.input})
             case result if result in _RESULTS:
                 text = as_json(self.output) if isinstance(self.output, dict) else text_of(self.output)
-                return Message("tool", text, call_id=self.call_id or "")
+                return Message("tool", text, call_id=self.call_id or "", name=self.name or "")
             case "item_reference":
                 raise unsupported("input", _NOT_STORED)
             case "compaction_trigger":

@@ -17,6 +17,9 @@ from luce.serve.output.events import End, Event, FinishReason, Kind, LogprobsDel
 from luce.serve.output.transcript import Transcript
 from luce.serve.parsing.parser import OutputParser
 
+# An empty reasoning block has fewer tokens than this.
+_EMPTY_REASONING_TOKENS = 16
+
 
 class Generation:
     """Holds the state of one reply. `request` is the engine request that should be running for it.
@@ -172,7 +175,9 @@ class Generation:
         prompt, call_format = self._prompt, self._call_format
         if self._parser.in_reasoning:
             count = len(self._tokens)
-            if count < self._reasoning_budget:
+            # With thinking off, Gemma still writes an empty reasoning block after a tool result.
+            may_stay_empty = prompt.reasoning_budget == 0 and not self._parser.has_reasoned
+            if count < (_EMPTY_REASONING_TOKENS if may_stay_empty else self._reasoning_budget):
                 return None
             notice(f"A reply's reasoning was closed after {count} tokens, at its budget or near max_tokens.")
             self._reasoning_cut = True

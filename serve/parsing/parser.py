@@ -41,6 +41,12 @@ class OutputParser:
         self._calls_in_reasoning: _StrayCalls | None = None
         self._coroutine = self._parse()
         self.in_reasoning = syntax.in_reasoning
+        self._reasoning_text = _TextTrimmer(transcript.reasoning, after_markup=True, trims_end=True)
+
+    @property
+    def has_reasoned(self) -> bool:
+        """This is False while the reasoning block holds nothing but its label and white space."""
+        return bool(self._reasoning_text.last_character)
 
     def feed(self, text: str) -> None:
         self._cursor.push(text)
@@ -87,11 +93,10 @@ class OutputParser:
     def _parse_reasoning(self) -> Parse[_StrayCalls | None]:
         """The reasoning gets its own cursor, so that an unfinished call in it cannot consume the closing tag."""
         inner = Cursor()
-        text = _TextTrimmer(self._transcript.reasoning, after_markup=True, trims_end=True)
         result: list[_StrayCalls | None] = []
 
         def parse() -> Parse[None]:
-            result.append((yield from _parse_section(inner, self._syntax, text, None)))
+            result.append((yield from _parse_section(inner, self._syntax, self._reasoning_text, None)))
 
         def feed(chunk: str) -> None:
             inner.push(chunk)

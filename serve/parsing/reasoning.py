@@ -21,7 +21,7 @@ class ReasoningFormat:
         return f"\n{self.closer}{self.gap}"
 
     def is_opened_by(self, prompt: str) -> bool:
-        return prompt.rstrip().endswith(self.opener)
+        return prompt.rstrip().endswith(self.opener + self.label)
 
     def is_closed_by(self, prompt: str) -> bool:
         """A template turns reasoning off by ending the prompt with an empty reasoning block."""

@@ -56,6 +56,12 @@ SMOLLM3_LIKE = r"""
     {%- endif %}
 {%- endfor %}
 {{- header if add_generation_prompt }}"""
+# As Qwen3.8's template does, this names the effort at the top of the prompt, and rejects one that it does not know.
+THREE_EFFORTS = """
+{%- set effort = reasoning_effort | default("xhigh") %}
+{%- if enable_thinking %}
+    {{- "Effort: " ~ effort ~ "." if effort in ["low", "medium", "xhigh"] else raise_exception("unknown effort") }}
+{%- endif %}"""
 MANIFEST = Manifest(
     backend="cpu",
     arch="portable",
@@ -77,6 +83,11 @@ def template(name):
         return SMOLLM3_LIKE
     if name == "smollm3-like-xml-tools":
         return SMOLLM3_LIKE.replace("tools or xml_tools", "xml_tools")
+    if name == "gemma-opens-thought":  # as Google's template of July 2026 does after a tool result
+        opening = "{{ '<|channel>thought\\n' if enable_thinking and messages[-1].role == 'tool' }}"
+        return template("google-gemma-4-31B-it") + opening
+    if name == "three-efforts":
+        return THREE_EFFORTS + template("Qwen3.5-4B")
     if name == "preserving":
         return template("Qwen3.5-4B").replace("loop.index0 > ns.", "preserve_thinking or loop.index0 > ns.")
     return (llama_source() / "models" / "templates" / f"{name}.jinja").read_text(encoding="utf-8")

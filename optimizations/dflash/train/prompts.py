@@ -33,8 +33,8 @@ class Prompt:
 
 
 class PromptSource:
-    def __init__(self, header: Header, context: int, seed: int) -> None:
-        self._tokenizer, self._template = Tokenizer(header), ChatTemplate(header)
+    def __init__(self, header: Header, context: int, seed: int, template_file: str | None = None) -> None:
+        self._tokenizer, self._template = Tokenizer(header), ChatTemplate(header, template_file)
         self._context, self._seed = context, seed
         self.stop_tokens = self._tokenizer.stop_tokens
 

@@ -54,7 +54,7 @@ def train_drafter(config: Config) -> Trained:
         # The seed that the initial drafter was trained with would generate the same conversations again.
         seed = zlib.crc32(start.read_bytes(), config.train.seed)
         config = replace(config, train=replace(config.train, seed=seed))
-    prompt_source = PromptSource(target.header, config.train.context, config.train.seed)
+    prompt_source = PromptSource(target.header, config.train.context, config.train.seed, config.model.chat_template)
     prompts = prompt_source.from_data(entries) if data else prompt_source.self_generated()
 
     checkpoint = Checkpoint(output, config.train, [target.path, *data, *([start] if start else [])])
