@@ -6,6 +6,7 @@ from luce.bench.host import host_for
 from luce.cli.arguments import add_overrides
 from luce.conf.compose import parse_overrides
 from luce.pipeline import prepare
+from luce.progress import lossy_stderr
 from luce.serve.http.server import listen, serve
 from luce.serve.model import Model
 from luce.serve.monitoring.props import fixed_props
@@ -16,6 +17,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_overrides(parser)
 
 
+@lossy_stderr()
 def run(args: argparse.Namespace) -> None:
     config = resolve_config(args.overrides, speculate=True)
     with listen(config.serve) as listener:

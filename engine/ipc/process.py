@@ -55,6 +55,7 @@ class EngineProcess:
         self._prepared, self._load = prepared, load
         self._keys = itertools.count()
         self._listeners: dict[int, Listener] = {}
+        self._slot_keepers: set[int] = set()  # these requests need a Cancel even after they have finished
         self._rankings: dict[int, asyncio.Future[Ranking]] = {}
         self._plan: MemoryPlan | None = None
         self._down_reason = "the model is loading"
@@ -72,11 +73,14 @@ class EngineProcess:
     def submit(self, request: Request, listener: Listener) -> int:
         key = self._new_key()
         self._listeners[key] = listener
+        if request.keeps_slot:
+            self._slot_keepers.add(key)
         self._send(Submit(key, request))
         return key
 
     def cancel(self, key: int) -> None:
-        if self._listeners.pop(key, None):
+        if self._listeners.pop(key, None) or key in self._slot_keepers:
+            self._slot_keepers.discard(key)
             self._send(Cancel(key))
 
     async def rank(self, text: str, question: str) -> Ranking:
@@ -112,7 +116,10 @@ class EngineProcess:
         delay = 0
         while True:
             loads = self._loads
-            reason = await self._run_once(on_ready)
+            try:
+                reason = await self._run_once(on_ready)
+            except OSError as error:  # the system may be short of descriptors or of memory for a while
+                reason = f"the engine's process could not be started ({error})"
             if not self._loads:
                 raise LuceError(reason)
             self.restarts += 1

@@ -19,6 +19,7 @@ from luce.engine.ipc.messages import LENGTH, Cancel, Failed, Rank, Ranked, Ready
 from luce.engine.scheduling.relevance import Rankings
 from luce.engine.startup.loading import EngineLoader, Prepared
 from luce.errors import LuceError
+from luce.progress import lossy_stderr
 
 _REPORT_SECONDS = 1.0
 
@@ -27,7 +28,7 @@ def main(descriptor: int) -> None:
     server = socket.socket(fileno=descriptor)
     inbox: SimpleQueue[Any] = SimpleQueue()
     threading.Thread(target=_listen, args=(server, inbox), daemon=True).start()
-    with suppress(ConnectionError):
+    with lossy_stderr(), suppress(ConnectionError):
         try:
             _Worker(server, inbox).run()
         except (LuceError, OSError) as error:

@@ -1,6 +1,8 @@
 """Grammar-constrained decoding through llguidance. Each output of a pass gets a bitmask of the allowed tokens."""
 
+import threading
 from collections.abc import Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cached_property
 
 import numpy as np
@@ -13,6 +15,11 @@ from luce.models.gguf.header import Header
 from luce.models.text.tokenizer import Tokenizer
 
 Masks = NDArray[np.uint32]
+
+_COMPILER_THREADS = 4
+# llguidance recurses through a schema, and a stack overflow would end the process.
+# The server has compiled each grammar in a worker first, on a stack of this size.
+CHECKED_STACK_BYTES = 8 * 2**20
 
 
 class Constraint:
@@ -59,11 +66,23 @@ class Grammars:
 
     def __init__(self, header: Header, vocab: int) -> None:
         self._header, self._vocab = header, vocab
+        self._threads = ThreadPoolExecutor(_COMPILER_THREADS, "grammar")
+        self._indexing = threading.Lock()
+
+    def compile_in_background(self, grammar: Grammar) -> Future[Constraint]:
+        """llguidance releases the GIL while it compiles, so other requests go on decoding."""
+        default_size = threading.stack_size(8 * CHECKED_STACK_BYTES)
+        try:
+            return self._threads.submit(self.constraint, grammar)
+        finally:
+            threading.stack_size(default_size)
 
     def constraint(self, grammar: Grammar) -> Constraint:
-        matcher = LLMatcher(self._tokenizer, LLMatcher.grammar_from_lark(grammar.lark), log_level=0)
+        with self._indexing:
+            tokenizer = self._tokenizer
+        matcher = LLMatcher(tokenizer, LLMatcher.grammar_from_lark(grammar.lark), log_level=0)
         constraint = Constraint(matcher, self._vocab)
-        constraint.advance(self._tokenizer.tokenize_str(grammar.written))
+        constraint.advance(tokenizer.tokenize_str(grammar.written))
         return constraint
 
     @cached_property

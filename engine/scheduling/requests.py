@@ -46,6 +46,10 @@ class Request:
     pinned: int = 0
     # For KVFlash: the question by which the prompt's pages are ranked.
     question: str = ""
+    # If set, a finished request keeps its slot and its pages until it is cancelled or replaced.
+    keeps_slot: bool = False
+    # The key of the request that this one continues. That request ends, and this one takes its slot.
+    replaces: int | None = None
 
 
 class Finish(StrEnum):

@@ -7,29 +7,46 @@ A scorer's passes count as prefill.
 
 from collections import deque
 from collections.abc import Generator
+from concurrent.futures import Future, wait
 from dataclasses import dataclass, field, replace
-from time import perf_counter
+from itertools import count
+from time import perf_counter, sleep
 
 from luce.engine.prefixes.cache import PrefixCache
 from luce.engine.runtime.logprobs import logprobs_of
 from luce.engine.runtime.runner import Outputs, PoolExhausted, Runner, ScheduledSequence, Sequence
-from luce.engine.scheduling.constraints import Grammars
+from luce.engine.scheduling.constraints import Constraint, Grammars
 from luce.engine.scheduling.decoding import Decoder, DecodeState
 from luce.engine.scheduling.kv_manager import KvCacheManager
 from luce.engine.scheduling.relevance import Rankings
 from luce.engine.scheduling.requests import Finish, Request, Update
 from luce.progress import notice
 
+# An ordinary grammar compiles within this time, so `submit` waits for it. A slower one compiles beside the steps.
+_COMPILE_WAIT_SECONDS = 0.05
+# A step that has nothing to run sleeps for this long, so that its caller does not spin.
+_IDLE_STEP_SECONDS = 0.001
+
 
 @dataclass(eq=False, slots=True, kw_only=True)
 class _Job(DecodeState):
     key: int
     request: Request
+    arrival: int  # a continuation has the arrival number of the request that it replaces
+    compiling: Future[Constraint] | None = None
     decoding: bool = False  # whether its prefill has ended
+    is_finished: bool = False  # a finished job remains only if its request keeps its slot
+    inherits_slot: bool = False
     cached: int = 0  # the prompt tokens that came from a cache
     snapshots: list[int] = field(default_factory=list)  # the lengths at which its sequence is still to be cached
     prompt_seconds: float = 0.0
     first_token_at: float | None = None  # on the decode clock, which stands still during prefill
+
+    def can_prefill(self) -> bool:
+        """Takes the job's constraint, if that has been compiled meanwhile."""
+        if self.compiling and self.compiling.done():
+            self.constraint, self.compiling = self.compiling.result(), None
+        return not (self.decoding or self.is_finished or self.compiling)
 
     def extend(self, sampled: list[int]) -> tuple[list[int], Finish | None]:
         """Appends the tokens, up to one that ends the request. Returns the appended tokens, and why it ended."""
@@ -78,7 +95,8 @@ class Scheduler:
         self._max_batch_size = min(limits.tokens, limits.outputs)
         self._jobs: dict[int, _Job] = {}
         self._waiting: deque[_Job] = deque()
-        self._running: dict[_Job, Sequence] = {}  # oldest first
+        self._running: dict[_Job, Sequence] = {}
+        self._arrivals = count()
         self._prefill_seconds = 0.0
         self._prefill_is_next = True
         self.preemptions = 0
@@ -97,11 +115,21 @@ class Scheduler:
         if not self._jobs:
             self._decoder.on_busy()
         max_length = len(request.prompt) + min(request.max_tokens, request.pause.after or request.max_tokens)
-        self._jobs[key] = job = _Job(list(request.prompt), sampling, max_length, key=key, request=request)
+        replaced = None if request.replaces is None else self._jobs.get(request.replaces)
+        arrival = replaced.arrival if replaced else next(self._arrivals)
+        job = _Job(list(request.prompt), sampling, max_length, key=key, request=request, arrival=arrival)
+        self._jobs[key] = job
         job.stops = (*request.pause.tokens, *request.stop_tokens)
         if request.grammar and self._grammars:
-            job.constraint = self._grammars.constraint(request.grammar)
-        self._waiting.append(job)
+            job.compiling = self._grammars.compile_in_background(request.grammar)
+            wait([job.compiling], _COMPILE_WAIT_SECONDS)
+        if replaced:
+            job.inherits_slot = replaced in self._running
+            self.cancel(replaced.key)
+        if request.replaces is None:
+            self._waiting.append(job)
+        else:
+            self._waiting.appendleft(job)
 
     def cancel(self, key: int) -> None:
         """Frees the request's pages and slot at once. A request that has already ended is ignored."""
@@ -110,14 +138,16 @@ class Scheduler:
             self._kv_manager.release(self._running.pop(job))
         elif job:
             self._waiting.remove(job)
+        if job and job.compiling:
+            job.compiling.cancel()
         if job and not self._jobs:
             self._decoder.on_idle()
 
     def step(self) -> list[Update]:
         """Runs one decode step for all decoding requests, or else prefills one chunk."""
         self._admit()
-        prefilling = [job for job in self._running if not job.decoding]
-        any_decoding = len(prefilling) < len(self._running)
+        prefilling = [job for job in self._running if job.can_prefill()]
+        any_decoding = any(job.decoding for job in self._running)
         rankings = self.rankings if self.rankings and self.rankings.busy else None
         if (prefilling or rankings) and (self._prefill_is_next or not any_decoding):
             self._prefill_is_next = False
@@ -127,6 +157,8 @@ class Scheduler:
                 self._count_prefill(prefilling, start)
             return self._prefill(prefilling, self._chunk_tokens if any_decoding else self._limits.tokens)
         self._prefill_is_next = True
+        if self._running and not any_decoding:  # each job waits for its grammar or for its continuation
+            sleep(_IDLE_STEP_SECONDS)
         return self._decode()
 
     def generate(self, request: Request) -> Generator[Update, None, None]:
@@ -142,7 +174,8 @@ class Scheduler:
         """Each running request must keep a spare page. Otherwise the new one would soon be preempted."""
         while self._waiting and self._runner.slots.has(1):
             # A pooled slot counts among the available pages until the request takes it.
-            spare_pages = len(self._running) + self._runner.manifest.sizes.slot_pages
+            spare_pages = self._runner.manifest.sizes.slot_pages
+            spare_pages += 0 if self._waiting[0].inherits_slot else len(self._running)
             if not self._kv_manager.has_room_for(self._waiting[0].tokens, spare_pages):
                 return
             start, job = perf_counter(), self._waiting.popleft()
@@ -210,10 +243,14 @@ class Scheduler:
         return False
 
     def _preempt_newest(self) -> None:
-        job, sequence = self._running.popitem()
+        job = max(self._running, key=lambda job: job.arrival)
+        if job.is_finished:
+            self.cancel(job.key)
+            return
+        sequence = self._running.pop(job)
         notice(f"The KV cache is full, so a request of {sequence.cached} tokens is preempted. Raise kv.context.")
         self._kv_manager.release(sequence)
-        job.decoding = False
+        job.decoding = job.inherits_slot = False
         self._waiting.appendleft(job)
         self.preemptions += 1
 
@@ -232,7 +269,9 @@ class Scheduler:
             if (alternatives := job.request.logprobs) is not None:
                 pairs = zip(self._runner.sampled_logits(index), tokens, strict=False)
                 logprobs = [logprobs_of(logits, token, alternatives) for logits, token in pairs]
-            if finish:
+            if finish and job.request.keeps_slot:
+                job.is_finished, job.decoding = True, False
+            elif finish:
                 self.cancel(job.key)
             times = (job.prompt_seconds * 1e3, (now - job.first_token_at) * 1e3)
             updates.append(Update(job.key, tokens, finish, *times, job.drafted, job.accepted, job.cached, logprobs))

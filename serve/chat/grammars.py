@@ -12,6 +12,8 @@ from luce.serve.http.errors import ApiError
 from luce.serve.parsing.calls import CallFormat, json_rule
 from luce.serve.workers.worker import stage
 
+SCHEMA_STAGE = ("compiling the schema of the response format or of a strict tool", "simplify it", "schema_seconds")
+
 # These rules match any text that does not start as a bare JSON call does.
 # llguidance's lexer is greedy and never backtracks, so a leading brace is a lexeme of its own, as it is in a call.
 _TEXT_RULES = r"""text: NO_BRACE | "{" AFTER_BRACE
@@ -19,7 +21,7 @@ NO_BRACE: /(?s:.*)/ & ~/\s*\{(?s:.*)/
 AFTER_BRACE: /(?s:.*)/ & ~/\s*("type"\s*:\s*"function"|"name")(?s:.*)/"""
 
 
-@stage("compiling the JSON schema of the response format or of a strict tool", "simplify the schema")
+@stage(*SCHEMA_STAGE)
 def grammar_for(
     response_format: ResponseFormat | None,
     call_format: CallFormat | None,

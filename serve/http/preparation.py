@@ -7,7 +7,10 @@ import pickle
 import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from typing import Any
+
+from llguidance import LLMatcher
 
 from luce.conf.schema import Config
 from luce.models.gguf.header import Header
@@ -15,6 +18,7 @@ from luce.models.text.tokenizer import Tokenizer
 from luce.serve.chat.capabilities import TemplateCapabilities
 from luce.serve.chat.compression import prompt_with_texts
 from luce.serve.chat.conversation import Conversation
+from luce.serve.chat.grammars import SCHEMA_STAGE
 from luce.serve.chat.prompts import Prompt
 from luce.serve.chat.replay import Replay, ReplayCache
 from luce.serve.http.dialect import DialectBody, Writer
@@ -139,4 +143,13 @@ def _parsed(data: bytes, schema: type[DialectBody]) -> DialectBody:
 def _for_server(model: WorkerModel, prompt: Prompt) -> Prompt:
     """The server needs a prompt's source only to compress it."""
     model.check_fits(len(prompt.tokens))
+    for lark in filter(None, (prompt.grammar, prompt.call_grammar)):
+        _compile_on_trial(lark)
     return prompt if model.compressor.keep(len(prompt.tokens)) < 1 else replace(prompt, source=None)
+
+
+@lru_cache(maxsize=8)
+@stage(*SCHEMA_STAGE)
+def _compile_on_trial(lark: str) -> None:
+    """The engine cannot interrupt its compiler, so a whole grammar must first compile within a worker's limits."""
+    LLMatcher.validate_grammar(LLMatcher.grammar_from_lark(lark))

@@ -22,11 +22,13 @@ from luce.serve.chat.conversation import Json
 from luce.serve.clients import discovery
 from luce.serve.http.admission import Service
 from luce.serve.http.app import create_app
+from luce.serve.http.connections import Connections
 from luce.serve.model import Model
 
 _SHUTDOWN_SECONDS = 2  # this gives clients time to read their last frame
 # This exceeds the time that clients keep an idle connection. Otherwise a request could race with the server's close.
 _KEEP_ALIVE_SECONDS = 120
+_UNREAD_SECONDS = 600
 
 
 def listen(settings: ServeConfig) -> socket.socket:
@@ -44,6 +46,8 @@ def listen(settings: ServeConfig) -> socket.socket:
         raise LuceError(f"serve.host={host!r} is not an address of this machine; try 127.0.0.1") from error
     # Connections inherit TCP_NODELAY. asyncio does not set it on this socket, so tokens would wait for ACKs.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    # Connections inherit this too. The kernel drops a client that has stopped reading, or has vanished.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, _UNREAD_SECONDS * 1000)
     if not settings.api_key and not ipaddress.ip_address(listener.getsockname()[0]).is_loopback:
         notice(f"Anyone who can reach {host} can use this server; set serve.api_key to require a key.")
     return listener
@@ -82,9 +86,11 @@ class Server(uvicorn.Server):
     """SIGTERM drains the requests in flight for up to `serve.drain_seconds`. Ctrl-C or a second signal does not."""
 
     def __init__(self, service: Service, props: Json, engine: asyncio.Task[None]) -> None:
+        self._connections = Connections(service.settings)
         super().__init__(
             uvicorn.Config(
                 create_app(service, props),
+                http=self._connections.protocol_class,
                 log_level="warning",
                 lifespan="off",
                 timeout_keep_alive=_KEEP_ALIVE_SECONDS,
@@ -93,6 +99,10 @@ class Server(uvicorn.Server):
         )
         self._service, self._engine = service, engine
         self._drain_deadline = 0.0
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        asyncio.get_running_loop().set_exception_handler(self._connections.handle_loop_error)
+        await super().startup(sockets)
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         if sig == signal.SIGTERM and not self._service.is_draining:

@@ -25,7 +25,7 @@ class Generation:
     """Holds the state of one reply. `request` is the engine request that should be running for it.
 
     To insert forced tokens or to start a grammar, `feed` replaces `request` with a continuation.
-    The caller then cancels the old request and submits the continuation, which resumes from the prefix cache.
+    The caller then submits the continuation in place of the old request, and it resumes from the prefix cache.
 
     `requested_tokens` is the client's `max_tokens`, which may exceed the room in the context.
     With 0, the prompt is only prefilled.

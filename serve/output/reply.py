@@ -3,6 +3,7 @@
 import asyncio
 import traceback
 from collections.abc import Callable
+from dataclasses import replace
 
 from luce.engine.ipc.process import Engine, EngineDown
 from luce.engine.scheduling.requests import Update
@@ -23,7 +24,7 @@ class Reply:
         self._events: list[Event] = []
         self._error: LuceError | None = None
         self._has_output = asyncio.Event()
-        self._key = engine.submit(generation.request, self._receive)
+        self._key = self._submit()
         self.has_begun = False
 
     def close(self) -> None:
@@ -69,8 +70,13 @@ class Reply:
         if events and isinstance(end := events[-1], End):
             self._release(end.finish_reason)
         elif generation.request is not request:
-            self._engine.cancel(self._key)
-            self._key = self._engine.submit(generation.request, self._receive)
+            replaced, self._key = self._key, self._submit(replaces=self._key)
+            self._engine.cancel(replaced)
+
+    def _submit(self, replaces: int | None = None) -> int:
+        """A request keeps its slot when it finishes, because only this process knows whether a continuation follows."""
+        request = replace(self._generation.request, keeps_slot=True, replaces=replaces)
+        return self._engine.submit(request, self._receive)
 
     def _release(self, outcome: str) -> None:
         self._engine.cancel(self._key)

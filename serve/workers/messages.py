@@ -32,6 +32,8 @@ class Stage:
 
     activity: str
     remedy: str
+    # The name of a further timeout in ServeConfig, which applies to this stage alone.
+    timeout_key: str | None = None
 
 
 FIRST_STAGE = Stage("preparing the request", "send a smaller request")

@@ -5,6 +5,7 @@ So slow jobs queue behind each other, and never hold up an ordinary request for 
 """
 
 import asyncio
+import math
 from collections.abc import Callable
 from contextlib import AsyncExitStack
 from functools import lru_cache
@@ -21,6 +22,7 @@ from luce.serve.workers.process import ForkServer, Worker
 
 State = TypeVar("State")
 Result = TypeVar("Result")
+Answer = Callable[[Any], object]
 
 _FAST_SECONDS = 1.0
 _POLL_SECONDS = 0.1
@@ -36,18 +38,27 @@ _IDLE_SECONDS = 10.0
 class _Attempt:
     """One run of a job in one worker."""
 
-    def __init__(self, worker: Worker, job: Job, answer: Callable[[Any], object] | None) -> None:
-        self.worker, self._answer, self.stage = worker, answer, FIRST_STAGE
-        self._cpu_at_start, self._started = worker.cpu_seconds(), monotonic()
+    def __init__(self, worker: Worker, job: Job, answer: Answer | None, settings: ServeConfig) -> None:
+        self.worker, self._answer, self._settings, self.stage = worker, answer, settings, FIRST_STAGE
+        self._started = monotonic()
+        self._cpu_at_start = self._cpu_at_stage = worker.cpu_seconds()
         worker.send(job)
         self.outcome = asyncio.create_task(self._listen())
 
-    async def ends_within(self, cpu_seconds: float, wall_seconds: float) -> bool:
+    async def ends_within(self, seconds: float) -> bool:
+        """Raises ApiError if the job exceeds a timeout first."""
         while not (await asyncio.wait([self.outcome], timeout=_POLL_SECONDS))[0]:
-            used = self.worker.cpu_seconds() - self._cpu_at_start
-            if used > cpu_seconds or monotonic() - self._started > wall_seconds:
+            cpu_seconds, elapsed = self.worker.cpu_seconds(), monotonic() - self._started
+            if self.stage.timeout_key:
+                self._check_timeout(self.stage.timeout_key, cpu_seconds - self._cpu_at_stage)
+            self._check_timeout("prepare_seconds", max(cpu_seconds - self._cpu_at_start, elapsed / _WALL_CLOCK_FACTOR))
+            if elapsed > seconds:
                 return False
         return True
+
+    def _check_timeout(self, key: str, seconds: float) -> None:
+        if seconds > (timeout := getattr(self._settings, key)):
+            raise self.error(f"took over serve.{key}={timeout:g}")
 
     def error(self, what_happened: str) -> ApiError:
         return ApiError(f"{self.stage.activity} {what_happened}; {self.stage.remedy}", code="limit_exceeded")
@@ -64,6 +75,8 @@ class _Attempt:
                     return message
                 case Stage():
                     self.stage = message
+                    if message.timeout_key:
+                        self._cpu_at_stage = self.worker.cpu_seconds()
                 case Query(question) if self._answer:
                     self.worker.send(self._answer(question))
                 case Log(text):
@@ -95,17 +108,17 @@ class WorkerPool(Generic[State]):
         self._is_closed = True
         self._stop_fork_server()
 
-    async def run(self, function: Callable[[State], Result], answer: Callable[[Any], object] | None = None) -> Result:
+    async def run(self, function: Callable[[State], Result], answer: Answer | None = None) -> Result:
         """Cancelling this call kills the job. `answer` replies to the job's `ask_server`.
 
         Raises the job's own LuceError, or an ApiError that names the stage in which the job exceeded a limit.
         """
-        job, timeout = Job(function, self._settings.prepare_mib), self._settings.prepare_seconds
+        job = Job(function, self._settings.prepare_mib)
         async with AsyncExitStack() as cleanup:
             async with self._fast_lane:
                 attempt = await self._start(job, answer, cleanup)
                 factory = self._factory
-                has_ended = await attempt.ends_within(timeout, _FAST_SECONDS)
+                has_ended = await attempt.ends_within(_FAST_SECONDS)
             if not has_ended:
                 must_wait = self._slow_lane.locked()
                 if must_wait:  # a job holds no memory while it waits
@@ -114,8 +127,7 @@ class WorkerPool(Generic[State]):
                 if must_wait:
                     attempt = await self._start(job, answer, cleanup)
                 attempt.worker.lower_priority()
-                if not await attempt.ends_within(timeout, timeout * _WALL_CLOCK_FACTOR):
-                    raise attempt.error(f"took over serve.prepare_seconds={timeout:g}")
+                await attempt.ends_within(math.inf)
             if (done := attempt.outcome.result()) is None:
                 self._check_open()
                 raise attempt.error(f"ran out of stack, or of memory (serve.prepare_mib={job.memory_mib})")
@@ -125,8 +137,11 @@ class WorkerPool(Generic[State]):
         result: Result = _value_of(done)
         return result
 
-    async def _start(self, job: Job, answer: Callable[[Any], object] | None, cleanup: AsyncExitStack) -> _Attempt:
-        attempt = _Attempt(await self._live_worker(), job, answer)
+    async def _start(self, job: Job, answer: Answer | None, cleanup: AsyncExitStack) -> _Attempt:
+        try:
+            attempt = _Attempt(await self._live_worker(), job, answer, self._settings)
+        except OSError as error:
+            raise EngineDown(f"a worker process could not be started ({error})") from error
         cleanup.callback(attempt.worker.kill)
         cleanup.callback(attempt.outcome.cancel)
         return attempt
@@ -136,8 +151,9 @@ class WorkerPool(Generic[State]):
             self._check_open()
             if self._fork_server is None or not self._fork_server.is_alive:
                 self._stop_fork_server()
-                self._fork_server = ForkServer()
-                self._fork_server.load(self._factory)
+                fork_server = ForkServer()
+                fork_server.load(self._factory)
+                self._fork_server = fork_server
             is_new, factory = not self._idle, self._factory
             worker = self._fork_server.fork() if is_new else self._take(next(reversed(self._idle)))
             try:

@@ -14,6 +14,7 @@ from typing import Any
 import psutil
 
 from luce.engine.ipc.messages import LENGTH, framed
+from luce.engine.scheduling.constraints import CHECKED_STACK_BYTES
 from luce.errors import LuceError
 from luce.serve.workers.messages import FIRST_STAGE, Done, Job, Log, Query, Stage
 
@@ -45,13 +46,13 @@ _connection: _Connection | None = None  # this is set only in a worker
 
 
 @contextmanager
-def stage(activity: str, remedy: str) -> Iterator[None]:
+def stage(activity: str, remedy: str, timeout_key: str | None = None) -> Iterator[None]:
     """Names the work inside it, for the error of a job that exceeds a limit. Outside a worker it has no effect."""
     if _connection is None:
         yield
         return
     stages = _connection.stages
-    stages.append(Stage(activity, remedy))
+    stages.append(Stage(activity, remedy, timeout_key))
     _connection.send(stages[-1])
     try:
         yield
@@ -73,7 +74,8 @@ def run_jobs(server: socket.socket, state: object) -> None:
     _connection = sys.stderr = connection = _Connection(server)
     process = psutil.Process()
     initial_bytes = process.memory_info().vms
-    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # a stack overflow in a library is an expected way to fail
+    _limit(resource.RLIMIT_CORE, 0)  # a stack overflow in a library is an expected way to fail
+    _limit(resource.RLIMIT_STACK, CHECKED_STACK_BYTES)
     connection.send(os.getpid())
     while True:
         value, error = _run(connection.receive(), state, initial_bytes)
@@ -81,10 +83,7 @@ def run_jobs(server: socket.socket, state: object) -> None:
 
 
 def _run(job: Job, state: object, initial_bytes: int) -> tuple[Any, LuceError | str | None]:
-    limit, hard_limit = initial_bytes + job.memory_mib * 2**20, resource.getrlimit(resource.RLIMIT_AS)[1]
-    if hard_limit != resource.RLIM_INFINITY:
-        limit = min(limit, hard_limit)
-    resource.setrlimit(resource.RLIMIT_AS, (limit, hard_limit))
+    _limit(resource.RLIMIT_AS, initial_bytes + job.memory_mib * 2**20)
     try:
         return job.function(state), None
     except LuceError as error:
@@ -95,3 +94,8 @@ def _run(job: Job, state: object, initial_bytes: int) -> tuple[Any, LuceError | 
         raise
     except Exception:
         return None, traceback.format_exc()
+
+
+def _limit(kind: int, value: int) -> None:
+    hard_limit = resource.getrlimit(kind)[1]
+    resource.setrlimit(kind, (value if hard_limit == resource.RLIM_INFINITY else min(value, hard_limit), hard_limit))

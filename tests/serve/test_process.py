@@ -5,13 +5,13 @@ import signal
 import socket
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 import pytest
 
 from luce.cli.main import main
 from support.engine import SETTINGS
-from support.server import LUCE, eventually, has_ended, serving
+from support.server import LUCE, eventually, has_ended, metrics_of, serving
 
 SHORT = {"prompt": [1, 2, 3], "max_tokens": 8, "seed": 1}
 
@@ -142,3 +142,21 @@ def test_an_engine_that_cannot_restart_says_why_and_tries_again(server, weights)
         away.rename(weights.path)
     eventually(lambda: server.http.get("/health").status_code == 200)
     assert complete(server, SHORT)
+
+
+def test_a_reply_whose_reasoning_is_closed_keeps_its_slot(tmp_path, settings):
+    (template := tmp_path / "thinks.jinja").write_text("{# </think> #}{{ messages[-1].content }}<think>\n")
+    thinking = {"messages": [{"role": "user", "content": "Hello"}], "thinking": {"budget_tokens": 300}}
+    thinking |= {"max_tokens": 900, "ignore_eos": True, "stream": True, "seed": 1}
+    with (
+        serving(tmp_path, *settings, "serve.max_running=1", f"model.chat_template={template}") as server,
+        ExitStack() as streams,
+    ):
+        server.http.get("/props")
+        server.engine().suspend()  # until both requests are in its queue
+        first = streams.enter_context(server.http.stream("POST", "/v1/chat/completions", json=thinking))
+        endless = {"prompt": "a", "stream": True, "ignore_eos": True}
+        streams.enter_context(server.http.stream("POST", "/v1/completions", json=endless))
+        server.engine().resume()
+        assert b'"reasoning_cut":true' in first.read()
+        assert metrics_of(server)["luce_generated_tokens_total"] < 20_000
