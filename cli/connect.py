@@ -4,15 +4,17 @@ import argparse
 
 from luce.cli.arguments import add_overrides
 from luce.conf.compose import parse_overrides
+from luce.conf.schema import Config
 from luce.errors import LuceError, unknown
+from luce.models.sources.resolve import known_header
+from luce.models.text.chat import ChatTemplate
 from luce.progress import notice
-from luce.serve.clients.connect import CLIENT_CONFIGS, KEY_VARIABLE
+from luce.serve.chat.capabilities import TemplateCapabilities, probe_capabilities
+from luce.serve.clients.connect import CLIENT_CONFIGS, warnings_for
 from luce.serve.clients.discovery import Endpoint, endpoint_of, running
 from luce.tune.profiles.resolve import resolve_config
 
 ACTIONS = tuple(CLIENT_CONFIGS)
-# A coding agent's first request alone can take half of this context.
-_AGENT_CONTEXT = 32768
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -24,10 +26,8 @@ def run(args: argparse.Namespace) -> None:
     if args.client not in CLIENT_CONFIGS:
         raise unknown("client", args.client, CLIENT_CONFIGS)
     server = _running(args.overrides) or _planned(args.overrides)
-    if server.needs_key:
-        notice(f"The server needs its key: set {KEY_VARIABLE} to serve.api_key where the client runs.")
-    if server.context < _AGENT_CONTEXT and args.client != "open-webui":
-        notice(f"A context of {server.context} tokens is small for an agent; serve with kv.context={_AGENT_CONTEXT}.")
+    for warning in warnings_for(args.client, server):
+        notice(warning)
     print(CLIENT_CONFIGS[args.client](server))
 
 
@@ -48,4 +48,12 @@ def _planned(overrides: list[str]) -> Endpoint:
     context = config.kv.context or config.kv.auto_context
     notice("This comes from the settings, not from a running server, whose context may be smaller if memory is short.")
     trained = config.model.shapes.context or context
-    return endpoint_of(config, config.serve.host, config.serve.port, min(context, trained))
+    return endpoint_of(config, config.serve.host, config.serve.port, min(context, trained), _capabilities(config))
+
+
+def _capabilities(config: Config) -> TemplateCapabilities | None:
+    """Returns None if the chat template is not on this machine yet."""
+    header = known_header(config.model)
+    if header and (config.model.chat_template or "tokenizer.ggml.tokens" in header.metadata):
+        return probe_capabilities(ChatTemplate(header, config.model.chat_template))
+    return None

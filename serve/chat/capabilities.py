@@ -177,5 +177,6 @@ def _turn_rules(template: ChatTemplate, with_tools: dict[str, Any] | None) -> Tu
         tool_calls=with_tools is not None,
         result_without_call=shows(_QUESTION, _ANSWER, _RESULT, **(with_tools or {})),
         assistant_first=shows(_ANSWER, _QUESTION) and keeps_role,
+        assistant_last=shows(Message("system", _MARKER), _QUESTION, _ANSWER),
         repeats=frozenset(role for role, is_shown in repeats.items() if is_shown),
     )

@@ -16,6 +16,8 @@ class TurnRules:
     # A tool result that follows no call, as when a client has trimmed its history.
     result_without_call: bool = True
     assistant_first: bool = True
+    # Mistral Nemo's template puts the system message into the last message, and only if that is the user's.
+    assistant_last: bool = True
     # The roles of which two messages may follow each other.
     repeats: frozenset[str] = frozenset({"user", "assistant"})
 
@@ -30,6 +32,8 @@ def fit_turns(messages: list[Message], rules: TurnRules) -> list[Message]:
         system, turns = [], [replace(question, role="user"), *turns[is_joined:]]
     if turns[0].role != "user" and not rules.assistant_first:
         turns.insert(0, Message("user"))
+    if system and turns[-1].role == "assistant" and not rules.assistant_last:
+        turns.append(Message("user"))
     groups: list[list[Message]] = []
     for turn in turns:
         is_repeat = bool(groups) and groups[-1][-1].role == turn.role and not groups[-1][-1].calls

@@ -8,7 +8,8 @@ import psutil
 from pydantic import BaseModel, ValidationError
 
 from luce.conf.schema import Config
-from luce.progress import notice
+from luce.progress import notice_once
+from luce.serve.chat.capabilities import TemplateCapabilities
 from luce.storage import home, replacing
 
 
@@ -19,6 +20,9 @@ class Endpoint(BaseModel, frozen=True):
     context: int
     max_tokens: int
     needs_key: bool
+    # What the chat template supports. Each is None if it is not known.
+    tool_calls: bool | None = None
+    reasoning: bool | None = None
 
     @property
     def url(self) -> str:
@@ -35,7 +39,9 @@ class _Record(BaseModel):
     endpoint: Endpoint
 
 
-def endpoint_of(config: Config, host: str, port: int, context: int) -> Endpoint:
+def endpoint_of(
+    config: Config, host: str, port: int, context: int, template: TemplateCapabilities | None = None
+) -> Endpoint:
     return Endpoint(
         host=host,
         port=port,
@@ -43,6 +49,8 @@ def endpoint_of(config: Config, host: str, port: int, context: int) -> Endpoint:
         context=context,
         max_tokens=config.generate.max_tokens,
         needs_key=bool(config.serve.api_key),
+        tool_calls=template.call_format is not None if template else None,
+        reasoning=template.supports_reasoning if template else None,
     )
 
 
@@ -57,7 +65,7 @@ def record(endpoint: Endpoint) -> None:
         with replacing(_own_path()) as temporary:
             temporary.write_text(entry.model_dump_json(), encoding="utf-8")
     except OSError as error:
-        notice(f"`luce connect` will not find this server: {error}")
+        notice_once(f"`luce connect` will not find this server: {error}")
 
 
 def forget() -> None:

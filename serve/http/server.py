@@ -58,15 +58,22 @@ def serve(listener: socket.socket, model: Model, prepared: Prepared, props: Json
     config = prepared.config
     host, port = listener.getsockname()[:2]
 
-    def announce(plan: MemoryPlan) -> None:
-        context, url = plan.request_context, discovery.url_of(host, port)
-        discovery.record(discovery.endpoint_of(config, host, port, context))
-        notice(f"Serving {model.name} on {config.hardware.name} at {url}/v1 with a context of {context} tokens.")
-
     async def run_server_and_engine() -> None:
         engine = EngineProcess(prepared, load_engine)
-        running = asyncio.create_task(engine.run(announce))
         service = Service(model, engine, config.serve)
+        recording: list[asyncio.Task[None]] = []
+
+        async def record_with_template(context: int) -> None:
+            await service.template_probed()
+            discovery.record(discovery.endpoint_of(config, host, port, context, model.capabilities))
+
+        def announce(plan: MemoryPlan) -> None:
+            context, url = plan.request_context, discovery.url_of(host, port)
+            discovery.record(discovery.endpoint_of(config, host, port, context))
+            recording[:] = [asyncio.create_task(record_with_template(context))]
+            notice(f"Serving {model.name} on {config.hardware.name} at {url}/v1 with a context of {context} tokens.")
+
+        running = asyncio.create_task(engine.run(announce))
         service.start_workers()
         await Server(service, props, running).serve([listener])
         if not running.cancelled():

@@ -40,7 +40,7 @@ def test_commands_actions_options_keys_and_values_are_offered(offered):
         "co": ["completion", "config", "connect"],
         "service st": ["start", "status", "stop"],
         "service logs --f": ["--follow"],
-        "connect c": ["claude-code", "codex"],
+        "connect c": ["claude-code", "cline", "codex", "continue"],
         "bench sp": ["speed"],
         "bench acc": ["acceptance", "accuracy"],
         "bench accuracy bench.accuracy.reference_quant=B": ["bench.accuracy.reference_quant=BF16"],
