@@ -8,6 +8,7 @@ from llguidance import LLMatcher
 
 from luce.progress import notice
 from luce.serve.chat.conversation import ResponseFormat, Tool
+from luce.serve.chat.schema_limits import check_schema_size
 from luce.serve.http.errors import ApiError
 from luce.serve.parsing.calls import CallFormat, json_rule
 from luce.serve.workers.worker import stage
@@ -39,6 +40,7 @@ def grammar_for(
     """
     alternatives, rules = [], []
     if response_format:
+        check_schema_size(response_format.schema, response_format.param)
         alternatives.append("answer")
         rules.append(_answer_rule(response_format))
     if allows_text:
@@ -48,6 +50,8 @@ def grammar_for(
         alternatives.append("call" if one_call else f"call ({json.dumps(call_format.separator)} call)*")
         rules.append("call: " + " | ".join(f"call_{index}" for index in range(len(tools))))
         for index, tool in enumerate(tools):
+            if tool.strict:
+                check_schema_size(tool.parameters, "tools")
             schema = json.dumps(tool.parameters) if tool.strict else None
             rules.append(_call_rules(call_format, f"call_{index}", tool.name, schema))
     start = " | ".join(alternatives)

@@ -1,8 +1,9 @@
-"""Bounds the connections that wait for their client, in time and in number. uvicorn bounds neither."""
+"""Accepts connections, and bounds their number and how long they may be silent. uvicorn bounds neither."""
 
 import asyncio
-import errno
 import resource
+import socket
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
@@ -15,93 +16,96 @@ from luce.progress import notice_once
 # The engine, the workers and the server's own files need descriptors too. Connections may take this share.
 _SHARE_OF_DESCRIPTORS = 0.625
 _WANTED_DESCRIPTORS = 8192
-# A client that has just connected may not have been read yet, so its connection is not closed to make room.
+_BACKLOG = 2048
+# A client that has been silent for less than this may still be sending, so it is not closed to make room.
 _GRACE_SECONDS = 0.5
+_RETRY_SECONDS = 0.05
 
 
 class Connections:
-    """Past the limit on descriptors, the connection that has been silent for longest is closed, as nginx does."""
+    """When the descriptors run short, the connection that has been silent for longest makes room for a new one."""
 
     def __init__(self, settings: ServeConfig) -> None:
-        self._settings = settings
-        self._capacity = int(_raise_descriptor_limit() * _SHARE_OF_DESCRIPTORS)
+        self.settings = settings
+        self.open: set[Connection] = set()
         # When each connection that waits for its client was last heard from, in ascending order.
-        self._silent_since: dict[H11Protocol, float] = {}
-        self._timeouts: dict[H11Protocol, asyncio.TimerHandle] = {}
-        connections = self
+        self.silent_since: dict[Connection, float] = {}
 
-        class Protocol(H11Protocol):
-            def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
-                super().connection_made(transport)
-                connections._on_open(self)
+    async def accept(self, listener: socket.socket, new_connection: Callable[[], "Connection"]) -> None:
+        """Runs until it is cancelled. asyncio's own accept loop would take every descriptor that the process has."""
+        loop = asyncio.get_running_loop()
+        _raise_descriptor_limit()
+        listener.setblocking(False)
+        listener.listen(_BACKLOG)
+        while True:
+            await self._make_room(loop)
+            try:
+                client, _ = await loop.sock_accept(listener)
+                await loop.connect_accepted_socket(new_connection, client)
+            except OSError as error:
+                notice_once(f"A connection could not be accepted: {error}")
+                await asyncio.sleep(_RETRY_SECONDS)
 
-            def data_received(self, data: bytes) -> None:
-                super().data_received(data)
-                connections._on_data(self)
+    async def _make_room(self, loop: asyncio.AbstractEventLoop) -> None:
+        while len(self.open) > resource.getrlimit(resource.RLIMIT_NOFILE)[0] * _SHARE_OF_DESCRIPTORS:
+            oldest = next(iter(self.silent_since), None)
+            if oldest and loop.time() - self.silent_since[oldest] >= _GRACE_SECONDS:
+                oldest.transport.abort()
+                await asyncio.sleep(0)  # the transport closes its socket in a callback
+            else:
+                await asyncio.sleep(_RETRY_SECONDS)
 
-            def on_response_complete(self) -> None:
-                super().on_response_complete()
-                connections._on_response(self)
 
-            def connection_lost(self, exc: Exception | None) -> None:
-                connections._forget(self)
-                super().connection_lost(exc)
+class Connection(H11Protocol):
+    """uvicorn's HTTP/1.1 protocol, with the timeout of `serve.read_seconds`."""
 
-        self.protocol_class = Protocol
+    def __init__(self, owner: Connections, **uvicorn_arguments: Any) -> None:
+        super().__init__(**uvicorn_arguments)
+        self._owner = owner
+        self._read_timeout: asyncio.TimerHandle | None = None
 
-    def handle_loop_error(self, loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
-        """asyncio tries a failed `accept` again after a second, but logs a traceback for every try."""
-        error = context.get("exception")
-        if "socket" in context and isinstance(error, OSError) and error.errno in (errno.EMFILE, errno.ENFILE):
-            notice_once("The server ran out of file descriptors, so new connections had to wait. Raise `ulimit -n`.")
-        elif "_start_serving" not in context["message"]:  # such a retry fails if the server has stopped meanwhile
-            loop.default_exception_handler(context)
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        self._owner.open.add(self)
+        self._restart_timeout()
 
-    def _on_open(self, connection: H11Protocol) -> None:
-        self._await_client(connection)
-        if len(connection.connections) > self._capacity:
-            connection.loop.call_later(_GRACE_SECONDS, self._make_room, connection)
+    def data_received(self, data: bytes) -> None:
+        super().data_received(data)
+        is_in_headers = self.conn.their_state is h11.IDLE and self._read_timeout
+        if not is_in_headers:  # the headers have one deadline, however slowly they arrive
+            self._restart_timeout()
 
-    def _on_data(self, connection: H11Protocol) -> None:
-        state = connection.conn.their_state
-        if state is h11.IDLE and connection in self._timeouts:
-            return  # the headers have one deadline, however slowly they arrive
-        self._forget(connection)
-        if state in (h11.IDLE, h11.SEND_BODY):
-            self._await_client(connection)
-
-    def _on_response(self, connection: H11Protocol) -> None:
-        if connection.conn.their_state is h11.IDLE:  # uvicorn's keep-alive timeout applies
-            self._forget(connection)
-            self._silent_since[connection] = connection.loop.time()
+    def on_response_complete(self) -> None:
+        super().on_response_complete()
+        if self.transport.is_closing():
+            return
+        if self.conn.their_state is h11.IDLE:  # uvicorn's keep-alive timeout applies until the next byte
+            self._stop_timeout()
+            self._owner.silent_since[self] = self.loop.time()
         else:
-            self._on_data(connection)
+            self._restart_timeout()
 
-    def _await_client(self, connection: H11Protocol) -> None:
-        self._silent_since[connection] = connection.loop.time()
-        self._timeouts[connection] = connection.loop.call_later(self._settings.read_seconds, self._close, connection)
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._stop_timeout()
+        self._owner.open.discard(self)
+        super().connection_lost(exc)
 
-    def _make_room(self, newcomer: H11Protocol) -> None:
-        if len(newcomer.connections) > self._capacity and self._silent_since:
-            oldest, since = next(iter(self._silent_since.items()))
-            if newcomer.loop.time() - since >= _GRACE_SECONDS / 2:
-                self._close(oldest)
+    def _restart_timeout(self) -> None:
+        self._stop_timeout()
+        if self.conn.their_state in (h11.IDLE, h11.SEND_BODY):
+            self._owner.silent_since[self] = self.loop.time()
+            self._read_timeout = self.loop.call_later(self._owner.settings.read_seconds, self.transport.close)
 
-    def _close(self, connection: H11Protocol) -> None:
-        self._forget(connection)
-        connection.connections.discard(connection)
-        connection.transport.close()
-
-    def _forget(self, connection: H11Protocol) -> None:
-        self._silent_since.pop(connection, None)
-        if timeout := self._timeouts.pop(connection, None):
-            timeout.cancel()
+    def _stop_timeout(self) -> None:
+        self._owner.silent_since.pop(self, None)
+        if self._read_timeout:
+            self._read_timeout.cancel()
+            self._read_timeout = None
 
 
-def _raise_descriptor_limit() -> int:
-    """Raises the soft limit, which is 1,024 on most systems, towards the hard limit. Returns the soft limit."""
+def _raise_descriptor_limit() -> None:
+    """The soft limit is 1,024 on most systems, and the hard limit is far higher."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     if soft < (wanted := min(hard, _WANTED_DESCRIPTORS)):
         with suppress(OSError, ValueError):
             resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
-    return resource.getrlimit(resource.RLIMIT_NOFILE)[0]

@@ -6,6 +6,7 @@ import ipaddress
 import signal
 import socket
 import time
+from functools import partial
 from types import FrameType
 
 import uvicorn
@@ -22,7 +23,7 @@ from luce.serve.chat.conversation import Json
 from luce.serve.clients import discovery
 from luce.serve.http.admission import Service
 from luce.serve.http.app import create_app
-from luce.serve.http.connections import Connections
+from luce.serve.http.connections import Connection, Connections
 from luce.serve.model import Model
 
 _SHUTDOWN_SECONDS = 2  # this gives clients time to read their last frame
@@ -93,11 +94,9 @@ class Server(uvicorn.Server):
     """SIGTERM drains the requests in flight for up to `serve.drain_seconds`. Ctrl-C or a second signal does not."""
 
     def __init__(self, service: Service, props: Json, engine: asyncio.Task[None]) -> None:
-        self._connections = Connections(service.settings)
         super().__init__(
             uvicorn.Config(
                 create_app(service, props),
-                http=self._connections.protocol_class,
                 log_level="warning",
                 lifespan="off",
                 timeout_keep_alive=_KEEP_ALIVE_SECONDS,
@@ -106,10 +105,14 @@ class Server(uvicorn.Server):
         )
         self._service, self._engine = service, engine
         self._drain_deadline = 0.0
+        self._accepting: list[asyncio.Task[None]] = []
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
-        asyncio.get_running_loop().set_exception_handler(self._connections.handle_loop_error)
-        await super().startup(sockets)
+        """Accepts from the sockets in uvicorn's place."""
+        await super().startup([] if sockets else None)
+        connections = Connections(self._service.settings)
+        connect = partial(Connection, connections, config=self.config, server_state=self.server_state, app_state={})
+        self._accepting = [asyncio.create_task(connections.accept(listener, connect)) for listener in sockets or ()]
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         if sig == signal.SIGTERM and not self._service.is_draining:
@@ -129,4 +132,7 @@ class Server(uvicorn.Server):
         self._service.close()
         self._engine.cancel()
         await asyncio.wait([self._engine])
+        for task in self._accepting:
+            task.cancel()
+        await asyncio.gather(*self._accepting, return_exceptions=True)
         await super().shutdown(sockets)

@@ -68,8 +68,9 @@ def resolve_ref(reference: object, root: Json) -> Any:
     found: Any = root
     for step in reference.split("/")[1:]:
         if isinstance(found, list):
-            found = {str(index): item for index, item in enumerate(found)}
-        found = found.get(step.replace("~1", "/").replace("~0", "~")) if isinstance(found, dict) else None
+            found = found[int(step)] if re.fullmatch("[0-9]{1,9}", step) and int(step) < len(found) else None
+        else:
+            found = found.get(step.replace("~1", "/").replace("~0", "~")) if isinstance(found, dict) else None
     return found
 
 

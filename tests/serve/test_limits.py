@@ -23,6 +23,7 @@ from support.overload import (
     chat_body,
     patterned_schema,
     raw_request,
+    slow_schema,
     with_format,
     with_strict_tool,
 )
@@ -87,8 +88,8 @@ def refusal(response):
 @pytest.mark.parametrize("body_with", [with_format, with_strict_tool])
 @pytest.mark.parametrize(
     ("schema", "cause"),
-    [(chained_schema(3000), "stack"), (patterned_schema(1000), "schema_seconds")],
-    ids=["deep", "slow"],
+    [(chained_schema(3000), "stack"), (slow_schema(), "schema_seconds"), (patterned_schema(1000), "over 256")],
+    ids=["deep", "slow", "wide"],
 )
 def test_a_schema_that_crashes_or_hangs_the_compiler_is_a_400(server, body_with, schema, cause, monkeypatch):
     monkeypatch.setattr(server.config.serve, "prepare_seconds", 10)

@@ -11,7 +11,7 @@ import psutil
 import pytest
 
 from support.engine import SETTINGS
-from support.overload import chat_body, patterned_schema, raw_request, with_format
+from support.overload import chat_body, raw_request, slow_schema, with_format
 from support.server import LUCE, eventually, has_ended
 
 CHAT = "/v1/chat/completions"
@@ -83,7 +83,7 @@ def test_silent_connections_make_room_and_no_busy_worker_outlives_the_server(wei
             lambda: httpx.post(f"{http.base_url}{CHAT}", json=chat_body(), timeout=30, trust_env=False).is_success
         )
 
-        stack.enter_context(socket.create_connection(address)).sendall(raw_request(with_format(patterned_schema(1000))))
+        stack.enter_context(socket.create_connection(address)).sendall(raw_request(with_format(slow_schema())))
         server = psutil.Process(process.pid)
         [fork_server] = [child for child in server.children() if "luce.serve.workers.fork_server" in child.cmdline()]
         eventually(lambda: any(worker.cpu_times().user > 0.5 for worker in fork_server.children()))

@@ -38,12 +38,12 @@ def cases():
     def clients(body, count=1, hangs_up=None):
         return [(inputs.raw_request(body), hangs_up)] * count
 
-    slow_schema = inputs.with_format(inputs.patterned_schema(1000))
     return {
         "nothing": [(b"", 5)],
         "$defs 1,000 deep": clients(inputs.with_format(inputs.chained_schema(1000))),
-        "6 x 1,000 patternProperties": clients(slow_schema, 6),
-        "the same, hanging up": clients(slow_schema, 6, 2),
+        "6 x 1,000 patternProperties": clients(inputs.with_format(inputs.patterned_schema(1000)), 6),
+        "6 slow schemas": clients(inputs.with_format(inputs.slow_schema()), 6),
+        "the same, hanging up": clients(inputs.with_format(inputs.slow_schema()), 6, 2),
         "12 x 4 MB prompts": clients(inputs.chat_body((PROSE * 400)[:4_000_000]), 12),
         "an 11 MB unknown field": clients(inputs.chat_body(unknown=[{"a": 1}] * 1_100_000)),
         "400,000 messages": clients({"messages": [{"role": "user", "content": "a"}] * 400_000}),

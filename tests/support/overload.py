@@ -27,6 +27,11 @@ def patterned_schema(count):
     return {"type": "object", "patternProperties": {f"^k{index}_": {"type": "integer"} for index in range(count)}}
 
 
+def slow_schema():
+    """It is within every limit of size, but takes a minute to compile."""
+    return {"type": "object", "properties": {f"a{index}": patterned_schema(250 - index) for index in range(30)}}
+
+
 def chat_body(text="Hello", **fields):
     return {"messages": [{"role": "user", "content": text}], "max_tokens": 1} | fields
 
