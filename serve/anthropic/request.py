@@ -174,6 +174,8 @@ class MessagesBody(DialectBody):
     stop_sequences: Stops | None = None
     tools: Items[MessagesTool] | None = None
     tool_choice: Choice | None = None
+    requested_model: object = Field(None, alias="model")
+    context_management: object = None
 
     def model_post_init(self, _: object, /) -> None:
         """A system message may set the effort, but not the format."""
@@ -202,7 +204,11 @@ class MessagesBody(DialectBody):
         return self.options_with(self.max_tokens, self.stop_sequences)
 
     def writer(self, model: Model) -> MessagesWriter:
-        return MessagesWriter(model, omits_reasoning=bool(self.thinking and self.thinking.display == "omitted"))
+        writer = MessagesWriter(model, omits_reasoning=bool(self.thinking and self.thinking.display == "omitted"))
+        # Claude Code sends `context_management`, and drops the earlier reasoning of replies that name another model.
+        if self.context_management and isinstance(self.requested_model, str):
+            writer.head["model"] = self.requested_model
+        return writer
 
     def _tools(self) -> list[Tool]:
         given = {f"tools[{index}]": tool for index, tool in enumerate(self.tools or [])}

@@ -125,6 +125,10 @@ def keeps_its_window_and_reasoning(server, home, first_turn):
     run_client("claude-code", server, home, "claude --continue -p Why?")
     has_window = f'"contextWindow":{CONTEXT}' in first_turn.stdout
     keeps_reasoning = server.engine.prompts[-1].count("I must look.") == 2
+    for arguments in (f"-p '{TASK}'", "--continue -p Why?"):  # a user's own set-up may name any model
+        server.use("preserving")
+        run_client("claude-code", server, home, f"claude --model other {arguments}")
+    keeps_reasoning &= server.engine.prompts[-1].count("I must look.") == 2
     print(f"claude-code: has the server's context {has_window}; sends its earlier reasoning back {keeps_reasoning}")
     return has_window and keeps_reasoning
 

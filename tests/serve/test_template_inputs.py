@@ -11,7 +11,7 @@ from pydantic import BaseModel, Field
 from luce.errors import LuceError
 from luce.serve.chat.conversation import Call, Conversation, Message, Thinking, Tool
 from luce.serve.chat.flat_schemas import flattened
-from support.dialects import CHAT, GREP, HELLO, MESSAGES, TOOLS, Said
+from support.dialects import CHAT, GREP, HELLO, MESSAGES, TOOLS, Said, frames
 from support.scripted import gemma_call, scripted_config, scripted_model, template
 
 GEMMA = "google-gemma-4-31B-it"
@@ -224,3 +224,12 @@ def test_tokens_that_were_remembered_under_another_template_are_not_replayed(tmp
     models[0].replays.save(tmp_path / "replays.npz")
     models[1].replays.load(tmp_path / "replays.npz")
     assert text_of(models[1], Conversation([question, answer, question])).startswith("new")
+
+
+def test_claude_code_is_answered_under_the_model_name_that_it_asked_for(api, stream):
+    def name_in_reply(**fields):
+        response = api.post(MESSAGES.route, MESSAGES.body(model="other", stream=stream, **fields))
+        return (frames(response)[0]["message"] if stream else response.json())["model"]
+
+    assert name_in_reply(context_management={"edits": [{"type": "clear_thinking_20251015", "keep": "all"}]}) == "other"
+    assert name_in_reply() == "tiny"

@@ -96,7 +96,7 @@ def test_a_table_gives_its_prompt_column(tmp_path, name, table):
 
 
 def test_a_table_may_have_a_title_and_the_fields_of_a_request(tmp_path):
-    (tmp_path / "a.csv").write_text("My prompts,\n\nprompt,max_tokens\n42,7\n")
+    (tmp_path / "a.csv").write_text("My prompts,\n\nprompt,Max Tokens\n42,7\n")
     [request] = read_prompts(tmp_path / "a.csv")
     assert (request.body.messages, request.body.options().max_tokens) == (question("42").messages, 7)
 

@@ -106,10 +106,11 @@ def _table_records(path: Path, text: str) -> Iterator[tuple[str, Any]]:
     try:
         for row in rows:
             cells = [cell.strip() for cell in row]
-            names = names or [cell.lower() for cell in cells]
+            as_names = [cell.lower().replace(" ", "_") for cell in cells]
+            names = names or as_names
             if any(cells[len(names) :]):
                 raise csv.Error("the row has more cells than the header")
-            if any(cells) and [cell.lower() for cell in cells] != names:  # joined files repeat their header
+            if any(cells) and as_names != names:  # joined files repeat their header
                 named = zip(names, cells, strict=False)
                 yield location, {name: _cell_value(name, cell) for name, cell in named if cell}
             location = f"{path}:{first + rows.line_num + 1}"
