@@ -43,6 +43,8 @@ class ResponseFormat:
 
     schema: Json
     param: str
+    # A grammar in llguidance's Lark dialect, which takes the place of the schema.
+    lark: str | None = None
 
 
 @dataclass(frozen=True)

@@ -4,13 +4,14 @@ import json
 from collections.abc import Sequence
 from functools import lru_cache
 
-from llguidance import LLMatcher
-
+from luce.errors import LuceError
 from luce.progress import notice
+from luce.serve.chat.content import log_once
 from luce.serve.chat.conversation import ResponseFormat, Tool
 from luce.serve.chat.schema_limits import check_schema_size
 from luce.serve.http.errors import ApiError
-from luce.serve.parsing.calls import CallFormat, json_rule
+from luce.serve.parsing.calls import CallFormat, grammar_error, json_rule
+from luce.serve.parsing.schemas import enforceable, schema_error
 from luce.serve.workers.worker import stage
 
 SCHEMA_STAGE = ("compiling the schema of the response format or of a strict tool", "simplify it", "schema_seconds")
@@ -61,22 +62,37 @@ def grammar_for(
 
 
 def _answer_rule(response_format: ResponseFormat) -> str:
-    rule, param = json_rule("answer", response_format.schema), response_format.param
-    if error := _grammar_error(f"start: answer\n{rule}"):
+    param = response_format.param
+    if response_format.lark is not None:
+        rule = f"answer: %lark {{\n{response_format.lark}\n}}"
+        if error := grammar_error(response_format.lark) or grammar_error(f"start: answer\n{rule}"):
+            raise ApiError(f"{param}: luce cannot enforce this ({error}); simplify it", param=param)
+        return rule
+    result = enforceable(response_format.schema)
+    if error := f"it cannot compile {_quoted(result.dropped)}" if result.dropped else schema_error(result.schema):
         raise ApiError(f"{param}: luce cannot enforce this schema ({error}); simplify it", param=param)
-    return rule
+    for keyword in result.relaxed:
+        log_once("The keyword {} of an answer's schema is not enforced in full.", keyword)
+    return json_rule("answer", result.schema)
 
 
 @lru_cache(maxsize=256)
 def _call_rules(call_format: CallFormat, rule: str, name: str, schema: str | None) -> str:
-    """Declaring a tool never fails: if llguidance cannot compile its schema, the tool takes any arguments."""
+    """Declaring a tool never fails: a keyword that llguidance cannot compile is left out, and the log says so."""
     if schema is not None:
-        rules = call_format.grammar_rules(rule, name, json.loads(schema))
-        if not (error := _grammar_error(f"start: {rule}\n{rules}")):
+        result = enforceable(json.loads(schema))
+        try:
+            rules = call_format.grammar_rules(rule, name, result.schema)
+            error = grammar_error(f"start: {rule}\n{rules}")
+        except (LuceError, RecursionError) as failure:
+            error = str(failure)
+        if not error:
+            if loose := result.dropped + result.relaxed:
+                notice(f"The arguments of the tool {name[:80]!r} are not held to {_quoted(loose)} in full.")
             return rules
         notice(f"The arguments of the tool {name[:80]!r} are not constrained to its schema: {error}")
     return call_format.grammar_rules(rule, name, None)
 
 
-def _grammar_error(lark: str) -> str:
-    return LLMatcher.validate_grammar(LLMatcher.grammar_from_lark(lark)).partition("\n")[0][:200]
+def _quoted(keywords: Sequence[str]) -> str:
+    return ", ".join(f"`{keyword}`" for keyword in keywords)

@@ -5,6 +5,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Protocol
 
+from llguidance import LLMatcher
+
 from luce.serve.chat.conversation import Json
 from luce.serve.chat.json_text import json_object
 from luce.serve.parsing.cursor import Cursor, Parse
@@ -92,3 +94,36 @@ def json_rule(rule: str, schema: Json) -> str:
     """Returns a Lark rule for JSON on one line. With flexible white space, a model could emit spaces without end."""
     options = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": ", "coerce_one_of": True}
     return f"{rule}: %json {json.dumps(schema | {'x-guidance': options})}"
+
+
+def grammar_error(lark: str) -> str:
+    """Returns why llguidance cannot compile the grammar, or else an empty string."""
+    return LLMatcher.validate_grammar(LLMatcher.grammar_from_lark(lark)).partition("\n")[0][:200]
+
+
+class LarkRules:
+    """Collects the rules of one call's grammar. Each method returns the name of the rule that it added."""
+
+    def __init__(self, prefix: str) -> None:
+        self._prefix = prefix
+        self.lines: list[str] = []
+
+    def rule(self, body: str) -> str:
+        return self._add(name := self._name(), f"{name}: {body}")
+
+    def terminal(self, body: str) -> str:
+        return self._add(name := self._name().upper(), f"{name}: {body}")
+
+    def text(self, terminal: str, suffix: str) -> str:
+        """The rule matches the terminal and then the suffix, and ends at the first place where it can."""
+        return self._add(name := self._name(), f"{name}[suffix={json.dumps(suffix)}]: {terminal}")
+
+    def json(self, schema: Json) -> str:
+        return self._add(name := self._name(), json_rule(name, schema))
+
+    def _name(self) -> str:
+        return f"{self._prefix}_{len(self.lines)}"
+
+    def _add(self, name: str, line: str) -> str:
+        self.lines.append(line)
+        return name

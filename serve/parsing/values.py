@@ -1,8 +1,8 @@
 """Converts an untyped argument to the type in its tool's JSON schema. A client's schema may be malformed."""
 
-import re
 from collections.abc import Iterator
 from typing import Any
+from urllib.parse import unquote
 
 from pydantic_core import from_json
 
@@ -12,7 +12,7 @@ from luce.serve.chat.json_text import as_json
 NULLS = ("null", "None")
 # Templates print past calls with Python's str(), so models have learnt Python's literals.
 _FROM_PYTHON = {"True": "true", "False": "false", "None": "null"}
-_TYPES = {
+JSON_TYPES = {
     type(None): "null",
     bool: "boolean",
     int: "number",
@@ -25,16 +25,17 @@ _TYPES = {
 
 def parameter_types(schema: Json, name: str) -> frozenset[str]:
     """Returns the JSON types that a parameter may have, or no types if unknown. "integer" counts as "number"."""
-    described = [
-        part["properties"].get(name) for part in _branches([schema], schema) if isinstance(part.get("properties"), dict)
-    ]
-    described = [part for part in described if part] or [schema.get("additionalProperties")]
+    objects = list(_branches([schema], schema))
+    described = [found for part in objects if (found := _as_dict(part.get("properties")).get(name)) is not None]
+    if not described:
+        described = [part.get("additionalProperties") for part in objects]
+        described += [value for part in objects for value in _as_dict(part.get("patternProperties")).values()]
     types: set[str] = set()
     for part in _branches(described, schema):
-        declared = _as_list(part.get("type"))
+        declared = as_list(part.get("type"))
         types.update("number" if kind == "integer" else kind for kind in declared if isinstance(kind, str))
-        examples = [*_as_list(part.get("enum")), *([part["const"]] if "const" in part else [])]
-        types.update(_TYPES[type(example)] for example in examples)
+        examples = [*as_list(part.get("enum")), *([part["const"]] if "const" in part else [])]
+        types.update(JSON_TYPES[type(example)] for example in examples)
         if part.get("nullable") is True:
             types.add("null")
     return frozenset(types)
@@ -44,7 +45,7 @@ def typed_json(text: str, types: frozenset[str]) -> str:
     """Returns the value as JSON. A value that fits no other allowed type stays a string, for the client to validate."""
     literal = _FROM_PYTHON.get(text.strip(), text.strip())
     try:
-        kind = _TYPES[type(from_json(literal, allow_inf_nan=False))]
+        kind = JSON_TYPES[type(from_json(literal, allow_inf_nan=False))]
     except ValueError:
         return as_json(text)
     return literal if kind != "string" and (kind in types or "string" not in types) else as_json(text)
@@ -59,14 +60,14 @@ def _branches(schemas: list[Any], root: Json) -> Iterator[Json]:
             seen.add(id(schema))
             yield schema
             waiting.append(resolve_ref(schema.get("$ref"), root))
-            waiting += [branch for key in ("anyOf", "oneOf", "allOf") for branch in _as_list(schema.get(key))]
+            waiting += [branch for key in ("anyOf", "oneOf", "allOf") for branch in as_list(schema.get(key))]
 
 
 def resolve_ref(reference: object, root: Json) -> Any:
-    if not isinstance(reference, str) or not reference.startswith("#"):
+    if not isinstance(reference, str) or reference.partition("/")[0] != "#":
         return None
     found: Any = root
-    for step in reference.split("/")[1:]:
+    for step in unquote(reference).split("/")[1:]:
         if isinstance(found, list):
             found = found[int(step)] if re.fullmatch("[0-9]{1,9}", step) and int(step) < len(found) else None
         else:
@@ -74,20 +75,9 @@ def resolve_ref(reference: object, root: Json) -> Any:
     return found
 
 
-def _as_list(value: object) -> list[Any]:
+def as_list(value: object) -> list[Any]:
     return value if isinstance(value, list) else [] if value is None else [value]
 
 
-def text_rule(schema: Json) -> str:
-    """Returns a Lark expression for the unquoted strings that the schema allows."""
-    choices: Any = [schema["const"]] if "const" in schema else schema.get("enum")
-    if choices and isinstance(choices, list):
-        return " | ".join(as_json(choice if isinstance(choice, str) else as_json(choice)) for choice in choices)
-    minimum, maximum = (limit if type(limit := schema.get(key)) is int else "" for key in ("minLength", "maxLength"))
-    limits = [f"/(?s:.{{{minimum or 0},{maximum}}})/"]
-    if isinstance(pattern := schema.get("pattern"), str):
-        before, after = ("" if anchored else "(?s:.*)" for anchored in (pattern[:1] == "^", pattern[-1:] == "$"))
-        bare = pattern.removeprefix("^").removesuffix("$")
-        escaped = re.sub(r"\\.|[/\n]", lambda found: {"/": r"\/", "\n": r"\n"}.get(found[0], found[0]), bare)
-        limits.append(f"/{before}(?:{escaped}){after}/")
-    return " & ".join(limits)
+def _as_dict(value: object) -> Json:
+    return value if isinstance(value, dict) else {}
