@@ -7,6 +7,7 @@ from luce.serve.chat.conversation import Json
 from luce.serve.chat.json_text import as_json
 from luce.serve.parsing.calls import LarkRules
 from luce.serve.parsing.patterns import ANY_TEXT
+from luce.serve.parsing.values import NULLS
 from luce.serve.parsing.variants import Variants, text_terminal
 
 OPEN, CLOSE, CALL, QUOTE = "<|tool_call>", "<tool_call|>", "call:", '<|"|>'
@@ -44,6 +45,8 @@ class _Values:
         return self._known[id(schema)]
 
     def of_variant(self, variant: Json) -> str:
+        if variant["type"] == "null":
+            return " | ".join(map(as_json, NULLS))
         if variant["type"] not in ("array", "object"):
             return self.rules.json({key: variant[key] for key in _SCALAR_KEYWORDS if key in variant})
         if "enum" in variant:

@@ -78,9 +78,7 @@ def test_a_call_as_the_template_writes_it_is_allowed(call_format, write):
 
 
 @CALL_FORMATS
-@pytest.mark.parametrize(
-    "odd", [{"type": "object", "not": {}}, {"$ref": "#/nowhere"}, {"type": "string", "pattern": "(/"}]
-)
+@pytest.mark.parametrize("odd", [{"not": {"const": 1}}, {"$ref": "#/nowhere"}, {"type": "string", "pattern": "(/"}])
 def test_a_tool_whose_schema_cannot_be_compiled_can_still_be_forced(call_format, write, odd):
     tool = Tool("odd", "", {"properties": {"a": odd, "b": {"type": "string", "maxLength": 524288}}}, strict=True)
     assert allows(Grammar(grammar_for(None, call_format, [tool], one_call=True)), write("odd", a="x", b="y"))
