@@ -8,7 +8,7 @@ from typing import Any
 
 from luce.conf.schema import Config
 from luce.engine.runtime.library import MAX_TREE_TOKENS
-from luce.engine.runtime.sampling import Sampling
+from luce.engine.runtime.sampling import BANNED, Sampling
 from luce.engine.scheduling.requests import Request
 from luce.models.gguf.header import Header
 from luce.models.sources.synthetic import is_synthetic
@@ -26,8 +26,6 @@ from luce.serve.output.transcript import Transcript
 
 # Logits are divided by the temperature, so a lower temperature could overflow them. It selects greedy sampling instead.
 _MIN_TEMPERATURE = 1e-5
-# No logit can outweigh this bias.
-_BANNED = -1e4
 
 
 @dataclass(frozen=True)
@@ -42,6 +40,22 @@ class Options:
     ignore_stop_tokens: bool = False
     # If set, the reply has logprobs, with this many top alternatives for each token.
     logprobs: int | None = None
+    # Whether the logprobs start with the prompt's tokens, and whether they end with the stop token.
+    prompt_logprobs: bool = False
+    stop_token_logprob: bool = False
+    # Each token of a text gets the text's bias.
+    text_bias: Mapping[str, float] = field(default_factory=dict)
+    allowed_tokens: Sequence[int] = ()  # if empty, all are allowed
+    stop_tokens: Sequence[int] = ()  # they end the reply besides the model's own
+    min_tokens: int = 0
+    repetition_window: int | None = None
+    # Whether the text keeps the stop string or stop token that ended it, and whether it spells control tokens.
+    includes_stop: bool = False
+    shows_control_tokens: bool = False
+    hides_reasoning: bool = False
+    # The number of replies to each prompt, and which of them this is. Each has a seed of its own.
+    choices: int = 1
+    choice: int = 0
 
 
 class Model:
@@ -82,8 +96,8 @@ class Model:
         return Prompt(tokens, grammar=grammar, snapshots=(len(tokens) - 1,), source=source, question=question)
 
     def generation(self, prompt: Prompt, options: Options, context: int) -> Generation:
-        self._check_token_ids(options.logit_bias, "logit_bias")
-        bias = {**options.logit_bias, **dict.fromkeys(prompt.banned_tokens, _BANNED)}
+        self._check_token_ids(options.stop_tokens, "stop_token_ids")
+        bias = self._logit_bias(options) | dict.fromkeys(prompt.banned_tokens, BANNED)
         if prompt.reasoning_budget == 0:
             options = replace(options, sampler={**self._non_thinking_sampler, **options.sampler})
         if prompt.grammar or prompt.call_grammar:
@@ -95,8 +109,31 @@ class Model:
         requested_tokens = self._defaults.max_tokens if options.max_tokens is None else options.max_tokens
         request = self._request(prompt.tokens, replace(options, logit_bias=bias), requested_tokens, context)
         request = replace(request, pinned=prompt.pinned, question=prompt.question)
-        transcript = Transcript(options.stops, one_call=prompt.one_call)
-        return Generation(prompt, request, requested_tokens, transcript, self.tokenizer, self._thinking)
+        transcript = Transcript(
+            options.stops,
+            one_call=prompt.one_call,
+            includes_stop=options.includes_stop,
+            hides_reasoning=options.hides_reasoning,
+        )
+        return Generation(
+            prompt,
+            request,
+            requested_tokens,
+            transcript,
+            self.tokenizer,
+            self._thinking,
+            shows_control_tokens=options.shows_control_tokens,
+            stop_token_logprob=options.stop_token_logprob,
+        )
+
+    def _logit_bias(self, options: Options) -> dict[int, float]:
+        self._check_token_ids(options.logit_bias, "logit_bias")
+        self._check_token_ids(options.allowed_tokens, "allowed_token_ids")
+        encode = self.tokenizer.encode
+        bias = {token: value for text, value in options.text_bias.items() for token in encode(text, control=False)}
+        bias |= options.logit_bias
+        # Raising the allowed tokens bans the others, and needs no entry for each token of the vocabulary.
+        return bias | {token: bias.get(token, 0.0) - BANNED for token in options.allowed_tokens}
 
     def _request(self, prompt: list[int], options: Options, max_tokens: int, context: int) -> Request:
         """Rejects only a prompt that fills the context by itself. `max_tokens` is clamped to the room that is left."""
@@ -110,12 +147,16 @@ class Model:
         if not 0 < sampler["top_k"] < self.tokenizer.vocab:
             sampler["top_k"] = 0
         seed = next(seed for seed in (options.seed, self._defaults.seed, secrets.randbits(64)) if seed is not None)
+        stop_tokens = frozenset() if options.ignore_stop_tokens else self.tokenizer.stop_tokens
+        sampler |= {"logit_bias": options.logit_bias, "repetition_window": options.repetition_window}
         return Request(
             prompt,
             max_tokens=min(max(max_tokens, 1), context - len(prompt)),  # prefill always samples one token
-            sampling=Sampling(seed=seed, logit_bias=options.logit_bias, **sampler),
-            stop_tokens=frozenset() if options.ignore_stop_tokens else self.tokenizer.stop_tokens,
+            sampling=Sampling(seed=seed + options.choice, **sampler),
+            stop_tokens=stop_tokens.union(options.stop_tokens),
             logprobs=options.logprobs,
+            min_tokens=options.min_tokens,
+            prompt_logprobs=options.logprobs if options.prompt_logprobs else None,
         )
 
     def _check_token_ids(self, tokens: Collection[int], param: str) -> None:

@@ -15,6 +15,8 @@ class ServeConfig:
     api_key: str | None = None
     # The Host headers that are accepted, besides localhost, `host` and IP addresses. "*" accepts any.
     allowed_hosts: list[str] = field(default_factory=list)
+    # The origins of the web pages that may call the server, such as http://localhost:3000. "*" allows any.
+    cors_origins: list[str] = field(default_factory=list)
     max_running: PositiveInt = 8
     # The max requests in the queue. A further request is refused, and told to retry later.
     max_waiting: NonNegativeInt = 256

@@ -6,6 +6,11 @@ from functools import cached_property
 
 from luce.engine.runtime.library import ADJUSTMENT, SAMPLER
 
+# LUCE_IN_PROMPT of luce.h
+IN_PROMPT = 1 << 30
+# No logit can outweigh this bias, but a grammar's mask does.
+BANNED = -1e4
+
 
 @dataclass(frozen=True)
 class Sampling:
@@ -20,8 +25,16 @@ class Sampling:
     frequency_penalty: float = 0.0
     repetition_penalty: float = 1.0
     logit_bias: Mapping[int, float] = field(default_factory=dict)
-    # Penalties count the sequence's tokens from this position on. At the prompt's length, only generated tokens count.
+    # The prompt's length. The presence and frequency penalties count the sequence's tokens from this position on.
     generated_from: int = 0
+    # The repetition penalty also counts this many of the prompt's last tokens. None is the whole prompt.
+    repetition_window: int | None = None
+
+    @property
+    def penalized_prompt(self) -> range:
+        """The positions of the prompt that the repetition penalty counts."""
+        window = self.generated_from if self.repetition_window is None else self.repetition_window
+        return range(0 if self.repetition_penalty == 1 else self.generated_from)[-window:] if window else range(0)
 
     @cached_property
     def penalizes(self) -> bool:
@@ -49,19 +62,32 @@ class LogitAdjustments:
         self._table = bytearray()
         self._offsets: dict[int, int] = {}
         self._counted_to = sampling.generated_from
+        self._in_prompt: set[int] = set()
+        self._unmarked = sampling.penalized_prompt
         self._count(sampling.logit_bias, 0)
 
     def table(self, committed: list[int], scheduled: Iterable[int]) -> bytes:
         """Returns the entries for the committed and the scheduled tokens. Only the committed ones stay counted."""
         if not self.sampling.penalizes:
             return bytes(self._table)
+        scheduled = list(scheduled)
+        if self._unmarked:
+            self._mark_prompt(committed + scheduled)
         self._count(committed[self._counted_to :], 1)
         self._counted_to = max(self._counted_to, len(committed))
-        generated = list(scheduled)[self._counted_to - len(committed) :]
+        generated = scheduled[self._counted_to - len(committed) :]
         self._count(generated, 1)
         table = bytes(self._table)
         self._count(generated, -1)
         return table
+
+    def _mark_prompt(self, tokens: list[int]) -> None:
+        known = tokens[self._unmarked.start : self._unmarked.stop]
+        # A negative id stands for a given embedding.
+        new = {token for token in known if token >= 0} - self._in_prompt
+        self._count(sorted(new), IN_PROMPT)
+        self._in_prompt |= new
+        self._unmarked = self._unmarked[len(known) :]
 
     def _count(self, tokens: Iterable[int], change: int) -> None:
         for token in tokens:

@@ -1,4 +1,7 @@
-"""The definition of sampling in common/sampling.h, written again in NumPy. `seen` are the tokens that are penalized."""
+"""The definition of sampling in common/sampling.h, written again in NumPy.
+
+`seen` are the generated tokens, which all penalties count. Only the repetition penalty counts those of `prompt`.
+"""
 
 from collections.abc import Sequence
 
@@ -15,11 +18,14 @@ def splitmix64(x: NDArray[np.uint64]) -> NDArray[np.uint64]:
     return np.asarray(x ^ x >> 31, np.uint64)
 
 
-def probabilities(logits: Floats, sampling: Sampling, seen: Sequence[int] = ()) -> NDArray[np.float64]:
+def probabilities(
+    logits: Floats, sampling: Sampling, seen: Sequence[int] = (), prompt: Sequence[int] = ()
+) -> NDArray[np.float64]:
     counts = np.bincount(np.array(seen, int), minlength=len(logits))
     scores = logits.astype(np.float64)
     repeated = np.where(scores > 0, scores / sampling.repetition_penalty, scores * sampling.repetition_penalty)
-    scores = np.where(counts, repeated - sampling.presence_penalty - counts * sampling.frequency_penalty, scores)
+    scores = np.where(np.bincount(np.array([*prompt, *seen], int), minlength=len(logits)), repeated, scores)
+    scores -= np.where(counts, sampling.presence_penalty + counts * sampling.frequency_penalty, 0)
     scores[list(sampling.logit_bias)] += list(sampling.logit_bias.values())
     if sampling.temperature == 0:
         return np.array(np.arange(len(logits)) == scores.argmax(), np.float64)
@@ -34,8 +40,10 @@ def probabilities(logits: Floats, sampling: Sampling, seen: Sequence[int] = ()) 
     return mass
 
 
-def sample(logits: Floats, sampling: Sampling, position: int, seen: Sequence[int] = ()) -> int:
-    mass = probabilities(logits, sampling, seen)
+def sample(
+    logits: Floats, sampling: Sampling, position: int, seen: Sequence[int] = (), prompt: Sequence[int] = ()
+) -> int:
+    mass = probabilities(logits, sampling, seen, prompt)
     kept = np.flatnonzero(mass)
     key = splitmix64(np.array([(sampling.seed + 0x9E3779B97F4A7C15) % 2**64], np.uint64))
     bits = splitmix64(key ^ (kept.astype(np.uint64) | np.uint64(position << 32)))
@@ -43,9 +51,17 @@ def sample(logits: Floats, sampling: Sampling, position: int, seen: Sequence[int
     return int(kept[(np.log(mass[kept]) + noise).argmax()])
 
 
-def is_tie(logits: Floats, sampling: Sampling, position: int, seen: Sequence[int], other: int, margin: float) -> bool:
+def is_tie(
+    logits: Floats,
+    sampling: Sampling,
+    position: int,
+    seen: Sequence[int],
+    other: int,
+    margin: float,
+    prompt: Sequence[int] = (),
+) -> bool:
     """Returns whether `other` is sampled once its logit and the sampled token's have moved `margin` closer."""
     moved = logits.copy()
-    moved[sample(logits, sampling, position, seen)] -= margin / 2
+    moved[sample(logits, sampling, position, seen, prompt)] -= margin / 2
     moved[other] += margin / 2
-    return sample(moved, sampling, position, seen) == other
+    return sample(moved, sampling, position, seen, prompt) == other

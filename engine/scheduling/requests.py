@@ -50,6 +50,10 @@ class Request:
     keeps_slot: bool = False
     # The key of the request that this one continues. That request ends, and this one takes its slot.
     replaces: int | None = None
+    # No stop token is sampled until the reply has this many tokens, counting those that it `continues`.
+    min_tokens: int = 0
+    # Asks for the log-probability of each prompt token but the first, and for this many alternatives.
+    prompt_logprobs: int | None = None
 
 
 class Finish(StrEnum):
@@ -83,3 +87,5 @@ class Update(NamedTuple):
     # The prompt tokens that came from a cache, and so needed no prefill.
     cached: int = 0
     logprobs: Sequence[Logprobs] = ()
+    # Only a request's first update has these.
+    prompt_logprobs: Sequence[Logprobs] = ()

@@ -15,11 +15,12 @@ from time import perf_counter, sleep
 from luce.engine.prefixes.cache import PrefixCache
 from luce.engine.runtime.logprobs import logprobs_of
 from luce.engine.runtime.runner import Outputs, PoolExhausted, Runner, ScheduledSequence, Sequence
+from luce.engine.runtime.sampling import BANNED
 from luce.engine.scheduling.constraints import Constraint, Grammars
 from luce.engine.scheduling.decoding import Decoder, DecodeState
 from luce.engine.scheduling.kv_manager import KvCacheManager
 from luce.engine.scheduling.relevance import Rankings
-from luce.engine.scheduling.requests import Finish, Request, Update
+from luce.engine.scheduling.requests import Finish, Logprobs, Request, Update
 from luce.progress import notice
 
 # An ordinary grammar compiles within this time, so `submit` waits for it. A slower one compiles beside the steps.
@@ -41,6 +42,29 @@ class _Job(DecodeState):
     snapshots: list[int] = field(default_factory=list)  # the lengths at which its sequence is still to be cached
     prompt_seconds: float = 0.0
     first_token_at: float | None = None  # on the decode clock, which stands still during prefill
+    prompt_logprobs: list[Logprobs] = field(default_factory=list)  # they are kept until its first update
+
+    @property
+    def scores_prompt(self) -> bool:
+        return self.request.prompt_logprobs is not None and self.first_token_at is None
+
+    @property
+    def cache_key(self) -> list[int]:
+        """Its tokens as the prefix cache may match them. A position whose logits are still needed matches nothing."""
+        scored = len(self.prompt_logprobs)
+        return self.tokens[:scored] + [-1] * (len(self.tokens) - scored) if self.scores_prompt else self.tokens
+
+    @property
+    def min_length(self) -> int:
+        """The length before which no stop token may be sampled."""
+        return len(self.request.prompt) - self.request.continues + self.request.min_tokens
+
+    def set_sampling(self) -> None:
+        request = self.request
+        self.sampling = replace(request.sampling, generated_from=len(request.prompt) - request.continues)
+        if len(self.tokens) < self.min_length:
+            bias = {**request.sampling.logit_bias, **dict.fromkeys(request.stop_tokens, BANNED)}
+            self.sampling = replace(self.sampling, logit_bias=bias)
 
     def can_prefill(self) -> bool:
         """Takes the job's constraint, if that has been compiled meanwhile."""
@@ -64,6 +88,8 @@ class _Job(DecodeState):
                 finish = Finish.PAUSED
             if finish:
                 break
+        if request.min_tokens and known < self.min_length <= len(self.tokens):
+            self.set_sampling()
         if self.constraint:
             self.constraint.advance([] if finish else self.tokens[known:])
             if self.constraint.error:
@@ -111,13 +137,13 @@ class Scheduler:
             raise ValueError("a request needs a key of its own, a prompt, and room for one token")
         if not self._kv_manager.fits(len(request.prompt) + request.max_tokens):
             raise ValueError("the prompt and max_tokens together are larger than the cache")
-        sampling = replace(request.sampling, generated_from=len(request.prompt) - request.continues)
         if not self._jobs:
             self._decoder.on_busy()
         max_length = len(request.prompt) + min(request.max_tokens, request.pause.after or request.max_tokens)
         replaced = None if request.replaces is None else self._jobs.get(request.replaces)
         arrival = replaced.arrival if replaced else next(self._arrivals)
-        job = _Job(list(request.prompt), sampling, max_length, key=key, request=request, arrival=arrival)
+        job = _Job(list(request.prompt), request.sampling, max_length, key=key, request=request, arrival=arrival)
+        job.set_sampling()
         self._jobs[key] = job
         job.stops = (*request.pause.tokens, *request.stop_tokens)
         if request.grammar and self._grammars:
@@ -176,10 +202,10 @@ class Scheduler:
             # A pooled slot counts among the available pages until the request takes it.
             spare_pages = self._runner.manifest.sizes.slot_pages
             spare_pages += 0 if self._waiting[0].inherits_slot else len(self._running)
-            if not self._kv_manager.has_room_for(self._waiting[0].tokens, spare_pages):
+            if not self._kv_manager.has_room_for(self._waiting[0].cache_key, spare_pages):
                 return
             start, job = perf_counter(), self._waiting.popleft()
-            self._running[job], job.snapshots = self._kv_manager.resume(job.tokens, job.request)
+            self._running[job], job.snapshots = self._kv_manager.resume(job.cache_key, job.request)
             if job.first_token_at is None:
                 job.cached = self._running[job].cached
             self._count_prefill([job], start)
@@ -189,11 +215,15 @@ class Scheduler:
         start = perf_counter()
         batch: dict[_Job, ScheduledSequence] = {}
         shortest_first = sorted(jobs, key=lambda job: len(job.tokens) - self._running[job].cached)
-        for job in shortest_first[: self._max_batch_size]:
+        output_budget = self._max_batch_size
+        for job in shortest_first:
+            if not output_budget:
+                break
             sequence = self._running[job]
+            room = min(token_budget, output_budget) if job.scores_prompt else token_budget
             end = job.snapshots[0] if job.snapshots else len(job.tokens)
-            if end > sequence.cached + token_budget:
-                end = sequence.cached + token_budget
+            if end > sequence.cached + room:
+                end = sequence.cached + room
                 # A chunk ends on a page boundary, so that the chunks do not depend on who shares the pass.
                 boundary = end - end % self._limits.page_tokens
                 if boundary > sequence.cached:
@@ -205,16 +235,29 @@ class Scheduler:
                 continue
             outputs, masks = (Outputs.LAST, job.next_mask()) if end == len(job.tokens) else (Outputs.NONE, None)
             chunk = job.tokens[sequence.cached : end]
+            outputs = Outputs.ALL if job.scores_prompt else outputs
             batch[job] = ScheduledSequence(sequence, chunk, None, outputs, job.sampling, masks)
             token_budget -= len(chunk)
+            output_budget -= len(chunk) if job.scores_prompt else 1
 
         sampled = self._runner.forward(list(batch.values())) if batch else []
-        for job, scheduled in batch.items():
+        for index, (job, scheduled) in enumerate(batch.items()):
+            if job.scores_prompt:
+                self._score_prompt(job, index, scheduled)
+                sampled[index] = sampled[index][-1:] if scheduled.sequence.cached == len(job.tokens) else []
             if job.snapshots[:1] == [scheduled.sequence.cached]:
                 self._kv_manager.snapshot(scheduled.sequence)
                 del job.snapshots[0]
         self._count_prefill(list(batch) or jobs, start)
         return self._updates(list(batch), sampled)
+
+    def _score_prompt(self, job: _Job, index: int, chunk: ScheduledSequence) -> None:
+        """The logits of each token of the chunk give the log-probability of the prompt's next token."""
+        start, alternatives = chunk.sequence.cached - len(chunk.tokens), job.request.prompt_logprobs or 0
+        del job.prompt_logprobs[start:]  # a preempted job may prefill some tokens again
+        following = job.tokens[start + 1 : chunk.sequence.cached + 1]
+        for output, token in zip(self._runner.executor.sampled_outputs(index), following, strict=False):
+            job.prompt_logprobs.append(logprobs_of(self._runner.read("logits", 1, output)[0], token, alternatives))
 
     def _count_prefill(self, jobs: list[_Job], start: float) -> None:
         seconds = perf_counter() - start
@@ -227,6 +270,8 @@ class Scheduler:
         jobs = [job for job in list(self._running) if job.decoding and self._allocate_next_token(job)]
         for job in jobs:
             job.max_pass_length = self._kv_manager.max_pass_length(self._running[job])
+            if len(job.tokens) < job.min_length:  # the ban on stop tokens covers a whole tree
+                job.max_pass_length = min(job.max_pass_length or job.min_length, job.min_length - 1)
         updates: list[Update] = []
         for first in range(0, len(jobs), self._max_batch_size):
             group = jobs[first : first + self._max_batch_size]
@@ -261,18 +306,20 @@ class Scheduler:
         for index, (job, tokens) in enumerate(zip(jobs, sampled, strict=True)):
             if not tokens:
                 continue
-            job.decoding = True
+            job.decoding, first_output = True, -1 if job.scores_prompt else 0
             if job.first_token_at is None:
                 job.first_token_at = now
             tokens, finish = job.extend(tokens)
             logprobs = []
             if (alternatives := job.request.logprobs) is not None:
-                pairs = zip(self._runner.sampled_logits(index), tokens, strict=False)
+                pairs = zip(self._runner.sampled_logits(index)[first_output:], tokens, strict=False)
                 logprobs = [logprobs_of(logits, token, alternatives) for logits, token in pairs]
             if finish and job.request.keeps_slot:
                 job.is_finished, job.decoding = True, False
             elif finish:
                 self.cancel(job.key)
             times = (job.prompt_seconds * 1e3, (now - job.first_token_at) * 1e3)
-            updates.append(Update(job.key, tokens, finish, *times, job.drafted, job.accepted, job.cached, logprobs))
+            counts = (job.drafted, job.accepted, job.cached)
+            updates.append(Update(job.key, tokens, finish, *times, *counts, logprobs, job.prompt_logprobs))
+            job.prompt_logprobs = []
         return updates

@@ -3,16 +3,17 @@
 from itertools import groupby
 from typing import Annotated, Literal
 
-from pydantic import BaseModel, Field, NonNegativeInt, ValidationInfo, field_validator
+from pydantic import BaseModel, Field, ValidationInfo, field_validator
 
 from luce.serve.anthropic.reply import INVALID_JSON, MessagesWriter, reasoning_in
 from luce.serve.chat.content import ContentPart, refuse_media, skip_tool, text_of, tool_of
-from luce.serve.chat.conversation import Call, Json, Message, Tool, ToolChoice
+from luce.serve.chat.conversation import Call, Json, Message, ReasoningPrefix, Tool, ToolChoice
 from luce.serve.chat.json_text import as_json
 from luce.serve.chat.prompts import Prompt
 from luce.serve.http.dialect import DialectBody
 from luce.serve.http.errors import ApiError
-from luce.serve.http.fields import Body, Items, Name, OutputOptions, Stops
+from luce.serve.http.fields import Body, Items, Name
+from luce.serve.http.format_fields import OutputOptions
 from luce.serve.model import Model, Options
 
 _BETWEEN_BLOCKS = "\n\n"
@@ -170,8 +171,7 @@ class MessagesBody(DialectBody):
 
     messages: Annotated[Items[Turn], Field(min_length=1)]
     system: str | Items[Block] | None = None
-    max_tokens: NonNegativeInt | None = None
-    stop_sequences: Stops | None = None
+    max_tokens: Annotated[int, Field(ge=-1)] | None = None
     tools: Items[MessagesTool] | None = None
     tool_choice: Choice | None = None
     requested_model: object = Field(None, alias="model")
@@ -196,12 +196,13 @@ class MessagesBody(DialectBody):
             refuse_media(self.messages[-1].content, f"messages[{len(self.messages) - 1}].content")
         messages = [Message("system", text_of(self.system, _BETWEEN_BLOCKS))]
         messages += [message for turn in turns for message in turn.messages()]
-        prefix = messages.pop().text if last.role == "assistant" and not messages[-1].calls else ""
+        begun = messages.pop() if last.role == "assistant" and not messages[-1].calls else Message("assistant")
+        reasoning = ReasoningPrefix(begun.reasoning, is_open=not begun.text) if begun.reasoning else None
         choice = (self.tool_choice or Choice()).choice()
-        return model.chat_prompt(self.conversation(messages, self._tools(), choice, prefix))
+        return model.chat_prompt(self.conversation(messages, self._tools(), choice, begun.text, reasoning))
 
     def options(self) -> Options:
-        return self.options_with(self.max_tokens, self.stop_sequences)
+        return self.options_with(self.max_tokens, None)
 
     def writer(self, model: Model) -> MessagesWriter:
         writer = MessagesWriter(model, omits_reasoning=bool(self.thinking and self.thinking.display == "omitted"))

@@ -67,6 +67,14 @@ class Thinking:
 
 
 @dataclass(frozen=True)
+class ReasoningPrefix:
+    """The reasoning of the reply that the model continues. If it is open, the model goes on reasoning."""
+
+    text: str
+    is_open: bool
+
+
+@dataclass(frozen=True)
 class Conversation:
     messages: Sequence[Message]
     tools: Sequence[Tool] = ()
@@ -77,6 +85,7 @@ class Conversation:
     # Extra variables for the chat template, from `chat_template_kwargs`.
     variables: Mapping[str, Any] = field(default_factory=dict)
     response_format: ResponseFormat | None = None
+    reasoning_prefix: ReasoningPrefix | None = None
 
     @property
     def callable_tools(self) -> list[Tool]:

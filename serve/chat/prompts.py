@@ -95,6 +95,9 @@ class PromptBuilder:
             text, in_reasoning = text + reasoning.closing, False
         elif grammar and budget != 0 and not in_reasoning:  # otherwise the model might answer with no grammar
             text, in_reasoning = text + reasoning.opening, True
+        if (begun := conversation.reasoning_prefix) and budget != 0:
+            text += ("" if in_reasoning else reasoning.opening) + self._tokenizer.escape(begun.text)
+            text, in_reasoning = text + ("" if begun.is_open else reasoning.closing), begun.is_open
         text += self._tokenizer.escape(conversation.prefix) + ("" if in_reasoning else forced_call)
 
         record_reply = ReplyRecorder(self._replays, digests[-1], reasoning_hashes | hash_reasoning(messages))
@@ -118,7 +121,7 @@ class PromptBuilder:
             snapshots=snapshots,
             banned_tokens=self._call_openers if conversation.tools and not call_format else frozenset(),
             tag_tokens=self._tag_tokens,
-            record_reply=None if conversation.prefix else record_reply,
+            record_reply=None if conversation.prefix or begun else record_reply,
             source=conversation,
             question=question_in(next((each.text for each in reversed(messages) if each.role == "user"), "")),
             pinned=snapshots[0] if has_preamble and snapshots else 0,
@@ -217,6 +220,8 @@ class PromptBuilder:
     def _reasoning_budget(self, conversation: Conversation, messages: list[Message]) -> int | None:
         requested, config = conversation.thinking, self._thinking
         enabled = requested.enabled
+        if conversation.reasoning_prefix and enabled is not False and self.capabilities.supports_reasoning:
+            return budget_of(requested, config.effort)
         if enabled is None:
             has_flag = messages[0].role == "system" and THINK_FLAG in messages[0].text
             by_default = config.default == "always" or (config.default == "with_tools" and bool(conversation.tools))

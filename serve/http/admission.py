@@ -112,11 +112,13 @@ class Service:
             job = partial(rebuild_prompt, original=replace(prompt, record_reply=None), texts=texts)
             return compression.with_statistics(await self.in_worker(job))
 
-    def start(self, prompt: Prompt, options: Options) -> Reply:
+    def start(self, prompt: Prompt, options: Options, *, is_admitted: bool = False) -> Reply:
+        """`is_admitted` is for the later choices of a request, which must not get a 429."""
         if isinstance(prompt.record_reply, ReplyRecorder):  # a worker has no replay cache of its own
             prompt = replace(prompt, record_reply=replace(prompt.record_reply, replays=self.model.replays))
         generation = self.model.generation(prompt, options, self.plan.request_context)
-        self.check_queue_limit()
+        if not is_admitted:
+            self.check_queue_limit()
         reply = Reply(self._engine, generation, RequestMeter(self.metrics), self._replies.discard)
         self._replies.add(reply)
         return reply

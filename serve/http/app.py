@@ -1,5 +1,7 @@
 """The FastAPI application: its routes, their access checks, and error responses in each client's format."""
 
+from http import HTTPStatus
+
 from fastapi import APIRouter, Depends, FastAPI, Request, Response
 from fastapi.responses import JSONResponse
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
@@ -11,12 +13,14 @@ from luce.errors import LuceError
 from luce.serve.anthropic import reply as anthropic
 from luce.serve.chat.conversation import Json
 from luce.serve.http.admission import Service
+from luce.serve.http.base_urls import BaseUrls, base_url_advice
+from luce.serve.http.cors import Cors
 from luce.serve.http.errors import ApiError, as_api_error, internal_error
 from luce.serve.http.guards import require_key, require_own_site
 from luce.serve.http.routes import api_routes
 from luce.serve.monitoring.props import live_props
 from luce.serve.monitoring.request_log import RequestLog, log_entry
-from luce.serve.openai import chat_reply as openai
+from luce.serve.openai import completion_reply as openai
 from luce.serve.status.page import page_routes
 
 
@@ -32,8 +36,10 @@ def create_app(service: Service, props: Json) -> FastAPI:
             require_key(request, settings.api_key)
 
     app = FastAPI(openapi_url=None, dependencies=[Depends(check_site)])
+    app.add_middleware(Cors, settings=settings)
     if settings.log_requests:
         app.add_middleware(RequestLog)
+    app.add_middleware(BaseUrls)
     app.include_router(page_routes())
     for router in (api_routes(service), _report_routes(service, props)):
         app.include_router(router, dependencies=[Depends(check_key)])
@@ -59,7 +65,12 @@ def create_app(service: Service, props: Json) -> FastAPI:
 
     @app.exception_handler(HTTPException)
     async def on_unknown_route(request: Request, error: HTTPException) -> Response:
+        try:
+            require_own_site(request, settings)  # a refused CORS preflight matches no route
+        except ApiError as refusal:
+            return error_response(request, refusal)
         message = f"{error.detail}: {request.method} {request.scope['path']}"
+        message += f"; {base_url_advice(request)}" if error.status_code == HTTPStatus.NOT_FOUND else ""
         return error_response(request, ApiError(message, status=error.status_code, headers=error.headers))
 
     @app.exception_handler(ClientDisconnect)

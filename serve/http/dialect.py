@@ -2,13 +2,13 @@
 
 import uuid
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from pydantic_core import to_json
 
 from luce.serve.chat.conversation import Json
 from luce.serve.chat.prompts import Prompt
-from luce.serve.http.errors import ApiError
+from luce.serve.http.errors import ApiError, unsupported
 from luce.serve.http.fields import Body
 from luce.serve.model import Model, Options
 from luce.serve.output.events import End, Event, TokenLogprob
@@ -35,6 +35,13 @@ class Writer(ABC):
     @abstractmethod
     def frames(self, event: Event) -> Iterator[bytes]: ...
 
+    def choices_body(self, ends: Sequence[End]) -> Json:
+        """Only a dialect that allows several choices overrides this and `choice_frames`."""
+        return self.response_body(*ends)
+
+    def choice_frames(self, index: int, event: Event) -> Iterator[bytes]:
+        return self.frames(event)
+
     @abstractmethod
     def heartbeat(self) -> bytes:
         """Returns a frame that resets the idle timeout of the dialect's clients."""
@@ -47,6 +54,15 @@ class Writer(ABC):
 class DialectBody(Body, ABC):
     @abstractmethod
     def prompt(self, model: Model) -> Prompt: ...
+
+    def prompts(self, model: Model) -> list[Prompt]:
+        """Only /v1/completions takes more than one."""
+        return [self._within_truncation(self.prompt(model))]
+
+    def _within_truncation(self, prompt: Prompt) -> Prompt:
+        if 0 < (self.truncate_prompt_tokens or 0) < len(prompt.tokens):
+            raise unsupported("truncate_prompt_tokens", "cutting tokens would break the chat template; drop messages")
+        return prompt
 
     @abstractmethod
     def options(self) -> Options: ...

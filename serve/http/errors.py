@@ -10,7 +10,7 @@ from luce.engine.ipc.process import EngineDown
 from luce.errors import LuceError
 
 # pydantic names a union's branch in an error's location by its type, such as `list[Part]`.
-_TYPE_NAME = re.compile(r"str|constrained-str|Source|[A-Z]\w+Tool|.*\[.*")
+_TYPE_NAME = re.compile(r"str|bool|float|constrained-str|Source|[A-Z]\w+Tool|.*\[.*")
 
 
 class ApiError(LuceError):

@@ -1,7 +1,7 @@
 """Access control: the API key, and the defences against cross-site requests and DNS rebinding.
 
 Any web page that the user opens can send requests to a loopback port, and with DNS rebinding it can read the responses.
-So a request's Host must be one of this server's names, and its Origin must not be another site.
+So a request's Host must be one of this server's names, and its Origin must be its own or in `serve.cors_origins`.
 """
 
 import hmac
@@ -11,6 +11,7 @@ from urllib.parse import urlsplit
 from fastapi import Request
 
 from luce.conf.schema.serve import ServeConfig
+from luce.serve.http.cors import is_cors_origin
 from luce.serve.http.errors import ApiError
 
 
@@ -22,8 +23,9 @@ def require_own_site(request: Request, settings: ServeConfig) -> None:
         if not (_is_address(name) or name in ("localhost", settings.host.lower()) or allowed & {name, "*"}):
             message = f"the host {host[:80]!r} is not this server's; add its name to serve.allowed_hosts"
             raise ApiError(message, status=403, code="foreign_host")
-    if origin is not None and origin.partition("://")[2] != host and _host_name(origin) not in allowed:
-        message = f"a page at {origin[:80]!r} may not use this server; add its name to serve.allowed_hosts"
+    is_own = origin is None or origin.partition("://")[2] == host or _host_name(origin) in allowed
+    if origin is not None and not is_own and not is_cors_origin(origin, settings):
+        message = f"a page at {origin[:80]!r} may not use this server; add that origin to serve.cors_origins"
         raise ApiError(message, status=403, code="foreign_origin")
 
 

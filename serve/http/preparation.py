@@ -43,6 +43,7 @@ class PreparedRequest:
     options: Options
     writer: Writer
     stream: bool
+    further_prompts: Sequence[Prompt] = ()
 
 
 class WorkerModel(Model):
@@ -105,8 +106,9 @@ def prepare_request(model: WorkerModel, *, data: bytes, schema: type[DialectBody
     model.context = context
     body = _parsed(data, schema)
     prompt: Prompt | ContextOverflow
+    further: list[Prompt] = []
     try:
-        prompt = _for_server(model, body.prompt(model))
+        prompt, *further = (_for_server(model, each) for each in body.prompts(model))
     except ContextOverflow as error:
         prompt = error.with_traceback(None)
     options, writer = body.options(), body.writer(model)
@@ -114,7 +116,7 @@ def prepare_request(model: WorkerModel, *, data: bytes, schema: type[DialectBody
     if len(pickle.dumps((options, writer, syntax))) > _MAX_KEPT_MIB * 2**20:
         message = f"the tools, the options and the fields that the reply echoes are over {_MAX_KEPT_MIB} MiB together"
         raise ApiError(message, status=413, code="request_too_large")
-    return PreparedRequest(prompt, options, writer, bool(body.stream))
+    return PreparedRequest(prompt, options, writer, bool(body.stream), further)
 
 
 def count_tokens(model: WorkerModel, *, data: bytes, schema: type[DialectBody]) -> int:

@@ -15,14 +15,14 @@ from luce.serve.anthropic.request import MessagesBody
 from luce.serve.chat.conversation import Json
 from luce.serve.http import preparation
 from luce.serve.http.admission import Service
+from luce.serve.http.choices import Choices
 from luce.serve.http.dialect import DialectBody, Writer
 from luce.serve.http.errors import ContextOverflow, as_api_error
 from luce.serve.http.transport import EventStream, read_body, while_connected
 from luce.serve.monitoring.request_log import log_entry
-from luce.serve.openai.chat_request import ChatBody, CompletionBody
+from luce.serve.openai.chat_request import ChatBody
+from luce.serve.openai.completion_request import CompletionBody
 from luce.serve.openai.responses_request import ResponsesBody
-from luce.serve.output.events import End
-from luce.serve.output.reply import Reply
 
 Result = TypeVar("Result")
 
@@ -79,24 +79,26 @@ def _endpoint(service: Service, schema: type[DialectBody]) -> Callable[[Request]
         try:
             if isinstance(prompt, ContextOverflow):
                 raise prompt
-            if service.model.compressor.keep(len(prompt.tokens)) < 1:
-                prompt = await while_connected(request.receive, service.compressed(prompt))
-            reply = service.start(prompt, prepared.options)
+            prompts = [prompt, *prepared.further_prompts]
+            for index, each in enumerate(prompts):
+                if service.model.compressor.keep(len(each.tokens)) < 1:
+                    prompts[index] = await while_connected(request.receive, service.compressed(each))
+            choices = Choices(service, prompts, prepared.options)
         except ContextOverflow as error:
             if prepared.stream and schema is ResponsesBody and "originator" in request.headers:
                 log_entry(request.scope).error = str(error)
                 # Codex, which sends that header, recognises an overflow only as the last event of a stream.
                 return Response(writer.first_frames(0) + writer.error_frame(error), media_type="text/event-stream")
             raise
-        log_entry(request.scope).meter = reply.meter
+        log_entry(request.scope).meter = choices.meter
         if prepared.stream:
-            frames = _frames(reply, writer, len(prompt.tokens), service.settings.heartbeat_seconds)
-            return EventStream(frames, reply.close)
+            frames = _frames(choices, writer, len(prompts[0].tokens), service.settings.heartbeat_seconds)
+            return EventStream(frames, choices.close)
         try:
-            end = await while_connected(request.receive, reply.end())
+            ends = await while_connected(request.receive, choices.ends())
         finally:
-            reply.close()
-        return Response(to_json(writer.response_body(end), inf_nan_mode="null"), media_type="application/json")
+            choices.close()
+        return Response(to_json(writer.choices_body(ends), inf_nan_mode="null"), media_type="application/json")
 
     return answer
 
@@ -111,7 +113,9 @@ async def _prepare(service: Service, request: Request, job: Callable[..., Result
             return await while_connected(request.receive, service.in_worker(partial(job, data=data, **arguments)))
 
 
-async def _frames(reply: Reply, writer: Writer, prompt_tokens: int, heartbeat_seconds: float) -> AsyncIterator[bytes]:
+async def _frames(
+    choices: Choices, writer: Writer, prompt_tokens: int, heartbeat_seconds: float
+) -> AsyncIterator[bytes]:
     """Sends a heartbeat whenever the client has had no frame for a while, even if tokens are flowing into a buffer."""
     data, has_ended = writer.first_frames(prompt_tokens), False
     while not has_ended:
@@ -120,9 +124,9 @@ async def _frames(reply: Reply, writer: Writer, prompt_tokens: int, heartbeat_se
         try:
             async with asyncio.timeout(heartbeat_seconds):
                 while not data:
-                    events = await reply.events()
-                    data = b"".join(frame for event in events for frame in writer.frames(event))
-            has_ended = isinstance(events[-1], End)
+                    events = await choices.events()
+                    data = b"".join(frame for choice, event in events for frame in writer.choice_frames(choice, event))
+            has_ended = choices.have_ended
         except TimeoutError:
             data = writer.heartbeat()
         except LuceError as error:

@@ -1,36 +1,19 @@
-"""The request bodies of /v1/chat/completions and /v1/completions."""
+"""The request body of /v1/chat/completions."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
-from pydantic import BaseModel, Field, StrictInt
+from pydantic import BaseModel, Field
 
 from luce.serve.chat.content import ContentPart, refuse_media, skip_tool, text_of, tool_of
-from luce.serve.chat.conversation import Call, Json, Message, Tool, ToolChoice
+from luce.serve.chat.conversation import Call, Json, Message, ReasoningPrefix, Tool, ToolChoice
 from luce.serve.chat.json_text import arguments_of
 from luce.serve.chat.prompts import Prompt
-from luce.serve.http.dialect import DialectBody
 from luce.serve.http.errors import ApiError, unsupported
-from luce.serve.http.fields import Body, Items, MaxTokens, Name, Stop, Stops, TopLogprobs
+from luce.serve.http.fields import Items, Name, TopLogprobs
 from luce.serve.model import Model, Options
-from luce.serve.openai.chat_reply import ChatWriter, CompletionWriter
-
-
-class StreamOptions(BaseModel):
-    include_usage: bool | None = None
-
-
-class _CompletionBase(DialectBody):
-    stream_options: StreamOptions | None = None
-    max_tokens: MaxTokens | None = None
-    max_completion_tokens: MaxTokens | None = None
-    stop: Stops | Stop | None = None
-
-    @property
-    def streams_usage(self) -> bool:
-        return bool(self.stream_options and self.stream_options.include_usage)
-
-    def options_with_logprobs(self, top_logprobs: int | None) -> Options:
-        return self.options_with(self.max_completion_tokens or self.max_tokens, self.stop, top_logprobs)
+from luce.serve.openai.chat_reply import ChatWriter
+from luce.serve.openai.completion_reply import Echo
+from luce.serve.openai.completion_request import CompletionFields
 
 
 class CalledFunction(BaseModel):
@@ -46,21 +29,39 @@ class ToolCall(BaseModel):
         return Call(self.id or "", self.function.name, arguments_of(self.function.arguments))
 
 
+class ChatPart(ContentPart):
+    """Mistral's clients send the reasoning back as a part of the content."""
+
+    thinking: str | Items[ContentPart] | None = None
+
+
+class ReasoningDetail(BaseModel):
+    """OpenRouter's clients send the reasoning back as a list of these."""
+
+    text: str | None = None
+
+
 class ChatMessage(BaseModel):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | Items[ContentPart] | None = None
+    content: str | Items[ChatPart] | None = None
     refusal: str | None = None
     reasoning_content: str | None = None
     reasoning: str | None = None
     tool_calls: Items[ToolCall] | None = None
     tool_call_id: str | None = None
     name: str | None = None
+    reasoning_details: Items[ReasoningDetail] | None = None
+    prefix: bool | None = None  # Mistral's form of `continue_final_message`
+    tools: "Items[ChatTool] | None" = None  # SGLang lets a system message add tools
 
     def message(self) -> Message:
         if self.role == "assistant":
             calls = [call.call() for call in self.tool_calls or []]
-            text = text_of(self.content or self.refusal, "")
-            return Message(self.role, text, self.reasoning_content or self.reasoning or "", calls)
+            parts = self.content if isinstance(self.content, list) else [ChatPart(text=self.content or "")]
+            text = text_of([part for part in parts if part.type != "thinking"], "") or self.refusal or ""
+            pieces = [text_of(part.thinking, "") for part in parts]
+            pieces += [detail.text or "" for detail in self.reasoning_details or []]
+            return Message(self.role, text, self.reasoning_content or self.reasoning or "".join(pieces), calls)
         role = "system" if self.role == "developer" else self.role
         name = self.name if role == "tool" else None
         return Message(role, text_of(self.content), call_id=self.tool_call_id or "", name=name or "")
@@ -87,8 +88,8 @@ class ChosenTool(ChatTool):
     allowed_tools: AllowedTools | None = None
 
 
-class ChatBody(_CompletionBase):
-    UNSUPPORTED = Body.UNSUPPORTED | {
+class ChatBody(CompletionFields):
+    UNSUPPORTED = CompletionFields.UNSUPPORTED | {
         "functions": ([],),
         "function_call": ("none", "auto"),
         "modalities": (["text"],),
@@ -98,9 +99,13 @@ class ChatBody(_CompletionBase):
 
     messages: Annotated[Items[ChatMessage], Field(min_length=1)]
     tools: Items[ChatTool] | None = None
-    tool_choice: Literal["auto", "none", "required"] | ChosenTool | None = None
+    tool_choice: Literal["auto", "none", "required", "any"] | ChosenTool | None = None
     parallel_tool_calls: bool | None = None
-    continue_final_message: bool | None = None
+    # llama.cpp also takes the name of the field to continue.
+    continue_final_message: bool | Literal["content", "reasoning_content"] | None = None
+    # llama.cpp's and SGLang's ways to leave the reasoning in the content.
+    reasoning_format: str | None = None
+    separate_reasoning: bool | None = None
     logprobs: bool | None = None
     top_logprobs: TopLogprobs | None = None
 
@@ -113,15 +118,28 @@ class ChatBody(_CompletionBase):
         if self.messages[last].role == "user" and self.messages[last - 1].role != "tool":
             refuse_media(self.messages[last].content, f"messages[{last}].content")
         messages = [message.message() for message in self.messages]
-        prefix = messages.pop().text if self.continue_final_message and messages[last].role == "assistant" else ""
-        return model.chat_prompt(self.conversation(messages, self._tools(), self._choice(), prefix))
+        begun, field = messages.pop() if self._continues else Message("assistant"), self.continue_final_message
+        is_open = bool(begun.reasoning) and (field == "reasoning_content" or (field != "content" and not begun.text))
+        reasoning = ReasoningPrefix(begun.reasoning, is_open) if begun.reasoning else None
+        prefix = "" if is_open else begun.text
+        return model.chat_prompt(self.conversation(messages, self._tools(), self._choice(), prefix, reasoning))
 
     def writer(self, model: Model) -> ChatWriter:
-        return ChatWriter(model, streams_usage=self.streams_usage)
+        last = self.messages[-1]
+        echoed = last.message().text if self._continues and (self.echo or last.prefix) else ""
+        is_inline = self.reasoning_format == "none" or self.separate_reasoning is False
+        writer = ChatWriter(model, streams_usage=self.streams_usage, choices=self.choices, echoes=[Echo(echoed)])
+        writer.inline_reasoning = model.capabilities.reasoning_format if is_inline else None
+        return writer
+
+    @property
+    def _continues(self) -> bool:
+        return self.messages[-1].role == "assistant" and bool(self.continue_final_message or self.messages[-1].prefix)
 
     def _tools(self) -> list[Tool]:
         tools = []
-        for index, tool in enumerate(self.tools or []):
+        added = [tool for message in self.messages for tool in message.tools or []]
+        for index, tool in enumerate([*(self.tools or []), *added]):
             if function := tool.function:
                 tools.append(tool_of(function.name, function.description, function.parameters, strict=function.strict))
             elif tool.type in ("function", "custom"):
@@ -134,31 +152,10 @@ class ChatBody(_CompletionBase):
     def _choice(self) -> ToolChoice:
         choice, parallel = self.tool_choice or "auto", self.parallel_tool_calls is not False
         if isinstance(choice, str):
-            return ToolChoice(choice, parallel=parallel)
+            return ToolChoice("required" if choice == "any" else choice, parallel=parallel)
         if allowed := choice.allowed_tools:
             names = frozenset(tool.function.name for tool in allowed.tools if tool.function)
             return ToolChoice(allowed.mode, parallel=parallel, allowed=names)
         if choice.function is None:
             raise unsupported("tool_choice", "use auto, none, required, allowed_tools or one function")
         return ToolChoice("required", choice.function.name)
-
-
-class CompletionBody(_CompletionBase):
-    UNSUPPORTED = Body.UNSUPPORTED | {"echo": (False,), "suffix": ("",), "best_of": (1,)}
-
-    given: str | Items[StrictInt] | Items[str] | Items[Items[StrictInt]] = Field(alias="prompt")
-    logprobs: TopLogprobs | None = None
-
-    def options(self) -> Options:
-        return self.options_with_logprobs(self.logprobs)
-
-    def prompt(self, model: Model) -> Prompt:
-        prompt: Any = self.given
-        if isinstance(prompt, list) and prompt and not isinstance(prompt[0], int):  # evaluation harnesses send a list
-            if len(prompt) > 1:
-                raise ApiError("prompt: a list of prompts is not supported; send a request for each", param="prompt")
-            prompt = prompt[0]
-        return model.raw_prompt(prompt, self.requested_format())
-
-    def writer(self, model: Model) -> CompletionWriter:
-        return CompletionWriter(model, streams_usage=self.streams_usage)

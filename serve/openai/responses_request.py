@@ -12,7 +12,9 @@ from luce.serve.chat.json_text import arguments_of, as_json
 from luce.serve.chat.prompts import Prompt
 from luce.serve.http.dialect import DialectBody
 from luce.serve.http.errors import unsupported
-from luce.serve.http.fields import Body, Items, MaxTokens, OutputOptions, TopLogprobs
+from luce.serve.http.fields import Body, Items, MaxTokens, TopLogprobs
+from luce.serve.http.format_fields import OutputOptions
+from luce.serve.http.thinking_fields import ReasoningOptions
 from luce.serve.model import Model, Options
 from luce.serve.openai.responses_reply import ResponsesWriter
 from luce.serve.openai.responses_tools import (
@@ -26,6 +28,7 @@ from luce.serve.openai.responses_tools import (
 )
 
 _NOT_STORED = "luce stores no responses; send the whole conversation in `input`"
+_NO_REFERENCES = "luce stores no items for an item_reference; set `store: false`, so that the client sends them whole"
 _RESULTS = ("function_call_output", "custom_tool_call_output")
 _UPDATE = "configuration_update"
 
@@ -45,7 +48,7 @@ class InputItem(BaseModel):
     input: str = ""
     output: str | Items[ContentPart] | Json | None = None
     tools: Items[ResponsesTool] | Json | None = None
-    reasoning: OutputOptions | None = None
+    reasoning: ReasoningOptions | None = None
     text: OutputOptions | None = None
 
     @property
@@ -68,7 +71,7 @@ class InputItem(BaseModel):
                 text = as_json(self.output) if isinstance(self.output, dict) else text_of(self.output)
                 return Message("tool", text, call_id=self.call_id or "", name=self.name or "")
             case "item_reference":
-                raise unsupported("input", _NOT_STORED)
+                raise unsupported("input", _NO_REFERENCES)
             case "compaction_trigger":
                 raise unsupported("input", "luce compacts no history; ask the model for a summary instead")
             case update if update == _UPDATE and self.tools:

@@ -76,8 +76,11 @@ class TokenLogprob:
     """A token's bytes and logprob, with the most likely tokens at the same position."""
 
     piece: bytes
-    logprob: float
+    # A prompt's first token has no logprob.
+    logprob: float | None
     top_logprobs: tuple["TokenLogprob", ...] = ()
+    # A control token and a stop token have a piece, but usually add nothing to the reply's text.
+    is_in_text: bool = True
 
     @property
     def text(self) -> str:

@@ -39,9 +39,15 @@ class Generation:
         transcript: Transcript,
         tokenizer: Tokenizer,
         thinking: ThinkingConfig,
+        *,
+        shows_control_tokens: bool = False,
+        stop_token_logprob: bool = False,
     ) -> None:
+        self._shows_control_tokens, self._stop_token_logprob = shows_control_tokens, stop_token_logprob
         self._prompt, self._transcript, self._tokenizer = prompt, transcript, tokenizer
-        self._parser, self._decoder = OutputParser(prompt.syntax, transcript), tokenizer.decoder()
+        self._parser = OutputParser(prompt.syntax, transcript)
+        self._decoder = tokenizer.decoder(control=shows_control_tokens)
+        self._min_tokens = request.min_tokens
         self._reasoning_format, self._call_format = prompt.syntax.reasoning_format, prompt.syntax.call_format
         self._max_tokens, self._requested_tokens = request.max_tokens, requested_tokens
         self._tokens: list[int] = []  # both sampled and forced tokens
@@ -72,12 +78,17 @@ class Generation:
         """Raises ApiError if the engine could not enforce the grammar."""
         if update.finish is Finish.BROKEN:
             raise ApiError("the schema proved too complex to enforce, as the server's log says; simplify it")
+        reported = len(self._logprobs)
+        if self.request.prompt_logprobs is not None and not self._logprobs:
+            self._logprobs.append(TokenLogprob(self._tokenizer.piece(self._prompt.tokens[0], control=True), None))
+            self._logprobs += map(self._token_logprob, update.prompt_logprobs)
         if not self._requested_tokens:
             self._sampled = len(update.tokens)
             self._update_timings(update)
-            return [End(FinishReason.LENGTH, (), self._usage(), self.timings)]
+            echoed = None if self.request.logprobs is None else tuple(self._logprobs)
+            prefilled = End(FinishReason.LENGTH, (), self._usage(), self.timings, logprobs=echoed)
+            return [LogprobsDelta(echoed), prefilled] if echoed else [prefilled]
 
-        reported = len(self._logprobs)
         finish, forced = self._accept_tokens(update)
         self._update_timings(update)
         if forced is not None and not self._transcript.is_finished:
@@ -93,9 +104,12 @@ class Generation:
             finish = update.finish if index == len(update.tokens) - 1 else None
             if finish is Finish.STOP and self._grammar_is_deferred:  # the model stopped inside its reasoning
                 return None, self._reasoning_format.closing + self._prompt.forced_call
-            self._append(token, has_text=finish is not Finish.STOP)
-            if update.logprobs and finish is not Finish.STOP and self._reasoning_tokens < len(self._tokens):
-                self._logprobs.append(self._token_logprob(update.logprobs[index]))
+            has_text = finish is not Finish.STOP or self._transcript.includes_stop
+            self._append(token, has_text=has_text)
+            if update.logprobs and self._reasoning_tokens < len(self._tokens):
+                is_in_text = has_text and bool(self._tokenizer.piece(token, control=self._shows_control_tokens))
+                if is_in_text or finish is not Finish.STOP or self._stop_token_logprob:
+                    self._logprobs.append(self._token_logprob(update.logprobs[index], is_in_text=is_in_text))
             if finish is Finish.PAUSED:
                 return None, self._text_to_force() or ""
             forced = None if finish else self._text_to_force()
@@ -122,6 +136,7 @@ class Generation:
             grammar=None if self._grammar_is_deferred else self._grammar,
             pause=pause,
             continues=done,
+            prompt_logprobs=None if done else request.prompt_logprobs,
         )
 
     def _update_timings(self, update: Update) -> None:
@@ -142,12 +157,12 @@ class Generation:
     def _usage(self) -> Usage:
         return Usage(len(self._prompt.tokens), self.timings.cache_n, len(self._tokens), self._reasoning_tokens)
 
-    def _token_logprob(self, logprobs: Logprobs) -> TokenLogprob:
+    def _token_logprob(self, logprobs: Logprobs, *, is_in_text: bool = True) -> TokenLogprob:
         def piece(token: int) -> bytes:
             return self._tokenizer.piece(token, control=True)
 
         top = tuple(TokenLogprob(piece(token), logprob) for token, logprob in logprobs.likeliest)
-        return TokenLogprob(piece(logprobs.token), logprobs.logprob, top)
+        return TokenLogprob(piece(logprobs.token), logprobs.logprob, top, is_in_text)
 
     def _plan_reasoning(self, thinking: ThinkingConfig) -> tuple[str, int]:
         """Returns the text that forces the reasoning to close, and the token count at which it is inserted."""
@@ -166,7 +181,10 @@ class Generation:
         was_reasoning = self._parser.in_reasoning
         if has_text:
             tag = self._prompt.tag_tokens.get(token)
-            self._parser.feed(self._decoder.flush() + tag if tag else self._decoder.push(token))
+            self._transcript.obeys_stops = len(self._tokens) > self._min_tokens
+            self._parser.feed(text := self._decoder.flush() + tag if tag else self._decoder.push(token))
+            if not (text or was_reasoning or self._tokenizer.piece(token)):
+                self._transcript.control_token(self._tokenizer.decode([token], control=True))
         if was_reasoning or self._parser.in_reasoning:
             self._reasoning_tokens = len(self._tokens)
 

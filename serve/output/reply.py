@@ -26,6 +26,8 @@ class Reply:
         self._has_output = asyncio.Event()
         self._key = self._submit()
         self.has_begun = False
+        # This is called after each update, for a caller that waits for several replies.
+        self.on_update: Callable[[], None] | None = None
 
     def close(self) -> None:
         self._release("cancelled")
@@ -33,6 +35,10 @@ class Reply:
     async def events(self) -> list[Event]:
         """Waits for an event, and returns all that are buffered. A reply ends with an End, or else this raises."""
         await self._has_output.wait()
+        return self.take_events()
+
+    def take_events(self) -> list[Event]:
+        """Returns the events that are buffered, if any."""
         if self._error and not self._events:
             raise self._error
         if not self._error:
@@ -60,6 +66,8 @@ class Reply:
             self._release("error")
         if self._events or self._error:
             self._has_output.set()
+        if self.on_update:
+            self.on_update()
 
     def _advance(self, update: Update) -> None:
         generation, request = self._generation, self._generation.request

@@ -11,9 +11,18 @@ from luce.serve.output.stops import StopMatcher
 class Transcript:
     """Stop strings apply only to the answer's text. Stopping inside reasoning or a call would leave nothing useful."""
 
-    def __init__(self, stops: Iterable[str] = (), *, one_call: bool = False) -> None:
-        self._matcher = StopMatcher(stops)
-        self._one_call = one_call
+    def __init__(
+        self,
+        stops: Iterable[str] = (),
+        *,
+        one_call: bool = False,
+        includes_stop: bool = False,
+        hides_reasoning: bool = False,
+    ) -> None:
+        self._matcher = StopMatcher(stops, includes_stop=includes_stop)
+        self._one_call, self.includes_stop, self._hides_reasoning = one_call, includes_stop, hides_reasoning
+        # This is cleared while the reply is shorter than its `min_tokens`.
+        self.obeys_stops = True
         self._events: list[Event] = []
         self._open: Part | None = None
         self._pieces: list[str] = []
@@ -32,11 +41,17 @@ class Transcript:
 
     def reasoning(self, text: str) -> None:
         self._flush_text()
-        self._add(Kind.REASONING, text)
+        self._add(Kind.REASONING, "" if self._hides_reasoning else text)
 
     def text(self, text: str) -> None:
-        self._add(Kind.TEXT, self._matcher.feed(text))
+        self._add(Kind.TEXT, self._matcher.feed(text) if self.obeys_stops else text)
         self.is_finished |= self.stop_string is not None
+
+    def control_token(self, spelling: str) -> None:
+        """A control token has no text, but a stop string may spell it."""
+        if self.obeys_stops and not (self._open and self._open.kind is Kind.CALL):
+            self._add(Kind.TEXT, self._matcher.feed_control_token(spelling))
+            self.is_finished |= self.stop_string is not None
 
     def open_call(self, name: str) -> None:
         self._flush_text()

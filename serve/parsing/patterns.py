@@ -45,11 +45,16 @@ FORMAT_PATTERNS = {name: f"^(?:{regex})$" for name, regex in _FORMATS.items()}
 
 def lark_regex(pattern: str) -> str:
     """Returns a Lark regex for the whole strings in which the pattern has a match."""
-    return whole_regex(_anchored(_ATOM.findall(pattern)))
+    return quoted_regex(_anchored(_ATOM.findall(pattern)))
 
 
-def whole_regex(regex: str) -> str:
-    """Returns a Lark regex for the strings that the regex matches from start to end."""
+def fullmatch_regex(pattern: str) -> str:
+    """Returns a Lark regex for the strings that the pattern matches whole, with or without anchors."""
+    return quoted_regex(_anchored(_ATOM.findall(pattern), "", ""))
+
+
+def quoted_regex(regex: str) -> str:
+    """Quotes a regex that has no anchors for Lark."""
     return "/" + re.sub(r"\\.|[/\n]", lambda found: _IN_LARK.get(found[0], found[0]), regex, flags=re.DOTALL) + "/"
 
 

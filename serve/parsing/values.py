@@ -1,5 +1,6 @@
 """Converts an untyped argument to the type in its tool's JSON schema. A client's schema may be malformed."""
 
+import re
 from collections.abc import Iterator
 from typing import Any
 from urllib.parse import unquote

@@ -5,7 +5,7 @@ import re
 from luce.serve.chat.conversation import Json
 from luce.serve.chat.json_text import as_json
 from luce.serve.parsing.calls import CLOSE, FORBIDDEN_IN_NAMES, LarkRules
-from luce.serve.parsing.patterns import ANY_TEXT, whole_regex
+from luce.serve.parsing.patterns import ANY_TEXT, quoted_regex
 from luce.serve.parsing.tags import Tags
 from luce.serve.parsing.values import NULLS, parameter_types
 from luce.serve.parsing.variants import Variants, json_type, text_terminal
@@ -36,7 +36,7 @@ class _Parameters:
         self.rules = LarkRules(prefix)
         # The parser ends a value at its closing tag if markup follows, so a string must not contain that.
         markup = "|".join(map(re.escape, tags.after_a_value))
-        self._no_markup = "~" + whole_regex(rf"{ANY_TEXT}{re.escape(tags.value_ends[-1])}\s*(?:{markup}){ANY_TEXT}")
+        self._no_markup = "~" + quoted_regex(rf"{ANY_TEXT}{re.escape(tags.value_ends[-1])}\s*(?:{markup}){ANY_TEXT}")
 
     def sequence(self, variant: Json) -> str:
         """Required parameters come in the schema's order, and optional ones anywhere among them."""

@@ -9,6 +9,7 @@ import pytest
 
 from luce.codegen.formats import TEMPLATES
 from luce.engine.runtime import library
+from luce.engine.runtime.sampling import IN_PROMPT
 
 SAMPLER_START = "seed temperature top_k top_p min_p presence_penalty frequency_penalty repetition_penalty"
 SAMPLER = [f"sampler.{name}" for name in f"{SAMPLER_START} first_adjustment adjustment_count first_mask".split()]
@@ -62,6 +63,7 @@ def compiled(tmp_path_factory):
     """Maps each struct to its size and its scalars, as the compiler lays them out."""
     calls = [f"FIELD({name}, {field})" for name, fields in FIELDS.items() for field in fields.split()]
     limits = f"LUCE_MAX_TREE_TOKENS == {library.MAX_TREE_TOKENS} && LUCE_MAX_STOPS == {library.MAX_STOPS}"
+    limits += f" && LUCE_IN_PROMPT == {IN_PROMPT}"
     source = "\n".join([PROBE, f"static_assert({limits});", "int main() {", *calls, "}"])
     probe = tmp_path_factory.mktemp("abi") / "probe"
     subprocess.run(["g++", "-std=c++17", "-I", TEMPLATES, "-xc++", "-", "-o", probe], input=source.encode(), check=True)

@@ -7,7 +7,7 @@ from pydantic import TypeAdapter
 
 from luce.engine.ipc.process import EngineDown
 from luce.engine.scheduling.requests import Finish, Update
-from luce.serve.openai.chat_reply import CompletionWriter
+from luce.serve.openai.completion_reply import CompletionWriter
 from luce.serve.output.events import End, FinishReason, Timings, TokenLogprob, Usage
 from support.dialects import CHAT, GREP, MESSAGES, RESPONSES, TOOLS, frames
 from support.scripted import xml_call

@@ -127,7 +127,11 @@ def test_a_sampled_call_fits_its_schema(call_format, write, name):
         ({"type": "number", "minimum": -1.7976931348623157e308, "maximum": 5}, [-2.5, 5], [6]),
         ({"type": "object", "propertyNames": {"maxLength": 2}}, [{"ab": 1}, {}], [{"abc": 1}]),
         ({"type": "string", "format": "path"}, ["/a b"], []),
-        ({"propertyNames": {"type": "string"}, "additionalProperties": {"type": "integer"}}, [{"a": 1}], [{"a": "b"}]),
+        (
+            {"type": "object", "propertyNames": {"type": "string"}, "additionalProperties": {"type": "integer"}},
+            [{"a": 1}],
+            [{"a": "b"}],
+        ),
         (True, ["a", 1, [True], None], []),
     ],
 )

@@ -19,7 +19,7 @@ from luce.codegen.manifest import Limits, Manifest, Sizes
 from luce.conf.schema import Config
 from luce.engine.ipc.messages import Report
 from luce.engine.ipc.process import EngineDown
-from luce.engine.scheduling.requests import Finish, Update
+from luce.engine.scheduling.requests import Finish, Logprobs, Update
 from luce.engine.startup.loading import Prepared
 from luce.models.text.chat import ChatTemplate
 from luce.models.text.dummy import CHAT_TEMPLATE, dummy_tokenizer_metadata
@@ -111,6 +111,11 @@ def scripted_model(template_name, config, **options):
     return Model(replace(tiny_header("llama"), metadata=tokenizer_metadata_for(template_name, **options)), config)
 
 
+def scored(tokens):
+    """Gives each token the negative of its id as its logprob."""
+    return [Logprobs(token, -float(token), []) for token in tokens]
+
+
 class ScriptedEngine:
     """Answers each request with the next of `script`, the last for ever: text, tokens, or a function of the prompt.
 
@@ -147,18 +152,27 @@ class ScriptedEngine:
         tokens = self.tokenizer.encode(reply) if isinstance(reply, str) else reply
         key = id(request)
         self.listeners[key] = listener
-        updates = iter(self._updates(key, tokens, request.max_tokens))
+        updates = iter(self._updates(key, tokens, request))
         asyncio.get_running_loop().call_later(self.delay, self._play, key, updates)
         return key
 
     def cancel(self, key):
         self.listeners.pop(key, None)
 
-    def _updates(self, key, tokens, max_tokens):
+    def _updates(self, key, tokens, request):
+        max_tokens = request.max_tokens
+        if ends := [
+            index for index, token in enumerate(tokens) if token in request.stop_tokens - self.tokenizer.stop_tokens
+        ]:
+            return [Update(key, tokens[: ends[0] + 1], Finish.STOP, 10.0, 20.0)]
         finish = Finish.STOP if len(tokens) < max_tokens else Finish.LENGTH
         tokens = tokens if self.failure else [*tokens, END_OF_TURN][:max_tokens]
         starts = range(0, len(tokens), self.group)
         updates = [Update(key, tokens[start : start + self.group], None, 10.0, 20.0) for start in starts]
+        if request.logprobs is not None:
+            updates = [update._replace(logprobs=scored(update.tokens)) for update in updates]
+        if request.prompt_logprobs is not None:
+            updates[0] = updates[0]._replace(prompt_logprobs=scored(request.prompt[1:]))
         return [*updates, self.failure] if self.failure else [*updates[:-1], updates[-1]._replace(finish=finish)]
 
     def _play(self, key, updates):

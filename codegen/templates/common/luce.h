@@ -35,6 +35,8 @@ struct luce_sampler {
 
 // The logit bias of a token id, and how often the id occurs for the penalties, up to and including the tree's root.
 // For a node of a pending tree, the kernels also count the tokens between the root and that node.
+// LUCE_IN_PROMPT is added to `occurrences` if the prompt has the id, which only the repetition penalty counts.
+enum { LUCE_IN_PROMPT = 1 << 30 };
 struct luce_logit_adjustment {
     int32_t token_id, occurrences;
     float bias;

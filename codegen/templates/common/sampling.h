@@ -12,10 +12,9 @@
 #include "model.h"
 
 LUCE_INLINE float apply_adjustments(float logit, int occurrences, float bias, const luce_sampler& sampler) {
-    if (occurrences > 0) {
-        logit = logit > 0 ? logit / sampler.repetition_penalty : logit * sampler.repetition_penalty;
-        logit -= sampler.presence_penalty + occurrences * sampler.frequency_penalty;
-    }
+    if (occurrences > 0) logit = logit > 0 ? logit / sampler.repetition_penalty : logit * sampler.repetition_penalty;
+    int generated = occurrences & (LUCE_IN_PROMPT - 1);
+    if (generated > 0) logit -= sampler.presence_penalty + generated * sampler.frequency_penalty;
     return logit + bias;
 }
 

@@ -82,8 +82,9 @@ def test_penalties_follow_the_path_of_a_tree(runner, sequence, penalty):
     def seen(node):
         return prompt[1:] if node < 0 else [*seen(parents[node]), tokens[node]]
 
-    assert sampled == [sample(row, sampling, 0, seen(node)) for node, row in enumerate(runner.logits())]
-    assert (sampled[1], sampled[3]) == (301, 2900)
+    assert sampled == [sample(row, sampling, 0, seen(node), prompt[:1]) for node, row in enumerate(runner.logits())]
+    # The prompt has 2900, so only the repetition penalty lowers it.
+    assert sampled[1] == 301 and (sampled[3] == 2900) == ("repetition_penalty" not in penalty)
 
 
 def test_samples_follow_the_distribution(runner, sequence):

@@ -35,7 +35,7 @@ class Plain:
 
     def diverges_at_a_tie(self, tokens):
         index = next(index for index, token in enumerate(tokens) if token != self.tokens[index])
-        return is_tie(*self.sampler_inputs(index), tokens[index], TIE_MARGIN)
+        return is_tie(*self.sampler_inputs(index), tokens[index], TIE_MARGIN, self.request.prompt)
 
 
 @pytest.fixture(scope="module", params=["cpu", pytest.param("auto", marks=pytest.mark.gpu, id="gpu-auto")])
