@@ -2,6 +2,7 @@
 
 import random
 from dataclasses import replace
+from itertools import pairwise
 
 import numpy as np
 import pytest
@@ -22,7 +23,7 @@ def prompt_of(length, seed=0):
 
 def token_by_token(runner, prompt):
     sequence, expected = runner.new_sequence(), []
-    for token, following in zip(prompt, prompt[1:], strict=False):
+    for token, following in pairwise(prompt):
         runner.forward([ScheduledSequence(sequence, [token])])
         expected.append(logprobs_of(runner.logits()[0], following, 2))
     runner.release(sequence)

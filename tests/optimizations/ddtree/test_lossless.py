@@ -127,3 +127,10 @@ def test_a_grammar_and_log_probabilities_are_those_of_plain_decoding(target, run
     for ours, plain in zip(together, alone, strict=True):
         found, expected = ([each.logprob for update in run for each in update.logprobs] for run in (ours, plain))
         assert len(found) == count and found == pytest.approx(expected, abs=0 if target.is_cpu else 0.1)
+
+
+def test_a_tree_ends_where_min_tokens_allows_a_stop(target, runner):
+    request = Request(PROMPT, 25, Sampling(logit_bias={9: 100.0}), frozenset({9}), min_tokens=5)
+    never_stops = plain_tokens(runner, Request(PROMPT, 25, request.sampling, request.stop_tokens, min_tokens=25))
+    for shape, _ in SHAPES.values():
+        assert tokens_of(scripted(target, runner, never_stops, shape).generate(request)) == [*never_stops[:5], 9]
