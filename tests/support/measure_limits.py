@@ -14,7 +14,7 @@ import threading
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from itertools import pairwise
 from pathlib import Path
@@ -40,6 +40,7 @@ def cases():
 
     return {
         "nothing": [(b"", 5)],
+        "the first valid schema": clients(inputs.with_format(inputs.chained_schema(200))),
         "$defs 1,000 deep": clients(inputs.with_format(inputs.chained_schema(1000))),
         "6 x 1,000 patternProperties": clients(inputs.with_format(inputs.patterned_schema(1000)), 6),
         "6 slow schemas": clients(inputs.with_format(inputs.slow_schema()), 6),
@@ -71,10 +72,41 @@ def mebibytes(server):
     return total >> 20
 
 
-def stream(server, times):
+@contextmanager
+def streaming(server, pool):
+    """Yields the times at which another client's tokens arrive."""
     body = {"prompt": "Once upon a time", "stream": True, "ignore_eos": True, "max_tokens": 8000}
-    with server.http.stream("POST", "/v1/completions", json=body) as reply:
-        times.extend(time.monotonic() for line in reply.iter_lines() if '"text"' in line)
+    times, is_over = [], threading.Event()
+
+    def read():
+        with server.http.stream("POST", "/v1/completions", json=body) as reply:
+            for line in reply.iter_lines():
+                if '"text"' in line:
+                    times.append(time.monotonic())
+                if is_over.is_set():
+                    return
+        raise AssertionError("the stream ended before the measurement did")
+
+    reading = pool.submit(read)
+    eventually(lambda: times)
+    yield times
+    is_over.set()
+    reading.result()
+
+
+def measure(server, pool, clients):
+    port, before = server.http.base_url.port, mebibytes(server)
+    with streaming(server, pool) as times:
+        started = time.monotonic()
+        statuses = [pool.submit(status_of, port, *client) for client in clients]
+        time.sleep(0.5)
+        asked = time.monotonic()
+        status = status_of(port, inputs.raw_request(inputs.chat_body()), None)
+        newcomer = f"a new request got {status} in {time.monotonic() - asked:.1f} s"
+        outcome = f"{dict(Counter(each.result() for each in statuses))} in {time.monotonic() - started:.1f} s"
+    pause = max(later - earlier for earlier, later in pairwise(times))
+    time.sleep(SETTLE_SECONDS)
+    return f"{outcome}; longest pause {pause:.2f} s; {newcomer}; {before} -> {mebibytes(server)} MiB"
 
 
 def overload():
@@ -86,20 +118,10 @@ def overload():
         settings = [f"model={smollm2_gguf(layout='Q8_0')}", f"model.chat_template={folder / 'runaway.jinja'}"]
         server = stack.enter_context(serving(folder, *settings, "hardware=cpu", "hardware.compute_units=1"))
         resource.prlimit(server.process.pid, resource.RLIMIT_NOFILE, (128, 128))
-        pool, port, times = stack.enter_context(ThreadPoolExecutor(400)), server.http.base_url.port, []
-        threading.Thread(target=stream, args=(server, times), daemon=True).start()
-        eventually(lambda: times)
+        pool, port = stack.enter_context(ThreadPoolExecutor(400)), server.http.base_url.port
+        server.http.get("/props")  # this waits for the first worker
         for name, clients in every.items():
-            first, before, started = len(times) - 1, mebibytes(server), time.monotonic()
-            statuses = [pool.submit(status_of, port, *client) for client in clients]
-            time.sleep(0.5)
-            asked = time.monotonic()
-            status = status_of(port, inputs.raw_request(inputs.chat_body()), None)
-            newcomer = f"a new request got {status} in {time.monotonic() - asked:.1f} s"
-            outcome = f"{dict(Counter(each.result() for each in statuses))} in {time.monotonic() - started:.1f} s"
-            time.sleep(SETTLE_SECONDS if len(clients) > 1 else 1)
-            pause = max(b - a for a, b in pairwise([*times[first:], time.monotonic()]))
-            print(f"{name}: {outcome}; longest pause {pause:.2f} s; {newcomer}; {before} -> {mebibytes(server)} MiB")
+            print(f"{name}: {measure(server, pool, clients)}")
         for client in every["all at once"]:
             pool.submit(status_of, port, *client)
         time.sleep(2)
