@@ -19,6 +19,8 @@ from luce.serve.workers.messages import COMMAND, Command
 
 # A process with threads is not safe to fork, and their stacks and arenas would count against a worker's memory.
 _ONE_THREAD = {"OPENBLAS_NUM_THREADS": "1", "TOKENIZERS_PARALLELISM": "false"}
+# A Rust library aborts at the memory limit. The request's error says so, and a backtrace would only flood the log.
+_NO_BACKTRACE = {"RUST_BACKTRACE": "0"}
 
 
 class ForkServer:
@@ -32,7 +34,7 @@ class ForkServer:
                 stdin=subprocess.DEVNULL,
                 pass_fds=[its_end.fileno()],
                 start_new_session=True,
-                env=os.environ | _ONE_THREAD,
+                env=os.environ | _ONE_THREAD | _NO_BACKTRACE,
             )
         self._socket.setblocking(False)
         self._numbers = itertools.count()
