@@ -32,7 +32,7 @@ class Cors:
 def is_cors_origin(origin: str, settings: ServeConfig) -> bool:
     """An entry may be a page's whole address, as it is copied from a browser. Without a scheme it allows any."""
     scheme, _, site = origin.lower().rpartition("://")
-    for entry in (entry.strip().lower() for entry in settings.cors_origins):
+    for entry in (entry.strip("\"' ").lower() for entry in settings.cors_origins):
         entry_scheme, _, address = entry.partition("://") if "://" in entry else (scheme, "", entry)
         entry_site = address.partition("/")[0].removesuffix(_DEFAULT_PORTS.get(entry_scheme, ""))
         if entry == "*" or (entry_scheme, entry_site) == (scheme, site):

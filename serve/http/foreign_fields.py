@@ -43,7 +43,8 @@ _LOGGED: dict[str, tuple[object, ...]] = {
     **dict.fromkeys(("top_n_sigma", "adaptive_target", "t_max_predict_ms"), (-1,)),
     **dict.fromkeys(("samplers", "repetition_detection", "reasoning_budget_message", "vllm_xargs"), ()),
     # Additions to the prompt
-    **dict.fromkeys(("plugins", "verbosity", "task"), ("medium",)),
+    **dict.fromkeys(("plugins", "task", "add_special_tokens"), ()),
+    "verbosity": ("medium",),
     # Additions to the response
     **dict.fromkeys(("return_token_ids", "return_prompt_token_ids", "return_prompt_text", "return_tokens"), ()),
     **dict.fromkeys(("return_hidden_states", "return_routed_experts", "return_meta_info", "response_fields"), ()),

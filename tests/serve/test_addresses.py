@@ -32,7 +32,7 @@ def test_a_404_gives_the_base_url(api, path):
     [
         ("http://localhost:3000", "http://localhost:3000", True),
         ("HTTPS://App.test:443/chat/", "https://app.test", True),
-        ("localhost:3000", "http://localhost:3000", True),
+        ('"localhost:3000"', "http://localhost:3000", True),
         ("*", "null", True),
         ("http://localhost:3000", "http://localhost:3001", False),
         ("https://app.test", "http://app.test", False),

@@ -180,3 +180,11 @@ def test_a_tool_loop_in_messages(scripted, stream):
     ]
     history = [*QUESTION, {"role": "assistant", "content": first.content}, {"role": "user", "content": results}]
     assert message(scripted[1], stream, messages=history, **request).content[1].text == "Found both."
+
+
+def test_an_echoed_prompt_has_the_logprobs_with_which_it_was_sampled(real):
+    create, prompt = real[0].completions.create, "1, 2, 3,"
+    [sampled] = create(model="any", prompt=prompt, max_tokens=4, logprobs=0, temperature=0).choices
+    [echoed] = create(model="any", prompt=prompt + sampled.text, max_tokens=0, logprobs=0, echo=True).choices
+    assert echoed.text == "".join(echoed.logprobs.tokens) == prompt + sampled.text
+    assert echoed.logprobs.token_logprobs[-4:] == sampled.logprobs.token_logprobs

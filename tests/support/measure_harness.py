@@ -65,9 +65,8 @@ def main(url):
     errors = np.abs(ours - theirs)[..., 0]
     same_answers = (ours[..., 0].argmax(1) == theirs[..., 0].argmax(1)).sum()
     print(f"accuracy: luce {accuracy:.2f}, transformers {expected_accuracy:.2f}")
-    print(
-        f"same answer: {same_answers} of {len(ours)}; same greedy flag: {(ours == theirs)[..., 1].sum()} of {errors.size}"
-    )
+    print(f"same answer: {same_answers} of {len(ours)}")
+    print(f"same greedy flag: {(ours == theirs)[..., 1].sum()} of {errors.size}")
     print(f"log-likelihood error: mean {errors.mean():.4f}, max {errors.max():.4f}")
 
 
