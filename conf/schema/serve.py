@@ -24,18 +24,9 @@ class ServeConfig:
     # A smaller chunk lowers their inter-token latency, and a larger one prefills faster.
     prefill_chunk_tokens: PositiveInt = 256
     body_mib: PositiveInt = 16
-    # A request is parsed, rendered and tokenized in a worker process, with this much CPU time and memory.
-    prepare_seconds: Annotated[float, Field(ge=0.1, le=3600)] = 10.0
-    prepare_mib: Annotated[int, Field(ge=64, le=2**20)] = 1024
-    # Compiling the request's JSON schemas may take this much of that time.
-    schema_seconds: Annotated[float, Field(ge=0.1, le=3600)] = 3.0
-    # The requests that are prepared at once. As many again may be slow ones, which have run for over a second.
-    prepare_workers: Annotated[int, Field(ge=1, le=32)] = 4
     # Memory for the token ids of recent replies, so that a reply sent back as history gets the same ids.
     # 0 turns this cache off.
     replay_mib: NonNegativeInt = 64
-    # A client has this long to send a request's headers, and may pause for this long inside the body.
-    read_seconds: Annotated[float, Field(ge=0.1, le=3600)] = 20.0
     heartbeat_seconds: Annotated[float, Field(ge=0.01, le=3600)] = 5.0
     # An engine that spends longer than this on one step is taken to hang, and is restarted.
     stall_seconds: Annotated[float, Field(ge=0.1, le=86400)] = 600.0
@@ -43,6 +34,15 @@ class ServeConfig:
     drain_seconds: Annotated[float, Field(ge=0, le=86400)] = 5.0
     # Whether each API request gets a line on standard error.
     log_requests: bool = True
+    # A request is parsed, rendered and tokenized in a worker process, with this much CPU time and memory.
+    prepare_seconds: Annotated[float, Field(ge=0.1, le=3600)] = 10.0
+    prepare_mib: Annotated[int, Field(ge=64, le=2**20)] = 1024
+    # Compiling the request's JSON schemas may take this much of that time.
+    schema_seconds: Annotated[float, Field(ge=0.1, le=3600)] = 3.0
+    # The requests that are prepared at once. As many again may be slow ones, which have run for over a second.
+    prepare_workers: Annotated[int, Field(ge=1, le=32)] = 4
+    # A client has this long to send a request's headers, and may pause for this long inside the body.
+    read_seconds: Annotated[float, Field(ge=0.1, le=3600)] = 20.0
 
 
 @dataclass
