@@ -15,8 +15,6 @@ class ServeConfig:
     api_key: str | None = None
     # The Host headers that are accepted, besides localhost, `host` and IP addresses. "*" accepts any.
     allowed_hosts: list[str] = field(default_factory=list)
-    # The origins of the web pages that may call the server, such as http://localhost:3000. "*" allows any.
-    cors_origins: list[str] = field(default_factory=list)
     max_running: PositiveInt = 8
     # The max requests in the queue. A further request is refused, and told to retry later.
     max_waiting: NonNegativeInt = 256
@@ -43,6 +41,8 @@ class ServeConfig:
     prepare_workers: Annotated[int, Field(ge=1, le=32)] = 4
     # A client has this long to send a request's headers, and may pause for this long inside the body.
     read_seconds: Annotated[float, Field(ge=0.1, le=3600)] = 20.0
+    # The origins of the web pages that may call the server, such as http://localhost:3000. "*" allows any.
+    cors_origins: list[str] = field(default_factory=list)
 
 
 @dataclass
