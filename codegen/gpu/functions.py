@@ -22,7 +22,9 @@ MAX_LANE_STATE = 64
 # The shared memory in which the warps of a portable op combine a reduction (templates/gpu/thread_group.h).
 REDUCTION_BYTES = 256
 # The part of Sample::Shared whose size does not depend on the vocabulary (templates/gpu/ops/sample.h).
-SAMPLER_FIXED_BYTES = 2320
+SAMPLER_FIXED_BYTES = 15120
+# A block of the logits processor takes about this many segments, and a warp at most a quarter of them.
+PROCESSOR_SEGMENTS = 16
 
 
 @dataclass(frozen=True)
@@ -78,7 +80,10 @@ def functions_of(kernel: Kernel, config: Config) -> list[Function]:
             segments = ceil_div(width, SEGMENT)
             return [Function(kernel.name, ANY_TOKENS, min(tuning.norm_warps, segments), 8 * segments)]
         case specs.LogitsProcessor():
-            return [Function(kernel.name, ANY_TOKENS, tuning.elementwise_warps, 8 * SEGMENT * tuning.elementwise_warps)]
+            warps = tuning.elementwise_warps
+            segments = max(1, PROCESSOR_SEGMENTS // max(4, warps))
+            shared_bytes = 8 * SEGMENT * warps * segments
+            return [Function(kernel.name, ANY_TOKENS, warps, shared_bytes, {"warp_segments": segments})]
         case specs.Sample(vocab_size=vocab_size):
             shared_bytes = SAMPLER_FIXED_BYTES + 8 * ceil_div(vocab_size, SEGMENT)
             return [Function(kernel.name, ANY_TOKENS, tuning.sampler_warps, shared_bytes)]

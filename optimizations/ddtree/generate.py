@@ -24,5 +24,6 @@ def add_draft_stage(program: Program, effects: Sequence[Value], draft: DraftLogi
     program.stages[DRAFT] = Stage(list(effects), {DRAFTED: draft.logits}, all_outputs=True)
     # Nothing needs the drafter's logits and the target's together, and each takes tens of megabytes.
     program.export_aliases[DRAFTED] = LOGITS
-    program.stage(BUILD_TREE).effects.append(build_tree(config, shifted=draft.shifted))
+    tree = build_tree(config, shifted=draft.shifted, chained=draft.chained, conditioned=draft.conditioned)
+    program.stage(BUILD_TREE).effects.append(tree)
     program.add_weight_group(DRAFTER, (root for stage in program.stages.values() for root in stage.roots))

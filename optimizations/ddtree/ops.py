@@ -5,14 +5,18 @@ from dataclasses import dataclass
 from luce.codegen.plan import ceil_div
 from luce.codegen.portable import Portable, Scratch
 from luce.conf.schema import Config
-from luce.engine.runtime.library import MAX_TREE_TOKENS
+from luce.engine.runtime.library import MAX_TREE_TOKENS, TREE
 from luce.models.graph import Value
 from luce.models.tensor import Tensor
 
 # These three repeat templates/portable/candidates.h.
 CANDIDATES = 16
 SEGMENT_TOKENS = 1024
-SEGMENT_SUMMARY_BYTES = 16
+SEGMENT_SUMMARY_BYTES = 8
+# This repeats templates/portable/top_k_final.h.
+MAX_LISTED = 256
+# No draft block has more tokens than this.
+MAX_DEPTH = 32
 
 
 def candidates(config: Config) -> Scratch:
@@ -30,6 +34,8 @@ class DraftLogits:
     target_ids: Tensor | None = None
     # Whether a position's logits are conditioned on the best token of each position before it.
     chained: bool = False
+    # Whether a later op gives each candidate of the previous position edges of its own, as DFlash2's selector does.
+    conditioned: bool = False
 
 
 def top_k(draft: DraftLogits, config: Config, *, feeds: bool = False) -> list[Portable]:
@@ -38,22 +44,30 @@ def top_k(draft: DraftLogits, config: Config, *, feeds: bool = False) -> list[Po
     nbytes = config.batch.outputs * segments * SEGMENT_SUMMARY_BYTES
     summaries = Scratch("segment summaries", nbytes, "portable::SegmentSummary")
     inputs = {"logits": draft.logits, "bias": draft.bias}
-    partial = Portable("top_k_partial", {}, {**inputs, "summaries": summaries})
+    partial = Portable(
+        "top_k_partial", {}, {**inputs, "summaries": summaries}, warps=2, shared_bytes=4 * SEGMENT_TOKENS
+    )
     final = Portable(
         "top_k_final",
         {"shifted": draft.shifted, "chained": draft.chained, "feeds": feeds},
         {**inputs, "summaries": summaries.read_only, "candidates": candidates(config), "target_ids": draft.target_ids},
-        warps=8,
-        shared_bytes=8 * segments,
+        warps=16,
+        shared_bytes=8 * (segments + MAX_LISTED + 2 * CANDIDATES + 1),
     )
     return [partial, final]
 
 
-def build_tree(config: Config, *, shifted: bool) -> Portable:
-    # A Node, its entries of the frontier, and one token of the lookup's chain with its probability.
-    node_bytes = 4 * (8 + CANDIDATES + 2)
-    operands = {"candidates": candidates(config).read_only}
-    return Portable("build_tree", {"shifted": shifted}, operands, warps=1, shared_bytes=MAX_TREE_TOKENS * node_bytes)
+def build_tree(config: Config, *, shifted: bool, chained: bool = False, conditioned: bool = True) -> Portable:
+    """DraftLogits explains the flags. With `conditioned`, the kernel assumes nothing about the candidates' edges."""
+    position_bytes = 4 * (2 * CANDIDATES + (CANDIDATES if conditioned else 1))
+    # A Node, and its entries of the frontier.
+    node_bytes = 4 * (13 + CANDIDATES)
+    return Portable(
+        "build_tree",
+        {"shifted": shifted, "chained": chained, "conditioned": conditioned, "max_depth": MAX_DEPTH},
+        {"candidates": candidates(config).read_only},
+        shared_bytes=TREE.itemsize + MAX_DEPTH * position_bytes + MAX_TREE_TOKENS * node_bytes,
+    )
 
 
 def accept_path() -> Portable:

@@ -69,11 +69,11 @@ class DrafterGraph:
         normed = self._norm(GatherOutputs(self.hidden_states()), drafter.output_norm)
         logits = DraftLogits(self.logits(normed), drafter.shifted, target_ids=drafter.target_tokens)
         if drafter.markov:
-            return self._markov_head(drafter.markov, normed, logits), logits
+            return self._markov_head(drafter.markov, normed, logits), replace(logits, chained=True)
         effects: list[Value] = [*top_k(logits, self._config)]
         if drafter.selector:
             effects.append(self._selector(drafter.selector, normed))
-        return effects, logits
+        return effects, replace(logits, conditioned=drafter.selector is not None)
 
     def _norm(self, x: Value, weight: Tensor) -> Value:
         return RmsNorm(x, weight.size, self._drafter.eps, weight)

@@ -16,6 +16,11 @@ struct ThreadGroup {
         for (int i = 0; i < count; i++) visit(i);
     }
 
+    template <int COUNT, class Visit>
+    LUCE_INLINE void for_each(Visit visit) const {
+        for_each(COUNT, visit);
+    }
+
     bool is_leader() const { return true; }
     void sync() const {}
     int atomic_increment(int32_t& counter) const { return __atomic_fetch_add(&counter, 1, __ATOMIC_RELAXED); }

@@ -20,6 +20,12 @@ struct ThreadGroup {
         _Pragma("unroll 4") for (int i = threadIdx.x; i < count; i += 32 * WARPS) visit(i);
     }
 
+    template <int COUNT, class Visit>
+    DEVICE void for_each(Visit visit) const {
+        UNROLL for (int first = 0; first < COUNT; first += 32 * WARPS)
+            if (first + 32 * WARPS <= COUNT || first + int(threadIdx.x) < COUNT) visit(first + int(threadIdx.x));
+    }
+
     DEVICE bool is_leader() const { return threadIdx.x == 0; }
     DEVICE void sync() const { __syncthreads(); }
     DEVICE int atomic_increment(int32_t& counter) const { return atomicAdd(&counter, 1); }

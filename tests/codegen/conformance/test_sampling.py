@@ -46,6 +46,9 @@ def sequence(runner):
         Sampling(seed=7, temperature=3, min_p=0.5),
         Sampling(seed=2**63 + 8, temperature=4, top_k=20, top_p=0.6, min_p=0.1),
         Sampling(seed=9, temperature=0.01, top_k=20, top_p=0.95),
+        Sampling(seed=12, temperature=9, top_k=64, top_p=0.9),
+        Sampling(seed=13, temperature=9, top_k=600, top_p=0.1),
+        Sampling(seed=14, temperature=9, top_p=0),
         Sampling(seed=10, temperature=1, logit_bias={300: -100, 3000: 9, 5: 8}),
     ],
 )

@@ -14,12 +14,11 @@ struct Candidates {
     float edges[CANDIDATES][CANDIDATES];
 };
 
-// The summary of one segment of a position's scores: their maximum as a ScoredIndex, and the sum of exp(score -
-// maximum) in fixed point.
-struct SegmentSummary {
+// The summary of one segment of a position's scores: their maximum, and the sum of exp(score - maximum) in fixed point.
+struct alignas(8) SegmentSummary {
     static constexpr int SIZE = 1024;
     static constexpr float ONE = 1 << 20;
-    uint64_t best;
+    float max_score;
     uint32_t mass;
 };
 
@@ -29,16 +28,19 @@ struct DraftScores {
     static constexpr int VOCAB_SIZE = Spec::Logits::WIDTH;
     static constexpr int SEGMENTS = ceil_div(VOCAB_SIZE, SegmentSummary::SIZE);
 
-    // Calls visit(score, token id) for each id in a segment.
+    template <class ThreadGroup>
+    static GROUP_FUNCTION float at(const ThreadGroup& group, const typename Spec::Operands& operands, int token,
+                                   int token_id) {
+        float score = operands.logits.at(group, token, token_id);
+        if constexpr (Spec::HAS_BIAS) score += operands.bias.at(group, token, token_id);
+        return score;
+    }
+
+    // Calls visit(i) for each index within a segment.
     template <class ThreadGroup, class Visit>
-    static GROUP_FUNCTION void for_each(const ThreadGroup& group, const typename Spec::Operands& operands, int token,
-                                        int segment, Visit visit) {
-        int first = segment * SegmentSummary::SIZE;
-        group.for_each(minimum(SegmentSummary::SIZE, VOCAB_SIZE - first), [&](int i) {
-            float score = operands.logits.at(group, token, first + i);
-            if constexpr (Spec::HAS_BIAS) score += operands.bias.at(group, token, first + i);
-            visit(score, first + i);
-        });
+    static GROUP_FUNCTION void for_each_index(const ThreadGroup& group, int segment, Visit visit) {
+        if (segment < VOCAB_SIZE / SegmentSummary::SIZE) group.template for_each<SegmentSummary::SIZE>(visit);
+        else group.template for_each<VOCAB_SIZE % SegmentSummary::SIZE>(visit);
     }
 };
 

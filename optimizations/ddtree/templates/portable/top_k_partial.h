@@ -10,7 +10,10 @@ struct TopKPartial {
     using Scores = DraftScores<Spec>;
 
     using Operands = typename Spec::Operands;
-    struct Shared {};
+
+    struct Shared {
+        float scores[SegmentSummary::SIZE];
+    };
 
     static LUCE_INLINE int items(const Counts& counts) { return counts.tokens * Scores::SEGMENTS; }
 
@@ -27,16 +30,19 @@ struct TopKPartial {
     static GROUP_FUNCTION void run(const ThreadGroup& group, const Operands& operands, int item) {
         int token = item / Scores::SEGMENTS;
         int segment = item % Scores::SEGMENTS;
-        uint64_t best = 0;
-        Scores::for_each(group, operands, token, segment, [&](float score, int token_id) {
-            best = maximum(best, ScoredIndex::pack(score, token_id));
+        float* scores = group.shared.scores;
+        // An integer max vectorizes on a CPU, where that of floats does not.
+        uint32_t max_key = 0;
+        Scores::for_each_index(group, segment, [&](int i) {
+            scores[i] = Scores::at(group, operands, token, segment * SegmentSummary::SIZE + i);
+            max_key = maximum(max_key, to_sort_key(scores[i]));
         });
-        best = group.reduce_max(best);
-        float max_score = ScoredIndex::score(best);
+        float max_score = from_sort_key(group.reduce_max(max_key));
+        // No barrier is needed, because each thread reads only the scores that it wrote.
         uint32_t mass = 0;
-        Scores::for_each(group, operands, token, segment, [&](float score, int) { mass += fixed_exp(score - max_score); });
+        Scores::for_each_index(group, segment, [&](int i) { mass += fixed_exp(scores[i] - max_score); });
         mass = group.reduce_sum(mass);
-        if (group.is_leader()) operands.summaries[item] = {best, mass};
+        if (group.is_leader()) operands.summaries[item] = {max_score, mass};
     }
 };
 
