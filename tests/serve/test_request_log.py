@@ -34,7 +34,7 @@ def test_a_refusal_is_logged_with_its_cause_and_polling_is_not_logged(lines_of):
             server.http.get(path)
         server.post(CHAT.route, {})
 
-    assert [re.sub(r" in [\d.]+ s", "", line) for line in lines_of(use)] == [
+    assert [re.sub(r" in [\d.]+ s|; the base URL .*", "", line) for line in lines_of(use)] == [
         "GET /v1/models 200",
         "GET /v1/a%0Ab%1B 404: Not Found: GET /v1/a b ",
         "POST /v1/chat/completions 400: messages: Field required",
