@@ -167,7 +167,7 @@ def _weights_term(op: Value, tensor: Tensor, on_outputs: bool, backend: Backend)
     mma, multiply_adds = Mma.fp16_fp32 if is_float else Mma.int8, tensor.inputs * tensor.outputs
     if isinstance(op, ExpertLinear):
         return _Weights(Part.experts, nbytes, on_outputs, multiply_adds, mma, tensor.matrices, op.routes.width)
-    return _Weights(Part.dense, nbytes, on_outputs, multiply_adds, mma)
+    return _Weights(Part.dense, nbytes * op.width // tensor.outputs, on_outputs, tensor.inputs * op.width, mma)
 
 
 def _cache_terms(op: Value, kv_types: tuple[KvType, KvType]) -> Iterator[_Term]:

@@ -56,7 +56,7 @@ class CpuLowering(Backend):
         return [call]
 
     def gemm(self, op: Gemm) -> list[Call]:
-        matrices = self._matrix_specs(op.matrices)
+        matrices = self._matrix_specs(op.matrices, op.max_outputs)
         spec = specs.Gemm(op.x.width, op.width, matrices[-1].end_tile, matrices, op.softcap)
         operands = self._gemm_operands(op, spec, rows=self.context.max_tokens(op))
         biases = [self.plan.floats(bias) for bias in op.biases]
@@ -139,16 +139,17 @@ class CpuLowering(Backend):
         row_bytes = blocks * packed_block_bytes(matrix.type, on_cpu=True)
         return self.plan.matrix(matrix, row_bytes * round_up(matrix.size // matrix.inputs, self._tile))
 
-    def _matrix_specs(self, matrices: Sequence[Tensor]) -> tuple[specs.Matrix, ...]:
+    def _matrix_specs(self, matrices: Sequence[Tensor], max_outputs: int | None = None) -> tuple[specs.Matrix, ...]:
         formats = list(dict.fromkeys(matrix.type for matrix in matrices))
         placed: list[specs.Matrix] = []
         column = tile = 0
         for matrix in matrices:
-            end_tile = tile + ceil_div(matrix.outputs, self._tile)
+            outputs = min(matrix.outputs, max_outputs or matrix.outputs)
+            end_tile = tile + ceil_div(outputs, self._tile)
             is_first = all(earlier.format is not matrix.type for earlier in placed)
             panels = formats.index(matrix.type)
-            placed.append(specs.Matrix(matrix.type, matrix.outputs, column, tile, end_tile, panels, is_first))
-            column, tile = column + matrix.outputs, end_tile
+            placed.append(specs.Matrix(matrix.type, outputs, column, tile, end_tile, panels, is_first))
+            column, tile = column + outputs, end_tile
         return tuple(placed)
 
     def _gemm_operands(self, op: Gemm | GroupedGemm, spec: specs.Gemm, rows: int) -> dict[str, Argument]:

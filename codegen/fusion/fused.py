@@ -55,9 +55,11 @@ class Gemm(Value):
     biases: tuple[Tensor | None, ...]
     # Above 0, the epilogue applies softcap * tanh(result / softcap).
     softcap: float = 0.0
+    # If set, only this many leading rows of a matrix are read.
+    max_outputs: int | None = None
 
     def output_width(self) -> int:
-        return sum(matrix.outputs for matrix in self.matrices)
+        return sum(min(matrix.outputs, self.max_outputs or matrix.outputs) for matrix in self.matrices)
 
     @property
     def weights(self) -> tuple[Tensor, ...]:

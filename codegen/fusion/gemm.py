@@ -31,9 +31,9 @@ def merged_linears(op: Value, fusion: Fusion) -> Value | None:
         return None
     x = dense(fusion[op.x])
     if isinstance(softcap := fusion.sole_user(op), Softcap):
-        fusion.fused[softcap] = Gemm(x, (op.weight,), (op.bias,), softcap.cap)
+        fusion.fused[softcap] = Gemm(x, (op.weight,), (op.bias,), softcap.cap, op.max_outputs)
     if not _may_merge(op, fusion):
-        return Gemm(x, (op.weight,), (op.bias,))
+        return Gemm(x, (op.weight,), (op.bias,), max_outputs=op.max_outputs)
     siblings = [user for user in fusion.users[op.x] if isinstance(user, Linear) and _may_merge(user, fusion)]
     linears = _next_group(siblings, fusion)
     gemm = Gemm(x, tuple(each.weight for each in linears), tuple(each.bias for each in linears))
@@ -52,8 +52,8 @@ def merged_expert_linears(op: Value, fusion: Fusion) -> Value | None:
 
 
 def _may_merge(linear: Linear, fusion: Fusion) -> bool:
-    """An export needs a buffer of its own, and an epilogue applies to all of a GEMM's matrices."""
-    return linear not in fusion.exports and not isinstance(fusion.sole_user(linear), Softcap)
+    """An export needs a buffer of its own, and an epilogue or a limit on the rows applies to all of a GEMM's matrices."""
+    return not (linear in fusion.exports or linear.max_outputs or isinstance(fusion.sole_user(linear), Softcap))
 
 
 def _next_group(siblings: Sequence[AnyLinear], fusion: Fusion) -> list[AnyLinear]:

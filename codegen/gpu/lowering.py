@@ -80,7 +80,7 @@ class GpuLowering(Backend):
     def gemm(self, op: Gemm) -> list[Call]:
         context = self.context
         x, calls = self._activations.gemm_input(op.x)
-        matrices = specs.matrices_of(op.matrices)
+        matrices = specs.matrices_of(op.matrices, op.max_outputs)
         outputs_only = op in context.on_outputs
         # A softcap needs the whole sum, the host does not add partial sums, and the sampler reads logits many times.
         may_split = not (op.softcap or op in context.exported or outputs_only)

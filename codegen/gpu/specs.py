@@ -1,7 +1,7 @@
 """The description of each kernel in templates/gpu/ops/: its constants and its operands."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from gguf import GGMLQuantizationType
 
@@ -97,10 +97,17 @@ class Swiglu(KernelSpec):
 class Matrix:
     format: GGMLQuantizationType
     outputs: int
+    # The rows that the packed matrix has, if the GEMM reads only the first `outputs` of them.
+    stored_outputs: int | None = field(default=None, repr=False)
 
 
-def matrices_of(tensors: Sequence[Tensor]) -> tuple[Matrix, ...]:
-    return tuple(Matrix(tensor.type, tensor.outputs) for tensor in tensors)
+def matrices_of(tensors: Sequence[Tensor], max_outputs: int | None = None) -> tuple[Matrix, ...]:
+    return tuple(
+        Matrix(tensor.type, max_outputs, tensor.outputs)
+        if max_outputs and max_outputs < tensor.outputs
+        else Matrix(tensor.type, tensor.outputs)
+        for tensor in tensors
+    )
 
 
 @dataclass(frozen=True)

@@ -42,8 +42,8 @@ def embedding(table: Tensor, scale: float = 1.0) -> Block:
     return Block.trace(lambda _: Embed(table) if scale == 1 else Scale(Embed(table), scale), width=0)
 
 
-def lm_head(hidden: Value, weight: Tensor, softcap: float = 0.0) -> Value:
-    logits = Linear(hidden, weight)
+def lm_head(hidden: Value, weight: Tensor, softcap: float = 0.0, max_vocab: int | None = None) -> Value:
+    logits = Linear(hidden, weight, max_outputs=max_vocab)
     return Softcap(logits, softcap) if softcap else logits
 
 

@@ -16,12 +16,13 @@ class Embed(Value):
 
 @op
 class Linear(Value):
-    """Computes x @ weight.T + bias."""
+    """Computes x @ weight.T + bias. With `max_outputs` it reads only that many leading rows of the weight."""
 
     x: Value
     weight: Tensor
     bias: Tensor | None = None
+    max_outputs: int | None = None
 
     def output_width(self) -> int:
         assert self.x.width == self.weight.inputs
-        return self.weight.outputs
+        return min(self.weight.outputs, self.max_outputs or self.weight.outputs)

@@ -27,7 +27,7 @@ def embed(op: Embed, forward: Forward) -> Floats:
 @evaluate.register
 def linear(op: Linear, forward: Forward) -> Floats:
     result = forward.weights.multiply(forward[op.x], op.weight)
-    return result + forward.weights.floats(op.bias) if op.bias else result
+    return (result + forward.weights.floats(op.bias) if op.bias else result)[:, : op.width]
 
 
 @evaluate.register

@@ -61,7 +61,8 @@ class DrafterGraph:
         return x
 
     def logits(self, normed: Value) -> Value:
-        return lm_head(normed, self._drafter.output or self._target.lm_head_weight, self._drafter.logit_softcap)
+        weight = self._drafter.output or self._target.lm_head_weight
+        return lm_head(normed, weight, self._drafter.logit_softcap, self._config.draft.vocab)
 
     def draft(self) -> tuple[list[Value], DraftLogits]:
         """Returns the effects that fill the candidates, and the logits that they come from."""
@@ -128,7 +129,8 @@ class DrafterGraph:
         effects: list[Value] = []
         for remaining in reversed(range(self._drafter.block)):
             previous = Embed(markov.embedding)
-            biased = replace(logits, bias=Linear(previous, markov.projection), chained=True)
+            bias = Linear(previous, markov.projection, max_outputs=self._config.draft.vocab)
+            biased = replace(logits, bias=bias, chained=True)
             effects += top_k(biased, self._config, feeds=remaining > 0)
         if head := markov.confidence:
             operands: Operands = {

@@ -69,6 +69,8 @@ def _weights_of(drafter: Drafter, target: Network) -> ExtraWeights:
 def _expect(drafter: Drafter, ops: Reference, context: Sequence[int], anchor: int, drafted: Floats) -> ExpectedDraft:
     reference = DraftReference(ops.network, ops.weights, drafter, ops.weights, ops=ops)
     draft = reference.draft(context, anchor)
+    vocab = drafted.shape[1]  # `draft.vocab` may have reduced it
+    draft = replace(draft, logits=draft.logits[:, :vocab], tokens=draft.tokens[:vocab])
     on_device = replace(draft, logits=drafted)
     if drafter.markov:
         return ExpectedDraft(draft.logits, partial(_markov_children, reference, drafter.markov, on_device, anchor))
@@ -95,7 +97,7 @@ def _markov_children(
     reference: DraftReference, markov: Markov, draft: Draft, anchor: int, path: Sequence[int], first: int | None
 ) -> dict[int, float]:
     position, previous = len(path) - reference.drafter.depth, [anchor, *path][-1]
-    logits = draft.logits[position] + reference.markov_bias(markov, previous)
+    logits = draft.logits[position] + reference.markov_bias(markov, previous)[: len(draft.tokens)]
     # One more candidate than the device has, since the last place may be a near tie too.
     best = top_log_probabilities(logits + _MARGIN * (draft.tokens == first), CANDIDATES + 1)
     values = np.array(list(best.values()))

@@ -60,9 +60,12 @@ class MtpGraph:
             for sublayer in self._mtp.layer.sublayers:
                 hidden = sublayer(hidden, rewrite=_with_shared_cache)
             states = self._mtp.final_norm(GatherOutputs(hidden))
-            logits = DraftLogits(self._mtp.lm_head(states), shifted=True, chained=True)
+            logits = DraftLogits(self._mtp.lm_head(states, rewrite=self._with_draft_vocab), shifted=True, chained=True)
             effects += top_k(logits, self._config, feeds=position + 1 < depth)
         return effects, logits
+
+    def _with_draft_vocab(self, op: Value) -> Value:
+        return replace(op, max_outputs=self._config.draft.vocab) if isinstance(op, Linear) else op
 
     def _layer_input(self, states: Value | None) -> Value:
         mtp, width = self._mtp, self._network.hidden_size

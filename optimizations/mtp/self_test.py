@@ -52,5 +52,5 @@ def mtp_logits(reference: Reference, context: Sequence[int], block: Sequence[int
 def _expect(reference: Reference, context: Sequence[int], anchor: int, drafted: Floats) -> ExpectedDraft:
     # The reference follows the device's own draft tokens, so a near tie cannot part them.
     block = [anchor, *drafted[:-1].argmax(axis=1).tolist()]
-    logits = mtp_logits(reference, context, block)
+    logits = mtp_logits(reference, context, block)[:, : drafted.shape[1]]
     return ExpectedDraft(logits, lambda path, _: top_log_probabilities(drafted[len(path)], CANDIDATES))

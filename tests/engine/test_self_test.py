@@ -49,7 +49,7 @@ DRAFTERS = {
 SPECULATION_FAULTS = {
     "DFlash2's convolution": ("dflash2", "the drafter", "portable/dynamic_conv.h", "Spec::SIDE", "(1 - Spec::SIDE)"),
     "MTP's saved state": ("mtp", "the drafter", "portable/mtp_input.h", "saved_state, slot)", "saved_state, 0 * slot)"),
-    "a tree's priorities": ("dflash", "tree building", "portable/build_tree.h", "] += log_probability", "] += 0"),
+    "a tree's priorities": ("dflash", "tree building", "portable/build_tree.h", "(log_probability + ", "("),
     "acceptance": ("dflash", "acceptance", "portable/accept_path.h", "== nodes[node].sampled", "!= -1"),
 }
 

@@ -24,7 +24,7 @@ COMPILED = ("kernels.", "megakernel.", "batch.")
 # The kernel stage searches these, and the serving stage searches all others.
 KERNELS = ("kernels.", "megakernel.", "hardware.compute_units")
 # These suit only the drafter that they were tuned with.
-DRAFTING = ("ddtree.", "draft.block", "draft.residency", *(f"draft.{kind}." for kind in DraftKind))
+DRAFTING = ("ddtree.", "draft.block", "draft.vocab", "draft.residency", *(f"draft.{kind}." for kind in DraftKind))
 # Profiles get passed around, so they cannot name a compiler to run or an address to listen on.
 TUNABLE = (*KERNELS, *DRAFTING, "batch.", "kv.", "experts.", "pflash.", "prefix_cache.")
 

@@ -12,7 +12,8 @@
 // One matrix of a fused GEMM, with its first column in the output and its first block in the grid.
 struct Matrix {
     const uint8_t* tiles;
-    int n, first_column, first_block;
+    int n, stored_n;  // the GEMM reads the first n of the matrix's stored_n rows
+    int first_column, first_block;
     const float* bias = nullptr;
 };
 
@@ -37,9 +38,9 @@ struct BlockGemm {
     int matrix_tiles, first_tile, tiles, warp_tile, warp_m;
 
     DEVICE BlockGemm(const Matrix& matrix, int block)
-        : matrix_tiles(ceil_div(matrix.n, 16)),
+        : matrix_tiles(ceil_div(matrix.stored_n, 16)),
           first_tile((block - matrix.first_block) * BLOCK_TILES),
-          tiles(min(BLOCK_TILES, matrix_tiles - first_tile)) {}
+          tiles(min(BLOCK_TILES, ceil_div(matrix.n, 16) - first_tile)) {}
 
     using Copier = StridedCopier<THREADS, WEIGHT_BYTES>;
 

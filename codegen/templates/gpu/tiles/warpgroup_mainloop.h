@@ -46,7 +46,7 @@ private:
 
     DEVICE void copy_weights(const Cursor& cursor, int tile, int k_tile) const {
         const int bytes = min(ROUND_TILES, end_tile_ - tile) * Weights::BYTES;
-        const size_t index = size_t(k_tile) * ceil_div(matrix_.n, 16) + tile;
+        const size_t index = size_t(k_tile) * ceil_div(matrix_.stored_n, 16) + tile;
         cursor.acquire(sizeof cursor.stage().x + bytes);
         cursor.copy(cursor.stage().weights, matrix_.tiles + index * Weights::BYTES, bytes);
     }
