@@ -52,7 +52,7 @@ def merged_expert_linears(op: Value, fusion: Fusion) -> Value | None:
 
 
 def _may_merge(linear: Linear, fusion: Fusion) -> bool:
-    """An export needs a buffer of its own, and an epilogue or a limit on the rows applies to all of a GEMM's matrices."""
+    """An export needs a buffer of its own, and an epilogue or `max_outputs` applies to all matrices of a GEMM."""
     return not (linear in fusion.exports or linear.max_outputs or isinstance(fusion.sole_user(linear), Softcap))
 
 
