@@ -17,6 +17,8 @@ from luce.engine.runtime.sampling import GREEDY, LogitAdjustments, Sampling
 CHAIN = -1
 NO_MASK = -1
 _TREE_MASK_BYTES = MAX_TREE_TOKENS // 8
+_TOKEN_WORDS = TOKEN.size // 4
+_CHAIN_PARENTS = tuple(range(-1, MAX_TREE_TOKENS - 1))
 
 
 @dataclass(frozen=True)
@@ -86,6 +88,9 @@ class BatchWriter:
     def __init__(self, manifest: Manifest, *, pages: int, slots: int) -> None:
         self._limits = limits = manifest.limits
         self._tokens, tokens = _buffer(limits.tokens * TOKEN.size)
+        self._token_words = self._tokens.cast("i")
+        self._chain_template = memoryview(b"".join(map(_chain_token, range(limits.tokens))))
+        self._indices = memoryview(array("i", range(limits.tokens)))
         self._sequences, sequences = _buffer(slots * SEQUENCE.size)
         outputs_view, outputs = _buffer(limits.tokens * 4)
         pages_view, page_table = _buffer(pages * slots * 4)
@@ -114,13 +119,12 @@ class BatchWriter:
             tree = None if scheduled.parents is None else sequence.pending
             if first + count > self._limits.tokens:
                 raise ValueError(f"a pass takes at most batch.tokens={self._limits.tokens} tokens")
-            if tree:
+            if tree and tree.parents != _CHAIN_PARENTS[:count]:
                 self._write_tree(first, index, cached, tree)
-            elif count == 1:
+            elif count == 1 and not tree:
                 pack_token(buffer, first * TOKEN.size, tokens[0], cached, index, 0, -1, b"")
             else:
-                for node, token in enumerate(tokens):
-                    pack_token(buffer, (first + node) * TOKEN.size, token, cached + node, index, node, node - 1, b"")
+                self._write_chain(first, index, cached, tokens)
 
             first_output = output
             if scheduled.outputs is _LAST:
@@ -128,7 +132,7 @@ class BatchWriter:
                 output += 1
             elif scheduled.outputs is _ALL:
                 output += count
-                outputs[first_output:output] = array("i", range(first, first + count))
+                outputs[first_output:output] = self._indices[first : first + count]
             ranges.append(slice(first_output, output))
 
             samples = output > first_output
@@ -172,6 +176,16 @@ class BatchWriter:
         tokens = self._sampled[: self.output_count].tolist()
         return [tokens[outputs] for outputs in self.output_ranges]
 
+    def _write_chain(self, first: int, index: int, cached: int, tokens: abc.Sequence[int]) -> None:
+        """Copies the nodes, parents and tree masks that all chains share, and then writes each other field's column."""
+        count = len(tokens)
+        self._tokens[first * TOKEN.size : (first + count) * TOKEN.size] = self._chain_template[: count * TOKEN.size]
+        words = self._token_words[first * _TOKEN_WORDS : (first + count) * _TOKEN_WORDS]
+        words[::_TOKEN_WORDS] = array("i", tokens)
+        words[1::_TOKEN_WORDS] = array("i", range(cached, cached + count))
+        if index:
+            words[2::_TOKEN_WORDS] = array("i", [index]) * count
+
     def _write_tree(self, first: int, index: int, cached: int, tree: PendingTree) -> None:
         """A node's tree mask has a bit for the node and for each ancestor, so it also gives the node's depth."""
         tree_masks: list[int] = []
@@ -195,6 +209,12 @@ class BatchWriter:
         start = first * ADJUSTMENT.size
         self._adjustments[start : start + len(table)] = table
         return len(table) // ADJUSTMENT.size
+
+
+def _chain_token(node: int) -> bytes:
+    """Returns a chain's `luce_token`, with zeros for its id, position and sequence."""
+    tree_mask = (1 << min(node + 1, MAX_TREE_TOKENS)) - 1
+    return TOKEN.pack(0, 0, 0, node, node - 1, tree_mask.to_bytes(_TREE_MASK_BYTES, "little"))
 
 
 def _buffer(nbytes: int) -> tuple[memoryview, int]:

@@ -51,9 +51,9 @@ class BlockSpeculator(Speculator):
     def look_up(self, state: DecodeState, depth: int) -> Continuation:
         if not self._is_joint:
             return NO_CONTINUATION
-        if state not in self._lookups:
-            self._lookups[state] = PromptLookup(state.tokens, self._lookup_config)
-        continuation = self._lookups[state].continuation(min(depth, self._lookup_config.max_nodes))
+        if (lookup := self._lookups.get(state)) is None:
+            lookup = self._lookups[state] = PromptLookup(state.tokens, self._lookup_config)
+        continuation = lookup.continuation(min(depth, self._lookup_config.max_nodes))
         # A benchmark's step pays for the search, but must keep the size and the accepted length that it reports.
         return NO_CONTINUATION if self.forced_length else continuation
 

@@ -4,7 +4,9 @@ from bisect import bisect_left
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from itertools import accumulate, zip_longest
+from functools import cache
+from itertools import accumulate
+from operator import itemgetter
 
 # Steps are bucketed by their tokens, with these upper bounds. A GPU's kernels cost the same within a bucket.
 BUCKETS = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128)
@@ -130,14 +132,15 @@ def joint_probabilities(drafted: Sequence[float], looked_up: Sequence[float]) ->
 
     The sources often agree, so the weaker one is assumed to add half of what an independent source would.
     """
-    pairs = (sorted(pair) for pair in zip_longest(drafted, looked_up, fillvalue=0.0))
-    return [high + low * (1 - high) / 2 for low, high in pairs]
+    joint = [a + b * (1 - a) / 2 if a > b else b + a * (1 - b) / 2 for a, b in zip(drafted, looked_up, strict=False)]
+    return [*joint, *drafted[len(joint) :], *looked_up[len(joint) :]]
 
 
 def split_evenly(proposals: Sequence[Sequence[float]], max_nodes: int) -> list[int]:
     """Returns how many nodes each request verifies, when the requests take turns until `max_nodes` are spent."""
     by_turn = [[-index for index in range(len(proposal))] for proposal in proposals]
-    return _counts(_ranked(by_turn)[:max_nodes], len(proposals))
+    _, owners = _ranked(by_turn)
+    return _counts(owners[:max_nodes], len(proposals))
 
 
 def split_by_throughput(
@@ -148,30 +151,33 @@ def split_by_throughput(
     A proposal is its nodes' acceptance probabilities. With `blocks`, each request that gets a node pays for a draft.
     Without `allow_plain`, some node is verified even if plain decoding would be faster.
     """
-    requests, ranked = len(proposals), _ranked(proposals)[:max_nodes]
-    expected_tokens = list(accumulate((probability for probability, _ in ranked), initial=float(requests)))
+    requests, (probabilities, owners) = len(proposals), _ranked(proposals)
+    max_nodes = min(max_nodes, len(owners))
+    expected_tokens = list(accumulate(probabilities, initial=float(requests)))
+    first_nodes = sorted(map(owners.index, set(owners))) if blocks else []
+    # Only sizes that fill a bucket are worth comparing, and the largest size.
+    sizes = [bucket - requests for bucket in BUCKETS if requests < bucket < requests + max_nodes]
+    sizes = [0, *sizes, max_nodes] if allow_plain else [*sizes, max_nodes]
+    throughputs = [
+        expected_tokens[nodes] / costs.seconds(requests + nodes, bisect_left(first_nodes, nodes)) for nodes in sizes
+    ]
+    best = max(throughputs)
+    return _counts(owners[: sizes[throughputs.index(best)]], requests), best
 
-    def throughput(nodes: int) -> float:
-        drafted = len({request for _, request in ranked[:nodes]}) if blocks else 0
-        return expected_tokens[nodes] / costs.seconds(requests + nodes, drafted)
 
-    full_buckets = {min(bucket - requests, len(ranked)) for bucket in BUCKETS if bucket > requests}
-    best = max(sorted({0, *full_buckets} if allow_plain else full_buckets), key=throughput, default=0)
-    return _counts(ranked[:best], requests), throughput(best)
-
-
+@cache
 def _bucket_of(tokens: int) -> int:
     return BUCKETS[min(bisect_left(BUCKETS, tokens), len(BUCKETS) - 1)]
 
 
-def _ranked(proposals: Sequence[Sequence[float]]) -> list[tuple[float, int]]:
-    """Returns every node's value and request, the highest value first."""
+def _ranked(proposals: Sequence[Sequence[float]]) -> tuple[list[float], list[int]]:
+    """Returns every node's value, the highest first, and the request of each."""
+    if len(proposals) == 1:
+        return sorted(proposals[0], reverse=True), [0] * len(proposals[0])
     nodes = [(value, request) for request, proposal in enumerate(proposals) for value in proposal]
-    return sorted(nodes, key=lambda node: -node[0])
+    nodes.sort(key=itemgetter(0), reverse=True)
+    return [value for value, _ in nodes], [request for _, request in nodes]
 
 
-def _counts(nodes: Sequence[tuple[float, int]], requests: int) -> list[int]:
-    counts = [0] * requests
-    for _, request in nodes:
-        counts[request] += 1
-    return counts
+def _counts(owners: list[int], requests: int) -> list[int]:
+    return [owners.count(request) for request in range(requests)]

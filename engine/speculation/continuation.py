@@ -1,6 +1,8 @@
 """Prompt lookup beside a drafter: the one continuation that a request's own text suggests, and its probabilities."""
 
 from bisect import bisect_right
+from itertools import accumulate, cycle, islice, takewhile
+from operator import mul, neg
 
 from luce.conf.schema.draft import LookupConfig
 from luce.engine.speculation.ngram_index import MAX_MATCH, Index, Match
@@ -31,6 +33,13 @@ class HitRates:
     def probability(self, length: int) -> float:
         bucket = bisect_right(_BUCKET_STARTS, length) - 1
         return self._hits[bucket] / (self._hits[bucket] + self._misses[bucket])
+
+    def probabilities(self, length: int, count: int) -> list[float]:
+        """Returns the probabilities for `count` lengths, from `length` up."""
+        rates: list[float] = []
+        for end, hits, misses in zip((*_BUCKET_STARTS[1:], length + count), self._hits, self._misses, strict=True):
+            rates += [hits / (hits + misses)] * (end - length - len(rates))
+        return rates[:count]
 
     def observe(self, length: int, *, hit: bool) -> None:
         bucket = bisect_right(_BUCKET_STARTS, length) - 1
@@ -63,31 +72,34 @@ class PromptLookup:
         if not self._match:
             return NO_CONTINUATION
         after, length = self._match
-        tokens, probabilities, path_probability = [], [], 1.0
-        for depth in range(max_tokens):
-            probability = self.hit_rates.probability(length + depth)
-            path_probability *= probability
+        probabilities = self.hit_rates.probabilities(length, max_tokens)
+        path_probabilities = list(accumulate(probabilities, mul))
+        count = bisect_right(path_probabilities, -MIN_PROBABILITY, key=neg)
+        tokens = self._tokens[after : after + count]
+        if len(tokens) < count:
             # A match that reaches the end of the text is a repetition, so it wraps around.
-            token = self._tokens[after + depth % (len(self._tokens) - after)]
+            tokens = list(islice(cycle(tokens), count))
+        if min(tokens, default=0) < 0:
             # A negative id stands for a given embedding, which cannot be sampled.
-            if path_probability < MIN_PROBABILITY or token < 0:
-                break
-            tokens.append(token)
-            probabilities.append(probability)
-        return Continuation(tokens, probabilities)
+            tokens = list(takewhile(lambda token: token >= 0, tokens))
+        return Continuation(tokens, probabilities[: len(tokens)])
 
     def _follow_new_tokens(self) -> None:
         """Extends the match over the tokens that it predicted, and drops it at the first that it did not."""
-        for token in self._tokens[self._seen :]:
-            if not self._match:
-                break
-            after, length = self._match
+        new_tokens, self._seen = self._tokens[self._seen :], len(self._tokens)
+        if not self._match:
+            return
+        after, length = self._match
+        for token in new_tokens:
             hit = self._tokens[after] == token
             self.hit_rates.observe(length, hit=hit)
-            self._match = Match(after + 1, length + 1) if hit else None
-            if not hit and length >= COPY_TOKENS:
-                self._copy_end = after
-        self._seen = len(self._tokens)
+            if not hit:
+                self._match = None
+                if length >= COPY_TOKENS:
+                    self._copy_end = after
+                return
+            after, length = after + 1, length + 1
+        self._match = Match(after, length)
 
     def _best_match(self) -> Match | None:
         """The current match wins a tie."""

@@ -6,12 +6,17 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+from numpy.typing import NDArray
 
 # A longer match says little more.
 MAX_MATCH = 32
 # Of the matches that are this long, only the latest MAX_TIES are compared further, which bounds a search's time.
 TIE_LENGTH = 8
 MAX_TIES = 256
+# It pads the text's start, and equals no token.
+_NO_TOKEN = -(2**31)
+_HASH_FACTOR = 40503
 
 
 class Match(NamedTuple):
@@ -28,34 +33,26 @@ class Node(NamedTuple):
 class Index:
     """Searches one text for matches of at least `min_match` tokens. The caller goes on appending to `tokens`.
 
-    A search is a vectorized scan. Building a hash table of a long prompt's n-grams would stall every request.
+    A search is a vectorized scan over a 16-bit hash of the last two tokens at each position.
+    Building a hash table of a long prompt's n-grams would stall every request.
     """
 
     def __init__(self, tokens: list[int], min_match: int) -> None:
         self._tokens, self._min_match = tokens, min_match
-        # A copy of the first `_copied` tokens, with room to grow.
-        self._array = np.empty(0, np.int32)
-        self._copied = 0
+        self._allocate(2 * len(tokens) + 1)
 
     def matches(self, max_matches: int) -> list[Match]:
         """Returns the longest matches of the text's suffix, and among equals the latest."""
         self._copy_new_tokens()
-        tokens, array = self._tokens, self._array
-        # Each round keeps the occurrences of the last token whose match extends one token further back.
-        (ends,) = (array[: len(tokens) - 1] == tokens[-1]).nonzero()
-        length = 1
-        dropped: list[int] = []
-        while len(ends) > max_matches and length < MAX_MATCH:
-            if length == TIE_LENGTH:
-                ends = ends[-max(MAX_TIES, max_matches) :]
-            extends = (ends >= length) & (array[ends - length] == tokens[-1 - length])
-            if length >= self._min_match:
-                dropped += ends[~extends][-max_matches:].tolist()
-            ends = ends[extends]
-            length += 1
-        best = (dropped + ends[-max_matches:].tolist())[-max_matches:]
-        found = [Match(end + 1, length) for end in best if (length := self._length(end + 1)) >= self._min_match]
-        return sorted(found, key=lambda match: (match.length, match.after), reverse=True)
+        ends = self._candidate_ends(max_matches)
+        if not len(ends):
+            return []
+        differs = self._windows[ends] != self._windows[len(self._tokens) - 1]
+        differs[:, 0] = True
+        keys = differs[:, ::-1].argmax(axis=1) << 32 | ends
+        keys.sort()
+        best = [divmod(key, 1 << 32) for key in keys[: -max_matches - 1 : -1].tolist()]
+        return [Match(end + 1, length) for length, end in best if length >= self._min_match]
 
     def tree(self, matches: Sequence[Match], *, nodes: int, width: int, depth: int) -> list[Node]:
         """Returns the most probable continuations, in that order, from a best-first search."""
@@ -69,18 +66,38 @@ class Index:
                 heapq.heappush(frontier, child)
         return tree
 
-    def _copy_new_tokens(self) -> None:
-        end = len(self._tokens)
-        if end > len(self._array):
-            self._array = np.resize(self._array, 2 * end)
-        self._array[self._copied : end] = self._tokens[self._copied :]
-        self._copied = end
+    def _candidate_ends(self, max_matches: int) -> NDArray[np.intp]:
+        """Returns the last indices of some earlier occurrences of the suffix, among which the best matches are."""
+        last, max_ties = len(self._tokens) - 1, max(MAX_TIES, max_matches)
+        (ends,) = (self._hashes[:last] == self._hashes[last]).nonzero()
+        # Each round keeps the occurrences whose match extends one token further back, and the latest few of the others.
+        shorter = []
+        for distance in range(min(self._min_match, 2), TIE_LENGTH):
+            if len(ends) <= max_ties:
+                break
+            earlier = self._padded[MAX_MATCH - distance :]
+            extends = earlier.take(ends) == earlier[last]
+            shorter.append(ends[~extends][-max_matches:])
+            ends = ends[extends]
+        return np.concatenate([*shorter, ends[-max_ties:]]) if shorter else ends[-max_ties:]
 
-    def _length(self, after: int) -> int:
-        tokens, length = self._tokens, 0
-        while length < min(MAX_MATCH, after) and tokens[after - 1 - length] == tokens[-1 - length]:
-            length += 1
-        return length
+    def _allocate(self, capacity: int) -> None:
+        # A copy of the first `_copied` tokens, after enough padding that window i ends with token i.
+        self._padded = np.full(MAX_MATCH + capacity, _NO_TOKEN, np.int32)
+        self._windows = sliding_window_view(self._padded, MAX_MATCH + 1)
+        self._hashes = np.empty(capacity, np.uint16)
+        self._copied = 0
+
+    def _copy_new_tokens(self) -> None:
+        if len(self._tokens) > len(self._hashes):
+            self._allocate(2 * len(self._tokens))
+        start, end = self._copied, len(self._tokens)
+        new = self._padded[MAX_MATCH + start : MAX_MATCH + end]
+        new[:] = self._tokens[start:]
+        if self._min_match > 1:
+            new = new + _HASH_FACTOR * self._padded[MAX_MATCH - 1 + start : MAX_MATCH - 1 + end]
+        self._hashes[start:end] = new
+        self._copied = end
 
     def _children(
         self, matches: Sequence[Match], probability: float, parent: int, level: int, width: int

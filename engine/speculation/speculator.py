@@ -52,6 +52,8 @@ class _Draft:
     estimate: AcceptanceEstimate
     proposal: DraftProposal = DraftProposal()
     continuation: Continuation = NO_CONTINUATION
+    # The probability of the path to each token of the continuation.
+    looked_up: abc.Sequence[float] = ()
     # Its share of the step's token budget.
     nodes: int = 0
     # A drafted node that is less probable than this costs more time than it saves.
@@ -62,10 +64,8 @@ class _Draft:
     def expected_probabilities(self) -> list[float]:
         """Returns the acceptance probability of each node that its tree could have, in descending order."""
         calibration = self.estimate.calibration
-        proposed = [min(1.0, calibration * probability) for probability in self.proposal.probabilities]
-        if not self.continuation.tokens:
-            return proposed
-        return joint_probabilities(proposed, self.continuation.path_probabilities())
+        proposed = [calibration * each if calibration * each < 1 else 1.0 for each in self.proposal.probabilities]
+        return joint_probabilities(proposed, self.looked_up) if self.looked_up else proposed
 
 
 class Speculator(Decoder, ABC):
@@ -115,11 +115,11 @@ class Speculator(Decoder, ABC):
         return [result.output_tokens for result in results]
 
     def _estimate_for(self, state: DecodeState) -> AcceptanceEstimate:
-        if state not in self._estimates:
-            self._estimates[state] = AcceptanceEstimate([0.8 / (1 + node / 2) for node in range(self.nodes)])
+        if (estimate := self._estimates.get(state)) is None:
+            estimate = self._estimates[state] = AcceptanceEstimate([0.8 / (1 + node / 2) for node in range(self.nodes)])
             # The drafter may suit the new request better.
             self._pause_steps = None
-        return self._estimates[state]
+        return estimate
 
     def _max_depth(self, state: DecodeState) -> int:
         return min(self.depth, _remaining_depth(state))
@@ -136,7 +136,7 @@ class Speculator(Decoder, ABC):
             depth = min(_remaining_depth(draft.state), self._max_step_tokens - len(drafts))
             continuation = self.look_up(draft.state, depth)
             if continuation.tokens and self._reserve(draft, 1 + len(continuation.tokens)):
-                draft.continuation = continuation
+                draft.continuation, draft.looked_up = continuation, continuation.path_probabilities()
 
     def _collect_proposals(self, drafts: list[_Draft]) -> None:
         """A request whose pages or block do not fit gets no proposal. The best estimates get the drafter first."""
@@ -168,8 +168,7 @@ class Speculator(Decoder, ABC):
         """Plans a step without the drafter's pass, which is plain decoding if no request has a continuation."""
         if not any(draft.continuation.tokens for draft in drafts):
             return [0] * len(drafts), len(drafts) / self._costs.seconds(len(drafts), 0)
-        chains = [draft.continuation.path_probabilities() for draft in drafts]
-        return split_by_throughput(chains, max_nodes, self._costs, blocks=False)
+        return split_by_throughput([draft.looked_up for draft in drafts], max_nodes, self._costs, blocks=False)
 
     def _split_with_drafter(self, drafts: list[_Draft], max_nodes: int) -> list[int]:
         """Skips the drafter's pass if the step is faster without it, as in a long copy or in unpredictable text."""
@@ -265,5 +264,5 @@ def _update_estimate(draft: _Draft, result: TreeResult, verified: int, accepted:
     """A tree that is mostly a copy says little about the drafter, and would make it look better than it is."""
     if not draft.nodes:
         draft.estimate.idle()
-    elif sum(draft.continuation.path_probabilities()) <= sum(draft.proposal.probabilities):
+    elif sum(draft.looked_up) <= sum(draft.proposal.probabilities):
         draft.estimate.observe(result.probabilities or draft.proposal.probabilities, verified, accepted)
