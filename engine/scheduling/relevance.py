@@ -32,6 +32,11 @@ class Rankings:
     def busy(self) -> bool:
         return bool(self._waiting)
 
+    @property
+    def is_compressing(self) -> bool:
+        """Whether the next text is PFlash's, whose keys are integers. A running request may wait for any other."""
+        return isinstance(next(iter(self._waiting), None), int)
+
     def submit(self, key: object, text: str, question: str) -> None:
         """The result will appear in `done` under `key`, and the caller removes it from there."""
         self._waiting[key] = self.scorer.rank(text, question)

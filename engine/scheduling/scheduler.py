@@ -3,99 +3,31 @@
 Decode passes alternate with passes of chunked prefill, and never share a batch with them.
 That keeps decoding on the small-M kernels whatever else arrives, and keeps prefill out of a request's decode time.
 A scorer's passes count as prefill.
+A short request takes priority over a long prefill, as `priority.py` describes.
 """
 
 from collections import deque
 from collections.abc import Generator
-from concurrent.futures import Future, wait
-from dataclasses import dataclass, field, replace
+from concurrent.futures import wait
 from itertools import count
 from time import perf_counter, sleep
 
 from luce.engine.prefixes.cache import PrefixCache
 from luce.engine.runtime.logprobs import logprobs_of
 from luce.engine.runtime.runner import Outputs, PoolExhausted, Runner, ScheduledSequence, Sequence
-from luce.engine.runtime.sampling import BANNED
-from luce.engine.scheduling.constraints import Constraint, Grammars
-from luce.engine.scheduling.decoding import Decoder, DecodeState
+from luce.engine.scheduling.constraints import Grammars
+from luce.engine.scheduling.decoding import Decoder
+from luce.engine.scheduling.jobs import Job
 from luce.engine.scheduling.kv_manager import KvCacheManager
+from luce.engine.scheduling.priority import ShortRequestPriority, admission_order
 from luce.engine.scheduling.relevance import Rankings
-from luce.engine.scheduling.requests import Finish, Logprobs, Request, Update
+from luce.engine.scheduling.requests import Request, Update
 from luce.progress import notice
 
 # An ordinary grammar compiles within this time, so `submit` waits for it. A slower one compiles beside the steps.
 _COMPILE_WAIT_SECONDS = 0.05
 # A step that has nothing to run sleeps for this long, so that its caller does not spin.
 _IDLE_STEP_SECONDS = 0.001
-
-
-@dataclass(eq=False, slots=True, kw_only=True)
-class _Job(DecodeState):
-    key: int
-    request: Request
-    arrival: int  # a continuation has the arrival number of the request that it replaces
-    compiling: Future[Constraint] | None = None
-    decoding: bool = False  # whether its prefill has ended
-    is_finished: bool = False  # a finished job remains only if its request keeps its slot
-    inherits_slot: bool = False
-    cached: int = 0  # the prompt tokens that came from a cache
-    snapshots: list[int] = field(default_factory=list)  # the lengths at which its sequence is still to be cached
-    prompt_seconds: float = 0.0
-    first_token_at: float | None = None  # on the decode clock, which stands still during prefill
-    prompt_logprobs: list[Logprobs] = field(default_factory=list)  # they are kept until its first update
-
-    @property
-    def scores_prompt(self) -> bool:
-        return self.request.prompt_logprobs is not None and self.first_token_at is None
-
-    @property
-    def cache_key(self) -> list[int]:
-        """Its tokens as the prefix cache may match them. A position whose logits are still needed matches nothing."""
-        scored = len(self.prompt_logprobs)
-        return self.tokens[:scored] + [-1] * (len(self.tokens) - scored) if self.scores_prompt else self.tokens
-
-    @property
-    def min_length(self) -> int:
-        """The length before which no stop token may be sampled."""
-        return len(self.request.prompt) - self.request.continues + self.request.min_tokens
-
-    def set_sampling(self) -> None:
-        request = self.request
-        self.sampling = replace(request.sampling, generated_from=len(request.prompt) - request.continues)
-        if len(self.tokens) < self.min_length:
-            bias = {**request.sampling.logit_bias, **dict.fromkeys(request.stop_tokens, BANNED)}
-            self.sampling = replace(self.sampling, logit_bias=bias)
-
-    def can_prefill(self) -> bool:
-        """Takes the job's constraint, if that has been compiled meanwhile."""
-        if self.compiling and self.compiling.done():
-            self.constraint, self.compiling = self.compiling.result(), None
-        return not (self.decoding or self.is_finished or self.compiling)
-
-    def extend(self, sampled: list[int]) -> tuple[list[int], Finish | None]:
-        """Appends the tokens, up to one that ends the request. Returns the appended tokens, and why it ended."""
-        request, known, finish = self.request, len(self.tokens), None
-        full_length = len(request.prompt) + request.max_tokens
-        for token in sampled:
-            self.tokens.append(token)
-            if token == request.pause.unless:
-                self.max_length = full_length
-            if token in request.stop_tokens:
-                finish = Finish.STOP
-            elif len(self.tokens) == full_length:
-                finish = Finish.LENGTH
-            elif len(self.tokens) == self.max_length or token in request.pause.tokens:
-                finish = Finish.PAUSED
-            if finish:
-                break
-        if request.min_tokens and known < self.min_length <= len(self.tokens):
-            self.set_sampling()
-        if self.constraint:
-            self.constraint.advance([] if finish else self.tokens[known:])
-            if self.constraint.error:
-                notice(f"A reply's grammar failed: {self.constraint.error.splitlines()[0][:200]}")
-                finish = Finish.BROKEN
-        return self.tokens[known:], finish
 
 
 class Scheduler:
@@ -119,12 +51,13 @@ class Scheduler:
         self._limits = limits = runner.manifest.limits
         self._chunk_tokens = min(prefill_chunk_tokens or limits.tokens, limits.tokens)
         self._max_batch_size = min(limits.tokens, limits.outputs)
-        self._jobs: dict[int, _Job] = {}
-        self._waiting: deque[_Job] = deque()
-        self._running: dict[_Job, Sequence] = {}
+        self._jobs: dict[int, Job] = {}
+        self._waiting: deque[Job] = deque()
+        self._running: dict[Job, Sequence] = {}
         self._arrivals = count()
         self._prefill_seconds = 0.0
         self._prefill_is_next = True
+        self._priority = ShortRequestPriority(limits.tokens)
         self.preemptions = 0
 
     @property
@@ -142,7 +75,7 @@ class Scheduler:
         max_length = len(request.prompt) + min(request.max_tokens, request.pause.after or request.max_tokens)
         replaced = None if request.replaces is None else self._jobs.get(request.replaces)
         arrival = replaced.arrival if replaced else next(self._arrivals)
-        job = _Job(list(request.prompt), request.sampling, max_length, key=key, request=request, arrival=arrival)
+        job = Job(list(request.prompt), request.sampling, max_length, key=key, request=request, arrival=arrival)
         job.set_sampling()
         self._jobs[key] = job
         job.stops = (*request.pause.tokens, *request.stop_tokens)
@@ -175,8 +108,15 @@ class Scheduler:
         prefilling = [job for job in self._running if job.can_prefill()]
         any_decoding = any(job.decoding for job in self._running)
         rankings = self.rankings if self.rankings and self.rankings.busy else None
+        is_compressing = bool(rankings and rankings.is_compressing)
+        deferred = self._priority.defer(self._running, prefilling, is_compressing=is_compressing)
+        if deferred is not None:
+            prefilling = [job for job in prefilling if job not in deferred]
+            rankings = None if is_compressing else rankings
         if (prefilling or rankings) and (self._prefill_is_next or not any_decoding):
             self._prefill_is_next = False
+            if deferred is None:
+                self._priority.reset()
             if rankings:
                 start = perf_counter()
                 rankings.step()
@@ -197,23 +137,28 @@ class Scheduler:
             self.cancel(0)
 
     def _admit(self) -> None:
-        """Each running request must keep a spare page. Otherwise the new one would soon be preempted."""
         while self._waiting and self._runner.slots.has(1):
-            # A pooled slot counts among the available pages until the request takes it.
-            spare_pages = self._runner.manifest.sizes.slot_pages
-            spare_pages += 0 if self._waiting[0].inherits_slot else len(self._running)
-            if not self._kv_manager.has_room_for(self._waiting[0].cache_key, spare_pages):
+            job = next(filter(self._has_room_for, admission_order(self._waiting, self._running)), None)
+            if job is None:
                 return
-            start, job = perf_counter(), self._waiting.popleft()
+            start = perf_counter()
+            self._waiting.remove(job)
             self._running[job], job.snapshots = self._kv_manager.resume(job.cache_key, job.request)
+            job.prefill_tokens = len(job.tokens) - self._running[job].cached
             if job.first_token_at is None:
                 job.cached = self._running[job].cached
             self._count_prefill([job], start)
 
-    def _prefill(self, jobs: list[_Job], token_budget: int) -> list[Update]:
+    def _has_room_for(self, job: Job) -> bool:
+        """Each running request must keep a spare page. Otherwise the new one would soon be preempted."""
+        # A pooled slot counts among the available pages until the request takes it.
+        spare_pages = self._runner.manifest.sizes.slot_pages + (0 if job.inherits_slot else len(self._running))
+        return self._kv_manager.has_room_for(job.cache_key, spare_pages)
+
+    def _prefill(self, jobs: list[Job], token_budget: int) -> list[Update]:
         """The shortest remainder goes first, so that a small request is not stuck behind a long prompt."""
         start = perf_counter()
-        batch: dict[_Job, ScheduledSequence] = {}
+        batch: dict[Job, ScheduledSequence] = {}
         shortest_first = sorted(jobs, key=lambda job: len(job.tokens) - self._running[job].cached)
         output_budget = self._max_batch_size
         for job in shortest_first:
@@ -251,7 +196,7 @@ class Scheduler:
         self._count_prefill(list(batch) or jobs, start)
         return self._updates(list(batch), sampled)
 
-    def _score_prompt(self, job: _Job, index: int, chunk: ScheduledSequence) -> None:
+    def _score_prompt(self, job: Job, index: int, chunk: ScheduledSequence) -> None:
         """The logits of each token of the chunk give the log-probability of the prompt's next token."""
         start, alternatives = chunk.sequence.cached - len(chunk.tokens), job.request.prompt_logprobs or 0
         del job.prompt_logprobs[start:]  # a preempted job may prefill some tokens again
@@ -259,7 +204,7 @@ class Scheduler:
         for output, token in zip(self._runner.executor.sampled_outputs(index), following, strict=False):
             job.prompt_logprobs.append(logprobs_of(self._runner.read("logits", 1, output)[0], token, alternatives))
 
-    def _count_prefill(self, jobs: list[_Job], start: float) -> None:
+    def _count_prefill(self, jobs: list[Job], start: float) -> None:
         seconds = perf_counter() - start
         self._prefill_seconds += seconds
         for job in jobs:
@@ -278,7 +223,7 @@ class Scheduler:
             updates += self._updates(group, self._decoder.step([(job, self._running[job]) for job in group]))
         return updates
 
-    def _allocate_next_token(self, job: _Job) -> bool:
+    def _allocate_next_token(self, job: Job) -> bool:
         """Preempts the newest requests until the job has room for a token. Returns False if it must wait itself."""
         while job in self._running:
             try:
@@ -299,7 +244,7 @@ class Scheduler:
         self._waiting.appendleft(job)
         self.preemptions += 1
 
-    def _updates(self, jobs: list[_Job], sampled: list[list[int]]) -> list[Update]:
+    def _updates(self, jobs: list[Job], sampled: list[list[int]]) -> list[Update]:
         """Appends each job's sampled tokens and reports them. The jobs are those of the runner's last call."""
         now = perf_counter() - self._prefill_seconds
         updates = []

@@ -6,6 +6,8 @@ import pytest
 
 from luce.engine.runtime.runner import Sampling, ScheduledSequence
 from luce.engine.scheduling import scheduler as scheduler_module
+from luce.engine.scheduling.priority import MAX_DEFERRED_STEPS, SHORT_REPLY_TOKENS
+from luce.engine.scheduling.relevance import Rankings
 from luce.engine.scheduling.requests import Finish, Request
 from luce.engine.scheduling.scheduler import Scheduler
 from support.engine import tiny_runner
@@ -70,12 +72,86 @@ def test_random_arrivals_and_cancellations_leak_nothing(weights, seed):
 def test_a_long_prompt_holds_up_neither_decoding_nor_short_prompts(weights):
     with tiny_runner(weights) as runner:
         scheduler = Scheduler(runner, prefill_chunk_tokens=64)
-        scheduler.submit(0, request(3, 50))
-        scheduler.step()
+        scheduler.submit(0, request(3, 200))
+        for _ in range(SHORT_REPLY_TOKENS):
+            scheduler.step()
         scheduler.submit(1, request(320, 1))
         scheduler.submit(2, request(10, 1))
-        steps = [[update.key for update in scheduler.step()] for _ in range(12)]
-    assert steps == [[0], [2], *[[0], []] * 4, [0], [1]]
+        steps = [[update.key for update in scheduler.step()] for _ in range(11)]
+    assert steps == [[2], *[[0], []] * 4, [0], [1]]
+
+
+def record_passes(runner, monkeypatch):
+    """Returns a list that gets the number of tokens of each forward pass."""
+    passes, forward = [], runner.forward
+
+    def recording(batch, *arguments, **options):
+        passes.append(sum(len(each.tokens) for each in batch))
+        return forward(batch, *arguments, **options)
+
+    monkeypatch.setattr(runner, "forward", recording)
+    return passes
+
+
+def test_no_chunk_of_a_long_prefill_runs_during_a_short_request(weights, monkeypatch):
+    long, short = request(600, 3), request(20, 16, seed=1)
+    with tiny_runner(weights) as runner:
+        scheduler, passes = Scheduler(runner, prefill_chunk_tokens=64), record_passes(runner, monkeypatch)
+        scheduler.submit(0, long)
+        scheduler.step()
+        scheduler.submit(1, short)
+        tokens = drain(scheduler)
+    assert passes[:18] == [128, 20, *[1] * 15, 128]
+    assert tokens == {0: alone(weights, long), 1: alone(weights, short)}
+
+
+def test_an_endless_stream_of_short_requests_does_not_starve_a_long_prefill(weights):
+    with tiny_runner(weights) as runner:
+        scheduler = Scheduler(runner, prefill_chunk_tokens=64)
+        scheduler.submit(0, request(320, 1))
+        scheduler.submit(1, request(5, 10))
+        finished = []
+        for _ in range(5 * (MAX_DEFERRED_STEPS + 2)):
+            for update in scheduler.step():
+                finished += [update.key] if update.finish else []
+                if update.finish and update.key:
+                    scheduler.submit(1, request(5, 10))
+    assert finished.index(0) > 10
+
+
+def test_pflash_scoring_waits_for_a_short_request(weights):
+    class EndlessScorer:
+        passes = 0
+
+        def rank(self, text, question):
+            while True:
+                self.passes += 1
+                yield
+
+    with tiny_runner(weights) as runner:
+        scheduler = Scheduler(runner, rankings=Rankings(scorer := EndlessScorer()))
+        scheduler.rankings.submit(7, "text", "question")
+        scheduler.submit(0, request(5, 10))
+        updates = [update for _ in range(10) for update in scheduler.step()]
+        assert (updates[-1].finish, scorer.passes) == (Finish.LENGTH, 0)
+        scheduler.step()
+        assert scorer.passes == 1
+
+
+def test_a_short_request_is_backfilled_only_while_older_requests_block_the_head_of_the_queue(weights):
+    with tiny_runner(weights, pages=10) as runner:
+        scheduler, finished = Scheduler(runner), []
+        scheduler.submit(0, request(250, 30))
+        scheduler.submit(1, request(600, 1))
+        scheduler.submit(2, request(10, 4))
+        for key in range(3, 100):  # a short request is always running
+            while not (ended := [update.key for update in scheduler.step() if update.finish]):
+                pass
+            finished += ended
+            if 1 in finished:
+                break
+            scheduler.submit(key, request(10, 4))
+    assert finished[0] == 2 and finished[-1] == 1 and len(finished[finished.index(0) :]) <= 4
 
 
 def test_a_stop_token_or_the_cap_ends_a_request(weights):
