@@ -10,6 +10,8 @@ from luce.progress import lossy_stderr
 from luce.serve.http.server import listen, serve
 from luce.serve.model import Model
 from luce.serve.monitoring.props import fixed_props
+from luce.serve.pool.pool import ModelPool
+from luce.serve.pool.startup import served_model
 from luce.tune.profiles.resolve import resolve_config
 
 
@@ -24,4 +26,4 @@ def run(args: argparse.Namespace) -> None:
         prepared, weights = prepare(config)
         host = host_for(config.hardware).model_dump(mode="json")
         props = fixed_props(prepared, host, parse_overrides(args.overrides))
-        serve(listener, Model(weights.header, prepared.config), prepared, props)
+        serve(listener, ModelPool([served_model(Model(weights.header, prepared.config), prepared, props)]))

@@ -56,6 +56,8 @@ class Options:
     # The number of replies to each prompt, and which of them this is. Each has a seed of its own.
     choices: int = 1
     choice: int = 0
+    # The model's idle timeout after this request, in seconds. If it is negative, the model stays loaded.
+    keep_alive: float | None = None
 
 
 class Model:

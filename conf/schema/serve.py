@@ -43,6 +43,12 @@ class ServeConfig:
     read_seconds: Annotated[float, Field(ge=0.1, le=3600)] = 20.0
     # The origins of the web pages that may call the server, such as http://localhost:3000. "*" allows any.
     cors_origins: list[str] = field(default_factory=list)
+    # Further models, each as its name or source and then its own settings: "smollm2-135m kv.context=4096 device=cpu".
+    models: list[str] = field(default_factory=list)
+    # The max models that are loaded on one device at once. If unset, as many as fit stay loaded.
+    max_loaded: PositiveInt | None = None
+    # A model that has had no request for this long is unloaded. 0 keeps it loaded.
+    idle_minutes: Annotated[float, Field(ge=0, le=10**6)] = 0.0
 
 
 @dataclass

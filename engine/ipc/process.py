@@ -112,8 +112,11 @@ class EngineProcess:
                 future.set_result(answer)
 
     async def run(self, on_ready: Callable[[MemoryPlan], None]) -> None:
-        """Keeps an engine alive until cancelled. Raises LuceError if the first one cannot load."""
-        delay = 0
+        """Keeps an engine alive until cancelled. Raises LuceError if the first one cannot load.
+
+        It may be called again after it has ended.
+        """
+        self._down_reason, self._loads, delay = "the model is loading", 0, 0
         while True:
             loads = self._loads
             try:
@@ -155,6 +158,7 @@ class EngineProcess:
             self._writer.close()
             with suppress(ProcessLookupError):
                 process.kill()
+            self.report = Report()
             await process.wait()  # only then is the device's memory free for the next process
 
     async def _stop(self, process: asyncio.subprocess.Process) -> None:

@@ -23,6 +23,8 @@ class Endpoint(BaseModel, frozen=True):
     # What the chat template supports. Each is None if it is not known.
     tool_calls: bool | None = None
     reasoning: bool | None = None
+    # The server's other models.
+    others: tuple["Endpoint", ...] = ()
 
     @property
     def url(self) -> str:
@@ -58,7 +60,8 @@ def url_of(host: str, port: int) -> str:
     return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
 
 
-def record(endpoint: Endpoint) -> None:
+def record(endpoint: Endpoint, *others: Endpoint) -> None:
+    endpoint = endpoint.model_copy(update={"others": others}) if others else endpoint
     process = psutil.Process()
     entry = _Record(process=process.pid, started=process.create_time(), endpoint=endpoint)
     try:

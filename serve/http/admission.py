@@ -1,4 +1,4 @@
-"""Admission control: it bounds the requests in flight, and admits none while the server drains."""
+"""Admission control for one model: it bounds the requests in flight, and admits none while the server drains."""
 
 import asyncio
 from collections.abc import Callable, Iterator
@@ -37,6 +37,7 @@ class Service:
         self.model, self.settings, self._engine = model, settings, engine
         self.metrics = Metrics()
         self.is_draining = False
+        self.waiting_for_load = 0  # the pool counts these requests
         self._replies: set[Reply] = set()
         self._preparing = self._buffered_bytes = 0
         self._workers, self._workers_model = WorkerPool(settings, _worker_factory(model)), model
@@ -52,7 +53,7 @@ class Service:
 
     @property
     def in_flight(self) -> int:
-        return len(self._replies) + self._preparing
+        return len(self._replies) + self._preparing + self.waiting_for_load
 
     def start_workers(self) -> None:
         """Starts the workers ahead of the first request, and has one probe the chat template."""

@@ -2,31 +2,28 @@
 
 from http import HTTPStatus
 
-from fastapi import APIRouter, Depends, FastAPI, Request, Response
+from fastapi import Depends, FastAPI, Request, Response
 from fastapi.responses import JSONResponse
-from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
-from luce.engine.ipc.process import EngineDown
 from luce.errors import LuceError
 from luce.serve.anthropic import reply as anthropic
-from luce.serve.chat.conversation import Json
-from luce.serve.http.admission import Service
 from luce.serve.http.base_urls import BaseUrls, base_url_advice
 from luce.serve.http.cors import Cors
 from luce.serve.http.errors import ApiError, as_api_error, internal_error
 from luce.serve.http.guards import require_key, require_own_site
 from luce.serve.http.routes import api_routes
-from luce.serve.monitoring.props import live_props
 from luce.serve.monitoring.request_log import RequestLog, log_entry
+from luce.serve.monitoring.routes import health_routes, report_routes
 from luce.serve.openai import completion_reply as openai
+from luce.serve.pool.pool import ModelPool
+from luce.serve.pool.routes import pool_routes
 from luce.serve.status.page import page_routes
 
 
-def create_app(service: Service, props: Json) -> FastAPI:
-    """`props` is the part of /props that cannot change while the server runs."""
-    settings = service.settings
+def create_app(pool: ModelPool) -> FastAPI:
+    settings = pool.settings
 
     async def check_site(request: Request) -> None:
         require_own_site(request, settings)
@@ -38,23 +35,17 @@ def create_app(service: Service, props: Json) -> FastAPI:
     app = FastAPI(openapi_url=None, dependencies=[Depends(check_site)])
     app.add_middleware(Cors, settings=settings)
     if settings.log_requests:
-        app.add_middleware(RequestLog)
+        app.add_middleware(RequestLog, names_models=len(pool.models) > 1)
     app.add_middleware(BaseUrls)
     app.include_router(page_routes())
-    for router in (api_routes(service), _report_routes(service, props)):
+    app.include_router(health_routes(pool))
+    for router in (api_routes(pool), pool_routes(pool), report_routes(pool)):
         app.include_router(router, dependencies=[Depends(check_key)])
 
-    @app.api_route("/health", methods=["GET", "HEAD"])
-    async def health() -> Response:
-        try:
-            context = service.plan.request_context
-        except EngineDown as error:
-            return JSONResponse({"status": "unavailable", "reason": str(error)}, 503)
-        return JSONResponse({"status": "ok", "context_length": context, "synthetic_weights": service.model.synthetic})
-
     def error_response(request: Request, error: ApiError) -> Response:
-        service.metrics.errors.labels(error.status).inc()
-        log_entry(request.scope).error = str(error)
+        entry = log_entry(request.scope)
+        entry.error = str(error)
+        (entry.served or pool.default).service.metrics.errors.labels(error.status).inc()
         is_anthropic = request.scope["path"].startswith("/v1/messages") or "anthropic-version" in request.headers
         error_object = anthropic.error_object if is_anthropic else openai.error_object
         return JSONResponse(error_object(error), error.status, error.headers)
@@ -82,18 +73,3 @@ def create_app(service: Service, props: Json) -> FastAPI:
         return error_response(request, internal_error())
 
     return app
-
-
-def _report_routes(service: Service, fixed_props: Json) -> APIRouter:
-    router = APIRouter()
-
-    @router.get("/props")
-    async def props() -> Response:
-        await service.template_probed()
-        return JSONResponse(fixed_props | live_props(service))
-
-    @router.get("/metrics")
-    async def metrics() -> Response:
-        return Response(service.exposition(), media_type=CONTENT_TYPE_PLAIN_0_0_4)
-
-    return router

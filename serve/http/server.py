@@ -1,4 +1,4 @@
-"""Starts the HTTP server and its engine process, and shuts both down."""
+"""Starts the HTTP server and its models' engine processes, and shuts them down."""
 
 import asyncio
 import errno
@@ -6,25 +6,23 @@ import ipaddress
 import signal
 import socket
 import time
+from contextlib import ExitStack
 from functools import partial
+from pathlib import Path
 from types import FrameType
 
 import uvicorn
 
 from luce.conf.schema.serve import ServeConfig
-from luce.engine.ipc.process import EngineProcess
 from luce.engine.prefixes.files import prefixes_folder
-from luce.engine.startup.loading import Prepared
-from luce.engine.startup.memory import MemoryPlan
 from luce.errors import LuceError
-from luce.pipeline import load_engine
 from luce.progress import notice
-from luce.serve.chat.conversation import Json
+from luce.serve.chat.replay import ReplayCache
 from luce.serve.clients import discovery
-from luce.serve.http.admission import Service
 from luce.serve.http.app import create_app
 from luce.serve.http.connections import Connection, Connections
-from luce.serve.model import Model
+from luce.serve.pool.announcer import Announcer
+from luce.serve.pool.pool import ModelPool
 
 _SHUTDOWN_SECONDS = 2  # this gives clients time to read their last frame
 # This exceeds the time that clients keep an idle connection. Otherwise a request could race with the server's close.
@@ -54,84 +52,70 @@ def listen(settings: ServeConfig) -> socket.socket:
     return listener
 
 
-def serve(listener: socket.socket, model: Model, prepared: Prepared, props: Json) -> None:
-    """Returns on SIGTERM or Ctrl-C. Raises LuceError if the model cannot be loaded."""
-    config = prepared.config
-    host, port = listener.getsockname()[:2]
+def serve(listener: socket.socket, pool: ModelPool) -> None:
+    """Returns on SIGTERM or Ctrl-C. Raises LuceError if no model can be loaded at start-up."""
 
-    async def run_server_and_engine() -> None:
-        engine = EngineProcess(prepared, load_engine)
-        service = Service(model, engine, config.serve)
-        recording: list[asyncio.Task[None]] = []
+    async def run() -> None:
+        pool.on_change = Announcer(pool, *listener.getsockname()[:2]).announce
+        pool.start()
+        await Server(pool).serve([listener])
+        if pool.has_failed:
+            raise LuceError(pool.default.error)
 
-        async def record_with_template(context: int) -> None:
-            await service.template_probed()
-            discovery.record(discovery.endpoint_of(config, host, port, context, model.capabilities))
+    with ExitStack() as on_exit:
+        for served in pool.models:
+            if served.identity and served.service.model.config.prefix_cache.disk_gb:
+                replays, path = served.service.model.replays, prefixes_folder() / f"{served.identity}.npz"
+                replays.load(path)
+                on_exit.callback(_save_replays, replays, path)
+        asyncio.run(run())
 
-        def announce(plan: MemoryPlan) -> None:
-            context, url = plan.request_context, discovery.url_of(host, port)
-            discovery.record(discovery.endpoint_of(config, host, port, context))
-            recording[:] = [asyncio.create_task(record_with_template(context))]
-            notice(f"Serving {model.name} on {config.hardware.name} at {url}/v1 with a context of {context} tokens.")
 
-        running = asyncio.create_task(engine.run(announce))
-        service.start_workers()
-        await Server(service, props, running).serve([listener])
-        if not running.cancelled():
-            running.result()
-
-    replays = prefixes_folder() / f"{prepared.identity}.npz" if config.prefix_cache.disk_gb else None
-    if replays:
-        model.replays.load(replays)
-    try:
-        asyncio.run(run_server_and_engine())
-    finally:
-        if replays and model.replays.size:
-            model.replays.save(replays)
+def _save_replays(replays: ReplayCache, path: Path) -> None:
+    if replays.size:
+        replays.save(path)
 
 
 class Server(uvicorn.Server):
     """SIGTERM drains the requests in flight for up to `serve.drain_seconds`. Ctrl-C or a second signal does not."""
 
-    def __init__(self, service: Service, props: Json, engine: asyncio.Task[None]) -> None:
+    def __init__(self, pool: ModelPool) -> None:
         super().__init__(
             uvicorn.Config(
-                create_app(service, props),
+                create_app(pool),
                 log_level="warning",
                 lifespan="off",
                 timeout_keep_alive=_KEEP_ALIVE_SECONDS,
                 timeout_graceful_shutdown=_SHUTDOWN_SECONDS,
             )
         )
-        self._service, self._engine = service, engine
+        self._pool = pool
         self._drain_deadline = 0.0
         self._accepting: list[asyncio.Task[None]] = []
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         """Accepts from the sockets in uvicorn's place."""
         await super().startup([] if sockets else None)
-        connections = Connections(self._service.settings)
+        connections = Connections(self._pool.settings)
         connect = partial(Connection, connections, config=self.config, server_state=self.server_state, app_state={})
         self._accepting = [asyncio.create_task(connections.accept(listener, connect)) for listener in sockets or ()]
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
-        if sig == signal.SIGTERM and not self._service.is_draining:
-            self._drain_deadline = time.monotonic() + self._service.settings.drain_seconds
-            self._service.is_draining = True
+        if sig == signal.SIGTERM and not self._pool.is_draining:
+            self._drain_deadline = time.monotonic() + self._pool.settings.drain_seconds
+            self._pool.drain()
         else:
             super().handle_exit(sig, frame)
 
     async def on_tick(self, counter: int) -> bool:
-        service = self._service
-        is_drained = service.is_draining and (not service.in_flight or time.monotonic() > self._drain_deadline)
-        return is_drained or self._engine.done() or await super().on_tick(counter)
+        pool = self._pool
+        is_drained = pool.is_draining and (not pool.in_flight or time.monotonic() > self._drain_deadline)
+        return is_drained or pool.has_failed or await super().on_tick(counter)
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        """Stops the engine first, which frees the device and ends each open request with an error."""
+        """Stops the engines first, which frees the devices and ends each open request with an error."""
         discovery.forget()
-        self._service.close()
-        self._engine.cancel()
-        await asyncio.wait([self._engine])
+        await self._pool.close()
         for task in self._accepting:
             task.cancel()
         await asyncio.gather(*self._accepting, return_exceptions=True)

@@ -38,13 +38,18 @@ async def read_body(request: Request, limit_mib: int, on_chunk: Callable[[int], 
 
 def parse_body(body: bytes, schema: type[Body]) -> Body:
     """Parses the body as JSON whatever its Content-Type, because `curl -d` labels JSON as a form."""
+    try:
+        return schema.model_validate_json(repair_json(body))
+    except ValidationError as error:
+        raise invalid_body(error) from error
+
+
+def repair_json(body: bytes) -> bytes:
+    """Removes a byte order mark, and replaces lone surrogates."""
     if rb"\ud" in body or rb"\uD" in body:
         # JavaScript clients truncate long text in the middle of an emoji, and then send it back on every turn.
         body = _LONE_SURROGATES.sub(lambda match: rb"\ufffd" if match[1] else match[0], body)
-    try:
-        return schema.model_validate_json(body.removeprefix(b"\xef\xbb\xbf"))
-    except ValidationError as error:
-        raise invalid_body(error) from error
+    return body.removeprefix(b"\xef\xbb\xbf")
 
 
 async def while_connected(receive: Receive, work: Coroutine[Any, Any, Result]) -> Result:

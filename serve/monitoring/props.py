@@ -12,6 +12,7 @@ from luce.engine.ipc.process import EngineDown
 from luce.engine.startup.loading import Prepared
 from luce.serve.chat.conversation import Json
 from luce.serve.http.admission import Service
+from luce.serve.pool.served import ServedModel
 
 
 def fixed_props(prepared: Prepared, host: Json, given: Collection[str]) -> Json:
@@ -48,6 +49,17 @@ def live_props(service: Service) -> Json:
             "keeps_reasoning": capabilities.keeps_reasoning,
             "system_in_place": capabilities.system_in_place,
         },
+    }
+
+
+def model_status(served: ServedModel) -> Json:
+    """`status` has the form that llama.cpp's router gives it."""
+    return {
+        "status": {"value": served.state} | ({"error": served.error} if served.error else {}),
+        "device": served.device,
+        "context_length": served.context,
+        "memory_bytes": served.plan.total,
+        "synthetic_weights": served.service.model.synthetic,
     }
 
 

@@ -9,6 +9,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from luce.progress import notice
 from luce.serve.monitoring.metrics import RequestMeter
+from luce.serve.pool.served import ServedModel
 
 # Health checks, Prometheus and the status page ask for these every few seconds, which would drown the other lines.
 _POLLED = ("/health", "/metrics", "/props", "/", "/status.css", "/status.js")
@@ -24,6 +25,7 @@ class LogEntry:
     status: int = HTTPStatus.INTERNAL_SERVER_ERROR.value
     meter: RequestMeter | None = None
     error: str | None = None
+    served: ServedModel | None = None
 
 
 def log_entry(scope: Scope) -> LogEntry:
@@ -34,8 +36,8 @@ def log_entry(scope: Scope) -> LogEntry:
 class RequestLog:
     """This ASGI middleware logs a request when its response has ended, so that a stream's line has its totals."""
 
-    def __init__(self, app: ASGIApp) -> None:
-        self._app = app
+    def __init__(self, app: ASGIApp, *, names_models: bool = False) -> None:
+        self._app, self._names_models = app, names_models
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         entry, began = log_entry(scope), perf_counter()
@@ -49,7 +51,8 @@ class RequestLog:
             await self._app(scope, receive, send_noting_status)
         finally:
             if scope["type"] == "http" and scope["path"] not in _POLLED:
-                notice(_line(scope, entry, perf_counter() - began))
+                model = f"{entry.served.name}: " if entry.served and self._names_models else ""
+                notice(model + _line(scope, entry, perf_counter() - began))
 
 
 def _line(scope: Scope, entry: LogEntry, seconds: float) -> str:

@@ -21,6 +21,7 @@ from luce.engine.ipc.messages import Report
 from luce.engine.ipc.process import EngineDown
 from luce.engine.scheduling.requests import Finish, Logprobs, Update
 from luce.engine.startup.loading import Prepared
+from luce.errors import LuceError
 from luce.models.text.chat import ChatTemplate
 from luce.models.text.dummy import CHAT_TEMPLATE, dummy_tokenizer_metadata
 from luce.pipeline import plan_memory
@@ -28,6 +29,8 @@ from luce.serve.http.admission import Service
 from luce.serve.http.server import Server
 from luce.serve.model import Model
 from luce.serve.monitoring.props import fixed_props
+from luce.serve.pool.pool import ModelPool
+from luce.serve.pool.served import ServedModel
 from support.oracles import llama_source
 from support.server import eventually
 from support.tiny import tiny_header
@@ -131,6 +134,7 @@ class ScriptedEngine:
     def reset(self):
         self.script, self.group, self.delay, self.pause, self.failure = deque(["Hello."]), 1, 0, 0, None
         self.requests, self.listeners, self.why_down = [], {}, None
+        self.load_seconds, self.load_error = 0, None
 
     def says(self, *replies):
         self.script = deque(replies)
@@ -155,6 +159,14 @@ class ScriptedEngine:
         updates = iter(self._updates(key, tokens, request))
         asyncio.get_running_loop().call_later(self.delay, self._play, key, updates)
         return key
+
+    async def run(self, on_ready):
+        """The load takes `load_seconds`, and then fails if `load_error` is set."""
+        await asyncio.sleep(self.load_seconds)
+        if self.load_error:
+            raise LuceError(self.load_error)
+        on_ready(plan_memory(MANIFEST, self._config))
+        await asyncio.Event().wait()
 
     def cancel(self, key):
         self.listeners.pop(key, None)
@@ -188,6 +200,9 @@ class Scripted:
     engine: ScriptedEngine
     service: Service
     config: Config
+    pool: ModelPool
+    # Each model's engine, by its name.
+    engines: dict
 
     @property
     def tokenizer(self):
@@ -202,25 +217,33 @@ class Scripted:
         return self.http.post(route, content=json.dumps(body), **options)
 
 
-def scripted_config():
+def scripted_config(name="tiny"):
     config = Config()
-    config.model.name, config.model.sampler.temperature, config.model.sampler.top_k = "tiny", 0.6, 20
+    config.model.name, config.model.sampler.temperature, config.model.sampler.top_k = name, 0.6, 20
     config.kv.context = 200_000
     return config
 
 
-@contextmanager
-def scripted_server(template_name="Qwen3.5-4B", config=None):
-    config = config or scripted_config()
+def scripted_member(template_name, config):
+    """Returns a model for a pool, and its engine. Its weights take 3 GiB of `hardware.memory_gib`."""
     model = scripted_model(template_name, config)
     engine = ScriptedEngine(model.tokenizer, config)
-    service = Service(model, engine, config.serve)
     prepared = Prepared(config, Build(Path("builds/0a1b2c"), Path("library"), MANIFEST), Path("tiny.gguf"))
     props = fixed_props(prepared, host_for(config.hardware).model_dump(mode="json"), {"model.sampler.top_k"})
+    return ServedModel(Service(model, engine, config.serve), props, engine.run, engine.plan), engine
+
+
+@contextmanager
+def scripted_server(template_name="Qwen3.5-4B", config=None, further=()):
+    """`further` holds the template's name and the config of each further model. Only the default is loaded."""
+    config = config or scripted_config()
+    members = [scripted_member(*each) for each in [(template_name, config), *further]]
+    pool, engines = ModelPool([served for served, _ in members]), {served.name: engine for served, engine in members}
     servers = []
 
     async def run(listener):
-        servers.append(Server(service, props, asyncio.create_task(asyncio.Event().wait())))
+        await pool.load(pool.default)
+        servers.append(Server(pool))
         await servers[0].serve([listener])
 
     with socket.create_server(("127.0.0.1", 0)) as listener:
@@ -231,7 +254,7 @@ def scripted_server(template_name="Qwen3.5-4B", config=None):
         eventually(lambda: servers and servers[0].started)
         try:
             with httpx.Client(base_url=url, timeout=30, trust_env=False) as http:
-                yield Scripted(url, http, engine, service, config)
+                yield Scripted(url, http, engines[config.model.name], pool.default.service, config, pool, engines)
         finally:
             servers[0].should_exit = True
             thread.join()
