@@ -8,6 +8,7 @@ from pathlib import Path
 
 from luce.conf import files, groups
 from luce.conf.last_model import last_model
+from luce.conf.ollama_names import is_ollama_name, ollama_names
 from luce.conf.schema import Config
 from luce.conf.schema.draft import DraftKind
 from luce.errors import LuceError
@@ -94,6 +95,7 @@ def other_entries(listed: Collection[Entry], load: Callable[[str], Config]) -> l
             entries.append(Entry(name, path=path, weights=size, problem=IS_DRAFTER))
         elif replace(model, role=MODEL).cached():
             entries.append(entry_for(name, partial(load, name)))
+    entries += [entry_for(name, partial(load, name)) for name in ollama_names()]
     last = last_model()
     if last and Path(last).is_absolute() and Path(last).exists() and Path(last) not in paths:
         entries.append(entry_for(last, partial(load, last)))
@@ -126,6 +128,8 @@ def downloads_of(config: Config) -> list[HubModel]:
     A recognised file only borrows its config's drafter, so that drafter is not among its downloads.
     """
     model, draft = location_of(config.model, MODEL), config.draft
+    if isinstance(model, Path) and is_ollama_name(config.model.source or ""):
+        raise LuceError(f"{config.model.source!r} is Ollama's copy; remove it with `ollama rm`")
     if isinstance(model, Path):
         raise LuceError(f"{str(model)!r} is your own copy, and luce removes only downloads; delete it by hand")
     is_fetched = draft.kind is DraftKind.dflash and (draft.source or (draft.hub.repo and not draft.packaged))

@@ -18,6 +18,7 @@ from luce.conf.fallback_draft import fallback_drafts
 from luce.conf.hub_names import parse_hub_name
 from luce.conf.last_model import last_model
 from luce.conf.layers import Layer, checked, kinds_of, parse_value, top_value
+from luce.conf.ollama_names import is_ollama_name, missing_ollama_model
 from luce.conf.recognition import FileFacts, inherited_layer, recognise
 from luce.conf.schema import Config
 from luce.conf.schema.draft import DraftKind
@@ -129,12 +130,17 @@ def _without_hub_files(layers: Sequence[Layer]) -> Layer:
 
 def _default_model(*, quiet: bool) -> str:
     last = last_model()
-    if last is not None and not (last.partition(":")[0] in files.names("model") or _exists(last) or _is_hub_id(last)):
+    if last is not None and not _is_available(last):
         last = None
     if not quiet:
         reason = "the model last built for this machine" if last else "the default model"
         notice_once(f"Using {last or FIRST_MODEL}, {reason}; choose another with model=NAME.")
     return last or FIRST_MODEL
+
+
+def _is_available(model: str) -> bool:
+    is_config = model.partition(":")[0] in files.names("model")
+    return is_config or _exists(model) or _is_hub_id(model) or is_ollama_name(model)
 
 
 def _absolute(group: str, choice: str) -> str:
@@ -159,8 +165,9 @@ def _choose_weights(group: str, choice: str) -> groups.Choice:
     if name in files.names(group) and re.fullmatch(r"[\w-]+", quant):
         named = groups.choose(group, name)
         return groups.Choice(named.packaged, [*named.layers, Layer({f"{group}.quant": quant})])
-    if "/" not in choice and not choice.lower().endswith(".gguf"):
-        raise unknown(group, choice, _names(group))
+    if "/" not in choice and not choice.lower().endswith(".gguf") and not is_ollama_name(choice):
+        error = unknown(group, choice, _names(group))
+        raise LuceError(f"{error} ({missing_ollama_model(choice)})") if ":" in choice else error
     name = re.sub(r"(?i)(-\d{5}-of-\d{5})?\.gguf$", "", _last_part(choice))
     return groups.Choice(layers=[Layer({group: {"name": name, "source": choice}})])
 

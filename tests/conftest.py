@@ -68,6 +68,7 @@ def luce_home(caches, tmp_path_factory, monkeypatch):
     """Each test starts with no profiles, no configs of the user's and no last model."""
     home = empty_home(caches, tmp_path_factory)
     monkeypatch.setenv("LUCE_HOME", str(home))
+    monkeypatch.setenv("OLLAMA_MODELS", str(home / "ollama"))
     notice_once.cache_clear()
     return home
 

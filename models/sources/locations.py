@@ -1,14 +1,16 @@
-"""Finds the weights that a model's or a drafter's config names: at a local path, or in a hub repository."""
+"""Finds the weights that a model's or a drafter's config names: at a path, on the hub or in Ollama's store."""
 
 import os
+from contextlib import suppress
 from pathlib import Path
 
 from luce.conf.hub_names import HubName, parse_hub_name
+from luce.conf.ollama_names import ollama_file
 from luce.conf.schema.draft import DraftConfig
 from luce.conf.schema.model import ModelConfig
 from luce.errors import LuceError
 from luce.models.sources.hub import MODEL, HubModel, Role
-from luce.progress import notice
+from luce.progress import notice, notice_once
 
 IMPORT_QUANT = "Q8_0"
 
@@ -32,10 +34,24 @@ def location_of(config: ModelConfig | DraftConfig, role: Role = MODEL) -> Path |
         return on_hub(HubName(config.hub.repo))
     if not os.path.lexists(config.source):
         if name := parse_hub_name(config.source):
-            return on_hub(name)
+            model = on_hub(name)
+            # Settings that choose another file than the name's tag does rule Ollama's copy out.
+            is_as_named = (model.quant, model.file, model.revision) == (name.quant, None, None)
+            return (_ollama_copy(config.source, model) if is_as_named else None) or model
+        if file := ollama_file(config.source):
+            return file
         if config.source.startswith("~/"):  # a shell does not expand the tilde after "="
             return Path.home() / config.source[2:]
     return Path(config.source)
+
+
+def _ollama_copy(source: str, model: HubModel) -> Path | None:
+    """Ollama pulls from the hub under the same names, so its copy saves a download."""
+    with suppress(LuceError):
+        if (file := ollama_file(source)) and not model.cached():
+            notice_once(f"Using Ollama's copy of {source}.")
+            return file
+    return None
 
 
 def local_path(config: ModelConfig | DraftConfig, role: Role = MODEL) -> Path | None:

@@ -17,7 +17,7 @@ MARK = "# Written by `luce service install`, which replaces it. Keep your change
 # A service inherits none of the shell's variables. These locate weights, compilers and devices, and hold no secrets.
 _FORWARDED_VARIABLES = (
     *("PATH", "LD_LIBRARY_PATH"),
-    *("HF_HOME", "HF_HUB_CACHE", "HF_HUB_OFFLINE", "HF_ENDPOINT", "XDG_CACHE_HOME"),
+    *("HF_HOME", "HF_HUB_CACHE", "HF_HUB_OFFLINE", "HF_ENDPOINT", "XDG_CACHE_HOME", "OLLAMA_MODELS"),
     *("CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES"),
 )
 _SPARE_SECONDS = 30
