@@ -22,6 +22,7 @@ from luce.serve.chat.prompts import Prompt, PromptBuilder, question_in
 from luce.serve.chat.replay import ReplayCache
 from luce.serve.http.errors import ApiError, ContextOverflow
 from luce.serve.output.generation import Generation
+from luce.serve.output.line_limits import LineLimits
 from luce.serve.output.transcript import Transcript
 
 # Logits are divided by the temperature, so a lower temperature could overflow them. It selects greedy sampling instead.
@@ -58,6 +59,7 @@ class Options:
     choice: int = 0
     # The model's idle timeout after this request, in seconds. If it is negative, the model stays loaded.
     keep_alive: float | None = None
+    line_limits: LineLimits | None = None
 
 
 class Model:
@@ -77,6 +79,8 @@ class Model:
         self._non_thinking_sampler = config.model.non_thinking_sampler.values
         self._defaults, self._pool = config.generate, config.kvflash.pool
         self.compressor = Compressor(config.pflash, self.tokenizer)
+        # The context of the request that is being prepared. Only a worker sets it.
+        self.context: int | None = None
 
     @cached_property
     def capabilities(self) -> TemplateCapabilities:
@@ -91,14 +95,14 @@ class Model:
 
     def raw_prompt(self, prompt: str | list[int], response_format: ResponseFormat | None = None) -> Prompt:
         tokens = self.tokenizer.encode_prompt(prompt) if isinstance(prompt, str) else prompt
-        self._check_token_ids(tokens, "prompt")
+        self.check_token_ids(tokens, "prompt")
         grammar = grammar_for(response_format, None, (), one_call=False) if response_format else None
         source = prompt if isinstance(prompt, str) else None
         question = question_in(self.tokenizer.decode(tokens[-256:]) if source is None else source)
         return Prompt(tokens, grammar=grammar, snapshots=(len(tokens) - 1,), source=source, question=question)
 
     def generation(self, prompt: Prompt, options: Options, context: int) -> Generation:
-        self._check_token_ids(options.stop_tokens, "stop_token_ids")
+        self.check_token_ids(options.stop_tokens, "stop_token_ids")
         bias = self._logit_bias(options) | dict.fromkeys(prompt.banned_tokens, BANNED)
         if prompt.reasoning_budget == 0:
             options = replace(options, sampler={**self._non_thinking_sampler, **options.sampler})
@@ -106,6 +110,8 @@ class Model:
             if not self.tokenizer.stop_tokens:
                 raise ApiError("this model has no stop token, so a grammar could never end its reply")
             options = replace(options, ignore_stop_tokens=False)  # only a stop token may follow a complete grammar
+        if not options.ignore_stop_tokens:
+            options = replace(options, stop_tokens=[*options.stop_tokens, *prompt.stop_tokens])
         if 0 < self._pool < 2 * prompt.pinned:  # the pinned tokens would leave KVFlash too small a window
             context = min(context, self._pool - MAX_TREE_TOKENS)
         requested_tokens = self._defaults.max_tokens if options.max_tokens is None else options.max_tokens
@@ -116,6 +122,7 @@ class Model:
             one_call=prompt.one_call,
             includes_stop=options.includes_stop,
             hides_reasoning=options.hides_reasoning,
+            line_limits=options.line_limits,
         )
         return Generation(
             prompt,
@@ -129,8 +136,8 @@ class Model:
         )
 
     def _logit_bias(self, options: Options) -> dict[int, float]:
-        self._check_token_ids(options.logit_bias, "logit_bias")
-        self._check_token_ids(options.allowed_tokens, "allowed_token_ids")
+        self.check_token_ids(options.logit_bias, "logit_bias")
+        self.check_token_ids(options.allowed_tokens, "allowed_token_ids")
         encode = self.tokenizer.encode
         bias = {token: value for text, value in options.text_bias.items() for token in encode(text, control=False)}
         bias |= options.logit_bias
@@ -161,7 +168,7 @@ class Model:
             prompt_logprobs=options.logprobs if options.prompt_logprobs else None,
         )
 
-    def _check_token_ids(self, tokens: Collection[int], param: str) -> None:
+    def check_token_ids(self, tokens: Collection[int], param: str) -> None:
         vocab = self.tokenizer.vocab
         if tokens and not 0 <= min(tokens) <= max(tokens) < vocab:
             raise ApiError(f"{param}: token ids run from 0 to {vocab - 1}", param=param)

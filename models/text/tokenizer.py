@@ -4,6 +4,7 @@ import codecs
 import re
 import reprlib
 from collections.abc import Iterable, Mapping
+from functools import partial
 from typing import Any
 
 import tokenizers
@@ -15,6 +16,7 @@ from luce.errors import LuceError
 from luce.models.gguf.header import Header
 from luce.models.modeling.reader import inconsistent
 from luce.models.text.dummy import dummy_tokenizer_metadata
+from luce.models.text.fim import fim_tokens
 from luce.models.text.pretokenizers import GEMMA4, LINE_ENDS, PRE_TOKENIZERS, SPACE, PreTokenizer
 from luce.progress import notice_once
 
@@ -80,6 +82,11 @@ class Tokenizer:
         self._types = list(self._types)
         for text in END_OF_TURN_TOKENS:
             if (token := self._bpe.token_to_id(text)) is not None:
+                self._types[token] = TokenType.CONTROL
+        self.fim = fim_tokens(partial(token_id, metadata), self._bpe.token_to_id)
+        for token in self.fim or ():
+            # Early files of Qwen2.5-Coder and DeepSeek type these as text too, which llama.cpp also corrects.
+            if token is not None and self._types[token] == TokenType.USER_DEFINED:
                 self._types[token] = TokenType.CONTROL
         control, user_defined = self._of_type(TokenType.CONTROL), self._of_type(TokenType.USER_DEFINED)
         self._special = control | user_defined

@@ -50,6 +50,8 @@ class Prompt:
     # The number of tokens that PFlash removed, and the time that it took.
     dropped: int = 0
     compress_ms: float = 0.0
+    # These end the reply besides the model's own stop tokens.
+    stop_tokens: frozenset[int] = frozenset()
 
 
 class PromptBuilder:

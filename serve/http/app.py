@@ -9,13 +9,17 @@ from starlette.requests import ClientDisconnect
 
 from luce.errors import LuceError
 from luce.serve.anthropic import reply as anthropic
+from luce.serve.chat.conversation import Json
 from luce.serve.http.base_urls import BaseUrls, base_url_advice
 from luce.serve.http.cors import Cors
 from luce.serve.http.errors import ApiError, as_api_error, internal_error
 from luce.serve.http.guards import require_key, require_own_site
 from luce.serve.http.routes import api_routes
+from luce.serve.llama_cpp.routes import llama_cpp_routes
 from luce.serve.monitoring.request_log import RequestLog, log_entry
 from luce.serve.monitoring.routes import health_routes, report_routes
+from luce.serve.ollama import reply as ollama
+from luce.serve.ollama.routes import ollama_routes
 from luce.serve.openai import completion_reply as openai
 from luce.serve.pool.pool import ModelPool
 from luce.serve.pool.routes import pool_routes
@@ -39,16 +43,14 @@ def create_app(pool: ModelPool) -> FastAPI:
     app.add_middleware(BaseUrls)
     app.include_router(page_routes())
     app.include_router(health_routes(pool))
-    for router in (api_routes(pool), pool_routes(pool), report_routes(pool)):
-        app.include_router(router, dependencies=[Depends(check_key)])
+    for routes in (api_routes, ollama_routes, llama_cpp_routes, pool_routes, report_routes):
+        app.include_router(routes(pool), dependencies=[Depends(check_key)])
 
     def error_response(request: Request, error: ApiError) -> Response:
         entry = log_entry(request.scope)
         entry.error = str(error)
         (entry.served or pool.default).service.metrics.errors.labels(error.status).inc()
-        is_anthropic = request.scope["path"].startswith("/v1/messages") or "anthropic-version" in request.headers
-        error_object = anthropic.error_object if is_anthropic else openai.error_object
-        return JSONResponse(error_object(error), error.status, error.headers)
+        return JSONResponse(_error_object(request, error), error.status, error.headers)
 
     @app.exception_handler(LuceError)
     async def on_luce_error(request: Request, error: LuceError) -> Response:
@@ -73,3 +75,9 @@ def create_app(pool: ModelPool) -> FastAPI:
         return error_response(request, internal_error())
 
     return app
+
+
+def _error_object(request: Request, error: ApiError) -> Json:
+    if request.scope["path"].startswith("/v1/messages") or "anthropic-version" in request.headers:
+        return anthropic.error_object(error)
+    return ollama.error_object(error) if request.scope["path"].startswith("/api/") else openai.error_object(error)

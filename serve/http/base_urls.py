@@ -14,7 +14,8 @@ _API_ROUTES = (
     "models",
 )
 _ROUTES = {route: f"/v1/{route}" for route in _API_ROUTES}
-_ROUTES |= {route: f"/{route}" for route in ("health", "props", "metrics")}
+_ROUTES |= {route: f"/{route}" for route in ("health", "props", "metrics", "infill", "tokenize", "detokenize")}
+_ROUTES |= {f"api/{route}": f"/api/{route}" for route in ("chat", "generate", "tags", "show", "ps", "version")}
 # A base URL may have another provider's prefix, a second `v1`, or a whole route that was pasted into it.
 _BASE_SEGMENTS = frozenset({"v1", "api", "openai", "anthropic", "chat", "completions", "responses", "messages"})
 
@@ -34,7 +35,8 @@ class BaseUrls:
 def base_url_advice(request: Request) -> str:
     root = str(request.base_url).removesuffix("/")
     routes = ", ".join(f"/v1/{route}" for route in _API_ROUTES if "_tokens" not in route)
-    return f"the base URL is {root}/v1 for OpenAI's clients and {root} for Anthropic's, and the routes are {routes}"
+    bases = f"{root}/v1 for OpenAI's clients and {root} for Anthropic's and Ollama's"
+    return f"the base URL is {bases}, and the routes are {routes}"
 
 
 def _route_of(path: str) -> str:

@@ -18,8 +18,10 @@ class Writer(ABC):
     """Serializes one reply.
 
     A non-streaming response is `response_body`.
-    A stream of server-sent events is `first_frames`, followed by `frames` for each event.
+    A stream is `first_frames`, followed by `frames` for each event.
     """
+
+    MEDIA_TYPE = "text/event-stream"
 
     def __init__(self, model: Model, id_prefix: str) -> None:
         self.head: Json = {"id": new_id(id_prefix), "model": model.name}

@@ -113,7 +113,7 @@ class _Run:
         """
         if self._lease.is_held or await while_connected(self._request.receive, self._is_granted_soon()):
             await self._start_while_connected()
-        return EventStream(self._frames(), cleanup.pop_all().close)
+        return EventStream(self._frames(), cleanup.pop_all().close, self._writer.MEDIA_TYPE)
 
     async def _is_granted_soon(self) -> bool:
         try:

@@ -21,7 +21,7 @@ _REFUSED = {
     "watermarking": _NO_WATERMARK,
     "bad_words": "luce bans only single tokens; use logit_bias",
     "stop_regex": "luce matches only literal stop strings; use stop",
-    "n_indent": "luce does not stop at an indentation; use stop",
+    "n_indent": "only /infill stops at an indentation; use stop",
     "grammar_lazy": "a grammar covers the whole answer here; use strict tools",
     "structural_tag": "use strict tools or response_format",
     "use_beam_search": "luce has no beam search; use n",

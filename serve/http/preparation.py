@@ -51,7 +51,6 @@ class WorkerModel(Model):
 
     def __init__(self, header: Header, config: Config) -> None:
         super().__init__(header, config, tokenizer=_BoundedTokenizer(header, self), replays=_ServerReplays(0))
-        self.context: int | None = None
 
     def chat_prompt(self, conversation: Conversation) -> Prompt:
         self.check_fits(len(conversation.messages))  # a message takes a token at least
@@ -119,9 +118,13 @@ def prepare_request(model: WorkerModel, *, data: bytes, schema: type[DialectBody
     return PreparedRequest(prompt, options, writer, bool(body.stream), further)
 
 
-def count_tokens(model: WorkerModel, *, data: bytes, schema: type[DialectBody]) -> int:
+def prompt_tokens(model: WorkerModel, *, data: bytes, schema: type[DialectBody]) -> list[int]:
     model.context = None
-    return len(_parsed(data, schema).prompt(model).tokens)
+    return _parsed(data, schema).prompt(model).tokens
+
+
+def count_tokens(model: WorkerModel, *, data: bytes, schema: type[DialectBody]) -> int:
+    return len(prompt_tokens(model, data=data, schema=schema))
 
 
 def rebuild_prompt(model: WorkerModel, *, original: Prompt, texts: list[str]) -> Prompt:

@@ -71,11 +71,13 @@ async def while_connected(receive: Receive, work: Coroutine[Any, Any, Result]) -
 
 
 class EventStream(StreamingResponse):
-    """A response of server-sent events. `on_end` is called however the stream ends."""
+    """A streamed response. `on_end` is called however the stream ends."""
 
-    def __init__(self, frames: AsyncIterator[bytes], on_end: Callable[[], None]) -> None:
+    def __init__(
+        self, frames: AsyncIterator[bytes], on_end: Callable[[], None], media_type: str = "text/event-stream"
+    ) -> None:
         headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
-        super().__init__(frames, media_type="text/event-stream", headers=headers)
+        super().__init__(frames, media_type=media_type, headers=headers)
         self._on_end = on_end
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:

@@ -79,6 +79,19 @@ class ChatTool(BaseModel):
     function: Function | None = None
 
 
+def function_tools(given: list[ChatTool]) -> list[Tool]:
+    tools = []
+    for index, tool in enumerate(given):
+        if function := tool.function:
+            tools.append(tool_of(function.name, function.description, function.parameters, strict=function.strict))
+        elif tool.type in ("function", "custom"):
+            param = f"tools[{index}].function"
+            raise ApiError(f"{param}: it is missing; describe each tool as a function", param=param)
+        else:
+            skip_tool(tool.type)
+    return tools
+
+
 class AllowedTools(BaseModel):
     mode: Literal["auto", "required"] = "auto"
     tools: Items[ChatTool]
@@ -137,17 +150,8 @@ class ChatBody(CompletionFields):
         return self.messages[-1].role == "assistant" and bool(self.continue_final_message or self.messages[-1].prefix)
 
     def _tools(self) -> list[Tool]:
-        tools = []
         added = [tool for message in self.messages for tool in message.tools or []]
-        for index, tool in enumerate([*(self.tools or []), *added]):
-            if function := tool.function:
-                tools.append(tool_of(function.name, function.description, function.parameters, strict=function.strict))
-            elif tool.type in ("function", "custom"):
-                param = f"tools[{index}].function"
-                raise ApiError(f"{param}: it is missing; describe each tool as a function", param=param)
-            else:
-                skip_tool(tool.type)
-        return tools
+        return function_tools([*(self.tools or []), *added])
 
     def _choice(self) -> ToolChoice:
         choice, parallel = self.tool_choice or "auto", self.parallel_tool_calls is not False

@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, Field, PrivateAttr, StrictInt
 
+from luce.serve.chat.fim import suffix_prompt
 from luce.serve.chat.prompts import Prompt
 from luce.serve.http.dialect import DialectBody
 from luce.serve.http.errors import ApiError, unsupported
@@ -53,9 +54,8 @@ class CompletionFields(DialectBody):
 
 
 class CompletionBody(CompletionFields):
-    UNSUPPORTED = CompletionFields.UNSUPPORTED | {"suffix": ("",)}
-
     given: str | Items[StrictInt] | Items[str] | Items[Items[StrictInt]] = Field(alias="prompt")
+    suffix: str | None = None
     # With 0 and `echo`, a request only scores its prompt.
     max_tokens: Annotated[int, Field(ge=-1)] | None = None
     logprobs: TopLogprobs | None = None
@@ -88,7 +88,14 @@ class CompletionBody(CompletionFields):
     def writer(self, model: Model) -> CompletionWriter:
         return CompletionWriter(model, streams_usage=self.streams_usage, choices=self.choices, echoes=self._echoes)
 
+    def _fim_prompt(self, model: Model, prefix: str | list[int], suffix: str) -> Prompt:
+        if self.echo or not isinstance(prefix, str):
+            raise unsupported("suffix", "it needs a prompt that is text, and no `echo`")
+        return self._within_truncation(suffix_prompt(model, prefix, suffix, self.requested_format()))
+
     def _prompt_and_echo(self, model: Model, given: str | list[int]) -> tuple[Prompt, Echo]:
+        if self.suffix:
+            return self._fim_prompt(model, given, self.suffix), Echo()
         tokenizer, limit = model.tokenizer, self.truncate_prompt_tokens or 0
         source = tokenizer.encode(given) if isinstance(given, str) and self.add_special_tokens is False else given
         prompt = model.raw_prompt(source, self.requested_format())

@@ -33,7 +33,7 @@ class FinishReason(StrEnum):
     TURN = "turn"
     CALLS = "calls"
     STOP_STRING = "stop_string"
-    LENGTH = "length"  # the reply reached the token limit, or ended inside a tool call
+    LENGTH = "length"  # the reply reached the token limit or a line limit, or ended inside a tool call
 
 
 @dataclass(frozen=True)

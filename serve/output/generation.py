@@ -227,7 +227,7 @@ class Generation:
         calls = [part for part in transcript.parts if part.kind is Kind.CALL]
         if transcript.stop_string is not None:
             reason = FinishReason.STOP_STRING
-        elif finish is Finish.LENGTH or any(call.is_truncated for call in calls):
+        elif finish is Finish.LENGTH or transcript.reached_line_limit or any(call.is_truncated for call in calls):
             reason = FinishReason.LENGTH
         else:
             reason = FinishReason.CALLS if calls else FinishReason.TURN

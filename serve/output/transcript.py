@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from luce.serve.output.events import Closed, Delta, Event, Kind, Opened, Part
+from luce.serve.output.line_limits import LineLimiter, LineLimits
 from luce.serve.output.stops import StopMatcher
 
 
@@ -18,7 +19,9 @@ class Transcript:
         one_call: bool = False,
         includes_stop: bool = False,
         hides_reasoning: bool = False,
+        line_limits: LineLimits | None = None,
     ) -> None:
+        self._limiter = LineLimiter(line_limits) if line_limits else None
         self._matcher = StopMatcher(stops, includes_stop=includes_stop)
         self._one_call, self.includes_stop, self._hides_reasoning = one_call, includes_stop, hides_reasoning
         # This is cleared while the reply is shorter than its `min_tokens`.
@@ -35,6 +38,10 @@ class Transcript:
     def stop_string(self) -> str | None:
         return self._matcher.matched
 
+    @property
+    def reached_line_limit(self) -> bool:
+        return self._limiter is not None and self._limiter.is_reached
+
     def take_events(self) -> list[Event]:
         events, self._events = self._events, []
         return events
@@ -44,8 +51,12 @@ class Transcript:
         self._add(Kind.REASONING, "" if self._hides_reasoning else text)
 
     def text(self, text: str) -> None:
+        if self._limiter and not self.is_finished:
+            text = self._limiter.feed(text)
         self._add(Kind.TEXT, self._matcher.feed(text) if self.obeys_stops else text)
-        self.is_finished |= self.stop_string is not None
+        if self.reached_line_limit:
+            self._flush_text()
+        self.is_finished |= self.stop_string is not None or self.reached_line_limit
 
     def control_token(self, spelling: str) -> None:
         """A control token has no text, but a stop string may spell it."""

@@ -25,7 +25,7 @@ def pool_routes(pool: ModelPool) -> APIRouter:
     @router.post("/load")
     async def load(request: Request) -> Json:
         body = await _body_of(request)
-        served = pool.default if body.model is None else _named(pool, body.model)
+        served = pool.default if body.model is None else named_model(pool, body.model)
         await while_connected(request.receive, pool.load(served, body.keep_alive))
         return _success([served])
 
@@ -33,7 +33,7 @@ def pool_routes(pool: ModelPool) -> APIRouter:
     async def unload(request: Request) -> Json:
         """Without a name it unloads every model."""
         body = await _body_of(request)
-        models = pool.models if body.model is None else [_named(pool, body.model)]
+        models = pool.models if body.model is None else [named_model(pool, body.model)]
         await while_connected(request.receive, pool.unload(*models))
         return _success(models)
 
@@ -44,7 +44,7 @@ async def _body_of(request: Request) -> _Body:
     return parse_body(await read_body(request, _BODY_MIB) or b"{}", _Body)
 
 
-def _named(pool: ModelPool, name: str) -> ServedModel:
+def named_model(pool: ModelPool, name: str) -> ServedModel:
     """A mistyped name must not load or unload the default model."""
     if served := pool.find(name):
         return served

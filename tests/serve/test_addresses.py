@@ -21,7 +21,7 @@ def test_another_spelling_still_needs_the_key(api, monkeypatch):
     assert api.post("/messages", {"messages": HELLO}).json()["error"]["type"] == "authentication_error"
 
 
-@pytest.mark.parametrize("path", ["/v1", "/v2/models", "/api/tags"])
+@pytest.mark.parametrize("path", ["/v1", "/v2/models", "/api/v0/model"])
 def test_a_404_gives_the_base_url(api, path):
     response = api.http.get(path)
     assert response.status_code == 404 and f"base URL is {api.url}/v1" in response.json()["error"]["message"]

@@ -38,6 +38,7 @@ from support.tiny import tiny_header
 TAGS = ["<think>", "</think>", "<tool_call>", "</tool_call>", "<tool_response>", "</tool_response>"]
 GEMMA_TAGS = ["<|channel>", "<channel|>", "<|tool_call>", "<tool_call|>", '<|"|>', "<|tool_response>", "<turn|>"]
 LLAMA_CONTROL_TOKENS = ["<|begin_of_text|>", "<|start_header_id|>", "<|end_header_id|>", "<|eot_id|>", "<|eom_id|>"]
+FIM_TOKENS = ["<|fim_prefix|>", "<|fim_middle|>", "<|fim_suffix|>", "<|fim_pad|>", "<|repo_name|>", "<|file_sep|>"]
 PYTHON_TAG = "<|python_tag|>"
 END_OF_TURN = 258
 # This template behaves as SmolLM3's does. It lists tools but ignores `tool_calls` and `reasoning_content`, it prints
@@ -80,7 +81,7 @@ MANIFEST = Manifest(
 @cache
 def template(name):
     """The "preserving" template is Qwen3.5's with Qwen3.6's `preserve_thinking`. llama.cpp's source lacks Qwen3.6's."""
-    if name == "plain":
+    if name in ("plain", "coder"):
         return CHAT_TEMPLATE
     if name == "smollm3-like":
         return SMOLLM3_LIKE
@@ -99,6 +100,7 @@ def template(name):
 def tokenizer_metadata_for(template_name, tag_type=TokenType.USER_DEFINED):
     """Returns the dummy tokenizer's keys, with a token for each of the family's tags."""
     tags = GEMMA_TAGS if "gemma" in template_name else TAGS + ["</assistant>"] * ("Laguna" in template_name)
+    tags = FIM_TOKENS if template_name == "coder" else tags
     is_llama = template_name.startswith("meta-llama")
     if is_llama:
         tags, tag_type = [*LLAMA_CONTROL_TOKENS, PYTHON_TAG], TokenType.CONTROL

@@ -1,0 +1,56 @@
+"""The request body of /api/chat."""
+
+from typing import Annotated
+
+from pydantic import BaseModel, BeforeValidator
+
+from luce.serve.chat.content import ContentPart, text_of
+from luce.serve.chat.conversation import Message, Role, ToolChoice
+from luce.serve.chat.prompts import Prompt
+from luce.serve.http.fields import Items
+from luce.serve.model import Model
+from luce.serve.ollama.fields import OllamaBody, refuse_images
+from luce.serve.ollama.reply import ChatWriter
+from luce.serve.openai.chat_request import ChatTool, ToolCall, function_tools
+
+
+def _role(given: object) -> object:
+    return {"developer": "system"}.get(given.lower(), given.lower()) if isinstance(given, str) else given
+
+
+class ChatMessage(BaseModel):
+    role: Annotated[Role, BeforeValidator(_role)]
+    content: str | None = None
+    thinking: str | None = None
+    images: Items[str] | None = None
+    tool_calls: Items[ToolCall] | None = None
+    tool_name: str | None = None
+    tool_call_id: str | None = None
+
+    def message(self) -> Message:
+        parts = [ContentPart(type="image") for _ in self.images or []]
+        text = text_of([*parts, ContentPart(text=self.content or "")])
+        if self.role == "assistant":
+            return Message(self.role, text, self.thinking or "", [call.call() for call in self.tool_calls or []])
+        name = self.tool_name if self.role == "tool" else None
+        return Message(self.role, text, call_id=self.tool_call_id or "", name=name or "")
+
+
+class ChatBody(OllamaBody):
+    messages: Items[ChatMessage] | None = None
+    tools: Items[ChatTool] | None = None
+
+    def prompt(self, model: Model) -> Prompt:
+        """A last message of the assistant's is continued, unless it has tool calls."""
+        if not self.messages:
+            self.only_load()
+        last = len(self.messages) - 1
+        # Agents send the images that a tool returned in a user message, which must not be rejected.
+        if self.messages[last].role == "user" and self.messages[last - 1].role != "tool":
+            refuse_images(self.messages[last].images, f"messages[{last}].images")
+        messages = [message.message() for message in self.messages]
+        prefix = messages.pop().text if messages[-1].role == "assistant" and not messages[-1].calls else ""
+        return model.chat_prompt(self.conversation(messages, function_tools(self.tools or []), ToolChoice(), prefix))
+
+    def writer(self, model: Model) -> ChatWriter:
+        return ChatWriter(model)
