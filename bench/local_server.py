@@ -36,7 +36,13 @@ class TimedCompletion:
 class LocalServer:
     def __init__(self, http: httpx.Client) -> None:
         self._http = http
-        self.props: Json = http.get("/props").raise_for_status().json()
+        self.props: Json = self.get("/props")
+
+    def get(self, path: str) -> Json:
+        return _json_of(self._http.get(path))
+
+    def post(self, path: str, body: Json) -> Json:
+        return _json_of(self._http.post(path, json=body))
 
     def complete(self, prompt: str | list[int], reply_tokens: int) -> TimedCompletion:
         """Streams a greedy completion of exactly `reply_tokens` tokens."""
@@ -81,6 +87,13 @@ def local_server(overrides: Sequence[str]) -> Iterator[LocalServer]:
         except subprocess.TimeoutExpired:
             process.kill()
             process.wait()
+
+
+def _json_of(response: httpx.Response) -> Json:
+    reply: Json = response.json()
+    if "error" in reply:
+        raise LuceError(f"the server refused a request: {reply['error']['message']}")
+    return reply
 
 
 def _wait_for_url(log: IO[str]) -> str:

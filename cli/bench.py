@@ -23,6 +23,7 @@ from luce.bench.session import model_title
 from luce.bench.speed import measure_speed
 from luce.bench.speed_cases import measure_cases
 from luce.bench.streaming import measure_streaming, streaming_report
+from luce.bench.swapping import measure_swapping, swapping_report
 from luce.cli.arguments import add_actions, add_json, add_overrides, split_overrides
 from luce.cli.output import print_json, table
 from luce.conf.compose import parse_overrides
@@ -39,6 +40,7 @@ ACTIONS = {
     "loss": "measure what quantized KV, PFlash and KVFlash lose",
     "offload": "time decode with offloaded experts, and with all experts on the device",
     "streaming": "measure the HTTP server's overhead on a streamed reply",
+    "swapping": "time the reload of an unloaded model, and measure what a second, idle model costs",
     "long-prompts": "measure TTFT, inter-token latency and peak GPU memory for long prompts",
     "quality": "grade a server's answers",
     "report": "[RUN...] compares stored quality runs, or all of them",
@@ -66,6 +68,7 @@ def run(args: argparse.Namespace) -> None:
         "loss": _loss,
         "offload": _offload,
         "streaming": _streaming,
+        "swapping": _swapping,
         "long-prompts": _long_prompts,
     }
     measure = benchmarks.get(args.benchmark, partial(_quality, args.benchmark))
@@ -116,6 +119,11 @@ def _streaming(overrides: list[str]) -> Report:
     overrides = ["draft=none", *overrides]
     result = measure_streaming(resolve_config(overrides), overrides)
     return result, streaming_report(result)
+
+
+def _swapping(overrides: list[str]) -> Report:
+    result = measure_swapping(resolve_config(overrides), overrides)
+    return result, swapping_report(result)
 
 
 def _long_prompts(overrides: list[str]) -> Report:

@@ -3,6 +3,7 @@
 import argparse
 
 from luce.cli.arguments import add_overrides
+from luce.cli.served_models import resolve_models
 from luce.conf.compose import parse_overrides
 from luce.conf.schema import Config
 from luce.errors import LuceError, unknown
@@ -11,8 +12,7 @@ from luce.models.text.chat import ChatTemplate
 from luce.progress import notice
 from luce.serve.chat.capabilities import TemplateCapabilities, probe_capabilities
 from luce.serve.clients.connect import CLIENT_CONFIGS, warnings_for
-from luce.serve.clients.discovery import Endpoint, endpoint_of, running
-from luce.tune.profiles.resolve import resolve_config
+from luce.serve.clients.discovery import Endpoint, endpoint_of, newest
 
 ACTIONS = tuple(CLIENT_CONFIGS)
 
@@ -32,21 +32,23 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _running(overrides: list[str]) -> Endpoint | None:
-    """Finds the newest server, or the one on `serve.port`. Any other setting describes a server that is not running."""
+    """`serve.port` and `model` choose among the running servers. Any other setting describes one that is not running."""
     given = parse_overrides(overrides)
-    port = given.pop("serve.port", None)
-    servers = [] if given else [server for server in running() if port in (None, str(server.port))]
-    if len(servers) > 1:
-        notice(f"Servers run on ports {', '.join(str(server.port) for server in servers)}; choose with serve.port.")
-    return servers[0] if servers else None
+    port, model = given.pop("serve.port", None), given.pop("model", None)
+    return None if given else newest(port, model)
 
 
 def _planned(overrides: list[str]) -> Endpoint:
-    config = resolve_config(overrides, online=False, speculate=True)
-    if not config.serve.port:
+    configs = [model.config for model in resolve_models(overrides, online=False)]
+    if not configs[0].serve.port:
         raise LuceError("serve.port=0 has no number until the server runs; start it, then run `luce connect` alone")
-    context = config.kv.context or config.kv.auto_context
     notice("This comes from the settings, not from a running server, whose context may be smaller if memory is short.")
+    default, *others = map(_planned_endpoint, configs)
+    return default.model_copy(update={"others": tuple(others)})
+
+
+def _planned_endpoint(config: Config) -> Endpoint:
+    context = config.kv.context or config.kv.auto_context
     trained = config.model.shapes.context or context
     return endpoint_of(config, config.serve.host, config.serve.port, min(context, trained), _capabilities(config))
 

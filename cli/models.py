@@ -1,4 +1,4 @@
-"""`luce models`: lists, downloads and removes models."""
+"""`luce models`: lists, downloads and removes models, and loads and unloads those of a running server."""
 
 import argparse
 from dataclasses import asdict
@@ -14,13 +14,18 @@ from luce.conf.schema import Config
 from luce.errors import LuceError
 from luce.pipeline import fetch_with_usable_drafter
 from luce.progress import notice
-from luce.serve.clients.discovery import running
+from luce.serve.chat.conversation import Json
+from luce.serve.clients import control
+from luce.serve.clients.discovery import newest, running
 from luce.tune.profiles.resolve import Composer, resolve_config
 
 ACTIONS = {
     "list": "every configured or downloaded model, its size, and whether it fits (the default)",
     "download": "fetch the named models and their drafters",
     "remove": "delete the named models and their drafters from the Hugging Face cache",
+    "status": "the models of the running server, and whether each is loaded",
+    "load": "have the running server load the named models, or its default",
+    "unload": "have the running server free the memory of the named models, or of all",
 }
 NAMES = "model"
 
@@ -42,6 +47,9 @@ def run(args: argparse.Namespace) -> None:
     if action == "list":
         _list(names, overrides, as_json=args.json)
         return
+    if action in ("status", "load", "unload"):
+        _control(action, names, given, as_json=args.json)
+        return
     if not names:
         raise LuceError(f"name a model, as in `luce models {action} {FIRST_MODEL}`")
     configs = [_config(name, overrides, online=action == "download") for name in dict.fromkeys(names)]
@@ -49,6 +57,27 @@ def run(args: argparse.Namespace) -> None:
         _download(configs, as_json=args.json)
     else:
         _remove(configs, dry_run=args.dry_run, as_json=args.json)
+
+
+def _control(action: str, names: list[str], given: dict[str, str], *, as_json: bool) -> None:
+    if key := next((key for key in given if key not in ("model", "serve.port")), None):
+        raise LuceError(f"`luce models {action}` asks a running server, so it takes no {key}; only serve.port applies")
+    port = given.get("serve.port")
+    if not (server := (names and newest(port, names[0])) or newest(port)):
+        raise LuceError(f"no server is running{f' on port {port}' if port else ''}; start one with `luce serve`")
+    if change := {"load": control.load_model, "unload": control.unload_model}.get(action):
+        for name in names or [None]:
+            change(server, name)
+    models = control.list_models(server)
+    if as_json:
+        print_json({"url": server.url, "models": models})
+    else:
+        print(table([("model", "device", "context", "memory", "state"), *map(_status_row, models)]))
+
+
+def _status_row(model: Json) -> list[str]:
+    state, memory = ": ".join(model["status"].values()), f"{model['memory_bytes'] / GIB:.2f} GiB"
+    return [model["id"], model["device"], f"{model['context_length']:,}", memory, state]
 
 
 def _config(name: str, overrides: list[str], *, online: bool = False) -> Config:
@@ -102,7 +131,8 @@ def _download(configs: list[Config], *, as_json: bool) -> None:
 
 def _remove(configs: list[Config], *, dry_run: bool, as_json: bool) -> None:
     names = [config.model.name for config in configs]
-    if not dry_run and (server := next((server for server in running() if server.model in names), None)):
+    served = (model for server in running() for model in server.all_models)
+    if not dry_run and (server := next((each for each in served if each.model in names), None)):
         raise LuceError(f"the server on port {server.port} is using {server.model}; stop it first")
     places = dict.fromkeys(place for config in configs for place in downloads_of(config))
     checkpoints = [path for place in places if (path := place.cached()) and path.is_dir()]

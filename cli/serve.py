@@ -1,9 +1,10 @@
-"""`luce serve`: builds a model and serves it over HTTP."""
+"""`luce serve`: builds the models and serves them over HTTP."""
 
 import argparse
 
 from luce.bench.host import host_for
 from luce.cli.arguments import add_overrides
+from luce.cli.served_models import ResolvedModel, blaming, resolve_models
 from luce.conf.compose import parse_overrides
 from luce.pipeline import prepare
 from luce.progress import lossy_stderr
@@ -11,8 +12,8 @@ from luce.serve.http.server import listen, serve
 from luce.serve.model import Model
 from luce.serve.monitoring.props import fixed_props
 from luce.serve.pool.pool import ModelPool
+from luce.serve.pool.served import ServedModel
 from luce.serve.pool.startup import served_model
-from luce.tune.profiles.resolve import resolve_config
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -21,9 +22,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 @lossy_stderr()
 def run(args: argparse.Namespace) -> None:
-    config = resolve_config(args.overrides, speculate=True)
-    with listen(config.serve) as listener:
-        prepared, weights = prepare(config)
-        host = host_for(config.hardware).model_dump(mode="json")
-        props = fixed_props(prepared, host, parse_overrides(args.overrides))
-        serve(listener, ModelPool([served_model(Model(weights.header, prepared.config), prepared, props)]))
+    models = resolve_models(args.overrides)
+    with listen(models[0].config.serve) as listener:
+        serve(listener, ModelPool([_prepare(model) for model in models]))
+
+
+def _prepare(model: ResolvedModel) -> ServedModel:
+    """Every model is fetched and built at start-up, so that no request ever waits for a download or a compiler."""
+    with blaming(model.entry):
+        prepared, weights = prepare(model.config, device=model.device)
+        host = host_for(model.config.hardware).model_dump(mode="json")
+        props = fixed_props(prepared, host, parse_overrides(model.overrides))
+        return served_model(Model(weights.header, prepared.config), prepared, props)

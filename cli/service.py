@@ -3,11 +3,11 @@
 import argparse
 
 from luce.cli.arguments import add_actions, add_dry_run, add_overrides, split_overrides, take_action
+from luce.cli.served_models import resolve_models
 from luce.errors import LuceError
 from luce.progress import notice
 from luce.serve.systemd import manager
 from luce.serve.systemd.unit import unit_text
-from luce.tune.profiles.resolve import resolve_config
 
 ACTIONS = {
     "status": "say whether it runs, and exit with 0 if so (the default)",
@@ -59,7 +59,8 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _install(overrides: list[str], *, dry_run: bool) -> None:
-    config = resolve_config(overrides, online=False, speculate=True)
+    configs = [model.config for model in resolve_models(overrides, online=False)]
+    config = configs[0]
     text = unit_text(config, overrides)
     if dry_run:
         print(text, end="")
@@ -68,5 +69,5 @@ def _install(overrides: list[str], *, dry_run: bool) -> None:
     manager.install(text, private=bool(config.serve.api_key))
     if config.serve.api_key:
         notice("Only you can read the unit, but the key is on the server's command line, which `ps` shows to others.")
-    print(f"Wrote {manager.unit_path()}, which serves {config.model.name}.")
+    print(f"Wrote {manager.unit_path()}, which serves {', '.join(each.model.name for each in configs)}.")
     print(f"Run it with `luce service {verb}`, and at every login with `luce service enable`.")

@@ -71,7 +71,12 @@ def choice_for_device(device: Device, name: str) -> groups.Choice:
 
 
 def _properties_of(device: Device) -> Layer:
-    properties = {
+    return Layer({"hardware": detected_settings(device)})
+
+
+def detected_settings(device: Device) -> dict[str, object]:
+    """Returns the `hardware` settings that the driver reports."""
+    properties: dict[str, object] = {
         "arch": device.arch,
         "compute_units": device.compute_units,
         "memory_gib": device.total_bytes / GIB,
@@ -81,4 +86,4 @@ def _properties_of(device: Device) -> Layer:
     # An integrated GPU's driver does not report its memory's true clock.
     if device.bandwidth_gbs and not device.unified_memory:
         properties["bandwidth_gbs"] = device.bandwidth_gbs
-    return Layer({"hardware": properties})
+    return properties

@@ -63,10 +63,12 @@ class PrefixCacheConfig:
     # A shorter prefix is not cached, and snapshots of the recurrent state are at least this far apart.
     min_tokens: PositiveInt = 32
     # The cache is written to disk after the engine has been idle for `idle_seconds`.
-    # When the engine stops, it writes for at most `shutdown_seconds`.
+    # At a shutdown it is written for at most `shutdown_seconds`, and whatever is left of `serve.drain_seconds`.
     idle_seconds: Annotated[float, Field(ge=0, le=86400)] = 10.0
-    shutdown_seconds: Annotated[float, Field(ge=0, le=86400)] = 15.0
+    shutdown_seconds: Annotated[float, Field(ge=0, le=86400)] = 3.0
     log_misses: bool = True
+    # When a model is unloaded, the cache is written for at most this long.
+    unload_seconds: Annotated[float, Field(ge=0, le=86400)] = 30.0
 
     @property
     def is_off(self) -> bool:

@@ -49,10 +49,15 @@ class Engine(Protocol):
 
 
 class EngineProcess:
-    """Runs the engine in a child process, which calls `load`. That must be a module's function, since it is pickled."""
+    """Runs the engine in a child process, which calls `load`. That must be a module's function, since it is pickled.
 
-    def __init__(self, prepared: Prepared, load: EngineLoader) -> None:
+    When `run` is cancelled, the engine saves its prefix cache. A second cancellation, or the timeout, cuts that short.
+    The timeout is `save_seconds`, and by default `prefix_cache.shutdown_seconds`.
+    """
+
+    def __init__(self, prepared: Prepared, load: EngineLoader, *, save_seconds: float | None = None) -> None:
         self._prepared, self._load = prepared, load
+        self._save_seconds = prepared.config.prefix_cache.shutdown_seconds if save_seconds is None else save_seconds
         self._keys = itertools.count()
         self._listeners: dict[int, Listener] = {}
         self._slot_keepers: set[int] = set()  # these requests need a Cancel even after they have finished
@@ -159,7 +164,7 @@ class EngineProcess:
             with suppress(ProcessLookupError):
                 process.kill()
             self.report = Report()
-            await process.wait()  # only then is the device's memory free for the next process
+            await _wait_for_exit(process)
 
     async def _stop(self, process: asyncio.subprocess.Process) -> None:
         """Ends the requests, and gives the engine some time to save its prefixes."""
@@ -170,7 +175,7 @@ class EngineProcess:
         if is_ready and settings.disk_gb:
             self._send(Stop())
             with suppress(TimeoutError):
-                await asyncio.wait_for(process.wait(), settings.shutdown_seconds)
+                await asyncio.wait_for(process.wait(), self._save_seconds)
 
     async def _receive(
         self, reader: asyncio.StreamReader, process: asyncio.subprocess.Process, on_ready: Callable[[MemoryPlan], None]
@@ -223,6 +228,15 @@ class EngineProcess:
             listener(EngineDown(why))
         for key in self._rankings:
             self._answer(key, EngineDown(why))
+
+
+async def _wait_for_exit(process: asyncio.subprocess.Process) -> None:
+    """Only after the exit is the device's memory free for the next process, so a cancellation waits for it too."""
+    try:
+        await process.wait()
+    except asyncio.CancelledError:
+        await _wait_for_exit(process)
+        raise
 
 
 def _describe_exit(status: int) -> str:

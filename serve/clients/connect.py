@@ -14,6 +14,8 @@ KEY_VARIABLE = "LUCE_API_KEY"
 _SHELL_KEY = f'"${KEY_VARIABLE}"'
 # These clients work without tool calls, and send short prompts.
 _WITHOUT_TOOLS = ("aider", "open-webui")
+# The configuration of these clients holds the context of only one model.
+_WITH_ONE_MODEL = ("claude-code", "codex", "hermes", "cline")
 # A coding agent's first request alone can take half of this context.
 _AGENT_CONTEXT = 32768
 _HERMES_CONTEXT = 64000
@@ -49,8 +51,11 @@ def _codex(server: Endpoint) -> str:
 
 def _opencode(server: Endpoint) -> str:
     options = {"baseURL": f"{server.url}/v1"} | ({"apiKey": f"{{env:{KEY_VARIABLE}}}"} if server.needs_key else {})
-    model = {"name": server.model, "limit": {"context": server.context, "output": _output_tokens(server)}}
-    provider = {"npm": "@ai-sdk/openai-compatible", "name": "luce", "options": options, "models": {server.model: model}}
+    models = {
+        each.model: {"name": each.model, "limit": {"context": each.context, "output": _output_tokens(each)}}
+        for each in server.all_models
+    }
+    provider = {"npm": "@ai-sdk/openai-compatible", "name": "luce", "options": options, "models": models}
     config = dict.fromkeys(("model", "small_model"), f"luce/{server.model}") | {"provider": {"luce": provider}}
     return "// Save this as ~/.config/opencode/opencode.jsonc.\n" + json.dumps(config, indent=2)
 
@@ -60,7 +65,7 @@ def _pi(server: Endpoint) -> str:
         "baseUrl": f"{server.url}/v1",
         "api": "openai-completions",
         "apiKey": _key(server, f"${KEY_VARIABLE}"),
-        "models": [_pi_model(server)],
+        "models": list(map(_pi_model, server.all_models)),
     }
     # Pi's default sizes for compaction add up to more than a context of 32K.
     compaction = {"reserveTokens": _output_tokens(server), "keepRecentTokens": min(20000, server.context // 4)}
@@ -83,7 +88,7 @@ def _openclaw(server: Endpoint) -> str:
         "api": "openai-completions",
         "apiKey": _key(server, f"${{{KEY_VARIABLE}}}"),
         "timeoutSeconds": 600,  # a long prompt that misses the prefix cache may take minutes to prefill
-        "models": [_pi_model(server)],
+        "models": list(map(_pi_model, server.all_models)),
     }
     agents = {"defaults": {"model": {"primary": f"luce/{server.model}"}}}
     config = {"agents": agents, "models": {"providers": {"luce": provider}}}
@@ -102,8 +107,8 @@ def _hermes(server: Endpoint) -> str:
     return "# Put this in ~/.hermes/config.yaml, in place of its `model` section.\n" + _yaml({"model": model})
 
 
-def _continue(server: Endpoint) -> str:
-    model = {
+def _continue_model(server: Endpoint) -> dict[str, object]:
+    return {
         "name": server.model,
         "provider": "openai",
         "model": server.model,
@@ -113,18 +118,23 @@ def _continue(server: Endpoint) -> str:
         "capabilities": [] if server.tool_calls is False else ["tool_use"],
         "defaultCompletionOptions": {"contextLength": server.context, "maxTokens": _output_tokens(server)},
     }
+
+
+def _continue(server: Endpoint) -> str:
+    models = list(map(_continue_model, server.all_models))
     notes = "# Save this as ~/.continue/config.yaml, or add the model to that file.\n"
     if server.needs_key:
         notes += f"# The editor extensions read {KEY_VARIABLE} from ~/.continue/.env.\n"
-    return notes + _yaml({"name": "luce", "version": "1.0.0", "schema": "v1", "models": [model]})
+    return notes + _yaml({"name": "luce", "version": "1.0.0", "schema": "v1", "models": models})
 
 
 def _aider(server: Endpoint) -> str:
-    name = f"openai/{server.model}"
-    limits = {"max_input_tokens": server.context, "max_output_tokens": _output_tokens(server)}
-    costs = {"input_cost_per_token": 0, "output_cost_per_token": 0}
-    metadata = {name: limits | costs | {"litellm_provider": "openai", "mode": "chat"}}
-    variables = {"AIDER_MODEL": name, "AIDER_OPENAI_API_BASE": f"{server.url}/v1"}
+    common = {"input_cost_per_token": 0, "output_cost_per_token": 0, "litellm_provider": "openai", "mode": "chat"}
+    metadata = {
+        f"openai/{each.model}": {"max_input_tokens": each.context, "max_output_tokens": _output_tokens(each)} | common
+        for each in server.all_models
+    }
+    variables = {"AIDER_MODEL": f"openai/{server.model}", "AIDER_OPENAI_API_BASE": f"{server.url}/v1"}
     lines = [
         "# Run these in a shell, then start `aider` from it. aider takes a model's context only from a file.",
         _file_in_variable("AIDER_MODEL_METADATA_FILE", ".aider.luce.json", metadata),
@@ -190,6 +200,9 @@ def warnings_for(client: str, server: Endpoint) -> list[str]:
     warnings = []
     if server.needs_key:
         warnings.append(f"The server needs its key: set {KEY_VARIABLE} to serve.api_key where the client runs.")
+    if server.others and client in _WITH_ONE_MODEL:
+        others = ", ".join(each.model for each in server.others)
+        warnings.append(f"This is for {server.model}. The server also has {others}; choose one with model=NAME.")
     if server.tool_calls is False and client not in _WITHOUT_TOOLS:
         cause = f"{client} needs tool calls, and the chat template of {server.model} has none that luce can parse"
         warnings.append(f"{cause}; serve another model, or set model.chat_template.")

@@ -8,8 +8,9 @@ import psutil
 from pydantic import BaseModel, ValidationError
 
 from luce.conf.schema import Config
-from luce.progress import notice_once
+from luce.progress import notice, notice_once
 from luce.serve.chat.capabilities import TemplateCapabilities
+from luce.serve.pool.names import name_key
 from luce.storage import home, replacing
 
 
@@ -25,6 +26,16 @@ class Endpoint(BaseModel, frozen=True):
     reasoning: bool | None = None
     # The server's other models.
     others: tuple["Endpoint", ...] = ()
+
+    @property
+    def all_models(self) -> list["Endpoint"]:
+        return [self, *self.others]
+
+    def with_first(self, name: str) -> "Endpoint | None":
+        """Returns this server with the named model in the default's place, or None if it has no such model."""
+        models = [each.model_copy(update={"others": ()}) for each in self.all_models]
+        chosen = next((each for each in models if name_key(each.model) == name_key(name)), None)
+        return chosen and chosen.model_copy(update={"others": tuple(each for each in models if each is not chosen)})
 
     @property
     def url(self) -> str:
@@ -86,6 +97,15 @@ def running() -> list[Endpoint]:
             if abs(psutil.Process(entry.process).create_time() - entry.started) < 2:
                 entries.append(entry)
     return [entry.endpoint for entry in sorted(entries, key=lambda entry: -entry.started)]
+
+
+def newest(port: str | None = None, model: str | None = None) -> Endpoint | None:
+    """Finds a running server, on `port` and with `model` if they are given. That model comes first in the result."""
+    on_port = [server for server in running() if port in (None, str(server.port))]
+    servers = on_port if model is None else [found for server in on_port if (found := server.with_first(model))]
+    if len(servers) > 1:
+        notice(f"Servers run on ports {', '.join(str(server.port) for server in servers)}; choose with serve.port.")
+    return servers[0] if servers else None
 
 
 def _own_path() -> Path:

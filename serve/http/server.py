@@ -64,7 +64,7 @@ def serve(listener: socket.socket, pool: ModelPool) -> None:
 
     with ExitStack() as on_exit:
         for served in pool.models:
-            if served.identity and served.service.model.config.prefix_cache.disk_gb:
+            if served.identity and served.config.prefix_cache.disk_gb:
                 replays, path = served.service.model.replays, prefixes_folder() / f"{served.identity}.npz"
                 replays.load(path)
                 on_exit.callback(_save_replays, replays, path)
@@ -113,10 +113,10 @@ class Server(uvicorn.Server):
         return is_drained or pool.has_failed or await super().on_tick(counter)
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        """Stops the engines first, which frees the devices and ends each open request with an error."""
+        """Stopping the engines ends each open request with an error, which clients read while the caches are saved."""
         discovery.forget()
-        await self._pool.close()
         for task in self._accepting:
             task.cancel()
         await asyncio.gather(*self._accepting, return_exceptions=True)
-        await super().shutdown(sockets)
+        spare_seconds = max(0.0, self._drain_deadline - time.monotonic())
+        await asyncio.gather(self._pool.close(spare_seconds), super().shutdown(sockets))

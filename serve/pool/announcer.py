@@ -20,7 +20,7 @@ class Announcer:
         if served.state is ModelState.LOADED:
             self._record()
             self._recording = self._recording or asyncio.create_task(self._record_with_templates())
-            hardware, url = served.service.model.config.hardware.name, discovery.url_of(self._host, self._port)
+            hardware, url = served.config.hardware.name, discovery.url_of(self._host, self._port)
             notice(f"Serving {served.name} on {hardware} at {url}/v1 with a context of {served.context} tokens.")
 
     async def _record_with_templates(self) -> None:

@@ -109,21 +109,28 @@ class ModelPool:
         """Loads the default model, and then each further one that fits beside those before it."""
         for served in self.models:
             served.service.start_workers()
-            if not served.holds_memory and not self._victims_for(served):
+            if victims := self._victims_for(served):
+                cause = f"{served.name} cannot be loaded beside {', '.join(victim.name for victim in victims)}"
+                remedy = "" if self.settings.max_loaded else " A smaller kv.context may let them share the device."
+                notice(f"{cause}, so they are swapped on demand.{remedy}")
+            else:
                 self._start_engine(served)
 
     def drain(self) -> None:
         for served in self.models:
             served.service.is_draining = True
 
-    async def close(self) -> None:
-        """Stops all engines at once. Each request that is still open gets an error."""
+    async def close(self, spare_seconds: float = 0.0) -> None:
+        """Stops all engines at once. Each request that is still open gets an error.
+
+        The engines have `spare_seconds` to save their prefix caches, on top of `prefix_cache.shutdown_seconds`.
+        """
         self._is_closed = True
         for lease in list(self._waiting):
             self._decide(lease, "the server is shutting down")
         for served in self.models:
             served.service.close()
-            served.stop_engine()
+            served.stop_engine(served.config.prefix_cache.shutdown_seconds + spare_seconds)
         await asyncio.gather(*(served.engine_ended() for served in self.models))
 
     def _schedule(self) -> None:
@@ -144,7 +151,7 @@ class ModelPool:
                     self._start_engine(served)
         for served in self.models:
             if self._is_due_to_unload(served, is_leaving=served in leaving):
-                served.stop_engine()
+                served.stop_engine(served.config.prefix_cache.unload_seconds)
         self._set_idle_timer()
 
     def _is_due_to_unload(self, served: ServedModel, *, is_leaving: bool) -> bool:

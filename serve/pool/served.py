@@ -9,6 +9,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from enum import StrEnum
 
+from luce.conf.schema import Config
 from luce.engine.ipc.process import EngineDown
 from luce.engine.startup.memory import MemoryPlan
 from luce.errors import LuceError
@@ -60,6 +61,10 @@ class ServedModel:
         return self.service.model.name
 
     @property
+    def config(self) -> Config:
+        return self.service.model.config
+
+    @property
     def holds_memory(self) -> bool:
         return self.state not in (ModelState.UNLOADED, ModelState.FAILED)
 
@@ -106,10 +111,13 @@ class ServedModel:
         self._engine_task = asyncio.create_task(run())
         self._engine_task.add_done_callback(on_end)
 
-    def stop_engine(self) -> None:
-        if self._engine_task and self.state in (ModelState.LOADING, ModelState.LOADED):
-            self.state = ModelState.UNLOADING
-            self._engine_task.cancel()
+    def stop_engine(self, save_seconds: float) -> None:
+        """The engine has `save_seconds` to save its prefix cache. A later call can shorten that time."""
+        if self._engine_task and self.holds_memory:
+            if self.state is not ModelState.UNLOADING:
+                self.state = ModelState.UNLOADING
+                self._engine_task.cancel()
+            asyncio.get_running_loop().call_later(save_seconds, self._engine_task.cancel)
 
     async def engine_ended(self) -> None:
         if self._engine_task:

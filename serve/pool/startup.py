@@ -1,5 +1,7 @@
 """Turns prepared models into the members of a pool."""
 
+import math
+
 from luce.conf.schema.hardware import Backend
 from luce.engine.ipc.process import EngineProcess
 from luce.engine.startup.loading import Prepared, device_at, usable_bytes
@@ -16,6 +18,6 @@ def served_model(model: Model, prepared: Prepared, props: Json) -> ServedModel:
     free_bytes = usable_bytes(config, device_at(config.hardware, prepared.device))
     plan = plan_memory(prepared.build.manifest, config, free_bytes)
     plan.require_fit()
-    engine = EngineProcess(prepared, load_engine)
+    engine = EngineProcess(prepared, load_engine, save_seconds=math.inf)  # the pool sets the timeout
     device = "cpu" if backend is Backend.cpu else f"{backend}:{prepared.device}"
     return ServedModel(Service(model, engine, config.serve), props, engine.run, plan, device, prepared.identity)

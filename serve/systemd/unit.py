@@ -40,7 +40,7 @@ WorkingDirectory=-{folder}
 SyslogIdentifier=luce
 Restart=on-failure
 RestartSec=5
-# SIGTERM goes to the server alone, which finishes its requests and then stops its engine.
+# SIGTERM goes to the server alone, which finishes its requests and then stops its engines.
 KillMode=mixed
 TimeoutStopSec={stop_seconds}
 
