@@ -32,7 +32,7 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _running(overrides: list[str]) -> Endpoint | None:
-    """`serve.port` and `model` choose among the running servers. Any other setting describes one that is not running."""
+    """`serve.port` and `model` choose a running server. Any other setting describes one that is not running."""
     given = parse_overrides(overrides)
     port, model = given.pop("serve.port", None), given.pop("model", None)
     return None if given else newest(port, model)

@@ -11,9 +11,7 @@ from luce.progress import lossy_stderr
 from luce.serve.http.server import listen, serve
 from luce.serve.model import Model
 from luce.serve.monitoring.props import fixed_props
-from luce.serve.pool.pool import ModelPool
-from luce.serve.pool.served import ServedModel
-from luce.serve.pool.startup import served_model
+from luce.serve.pool.startup import ModelToServe, open_pool, plan_alone
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -24,13 +22,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     models = resolve_models(args.overrides)
     with listen(models[0].config.serve) as listener:
-        serve(listener, ModelPool([_prepare(model) for model in models]))
+        serve(listener, open_pool([_prepare(model) for model in models]))
 
 
-def _prepare(model: ResolvedModel) -> ServedModel:
+def _prepare(model: ResolvedModel) -> ModelToServe:
     """Every model is fetched and built at start-up, so that no request ever waits for a download or a compiler."""
     with blaming(model.entry):
         prepared, weights = prepare(model.config, device=model.device)
         host = host_for(model.config.hardware).model_dump(mode="json")
         props = fixed_props(prepared, host, parse_overrides(model.overrides))
-        return served_model(Model(weights.header, prepared.config), prepared, props)
+        return ModelToServe(Model(weights.header, prepared.config), prepared, props, plan_alone(prepared))

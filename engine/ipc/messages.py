@@ -2,6 +2,7 @@
 
 import asyncio
 import pickle
+from collections.abc import Callable
 from dataclasses import dataclass
 from struct import Struct
 from typing import Any
@@ -12,6 +13,13 @@ from luce.engine.scheduling.requests import Request
 from luce.engine.startup.memory import MemoryPlan
 
 LENGTH = Struct("=I")
+
+
+@dataclass(frozen=True)
+class Preload:
+    """Has a new process call a function, which imports what loading a model will need."""
+
+    function: Callable[[], object]
 
 
 @dataclass(frozen=True)

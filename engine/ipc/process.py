@@ -3,12 +3,11 @@
 import asyncio
 import itertools
 import signal
-import socket
-import sys
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Protocol
 
+from luce.engine.ipc.launcher import Launcher
 from luce.engine.ipc.messages import Cancel, Failed, Rank, Ranked, Ready, Report, Stop, Submit, framed, read_framed
 from luce.engine.scheduling.relevance import Ranking
 from luce.engine.scheduling.requests import Request, Update
@@ -55,8 +54,15 @@ class EngineProcess:
     The timeout is `save_seconds`, and by default `prefix_cache.shutdown_seconds`.
     """
 
-    def __init__(self, prepared: Prepared, load: EngineLoader, *, save_seconds: float | None = None) -> None:
-        self._prepared, self._load = prepared, load
+    def __init__(
+        self,
+        prepared: Prepared,
+        load: EngineLoader,
+        *,
+        save_seconds: float | None = None,
+        launcher: Launcher | None = None,
+    ) -> None:
+        self._prepared, self._load, self._launcher = prepared, load, launcher or Launcher()
         self._save_seconds = prepared.config.prefix_cache.shutdown_seconds if save_seconds is None else save_seconds
         self._keys = itertools.count()
         self._listeners: dict[int, Listener] = {}
@@ -137,17 +143,8 @@ class EngineProcess:
 
     async def _run_once(self, on_ready: Callable[[MemoryPlan], None]) -> str:
         """Runs one engine process from its start to its end, and returns why it ended."""
-        server_end, engine_end = socket.socketpair()
-        reader, self._writer = await asyncio.open_connection(sock=server_end)
-        with engine_end:
-            # -P keeps the working directory off the child's import path.
-            # A new session keeps Ctrl-C from the child, so that the server handles it.
-            process = await asyncio.create_subprocess_exec(
-                *(sys.executable, "-P", "-m", "luce.engine.ipc.worker", str(engine_end.fileno())),
-                stdin=asyncio.subprocess.DEVNULL,
-                pass_fds=[engine_end.fileno()],
-                start_new_session=True,
-            )
+        child = await self._launcher.launch()
+        process, reader, self._writer = child.process, child.reader, child.writer
         self._send((self._prepared, self._load))
         tasks = [asyncio.create_task(self._receive(reader, process, on_ready)), asyncio.create_task(self._watchdog())]
         try:
@@ -160,11 +157,8 @@ class EngineProcess:
         finally:
             for task in tasks:
                 task.cancel()
-            self._writer.close()
-            with suppress(ProcessLookupError):
-                process.kill()
             self.report = Report()
-            await _wait_for_exit(process)
+            await child.kill()
 
     async def _stop(self, process: asyncio.subprocess.Process) -> None:
         """Ends the requests, and gives the engine some time to save its prefixes."""
@@ -228,15 +222,6 @@ class EngineProcess:
             listener(EngineDown(why))
         for key in self._rankings:
             self._answer(key, EngineDown(why))
-
-
-async def _wait_for_exit(process: asyncio.subprocess.Process) -> None:
-    """Only after the exit is the device's memory free for the next process, so a cancellation waits for it too."""
-    try:
-        await process.wait()
-    except asyncio.CancelledError:
-        await _wait_for_exit(process)
-        raise
 
 
 def _describe_exit(status: int) -> str:

@@ -1,6 +1,6 @@
 """The engine's process. Its argument is the file descriptor of a socket to the server.
 
-It first receives a Prepared model and the function that loads it, and answers with Ready.
+After any Preload it receives a Prepared model and the function that loads it, and answers with Ready.
 Then it takes Submit, Rank, Cancel and Stop, and sends a list of updates after every step.
 Even an empty list is sent, as a heartbeat.
 """
@@ -15,7 +15,7 @@ from queue import Empty, SimpleQueue
 from time import monotonic
 from typing import Any
 
-from luce.engine.ipc.messages import LENGTH, Cancel, Failed, Rank, Ranked, Ready, Report, Stop, Submit, framed
+from luce.engine.ipc.messages import LENGTH, Cancel, Failed, Preload, Rank, Ranked, Ready, Report, Stop, Submit, framed
 from luce.engine.scheduling.relevance import Rankings
 from luce.engine.startup.loading import EngineLoader, Prepared
 from luce.errors import LuceError
@@ -50,7 +50,9 @@ class _Worker:
         self._server, self._inbox = server, inbox
         prepared: Prepared
         load: EngineLoader
-        prepared, load = inbox.get()
+        while isinstance(message := inbox.get(), Preload):
+            message.function()
+        prepared, load = message
         self._runner, self._scheduler, plan = load(prepared)
         self._idle_seconds = prepared.config.prefix_cache.idle_seconds
         self._reported_at = 0.0

@@ -11,6 +11,7 @@ import time
 from collections.abc import Callable, Sequence
 from contextlib import closing
 
+from luce.engine.ipc.launcher import Launcher
 from luce.engine.ipc.process import EngineDown
 from luce.progress import notice
 from luce.serve.pool.eviction import choose_victims
@@ -46,10 +47,13 @@ class Lease:
 
 
 class ModelPool:
-    """The first model is the default, and its settings are the server's."""
+    """The first model is the default, and its settings are the server's.
 
-    def __init__(self, models: Sequence[ServedModel]) -> None:
-        self.models, self.default = list(models), models[0]
+    `launcher` is the one that starts the models' engines. It keeps a process on standby while a model is unloaded.
+    """
+
+    def __init__(self, models: Sequence[ServedModel], launcher: Launcher | None = None) -> None:
+        self.models, self.default, self._launcher = list(models), models[0], launcher
         self.settings = self.default.service.settings
         # This is called whenever a model's engine has become ready or has ended.
         self.on_change: Callable[[ServedModel], None] = lambda _: None
@@ -132,6 +136,8 @@ class ModelPool:
             served.service.close()
             served.stop_engine(served.config.prefix_cache.shutdown_seconds + spare_seconds)
         await asyncio.gather(*(served.engine_ended() for served in self.models))
+        if self._launcher:
+            await self._launcher.close()
 
     def _schedule(self) -> None:
         if self._is_closed:
@@ -153,6 +159,9 @@ class ModelPool:
             if self._is_due_to_unload(served, is_leaving=served in leaving):
                 served.stop_engine(served.config.prefix_cache.unload_seconds)
         self._set_idle_timer()
+        states = {served.state for served in self.models}
+        if self._launcher and ModelState.UNLOADED in states and ModelState.LOADING not in states:
+            self._launcher.keep_standby()  # its imports would slow down a load that is in progress
 
     def _is_due_to_unload(self, served: ServedModel, *, is_leaving: bool) -> bool:
         if served.state is ModelState.LOADING:  # a load is abandoned only if no request waits for it

@@ -16,7 +16,7 @@ from luce.serve.http.server import listen
 from luce.serve.model import Model
 from luce.serve.pool.pool import ModelPool
 from luce.serve.pool.served import ModelState, ServedModel
-from luce.serve.pool.startup import served_model
+from luce.serve.pool.startup import ModelToServe, open_pool, plan_alone
 
 __all__ = ["Server", "api_routes", "create_app", "listen", "serve"]
 
@@ -60,7 +60,7 @@ def api_routes(service: Service) -> APIRouter:
 
 
 def serve(listener: socket.socket, model: Model, prepared: Prepared, props: Json) -> None:
-    server.serve(listener, ModelPool([served_model(model, prepared, props)]))
+    server.serve(listener, open_pool([ModelToServe(model, prepared, props, plan_alone(prepared))]))
 
 
 class Server(server.Server):
