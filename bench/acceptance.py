@@ -22,11 +22,11 @@ from luce.engine.scheduling.requests import Request
 from luce.errors import LuceError
 from luce.models.gguf.file import ModelFile
 from luce.models.sources.synthetic import is_synthetic
-from luce.models.text.chat import ChatTemplate
 from luce.models.text.tokenizer import Tokenizer
 from luce.optimizations.dflash.repetition import is_repetitive
 from luce.pipeline import fetch_weights, load_runner, open_scheduler, prepare
 from luce.progress import bar
+from luce.serve.workers.templates import BoundedTemplate
 from luce.tables import aligned
 
 PROMPTS_FILE = Path(__file__).with_name("acceptance_prompts.toml")
@@ -68,7 +68,7 @@ def measure_acceptance(config: Config) -> AcceptanceResult:
         raise LuceError(f"{config.model.name} has no drafter to measure; set draft= to one")
     require_working(config)
     weights = fetch_weights(config)
-    prompts = _prompts(weights, config.bench.acceptance.prompts, config.model.chat_template)
+    prompts = _prompts(weights, config)
     budget = config.ddtree.budget
     joint = config.draft.lookup.joint and config.draft.kind.has_weights and budget > 0
     variants = dict.fromkeys([(budget, joint), (budget, False), (0, False)])
@@ -116,8 +116,9 @@ def _ratios(joint: Drafting, alone: Drafting) -> str:
     return ", ".join(ratios)
 
 
-def _prompts(weights: ModelFile, count: int, template_file: str | None) -> dict[str, list[list[int]]]:
-    tokenizer, template = Tokenizer(weights.header), ChatTemplate(weights.header, template_file)
+def _prompts(weights: ModelFile, config: Config) -> dict[str, list[list[int]]]:
+    tokenizer, template = Tokenizer(weights.header), BoundedTemplate(weights.header, config)
+    count = config.bench.acceptance.prompts
     categories = tomllib.loads(PROMPTS_FILE.read_text(encoding="utf-8"))
     return {
         name: [template.encode(tokenizer, [{"role": "user", "content": text}]) for text in texts[:count]]

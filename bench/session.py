@@ -18,6 +18,7 @@ from luce.serve.chat.compression import compressed
 from luce.serve.model import Model
 from luce.serve.openai.chat_request import ChatBody
 from luce.serve.output.events import End
+from luce.serve.workers.templates import BoundedTemplate
 
 
 @dataclass(frozen=True)
@@ -61,9 +62,10 @@ class Session:
 def open_session(prepared: Prepared) -> Iterator[Session]:
     config, weights = prepared.config, ModelFile(prepared.weights)
     config.prefix_cache.disk_gb = 0  # otherwise a run would hit prefixes that a server saved
+    model = Model(weights.header, config, template=BoundedTemplate(weights.header, config))
     runner, plan = load_runner(prepared.build, config, weights)
     with runner:
-        yield Session(prepared, Model(weights.header, config), runner, plan.request_context)
+        yield Session(prepared, model, runner, plan.request_context)
 
 
 def plain_decoding(config: Config, *, context: int) -> Config:

@@ -8,11 +8,11 @@ from luce.conf.compose import parse_overrides
 from luce.conf.schema import Config
 from luce.errors import LuceError, unknown
 from luce.models.sources.resolve import known_header
-from luce.models.text.chat import ChatTemplate
 from luce.progress import notice
 from luce.serve.chat.capabilities import TemplateCapabilities, probe_capabilities
 from luce.serve.clients.connect import CLIENT_CONFIGS, warnings_for
 from luce.serve.clients.discovery import Endpoint, endpoint_of, newest
+from luce.serve.workers.templates import BoundedTemplate
 
 ACTIONS = tuple(CLIENT_CONFIGS)
 
@@ -57,5 +57,5 @@ def _capabilities(config: Config) -> TemplateCapabilities | None:
     """Returns None if the chat template is not on this machine yet."""
     header = known_header(config.model)
     if header and (config.model.chat_template or "tokenizer.ggml.tokens" in header.metadata):
-        return probe_capabilities(ChatTemplate(header, config.model.chat_template))
+        return probe_capabilities(BoundedTemplate(header, config))
     return None

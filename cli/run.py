@@ -9,6 +9,7 @@ from luce.errors import LuceError
 from luce.pipeline import load_runner, open_scheduler, prepare
 from luce.serve.clients.terminal import Chat
 from luce.serve.model import Model
+from luce.serve.workers.templates import BoundedTemplate
 from luce.tune.profiles.resolve import resolve_config
 
 
@@ -26,7 +27,7 @@ def run(args: argparse.Namespace) -> None:
     prompt = _prompt(args.prompt, words)
     prepared, weights = prepare(config)
     config = prepared.config
-    model = Model(weights.header, config)
+    model = Model(weights.header, config, template=BoundedTemplate(weights.header, config))
     runner, plan = load_runner(prepared.build, config, weights)
     with runner:
         prefixes = open_prefix_cache(runner, prepared) if prompt is None else None

@@ -66,7 +66,13 @@ class Model:
     """The constructor does not run the chat template, so that a server can leave the template to its workers."""
 
     def __init__(
-        self, header: Header, config: Config, *, tokenizer: Tokenizer | None = None, replays: ReplayCache | None = None
+        self,
+        header: Header,
+        config: Config,
+        *,
+        tokenizer: Tokenizer | None = None,
+        replays: ReplayCache | None = None,
+        template: ChatTemplate | None = None,
     ) -> None:
         self.header, self.config = header, config
         self.name = config.model.name
@@ -74,7 +80,7 @@ class Model:
         self.tokenizer = tokenizer or Tokenizer(header)
         self.replays = replays or ReplayCache(config.serve.replay_mib * 2**20)
         self._thinking = config.model.thinking
-        self._template = ChatTemplate(header, config.model.chat_template)
+        self._template = template or ChatTemplate(header, config.model.chat_template)
         self._sampler = asdict(config.model.sampler)
         self._non_thinking_sampler = config.model.non_thinking_sampler.values
         self._defaults, self._pool = config.generate, config.kvflash.pool

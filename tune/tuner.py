@@ -24,6 +24,7 @@ from luce.models.sources.synthetic import is_synthetic
 from luce.pipeline import fetch_with_usable_drafter, memory_resolver, resolve_memory
 from luce.progress import notice
 from luce.serve.model import Model
+from luce.serve.workers.templates import BoundedTemplate
 from luce.tune.profiles.offload_sizes import SIZES, fit_sizes, largest_sizes
 from luce.tune.profiles.record import (
     CHOSEN,
@@ -100,7 +101,10 @@ def tune(overrides: Sequence[str]) -> Tuned:
     space = declarations.space(config, settings, largest_sizes(defaults.project.manifest, config))
     kernel_space, serving_space = space.of_stage(kernels=True), space.of_stage(kernels=False)
     context = defaults.plan.request_context
-    workload = load_workload(config, Model(model.header, config), context) if config.tune.serving_share else None
+    workload = None
+    if config.tune.serving_share:
+        text_model = Model(model.header, config, template=BoundedTemplate(model.header, config))
+        workload = load_workload(config, text_model, context)
     capacity = min(context, config.kvflash.pool or context)
     config.tune.workload_context = workload_context_for(config, typical_context(config, workload, context), capacity)
     digests = digests_for(model.header, config.hardware)

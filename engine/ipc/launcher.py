@@ -1,6 +1,7 @@
 """Starts engine processes. It can keep one on standby, so that a load does not wait for Python's imports."""
 
 import asyncio
+import os
 import socket
 import sys
 from collections.abc import Callable
@@ -8,6 +9,9 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from luce.engine.ipc.messages import Preload, framed
+
+# Start-up has fetched every file. A request can start an engine, and must never start a download.
+_OFFLINE = {"HF_HUB_OFFLINE": "1"}
 
 
 @dataclass(frozen=True)
@@ -68,6 +72,7 @@ class Launcher:
                     stdin=asyncio.subprocess.DEVNULL,
                     pass_fds=[engine_end.fileno()],
                     start_new_session=True,
+                    env=os.environ | _OFFLINE,
                 )
             except BaseException:
                 writer.close()

@@ -25,6 +25,7 @@ from luce.serve.http.dialect import DialectBody, Writer
 from luce.serve.http.errors import ApiError, ContextOverflow
 from luce.serve.http.transport import parse_body
 from luce.serve.model import Model, Options
+from luce.serve.workers.templates import TEMPLATE_ACTIVITY
 from luce.serve.workers.worker import ask_server, stage
 
 # A longer text is first counted in slices of this size, so that an overflow is found without tokenizing all of it.
@@ -33,7 +34,7 @@ _SLICE_CHARACTERS = 2**16
 _CHARACTERS_PER_TOKEN = 6
 # The server unpickles the parts of a request that its reply needs, and no stream advances meanwhile.
 _MAX_KEPT_MIB = 4
-_TEMPLATE_STAGE = ("rendering the model's chat template", "shorten the conversation, or set model.chat_template")
+_TEMPLATE_STAGE = (TEMPLATE_ACTIVITY, "shorten the conversation, or set model.chat_template")
 
 
 @dataclass(frozen=True)
@@ -134,7 +135,7 @@ def rebuild_prompt(model: WorkerModel, *, original: Prompt, texts: list[str]) ->
 
 
 def probe_template(model: WorkerModel) -> TemplateCapabilities:
-    with stage(_TEMPLATE_STAGE[0], "set model.chat_template to a template that works"):
+    with stage(TEMPLATE_ACTIVITY, "set model.chat_template to a template that works"):
         return model.capabilities
 
 

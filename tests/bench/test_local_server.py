@@ -10,6 +10,7 @@ from luce.bench import long_prompts
 from luce.bench.local_server import local_server
 from luce.bench.long_prompts import LongPromptsResult, PeakMemory, long_prompts_report
 from luce.bench.streaming import StreamingResult, streaming_report
+from luce.bench.swapping import SwappingResult, swapping_report
 from luce.errors import LuceError
 from support.engine import SETTINGS, tiny_weights
 from support.server import eventually
@@ -35,6 +36,17 @@ def test_streaming_is_timed_in_the_engine_and_through_http(luce_bench, settings)
     assert min(result.engine_tokens_per_second, result.http_tokens_per_second) > 0
     known = result.model_copy(update={"engine_tokens_per_second": 200, "http_tokens_per_second": 150})
     assert streaming_report(known).splitlines()[-1].split() == ["2", "200.0", "150.0", "25.0%"]
+
+
+@pytest.mark.slow
+def test_a_reload_and_an_idle_model_are_timed(luce_bench, settings):
+    entry = " ".join([*settings, "name=idle"])
+    own = [f"serve.models={entry}", "bench.rounds=1", "bench.reply_tokens=8"]
+    result = SwappingResult.model_validate(json.loads(luce_bench("swapping", *settings, *own, "--json")))
+    assert (result.idle_model, len(result.reload_seconds)) == ("idle", 1)
+    assert min(*result.reload_seconds, result.alone_tokens_per_second, result.beside_tokens_per_second) > 0
+    known = result.model_copy(update={"alone_tokens_per_second": 200, "beside_tokens_per_second": 197})
+    assert swapping_report(known).endswith(" 1.5%")
 
 
 def test_each_long_prompt_is_prefilled_whole(luce_bench, settings):

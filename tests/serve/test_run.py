@@ -44,6 +44,20 @@ def test_the_answer_goes_to_standard_output_and_its_speed_to_standard_error(run,
     assert re.search(r"Prefilled \d+ tokens at \d+/s, generated 12 at [\d.]+/s; cut short", outputs[0][1].err)
 
 
+@pytest.mark.parametrize(
+    ("body", "limit"),
+    [
+        ("{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}", "serve.prepare_seconds=1"),
+        ("{{ 'x' * (messages | length * 2**32) }}", "serve.prepare_mib=1024"),
+    ],
+)
+def test_a_template_that_exceeds_a_limit_is_named(run, capsys, tmp_path, body, limit):
+    (template := tmp_path / "endless.jinja").write_text(body + "{{ messages }}")
+    assert run("Hello", f"model.chat_template={template}", "serve.prepare_seconds=1") == 1
+    line = capsys.readouterr().err.splitlines()[-1]
+    assert line.startswith("luce: rendering the model's chat template") and limit in line
+
+
 def test_every_way_to_give_a_prompt(run, conversations, monkeypatch):
     monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO("é=1\nand more\r\n".encode("utf-8-sig"))))
     for words in (["x=2; what is x+1?"], ["Is", "2+2=4?"], ["E=mc^2"], ["--prompt", "kv.context=1"], []):
