@@ -24,6 +24,7 @@ from luce.serve.openai import completion_reply as openai
 from luce.serve.pool.pool import ModelPool
 from luce.serve.pool.routes import pool_routes
 from luce.serve.status.page import page_routes
+from luce.serve.status.rendering import markdown_routes
 
 
 def create_app(pool: ModelPool) -> FastAPI:
@@ -42,6 +43,7 @@ def create_app(pool: ModelPool) -> FastAPI:
         app.add_middleware(RequestLog, names_models=len(pool.models) > 1)
     app.add_middleware(BaseUrls)
     app.include_router(page_routes())
+    app.include_router(markdown_routes(settings), dependencies=[Depends(check_key)])
     app.include_router(health_routes(pool))
     for routes in (api_routes, ollama_routes, llama_cpp_routes, pool_routes, report_routes):
         app.include_router(routes(pool), dependencies=[Depends(check_key)])

@@ -12,7 +12,7 @@ from luce.serve.monitoring.metrics import RequestMeter
 from luce.serve.pool.served import ServedModel
 
 # Health checks, Prometheus and the status page ask for these every few seconds, which would drown the other lines.
-_POLLED = ("/health", "/metrics", "/props", "/", "/status.css", "/status.js")
+_POLLED = ("/health", "/metrics", "/props")
 _SCOPE_KEY = "luce.log_entry"
 _MAX_CHARACTERS = 200
 
@@ -26,6 +26,8 @@ class LogEntry:
     meter: RequestMeter | None = None
     error: str | None = None
     served: ServedModel | None = None
+    # The page's own requests set this when they succeed.
+    is_quiet: bool = False
 
 
 def log_entry(scope: Scope) -> LogEntry:
@@ -50,7 +52,7 @@ class RequestLog:
         try:
             await self._app(scope, receive, send_noting_status)
         finally:
-            if scope["type"] == "http" and scope["path"] not in _POLLED:
+            if scope["type"] == "http" and scope["path"] not in _POLLED and not entry.is_quiet:
                 model = f"{entry.served.name}: " if entry.served and self._names_models else ""
                 notice(model + _line(scope, entry, perf_counter() - began))
 

@@ -1,1 +1,1 @@
-"""The status page: three static files that read /health, /props and /metrics."""
+"""The page at `/`: a chat beside the server's status. `static/` holds the files that the browser runs."""

@@ -7,13 +7,26 @@ from playwright.sync_api import sync_playwright
 
 
 @contextmanager
-def browser_page(origin):
-    """Fails if the page asks for anything outside `origin`, or if its script does."""
-    chromium = shutil.which("chromium")
-    assert chromium, "install Chromium with .ci/install-toolchains"
+def chromium():
+    executable = shutil.which("chromium")
+    assert executable, "install Chromium with .ci/install-toolchains"
     with sync_playwright() as playwright:
-        page, urls, errors = playwright.chromium.launch(executable_path=chromium).new_page(), [], []
-        page.on("request", lambda request: urls.append(request.url))
-        page.on("pageerror", lambda error: errors.append(error))
-        yield page
+        # Without this flag, Chromium emulates a GPU on the CPU.
+        yield playwright.chromium.launch(executable_path=executable, args=["--disable-gpu"])
+
+
+@contextmanager
+def watched_page(browser, origin, **context_options):
+    """Opens a page with empty storage. Fails if a tab asks for anything outside `origin`, or if a script throws."""
+    urls, errors = [], []
+    with browser.new_context(**context_options) as context:
+        context.on("request", lambda request: urls.append(request.url))
+        context.on("weberror", lambda error: errors.append(error.error))
+        yield context.new_page()
     assert not errors and urls and all(url.startswith(origin) for url in urls)
+
+
+@contextmanager
+def browser_page(origin):
+    with chromium() as browser, watched_page(browser, origin) as page:
+        yield page
