@@ -127,10 +127,10 @@ def test_the_csp_stops_markup_that_is_not_sanitized(api, page):
     )
     visit(page, api.url)
     page.evaluate(
-        "addEventListener('securitypolicyviolation', (event) => (document.body.id = event.violatedDirective))"
+        "addEventListener('securitypolicyviolation', (event) => (document.body.classList.add(event.violatedDirective)))"
     )
     ask(page, "Hello")
-    expect(page.locator("body")).to_have_id("script-src-attr")
+    expect(page.locator("body")).to_contain_class("script-src-attr")
     assert page.evaluate("window.hit") is None
 
 
