@@ -3,6 +3,7 @@
 from contextlib import suppress
 from pathlib import Path
 
+from luce.conf.ollama_names import is_ollama_name
 from luce.conf.recognition import FileFacts
 from luce.conf.schema.model import ModelConfig, ShapesConfig
 from luce.errors import LuceError
@@ -26,7 +27,7 @@ def facts_of(model: ModelConfig, *, online: bool = True) -> FileFacts | None:
 
 
 def _names(header: Header, model: ModelConfig) -> tuple[str, ...]:
-    """A converter may take `general.name` from a meaningless folder, so a repository's name counts too.
+    """A converter may take `general.name` from a meaningless folder, so a repository's name or Ollama's counts too.
 
     A checkpoint has no name of its own, so its folder's name stands in.
     """
@@ -37,6 +38,8 @@ def _names(header: Header, model: ModelConfig) -> tuple[str, ...]:
         names.append(location.repo.partition("/")[2])
     elif isinstance(location, Path) and location.is_dir():
         names.append(location.name)
+    elif model.source and is_ollama_name(model.source):
+        names.append(model.name)
     return tuple(names)
 
 

@@ -12,6 +12,7 @@ from luce.conf.compose import load_config
 from luce.conf.last_model import remember_model
 from luce.conf.ollama_names import ollama_names
 from luce.errors import LuceError
+from luce.models.sources.facts import facts_of
 from luce.models.sources.hub import HubModel
 from luce.models.sources.locations import location_of
 from luce.models.sources.resolve import fetch
@@ -86,6 +87,11 @@ def test_the_blob_is_opened_in_place_and_listed_but_never_removed(store, tmp_pat
     assert (listed["tiny:1b"]["path"], listed["tiny:1b"]["fits"]) == (str(blob), True)
     assert main(["models", "remove", "tiny:1b", "hardware=cpu"]) != 0
     assert "ollama rm" in capsys.readouterr().err and blob.exists()
+
+
+def test_ollamas_name_is_among_those_by_which_the_file_is_recognised(store, tmp_path):
+    store.add(f"{LIBRARY}/tiny/1b", tiny_model(tmp_path, "llama").path.read_bytes())
+    assert facts_of(load_config(["model=tiny:1b", "hardware=cpu"]).model).names == ("tiny:1b",)
 
 
 def test_a_config_wins_over_ollamas_model_of_the_same_name(store):
