@@ -42,10 +42,13 @@ LUCE_INLINE uint64_t splitmix64(uint64_t x) {
 }
 
 // Counter-based noise, keyed by position and not by a count of samples, so speculation and batching cannot change it.
+LUCE_INLINE uint32_t noise_bits(uint64_t seed, int position, int token_id) {
+    return splitmix64(splitmix64(seed + 0x9e3779b97f4a7c15) ^ (uint64_t(position) << 32 | uint32_t(token_id))) >> 32;
+}
+
 LUCE_INLINE float gumbel(uint64_t seed, int position, int token_id) {
-    uint64_t bits = splitmix64(splitmix64(seed + 0x9e3779b97f4a7c15) ^ (uint64_t(position) << 32 | uint32_t(token_id)));
     // Floats are densest near zero, so that end is used for the tail, in which an improbable token wins.
-    float uniform = fminf((float(uint32_t(bits >> 32)) + 0.5f) / 4294967296.f, 0.99999994f);
+    float uniform = fminf((float(noise_bits(seed, position, token_id)) + 0.5f) / 4294967296.f, 0.99999994f);
     return -logf(-log1pf(-uniform));
 }
 

@@ -97,6 +97,13 @@ float top_p_threshold(const float* scores, float threshold, float best, const lu
     return first < last ? *first : threshold;
 }
 
+// An upper bound on gumbel() that needs no logarithm: the noise is below -log(uniform), and the uniform's leading zeros
+// bound that.
+float gumbel_bound(uint64_t seed, int position, int token_id) {
+    uint64_t uniform = 2 * uint64_t(noise_bits(seed, position, token_id)) + 1;  // in units of 2^-33
+    return 0.7f * (__builtin_clzll(uniform) - 30);
+}
+
 int sample_token(const float* scores, const luce_sampler& sampler, int position, float* buffer) {
     int sampled = argmax(scores);
     float best = scores[sampled], temperature = sampler.temperature;
@@ -108,7 +115,10 @@ int sample_token(const float* scores, const luce_sampler& sampler, int position,
     if (sampler.top_p < 1) threshold = top_p_threshold(scores, threshold, best, sampler, buffer);
     if (sampler.min_p > 0) threshold = std::max(threshold, best + temperature * logf(sampler.min_p));
     float max_score = -INFINITY;
+    // Few tokens have enough noise to beat the most probable one, so only those pay for the exact noise.
+    const float to_beat = gumbel(sampler.seed, position, sampled);
     for_each_above(scores, threshold, [&](int token_id) {
+        if ((scores[token_id] - best) / temperature + gumbel_bound(sampler.seed, position, token_id) < to_beat) return;
         float noisy = gumbel_perturbed(scores[token_id], best, sampler, position, token_id);
         if (noisy > max_score) sampled = token_id, max_score = noisy;
     });
