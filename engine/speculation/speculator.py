@@ -19,12 +19,9 @@ from luce.engine.speculation.budget import (
     split_evenly,
 )
 from luce.engine.speculation.clock import step_clock
+from luce.engine.speculation.pause import DrafterPause
 from luce.engine.speculation.trees import NO_CONTINUATION, Continuation, TreeInput, TreeLimits, TreeResult
 
-# A drafter that is slower than plain decoding is paused, and then tried for one step. The pause lasts this many steps
-# times the drafter's relative loss, which keeps the cost of the trials near 1% however poor the drafter is.
-PAUSE_STEPS_PER_LOSS = 200
-MAX_PAUSE_STEPS = 128
 # A CPU drafts no deeper than its tree can reach, unless the tree's last node is this probable and it may soon grow.
 FULL_DEPTH_PROBABILITY = 0.4
 
@@ -87,8 +84,8 @@ class Speculator(Decoder, ABC):
         self._pays_per_token = runner.manifest.backend is Backend.cpu
         self._clock = step_clock(runner)
         self._costs = StepCosts(per_token=self._pays_per_token)
-        # The steps that remain of the drafter's pause. At 0 its trial is due, and None means that it is not paused.
-        self._pause_steps: int | None = None
+        self._pause = DrafterPause()
+        self._was_plain = False
         self._estimates: WeakKeyDictionary[DecodeState, AcceptanceEstimate] = WeakKeyDictionary()
 
     @abstractmethod
@@ -100,25 +97,28 @@ class Speculator(Decoder, ABC):
         return NO_CONTINUATION
 
     def step(self, requests: list[tuple[DecodeState, Sequence]]) -> list[list[int]]:
-        drafts = [_Draft(state, sequence, self._estimate_for(state)) for state, sequence in requests]
+        estimates = [self._estimate_for(state) for state, _ in requests]
+        if self._pays_per_token and self._was_plain and self._pause.skip_planning():
+            return super().step(requests)
+        drafts = [_Draft(*request, estimate) for request, estimate in zip(requests, estimates, strict=True)]
         self._collect_continuations(drafts)
-        if not self._pause_steps:
+        if not self._pause.steps:
             self._collect_proposals(drafts)
         self._split_budget(drafts)
+        self._was_plain = not any(draft.nodes for draft in drafts)
         began = self._clock()
-        if any(draft.nodes for draft in drafts):
+        if self._was_plain:
+            results = [TreeResult(tokens, [], [], []) for tokens in super().step(requests)]
+        else:
             trees = [self._tree_for(draft) for draft in drafts]
             results = self._verify(trees, [state.constraint for state, _ in requests])
-        else:
-            results = [TreeResult(tokens, [], [], []) for tokens in super().step(requests)]
         self._observe(drafts, results, self._clock() - began)
         return [result.output_tokens for result in results]
 
     def _estimate_for(self, state: DecodeState) -> AcceptanceEstimate:
         if (estimate := self._estimates.get(state)) is None:
-            estimate = self._estimates[state] = AcceptanceEstimate([0.8 / (1 + node / 2) for node in range(self.nodes)])
-            # The drafter may suit the new request better.
-            self._pause_steps = None
+            prior = [0.8 / (1 + node / 2) for node in range(self.nodes)]
+            estimate = self._estimates[state] = self._pause.end_for_new_request() or AcceptanceEstimate(prior)
         return estimate
 
     def _max_depth(self, state: DecodeState) -> int:
@@ -153,8 +153,8 @@ class Speculator(Decoder, ABC):
         max_nodes = max(0, self._max_step_tokens - len(drafts))
         if not self.settings.adaptive:
             counts = split_evenly([draft.expected_probabilities() for draft in drafts], max_nodes)
-        elif self._pause_steps:
-            self._pause_steps -= 1
+        elif self._pause.steps:
+            self._pause.steps -= 1
             counts, _ = self._split_among_continuations(drafts, max_nodes)
         elif any(draft.proposal.block for draft in drafts):
             counts = self._split_with_drafter(drafts, max_nodes)
@@ -175,16 +175,16 @@ class Speculator(Decoder, ABC):
         expected = [draft.expected_probabilities() for draft in drafts]
         counts, throughput = split_by_throughput(expected, max_nodes, self._costs, blocks=True, allow_plain=False)
         lookup_counts, lookup_throughput = self._split_among_continuations(drafts, max_nodes)
-        is_trial = self._pause_steps == 0 and not any(lookup_counts)
-        if lookup_throughput >= throughput and not is_trial:
+        is_trial = self._pause.steps == 0 and not any(lookup_counts)
+        min_throughput = self._pause.min_speedup * lookup_throughput
+        if throughput <= min_throughput and not is_trial:
             for draft in drafts:
                 draft.proposal = DraftProposal()
             # Losing to a continuation starts no pause, since the drafter is needed as soon as the copy ends.
             if not any(lookup_counts) and self._costs.is_measured(len(drafts), 0):
-                loss = lookup_throughput / throughput - 1
-                self._pause_steps = min(int(PAUSE_STEPS_PER_LOSS * loss), MAX_PAUSE_STEPS)
+                self._pause.start(min_throughput / throughput - 1, drafts[0].estimate)
             return lookup_counts
-        self._pause_steps = None
+        self._pause.steps = None
         if self._pays_per_token:
             # The drafter may prune a tree, since it knows this step better than the estimate does.
             # It must not enlarge one: a bucket that only looks cheap would then never run, and never be measured.
@@ -248,9 +248,12 @@ class Speculator(Decoder, ABC):
             draft.state.accepted += accepted
             if draft.proposal.probabilities:
                 _update_estimate(draft, result, verified, accepted)
-            elif self._pause_steps is None and not draft.continuation.tokens:
+            elif self._pause.steps is None and not draft.continuation.tokens:
                 draft.estimate.idle()
         if self._pays_per_token:
+            if blocks and self._costs.is_measured(tokens, blocks) and self._costs.is_measured(len(drafts), 0):
+                steps = sum(len(result.output_tokens) for result in results) / len(drafts)
+                self._pause.observe_draft(steps, seconds / self._costs.seconds(len(drafts), 0))
             seconds += self._costs.padding_seconds(tokens, blocks)
         self._costs.observe(tokens, blocks, seconds)
 

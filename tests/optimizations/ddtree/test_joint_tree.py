@@ -8,6 +8,7 @@ from luce.engine.runtime.library import NativeError
 from luce.engine.runtime.runner import Outputs, Sampling, ScheduledSequence
 from luce.engine.scheduling.requests import Grammar, Request
 from luce.engine.speculation import speculator
+from luce.engine.speculation.ngram_index import Index
 from luce.engine.speculation.trees import Continuation, TreeInput, TreeLimits
 from luce.models.families import network_of
 from luce.pipeline import open_scheduler
@@ -148,3 +149,29 @@ def test_a_useless_drafter_costs_little_and_is_still_tried(target, runner, files
     config = target.config(f"draft={files[1]}", "draft.lookup.joint=false")
     tokens = tokens_of(open_scheduler(runner, config).generate(Request(PROMPT, 400, Sampling(1, 1.0))))
     assert log.now < 1.02 * len(tokens) and any(log.blocks[200:])
+
+
+@pytest.mark.parametrize("target", EACH_KIND[:1], indirect=True)
+def test_a_drafter_that_has_lost_time_gets_one_trial_for_each_short_request(target, runner, files, monkeypatch):
+    log = StepLog(runner, monkeypatch)
+    scheduler = open_scheduler(runner, target.config(f"draft={files[1]}", "draft.lookup.joint=false"))
+    drafts = []
+    for seed in range(16):
+        log.blocks.clear()
+        list(scheduler.generate(Request(PROMPT, 30, Sampling(seed, 1.0))))
+        drafts.append(sum(log.blocks))
+    assert min(drafts[:2]) > 1 and drafts[-4:] == [1] * 4
+
+
+@pytest.mark.parametrize("target", EACH_KIND[:1], indirect=True)
+def test_a_pause_seldom_searches_the_text_and_still_finds_a_copy(target, runner, files, monkeypatch):
+    StepLog(runner, monkeypatch)
+    searches, matches = [], Index.matches
+    monkeypatch.setattr(Index, "matches", lambda index, count: searches.append(1) or matches(index, count))
+    scheduler = open_scheduler(runner, target.config(f"draft={files[1]}"))
+    steps = list(scheduler.generate(Request(PROMPT, 200, Sampling(1, 1.0))))
+    assert len(searches) < len(steps) / 3
+    # A negative penalty makes one token take over, but only after a while.
+    steps = list(scheduler.generate(Request(PROMPT, 300, Sampling(1, 1.0, frequency_penalty=-0.7))))
+    lengths = [len(update.tokens) for update in steps]
+    assert max(lengths[:16]) <= 2 and max(lengths) > 16
