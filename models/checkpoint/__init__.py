@@ -59,7 +59,7 @@ def import_checkpoint(folder: Path, quant: str, path: Path) -> None:
         tensors = CheckpointTensors(
             folder,
             lambda role, values: checkpoint.convert_tensor(role, values, shapes),
-            computed_tensors(config),
+            computed_tensors(config, checkpoint),
             checkpoint,
         )
         tensors.check(header)

@@ -65,14 +65,15 @@ def read_config(folder: Path) -> tuple[Json, Checkpoint]:
     for key, neutral in NEUTRAL.items():
         if key in config and config[key] not in neutral:
             raise unsupported(f"{key} = {config[key]!r}")
-    return {**checkpoint.config_defaults, **config}, checkpoint
+    return checkpoint.complete_config({**checkpoint.config_defaults, **config}), checkpoint
 
 
 def _find_family(model_type: object) -> tuple[str, Checkpoint]:
     known = {
-        family.checkpoint.model_type: (family.architecture, family.checkpoint)
+        name: (family.architecture, family.checkpoint)
         for family in registry().values()
         if family.checkpoint
+        for name in (family.checkpoint.model_type, *family.checkpoint.other_model_types)
     }
     if (name := str(model_type).removesuffix("_text")) not in known:
         raise LuceError(f"unknown architecture {model_type!r}; use a checkpoint of {', '.join(known)}")
@@ -86,7 +87,7 @@ def require_unquantized(config: Json) -> None:
 
 def shapes_of(config: Json, checkpoint: Checkpoint) -> ShapesConfig:
     full = _layer_config(config, FULL)
-    if full["rope_type"] not in ("default", "yarn", "proportional", "llama3"):
+    if full["rope_type"] not in ("default", "linear", "yarn", "proportional", "llama3", *checkpoint.rope_types):
         raise unsupported(f"RoPE scaling ({full['rope_type']!r})")
     architecture, _ = _find_family(checkpoint.model_type)
     shapes = ShapesConfig(
@@ -105,17 +106,21 @@ def shapes_of(config: Json, checkpoint: Checkpoint) -> ShapesConfig:
         rope_dims=None if full["rope_type"] == "proportional" else _rope_dims(full),
         metadata=_gguf_keys(config, KEYS) | _sliding_window_keys(config, full),
     )
-    if full["rope_type"] == "yarn":
+    if full["rope_type"] in ("linear", "yarn"):
         shapes.metadata |= _gguf_keys(full, YARN_KEYS)
     if full["rope_type"] == "llama3":
         shapes.metadata["rope.frequency_factors"] = True
-    checkpoint.read_config(config, shapes)
+    checkpoint.read_config(full, shapes)
     return shapes
 
 
-def computed_tensors(config: Json) -> dict[str, Floats]:
+def computed_tensors(config: Json, checkpoint: Checkpoint | None = None) -> dict[str, Floats]:
     """Computes what a GGUF file holds as a tensor, and a checkpoint only as settings."""
     full = _layer_config(config, FULL)
+    return {**_frequency_factors(full), **(checkpoint.computed_tensors(full) if checkpoint else {})}
+
+
+def _frequency_factors(full: Json) -> dict[str, Floats]:
     if full["rope_type"] == "proportional":
         rotates = np.arange(full["head_dim"] // 2) < _rope_dims(full) // 2
         return {"rope_freqs.weight": np.where(rotates, full.get("factor", 1), _NO_ROTATION).astype(np.float32)}

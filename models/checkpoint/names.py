@@ -37,8 +37,14 @@ EXPERT_BLOCKS = ("experts", "mlp.experts")
 WRAPPERS = re.compile(r"^(model\.|language_model\.)+")
 # Vision and audio towers, MTP blocks, a tied LM head and cached RoPE tables take no part in the logits of text.
 IGNORED = re.compile(
-    r"(visual|(vision|audio)_tower|embed_(vision|audio)|mtp)\.|lm_head\.weight|.*\.rotary_emb\.inv_freq"
+    r"(visual|(vision|audio)_tower|embed_(vision|audio)|multi_modal_projector|mtp)\."
+    r"|lm_head\.weight|.*\.rotary_emb\.inv_freq"
 )
+
+
+def is_ignored(name: str, checkpoint: Checkpoint | None = None) -> bool:
+    own = checkpoint.ignored_tensors if checkpoint else ()
+    return any(re.match(pattern, name) for pattern in (IGNORED, *own))
 
 
 def names_of(role: str, checkpoint: Checkpoint | None = None) -> list[str]:

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from safetensors import safe_open
 
 from luce.models.checkpoint.config import read_json
-from luce.models.checkpoint.names import EXPERT_BLOCKS, IGNORED, WRAPPERS, names_of
+from luce.models.checkpoint.names import EXPERT_BLOCKS, WRAPPERS, is_ignored, names_of
 from luce.models.gguf.header import Header
 from luce.models.gguf.quant_mix import role_of
 from luce.models.modeling.family import Checkpoint, Floats
@@ -82,7 +82,7 @@ class CheckpointTensors:
             if kind not in FLOAT_TYPES:
                 raise unsupported(f"{name} stored as {kind}")
         for name in self._stored:
-            if name not in wanted and not IGNORED.match(name):
+            if name not in wanted and not is_ignored(name, self._checkpoint):
                 raise unsupported(f"the tensor {name!r}")
 
     def pieces(self, tensor: Tensor) -> Iterator[NDArray[Any]]:

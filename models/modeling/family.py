@@ -23,6 +23,7 @@ class Checkpoint:
     # Takes a tensor's role and its values in the checkpoint, and returns its values in the GGUF file.
     convert_tensor: Callable[[str, Floats, ShapesConfig], Floats] = lambda role, values, shapes: values
     # Takes config.json and the shapes that were read from its usual keys, and adds or checks the family's own.
+    # The RoPE settings of a global layer are among the config's keys, here and in `computed_tensors`.
     read_config: Callable[[Mapping[str, Any], ShapesConfig], None] = lambda config, shapes: None
     # What transformers assumes where config.json is silent.
     config_defaults: Mapping[str, Any] = field(default_factory=dict)
@@ -30,6 +31,16 @@ class Checkpoint:
     tensor_names: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
     # The values of `hidden_act` that mean the activation which the family applies.
     activations: tuple[str, ...] = ("silu", "swish")
+    # Further values of `model_type` that import as this family.
+    other_model_types: tuple[str, ...] = ()
+    # Returns config.json with the usual keys that transformers derives from the family's own.
+    complete_config: Callable[[dict[str, Any]], dict[str, Any]] = lambda config: config
+    # Takes config.json, and returns by GGUF's name the vectors that a checkpoint holds only as settings.
+    computed_tensors: Callable[[Mapping[str, Any]], Mapping[str, Floats]] = lambda config: {}
+    # Regular expressions for the tensors that a checkpoint may hold although no logit depends on them.
+    ignored_tensors: tuple[str, ...] = ()
+    # The values of `rope_type` that the hooks above deal with, beside those that all families share.
+    rope_types: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)

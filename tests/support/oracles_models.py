@@ -1,13 +1,17 @@
 """Models that luce had no hand in: made by transformers, written by llama.cpp's converter, with the logits of both."""
 
+import hashlib
+import inspect
 import json
+import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+from filelock import FileLock
 
 from support import oracles_tokenizers
-from support.oracles import DRIVER, Conversion, cached, digest, llama_convert, llama_logits, smollm2_checkpoint
+from support.oracles import CACHE, DRIVER, Conversion, cached, digest, llama_convert, llama_logits, smollm2_checkpoint
 from support.oracles_tokenizers import write_tokenizer
 
 VOCAB = 608
@@ -137,9 +141,12 @@ class OracleModel:
 
 
 def oracle_model(name):
-    """One of NAMES. All are made together on first use, which takes about half a minute."""
-    makers = digest(__file__, oracles_tokenizers.__file__, DRIVER / "convert.py")
-    folder = cached(f"small-models-{makers}", _make_small_models)
+    """One of NAMES. Those that the cache lacks are made together, since most of the time goes to importing PyTorch."""
+    folder = _folder_of(name)
+    if not folder.exists():
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(folder.parent / "lock"):
+            _make_small_models([each for each in NAMES if not _folder_of(each).exists()])
     answers = np.load(folder / f"{name}.npz")
     logits = answers["transformers"], answers["llama"]
     return OracleModel(folder / name, folder / f"{name}.gguf", answers["tokens"].tolist(), *logits)
@@ -165,18 +172,31 @@ def smollm2_greedy():
     return prompt, answer
 
 
-def _make_small_models(folder):
+def _folder_of(name):
+    """A model is made again when its own recipe changes, or the code that makes every model does."""
+    makers = [inspect.getsource(function) for function in (_make_small_models, _write_checkpoint)]
+    helpers = digest(oracles_tokenizers.__file__, DRIVER / "convert.py")
+    key = hashlib.sha256(repr((RECIPES[name], _COMMON, PROMPT_TOKENS, makers, helpers)).encode()).hexdigest()
+    return CACHE / "small-models" / f"{name}-{key[:12]}"
+
+
+def _make_small_models(names):
+    if not names:  # Another process has just made them.
+        return
     tokens = np.random.default_rng(0).integers(VOCAB, size=PROMPT_TOKENS)
-    expected, conversions = {}, []
-    for name, (settings, conversion) in RECIPES.items():
-        expected[name] = _write_checkpoint(folder / name, _COMMON | settings, tokens)
-        job = Conversion(folder / name, folder / f"{name}.gguf", "f32", **{"pre_tokenizer": "gpt-2"} | conversion)
-        write_tokenizer(job.checkpoint, job.pre_tokenizer, VOCAB)
-        conversions.append(job)
-    llama_convert(*conversions)
-    for name in NAMES:
-        llama = llama_logits(folder / f"{name}.gguf", tokens, exact=True)
-        np.savez(folder / f"{name}.npz", tokens=tokens, transformers=expected[name], llama=llama)
+    with tempfile.TemporaryDirectory(dir=CACHE) as scratch:
+        expected, jobs = {}, {}
+        for name in names:
+            (settings, conversion), folder = RECIPES[name], Path(scratch, name)
+            expected[name] = _write_checkpoint(folder / name, _COMMON | settings, tokens)
+            options = {"pre_tokenizer": "gpt-2"} | conversion
+            jobs[name] = Conversion(folder / name, folder / f"{name}.gguf", "f32", **options)
+            write_tokenizer(folder / name, options["pre_tokenizer"], VOCAB)
+        llama_convert(*jobs.values())
+        for name, job in jobs.items():
+            llama = llama_logits(job.target, tokens, exact=True)
+            np.savez(job.target.parent / f"{name}.npz", tokens=tokens, transformers=expected[name], llama=llama)
+            job.target.parent.rename(_folder_of(name))
 
 
 def _write_checkpoint(folder, settings, tokens):
