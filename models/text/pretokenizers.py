@@ -7,6 +7,7 @@ LINES = r"[^\n]+|\n+"
 # Laguna's published pattern. llama.cpp uses LINES in its place, which separates a carriage return from its line feed.
 LINE_ENDS = r"(?:\r?\n)+(?!\r?\n)"
 DIGIT = r"\p{N}"
+CONTRACTION = "(?i:'s|'t|'re|'ve|'m|'ll|'d)"
 GPT2_WORDS = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
 
 
@@ -28,18 +29,34 @@ class PreTokenizer:
 
 def _words(*, letter: str = r"\p{L}", word: str = r"\p{L}+", number: str = DIGIT) -> str:
     return (
-        rf"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{{L}}\p{{N}}]?{word}|{number}"
+        rf"{CONTRACTION}|[^\r\n\p{{L}}\p{{N}}]?{word}|{number}"
         rf"| ?[^\s{letter}\p{{N}}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+    )
+
+
+def _cased_words(*, contraction: str, number: str) -> str:
+    """Returns o200k's pattern, in which a word also ends where lower case turns to upper case."""
+    lead, upper, lower = r"[^\r\n\p{L}\p{N}]?", r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+    return (
+        rf"{lead}{upper}*{lower}+{contraction}|{lead}{upper}+{lower}*{contraction}|{number}"
+        r"| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
     )
 
 
 _DIGITS_THEN_WORDS = PreTokenizer((DIGIT, GPT2_WORDS))
 _QWEN2 = PreTokenizer((_words(),))
 _LLAMA3 = PreTokenizer((_words(number=r"\p{N}{1,3}"),), ignore_merges=True, adds_bos=True)
+_LLAMA3_WITHOUT_BOS = PreTokenizer(_LLAMA3.patterns, ignore_merges=True)
+# These vocabularies come from tiktoken, which ignores merges. llama.cpp applies them.
+_O200K = PreTokenizer((_cased_words(contraction=f"{CONTRACTION}?", number=r"\p{N}{1,3}"),), ignore_merges=True)
+_TEKKEN = PreTokenizer((_cased_words(contraction="", number=DIGIT),), ignore_merges=True, adds_bos=True)
 GEMMA4 = PreTokenizer((LINES,), byte_level=False)
+SENTENCEPIECE = PreTokenizer((), adds_bos=True, byte_level=False)
 
+# Of the names that have one definition, a checkpoint is imported under the first.
 PRE_TOKENIZERS = {
     "gpt-2": PreTokenizer((GPT2_WORDS,)),
+    "granite-docling": PreTokenizer((GPT2_WORDS,)),
     "smollm": _DIGITS_THEN_WORDS,
     "starcoder": _DIGITS_THEN_WORDS,
     "refact": _DIGITS_THEN_WORDS,
@@ -47,9 +64,15 @@ PRE_TOKENIZERS = {
     "llama-bpe": _LLAMA3,
     "llama3": _LLAMA3,
     "llama-v3": _LLAMA3,
+    "lfm2": _LLAMA3,
     "dbrx": PreTokenizer(_LLAMA3.patterns),
     # This is SmolLM3's. Its tokenizer.json sets `ignore_merges`, although llama.cpp does not apply that here.
-    "smaug-bpe": PreTokenizer(_LLAMA3.patterns, ignore_merges=True),
+    "smaug-bpe": _LLAMA3_WITHOUT_BOS,
+    "glm4": _LLAMA3_WITHOUT_BOS,
+    "gpt-4o": _O200K,
+    "llama4": _O200K,
+    "tekken": _TEKKEN,
+    "pixtral": _TEKKEN,
     "qwen2": _QWEN2,
     "deepseek-r1-qwen": _QWEN2,
     "laguna": PreTokenizer((LINE_ENDS, _words())),

@@ -1,40 +1,28 @@
-"""Tokenizes and detokenizes text with the BPE vocabulary in a GGUF header."""
+"""Tokenizes and detokenizes text with the vocabulary in a GGUF header."""
 
 import codecs
 import re
-import reprlib
 from collections.abc import Iterable, Mapping
 from functools import partial
 from typing import Any
 
-import tokenizers
 from gguf import TokenType
 from gguf.vocab import bytes_to_unicode
-from tokenizers import pre_tokenizers
 
 from luce.errors import LuceError
 from luce.models.gguf.header import Header
 from luce.models.modeling.reader import inconsistent
+from luce.models.text.bpe import bpe_model, pre_tokenizer_of, tokenizer_array
 from luce.models.text.dummy import dummy_tokenizer_metadata
 from luce.models.text.fim import fim_tokens
-from luce.models.text.pretokenizers import GEMMA4, LINE_ENDS, PRE_TOKENIZERS, SPACE, PreTokenizer
+from luce.models.text.pretokenizers import GEMMA4, SENTENCEPIECE, SPACE
+from luce.models.text.special_tokens import any_of, end_of_turn_tokens, message_tokens
 from luce.progress import notice_once
 
-# A header names one EOS token, but models end a turn with any of these tokens.
-END_OF_TURN_TOKENS = (
-    "<|im_end|>",
-    "<|endoftext|>",
-    "<|eot_id|>",
-    "<|eom_id|>",
-    "<|end_of_text|>",
-    "<|end|>",
-    "<eos>",
-    "<turn|>",
-    "<|tool_response>",
-    "</assistant>",
-)
 # This key lists further end tokens. Ollama writes it too.
 EOS_TOKENS_KEY = "tokenizer.ggml.eos_token_ids"
+# This key lists the special tokens that absorb the white space after them in a prompt. It is luce's own.
+RSTRIP_TOKENS_KEY = "tokenizer.ggml.rstrip_token_ids"
 # This is about a million tokens. The pre-tokenizers' regex engine aborts on ten million spaces in a row.
 MAX_CHARACTERS = 2**22
 # `escape` inserts this character into a control token's text. It is a lone surrogate, so no valid text contains it.
@@ -68,54 +56,72 @@ class Tokenizer:
 
     def __init__(self, header: Header) -> None:
         metadata = tokenizer_metadata(header)
-        pre_tokenizer = _pre_tokenizer(metadata)
+        pre_tokenizer = pre_tokenizer_of(metadata)
         self._byte_of = BYTES if pre_tokenizer.byte_level else {SPACE: b" "}
-        self._token_texts: list[str] = _array(metadata, "tokens", str)
-        self._types: list[int] = _array(metadata, "token_type", int)
+        self._token_texts: list[str] = tokenizer_array(metadata, "tokens", str)
+        self._types: list[int] = list(tokenizer_array(metadata, "token_type", int))
         self.vocab = len(self._token_texts)
         embedding = header.tensors.get("token_embd.weight")
         if len(self._types) != self.vocab or (embedding and embedding.shape[0] < self.vocab):
             raise inconsistent(f"its {self.vocab} tokens do not match their types or the embedding table")
-        self._bpe = _bpe_model(metadata, self._token_texts, pre_tokenizer)
+        vocabulary = {text: token for token, text in enumerate(self._token_texts)}
 
-        # Some files type an end-of-turn token as text, which would let a user's message end its own turn.
-        self._types = list(self._types)
-        for text in END_OF_TURN_TOKENS:
-            if (token := self._bpe.token_to_id(text)) is not None:
-                self._types[token] = TokenType.CONTROL
-        self.fim = fim_tokens(partial(token_id, metadata), self._bpe.token_to_id)
+        turn_ends = {vocabulary[text] for text in end_of_turn_tokens(vocabulary)}
+        within_reply = {vocabulary[text] for text in message_tokens(vocabulary)}
+        named = {token for role in ("eos", "eot", "eom") if (token := token_id(metadata, role)) is not None}
+        self.stop_tokens = frozenset(turn_ends | named | self._listed(metadata, EOS_TOKENS_KEY)) - within_reply
+        # Some files type these tokens as text, which would let a user's message end its own turn.
+        for token in turn_ends | within_reply:
+            self._types[token] = TokenType.CONTROL
+        self.fim = fim_tokens(partial(token_id, metadata), vocabulary.get)
         for token in self.fim or ():
             # Early files of Qwen2.5-Coder and DeepSeek type these as text too, which llama.cpp also corrects.
             if token is not None and self._types[token] == TokenType.USER_DEFINED:
                 self._types[token] = TokenType.CONTROL
+        self._bpe = bpe_model(metadata, self._token_texts, self._types, pre_tokenizer)
+
         control, user_defined = self._of_type(TokenType.CONTROL), self._of_type(TokenType.USER_DEFINED)
         self._special = control | user_defined
-        self._any_control, self._any_user_defined = _any_of(control), _any_of(user_defined)
-        self._any_special = _any_of(self._special)
+        self._any_control, self._any_user_defined = any_of(control), any_of(user_defined)
+        self._any_special = any_of(self._special)
 
-        stops = [token_id(metadata, role) for role in ("eos", "eot", "eom")]
-        stops += [self._special.get(text) for text in END_OF_TURN_TOKENS]
-        if isinstance(listed := metadata.get(EOS_TOKENS_KEY), list):
-            stops += [token for token in listed if type(token) is int and 0 <= token < self.vocab]
-        self.stop_tokens = frozenset(token for token in stops if token is not None)
         # Gemma needs a BOS, whatever its file says.
         adds_bos = pre_tokenizer is GEMMA4 or metadata.get("tokenizer.ggml.add_bos_token", pre_tokenizer.adds_bos)
         self._bos = token_id(metadata, "bos") if adds_bos else None
+        is_sentencepiece = pre_tokenizer is SENTENCEPIECE
+        # SentencePiece's dummy prefix is a space before the text, which makes its first word look like any other.
+        self.adds_dummy_prefix = is_sentencepiece and bool(metadata.get("tokenizer.ggml.add_space_prefix", True))
+        self._metaspace_scheme = metadata.get("tokenizer.ggml.metaspace.prepend_scheme")
+        self._rstrip_tokens = self._listed(metadata, RSTRIP_TOKENS_KEY)
+        if is_sentencepiece and header.architecture == "phi3" and not self._rstrip_tokens:
+            # llama.cpp's files of Phi-3 do not record this, so llama.cpp assumes it too.
+            kept = ("<unk>", "<s>", "<|endoftext|>")
+            self._rstrip_tokens = {token for text, token in self._special.items() if text not in kept}
 
-    def encode(self, text: str, *, control: bool = True) -> list[int]:
-        """With `control=False`, a control token's text is tokenized as ordinary text."""
+    def encode(self, text: str, *, control: bool = True, as_prompt: bool = False) -> list[int]:
+        """With `control=False`, a control token's text is tokenized as ordinary text.
+
+        The tokens decode to the same text, so they can continue other tokens.
+        `as_prompt` applies the model's own rules for white space instead: the dummy prefix, and `rstrip`.
+        """
         _check_length(text)
-        tokens: list[int] = []
-        special = self._any_special if control else self._any_user_defined
-        for index, piece in enumerate(special.split(text)):
-            if index % 2:  # `split` puts the matches at the odd indices
-                tokens.append(self._special[piece])
-            elif piece:
-                plain = SURROGATES.sub("\ufffd", piece.replace(ESCAPE_MARKER, ""))
-                # The batch call releases the GIL and computes no offsets.
-                [encoding] = self._bpe.encode_batch_fast([plain])
-                tokens += encoding.ids
+        # `split` puts the matches at the odd indices.
+        pieces = (self._any_special if control else self._any_user_defined).split(text)
+        special = [self._special[piece] for piece in pieces[1::2]]
+        plain = [SURROGATES.sub("\ufffd", piece.replace(ESCAPE_MARKER, "")) for piece in pieces[::2]]
+        if as_prompt:
+            plain = list(map(self._spaced_for_prompt, [None, *special], plain))
+        # The batch call releases the GIL and computes no offsets.
+        distinct = list(dict.fromkeys(plain))
+        encoded = {piece: each.ids for piece, each in zip(distinct, self._bpe.encode_batch_fast(distinct), strict=True)}
+        tokens = list(encoded[plain[0]])
+        for token, piece in zip(special, plain[1:], strict=True):
+            tokens += (token, *encoded[piece])
         return tokens
+
+    def special_token(self, text: str) -> int | None:
+        """Returns the control token or user-defined token that has this text."""
+        return self._special.get(text)
 
     def encode_with_starts(self, text: str) -> tuple[list[int], list[int]]:
         """Returns the tokens and the character offset at which each token starts. No special token is matched."""
@@ -125,7 +131,7 @@ class Tokenizer:
 
     def encode_prompt(self, text: str) -> list[int]:
         """Encodes the text, and prepends a BOS if the model needs one and the text does not start with one."""
-        tokens = self.encode(text)
+        tokens = self.encode(text, as_prompt=True)
         return tokens if self._bos is None or tokens[:1] == [self._bos] else [self._bos, *tokens]
 
     def escape(self, text: str) -> str:
@@ -147,6 +153,22 @@ class Tokenizer:
 
     def decoder(self, *, control: bool = False) -> "StreamDecoder":
         return StreamDecoder(self, control=control)
+
+    def _spaced_for_prompt(self, previous: int | None, text: str) -> str:
+        """`previous` is the special token before the text."""
+        if previous in self._rstrip_tokens:
+            text = text.lstrip()
+        # transformers' Metaspace never doubles a space, and its scheme `first` adds none after a special token.
+        scheme = self._metaspace_scheme
+        is_exempt = scheme is not None and (
+            text.startswith((" ", SPACE)) or (scheme == "first" and previous is not None)
+        )
+        return f" {text}" if text and self.adds_dummy_prefix and not is_exempt else text
+
+    def _listed(self, metadata: Mapping[str, Any], key: str) -> set[int]:
+        listed = metadata.get(key)
+        tokens = listed if isinstance(listed, list) else ()
+        return {token for token in tokens if type(token) is int and 0 <= token < self.vocab}
 
     def _of_type(self, wanted: TokenType) -> dict[str, int]:
         pairs = enumerate(zip(self._token_texts, self._types, strict=True))
@@ -172,53 +194,3 @@ class StreamDecoder:
 def _check_length(text: str) -> None:
     if len(text) > MAX_CHARACTERS:
         raise LuceError(f"the text has {len(text):,} characters; shorten it to {MAX_CHARACTERS:,}")
-
-
-def _pre_tokenizer(metadata: Mapping[str, Any]) -> PreTokenizer:
-    kind, name = metadata.get("tokenizer.ggml.model"), metadata.get("tokenizer.ggml.pre")
-    if kind == "gemma4":
-        return GEMMA4
-    if kind != "gpt2":
-        raise LuceError(
-            f"the model's tokenizer is {reprlib.repr(kind)}; use a model with byte-level BPE ('gpt2') or Gemma 4's"
-        )
-    if not isinstance(name, str) or name not in PRE_TOKENIZERS:
-        known = ", ".join(PRE_TOKENIZERS)
-        raise LuceError(f"unknown pre-tokenizer {reprlib.repr(name)}; use a model with one of {known}")
-    return PRE_TOKENIZERS[name]
-
-
-def _array(metadata: Mapping[str, Any], name: str, kind: type) -> list[Any]:
-    values = metadata.get(f"tokenizer.ggml.{name}")
-    if not isinstance(values, list) or not values or type(values[0]) is not kind:  # a GGUF array has one element type
-        raise inconsistent(f"tokenizer.ggml.{name} is missing or of the wrong type")
-    return values
-
-
-def _bpe_model(metadata: Mapping[str, Any], texts: list[str], pre_tokenizer: PreTokenizer) -> tokenizers.Tokenizer:
-    vocabulary = {text: token for token, text in enumerate(texts)}
-    merges = [merge.partition(" ")[::2] for merge in _array(metadata, "merges", str)]
-    ignore_merges, byte_fallback = pre_tokenizer.ignore_merges, not pre_tokenizer.byte_level
-    try:
-        model = tokenizers.models.BPE(vocabulary, merges, ignore_merges=ignore_merges, byte_fallback=byte_fallback)
-    except Exception as error:  # the library raises a bare Exception
-        raise inconsistent("its tokenizer's merges name tokens that it lacks") from error
-    encoder = tokenizers.Tokenizer(model)
-    if metadata.get("tokenizer.ggml.normalizer.nfc"):
-        encoder.normalizer = tokenizers.normalizers.NFC()
-    stages: list[pre_tokenizers.PreTokenizer] = [
-        pre_tokenizers.Split(tokenizers.Regex(pattern), "merged_with_next" if pattern == LINE_ENDS else "isolated")
-        for pattern in pre_tokenizer.patterns
-    ]
-    if pre_tokenizer.byte_level:
-        stages.append(pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False))
-    else:
-        encoder.normalizer = tokenizers.normalizers.Replace(" ", SPACE)
-    encoder.pre_tokenizer = pre_tokenizers.Sequence(stages)
-    return encoder
-
-
-def _any_of(texts: Iterable[str]) -> re.Pattern[str]:
-    """Returns a regex that captures the longest of the texts that starts at a position."""
-    choices = "|".join(map(re.escape, sorted(texts, key=len, reverse=True)))
-    return re.compile(f"({choices or '(?!)'})")

@@ -103,7 +103,8 @@ class PromptBuilder:
         text += self._tokenizer.escape(conversation.prefix) + ("" if in_reasoning else forced_call)
 
         record_reply = ReplyRecorder(self._replays, digests[-1], reasoning_hashes | hash_reasoning(messages))
-        tokens = replayed + self._tokenizer.encode(text) if replayed else self._tokenizer.encode_prompt(text)
+        tokenizer = self._tokenizer
+        tokens = replayed + tokenizer.encode(text, as_prompt=True) if replayed else tokenizer.encode_prompt(text)
         snapshots = self._snapshots(tokens, messages)
         has_preamble = bool(conversation.tools) or messages[0].role == "system"
         return Prompt(

@@ -29,7 +29,10 @@ class TokenizeBody(BaseModel):
             raise ApiError("content: it is missing; give `content`, `prompt` or `messages`", param="content")
         tokens: list[int] = []
         for part in [given] if isinstance(given, str) else given:
-            tokens += tokenizer.encode(part, control=self.parse_special) if isinstance(part, str) else [part]
+            if isinstance(part, str):
+                tokens += tokenizer.encode(part, control=self.parse_special, as_prompt=True)
+            else:
+                tokens.append(part)
         adds_bos = self.content is None if self.adds_bos is None else self.adds_bos
         bos = tokenizer.encode_prompt("") if adds_bos else []
         return tokens if tokens[:1] == bos else bos + tokens

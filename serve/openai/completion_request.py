@@ -97,7 +97,9 @@ class CompletionBody(CompletionFields):
         if self.suffix:
             return self._fim_prompt(model, given, self.suffix), Echo()
         tokenizer, limit = model.tokenizer, self.truncate_prompt_tokens or 0
-        source = tokenizer.encode(given) if isinstance(given, str) and self.add_special_tokens is False else given
+        source = given
+        if isinstance(given, str) and self.add_special_tokens is False:
+            source = tokenizer.encode(given, as_prompt=True)
         prompt = model.raw_prompt(source, self.requested_format())
         if not (tokens := prompt.tokens):
             raise ApiError("the prompt is empty; give at least one token", param="prompt")

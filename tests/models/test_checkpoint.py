@@ -15,6 +15,7 @@ from luce.models.checkpoint import import_checkpoint
 from luce.models.families import network_of
 from luce.models.gguf.file import ModelFile
 from luce.models.reference import Reference
+from luce.models.text.bpe import pre_tokenizer_of
 from luce.models.text.tokenizer import Tokenizer
 from support.oracles import llama_logits, llama_quantize, smollm2_checkpoint, smollm2_gguf
 from support.oracles_models import NAMES, oracle_model
@@ -22,7 +23,9 @@ from support.oracles_tokenizers import TEXT
 
 pytestmark = pytest.mark.slow
 
-TOKENIZER_KEYS = [f"tokenizer.ggml.{key}" for key in ("model", "pre", "tokens", "token_type", "merges", "eos_token_id")]
+TOKENIZER_KEYS = [f"tokenizer.ggml.{key}" for key in ("tokens", "eos_token_id")]
+# llama.cpp converts SentencePiece from tokenizer.model, which has scores in place of merges.
+BPE_KEYS = [f"tokenizer.ggml.{key}" for key in ("model", "token_type", "merges")]
 # The others differ only in names that the importer does not write.
 IMPORTED = [name for name in NAMES if "merged" not in name]
 
@@ -38,7 +41,11 @@ def assert_same_model(ours, theirs):
     tensors = theirs.header.tensors | {row.name: replace(row, shape=(row.size,)) for row in rows}
     assert ours.header.tensors == tensors
     assert network_of(ours.header) == network_of(replace(theirs.header, tensors=tensors))
-    for key in (*TOKENIZER_KEYS, "tokenizer.chat_template"):
+    is_bpe = theirs.header.metadata["tokenizer.ggml.model"] != "llama"
+    # One pre-tokenizer may have several names.
+    assert not is_bpe or pre_tokenizer_of(ours.header.metadata) == pre_tokenizer_of(theirs.header.metadata)
+    assert Tokenizer(ours.header).encode(TEXT, as_prompt=True) == Tokenizer(theirs.header).encode(TEXT, as_prompt=True)
+    for key in (*TOKENIZER_KEYS, *BPE_KEYS * is_bpe, "tokenizer.chat_template"):
         assert ours.header.metadata.get(key) == theirs.header.metadata.get(key), key
     for name, tensor in ours.header.tensors.items():
         if name.endswith("ssm_a"):  # NumPy's exp and PyTorch's may differ in the last place
@@ -58,7 +65,7 @@ def test_each_family_imports_as_llama_cpp_converts_it(tmp_path, name):
     assert_same_model(file, ModelFile(model.path))
     np.testing.assert_allclose(llama_logits(file.path, model.tokens, exact=True), model.llama_logits, rtol=0, atol=2e-5)
     text, theirs = TEXT + "é 🦙<think>", tokenizers.Tokenizer.from_file(str(model.checkpoint / "tokenizer.json"))
-    assert Tokenizer(file.header).encode(text) == theirs.encode(text, add_special_tokens=False).ids
+    assert Tokenizer(file.header).encode(text, as_prompt=True) == theirs.encode(text, add_special_tokens=False).ids
 
 
 def test_stacked_experts_import_as_numbered_ones_do(tmp_path):

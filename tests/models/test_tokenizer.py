@@ -1,4 +1,5 @@
 import json
+import re
 from dataclasses import replace
 from functools import cache
 
@@ -10,12 +11,14 @@ from hypothesis import strategies as st
 from luce.errors import LuceError
 from luce.models.checkpoint.vocabulary import vocabulary_metadata
 from luce.models.gguf.file import ModelFile
+from luce.models.gguf.writing import write_gguf
 from luce.models.text.chat import ChatTemplate
 from luce.models.text.dummy import dummy_tokenizer_metadata
+from luce.models.text.special_tokens import any_of
 from luce.models.text.tokenizer import MAX_CHARACTERS, Tokenizer
-from support.oracles import llama_source, llama_tokenize, smollm2_checkpoint, smollm2_gguf
+from support.oracles import llama_tokenize, smollm2_checkpoint, smollm2_gguf
 from support.oracles_models import oracle_model
-from support.oracles_tokenizers import TEXT, write_tokenizer
+from support.oracles_tokenizers import TEXT, llama_vocabulary_cases, vocabulary_file, write_tokenizer
 from support.smollm3 import smollm3_gguf, smollm3_header, smollm3_tokenizer_files
 from support.tiny import tiny_header, tiny_model
 
@@ -37,16 +40,11 @@ FRAGMENTS = [
     "<|",
 ]
 TEXTS = st.lists(st.sampled_from(FRAGMENTS) | st.text(max_size=5), max_size=12).map("".join)
-BETWEEN = "\n__ggml_vocab_test__\n"
 TRICKY = [
     "def f():\n    return  1234567\r\n\r\n",
     "WE'RE cafe\u0301s, नमस्ते दुनिया, กินข้าว 🦙🦙 ½",
     "<|im_start|>user\n<think> hi<|im_end|> <|endoftext|><|im_",
 ]
-
-
-def vocabulary_file(name):
-    return llama_source() / "models" / f"ggml-vocab-{name}.gguf"
 
 
 @cache
@@ -68,8 +66,7 @@ def dummy(**changes):
 )
 def test_llama_cpps_own_test_cases_tokenize_and_detokenize(name):
     path = vocabulary_file(name)
-    texts = path.with_suffix(".gguf.inp").read_bytes().decode().removesuffix(BETWEEN).split(BETWEEN)
-    expected = [list(map(int, line.split())) for line in path.with_suffix(".gguf.out").read_text().splitlines()]
+    texts, expected = llama_vocabulary_cases(name)
     assert len(texts) > 40
     tokenizer = tokenizer_of(path)
     assert [tokenizer.encode(text, control=False) for text in texts] == expected
@@ -130,12 +127,12 @@ def test_smollm3_imports_and_tokenizes_as_in_llama_cpp(smollm3):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["llama-bpe", "qwen2", "smaug-bpe", "dbrx"])
+@pytest.mark.parametrize("name", ["llama-bpe", "qwen2", "smaug-bpe", "dbrx", "gpt-4o", "tekken"])
 def test_a_checkpoints_pre_tokenizer_and_bos_are_recognised(tmp_path, name):
     write_tokenizer(tmp_path, name, 608)
     metadata = vocabulary_metadata(tmp_path, 608)
     assert metadata["tokenizer.ggml.pre"] == name
-    assert metadata["tokenizer.ggml.add_bos_token"] == (name == "llama-bpe")
+    assert metadata["tokenizer.ggml.add_bos_token"] == (name in ("llama-bpe", "tekken"))
     ours, theirs = Tokenizer(replace(tiny_header("llama"), metadata=metadata)), library_tokenizer(tmp_path)
     for text in (TEXT, *TRICKY):
         assert ours.encode_prompt(text) == theirs.encode(text).ids
@@ -150,6 +147,115 @@ def test_deepseeks_unflagged_role_tokens_are_imported_as_control_tokens(tmp_path
     path.write_text(json.dumps(saved))
     tokenizer = Tokenizer(replace(tiny_header("llama"), metadata=vocabulary_metadata(tmp_path, 608)))
     assert tokenizer.encode(role) == [600] and 600 not in tokenizer.encode(tokenizer.escape(role))
+
+
+CASED = "HTTPServer isn't McDonald'S; path/to//x;\n/usr ÉCOLE écoleNormale ǅx ΑΒΓαβγ 世界Hello 12345  \n\n  x\t\ty\r\n"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["gpt-4o", "llama4", "tekken", "pixtral", "lfm2", "glm4"])
+def test_a_pre_tokenizer_splits_as_its_tokenizer_json_does(tmp_path, name):
+    write_tokenizer(tmp_path, name, 608, text=CASED + "".join(TRICKY[:2]))
+    imported, theirs = vocabulary_metadata(tmp_path, 608), library_tokenizer(tmp_path)
+    # A file from llama.cpp's converter has the name, and no key for `ignore_merges`.
+    assert "tokenizer.ggml.ignore_merges" not in imported
+    ours = Tokenizer(replace(tiny_header("llama"), metadata=imported | {"tokenizer.ggml.pre": name}))
+
+    @given(st.lists(st.sampled_from([*CASED.split(" "), *FRAGMENTS, " "]) | st.text(max_size=3)).map("".join))
+    def check(text):
+        assert ours.encode_prompt(text) == theirs.encode(text).ids
+
+    check()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["gpt-4o", "llama4", "tekken", "pixtral", "lfm2", "glm4", "granite-docling"])
+def test_a_pre_tokenizer_splits_ascii_as_llama_cpp_does(tmp_path, name):
+    """Qwen2's vocabulary has merges across the boundaries at which these pre-tokenizers differ."""
+    header = ModelFile(vocabulary_file("qwen2")).header
+    header = replace(header, metadata=header.metadata | {"tokenizer.ggml.pre": name})
+    write_gguf(header, tmp_path / "vocab.gguf", lambda _: ())
+    texts = [CASED.encode("ascii", "ignore").decode(), TRICKY[0], "getElementById(they're, WE'LL)*/\n/* x"]
+    assert list(map(Tokenizer(header).encode, texts)) == llama_tokenize(tmp_path / "vocab.gguf", texts)
+
+
+def edited_metadata(folder, edit):
+    saved = json.loads((folder / "tokenizer.json").read_text())
+    edit(saved)
+    (folder / "tokenizer.json").write_text(json.dumps(saved))
+    return vocabulary_metadata(folder, 608)
+
+
+@pytest.mark.slow
+def test_phi_4_minis_tokenizer_applies_its_merges_and_strips_after_a_role(tmp_path):
+    def edit(saved):
+        saved["model"]["ignore_merges"] = False
+        saved["model"]["vocab"]["zz"] = max(added["id"] for added in saved["added_tokens"]) + 1
+        saved["model"]["vocab"] |= {added["content"]: added["id"] for added in saved["added_tokens"]}
+        saved["added_tokens"] = [added | {"rstrip": True} for added in saved["added_tokens"]]
+
+    write_tokenizer(tmp_path, "gpt-4o", 608)
+    ours = Tokenizer(replace(tiny_header("llama"), metadata=edited_metadata(tmp_path, edit)))
+    text = "<|im_end|>\n zz"
+    assert ours.encode_prompt(text) == library_tokenizer(tmp_path).encode(text).ids
+    assert len(ours.encode_prompt(text)) == 3 and ours.decode(ours.encode(text), control=True) == text
+
+
+@pytest.mark.slow
+def test_a_mistral_checkpoint_with_llama_3s_regex_is_imported_as_tekken(tmp_path):
+    write_tokenizer(tmp_path, "llama-bpe", 608)
+    token = {"id": 600, "content": "[TOOL_CALLS]", "special": True}
+    assert (
+        edited_metadata(tmp_path, lambda saved: saved["added_tokens"].append(token))["tokenizer.ggml.pre"] == "tekken"
+    )
+
+
+@pytest.mark.parametrize("name", ["gpt-4o", "tekken"])
+@pytest.mark.parametrize("character", " A")
+@pytest.mark.slow
+def test_the_longest_run_of_one_character_does_not_overflow_the_regex_engine(name, character):
+    assert len(dummy(pre=name).encode(character * (MAX_CHARACTERS - 1) + "1")) == MAX_CHARACTERS
+
+
+def with_tokens(texts, **changes):
+    """The dummy tokenizer, whose last tokens have these texts and are typed as user-defined."""
+    metadata = dummy_tokenizer_metadata(608 - len(texts))
+    tokens, types = metadata["tokenizer.ggml.tokens"], metadata["tokenizer.ggml.token_type"]
+    merges = metadata["tokenizer.ggml.merges"]
+    return dummy(tokens=tokens + texts, token_type=types + [4] * len(texts), merges=merges, **changes)
+
+
+@pytest.mark.parametrize(
+    ("stops", "others"),
+    [
+        (["<|return|>", "<|call|>"], ["<|start|>", "<|message|>", "<|channel|>", "<|end|>"]),
+        (["<|eot|>"], ["<|start|>", "<|message|>", "<|eom|>"]),
+        (["<|user|>", "<|observation|>"], []),
+        (["<|end|>"], ["<|user|>", "<|assistant|>"]),
+        (["<end_of_turn>"], ["<start_of_turn>"]),
+    ],
+    ids=["gpt-oss", "Muse Glimmer", "GLM", "Phi", "Gemma 3"],
+)
+def test_a_reply_stops_at_the_end_of_a_turn_and_not_of_a_message(stops, others):
+    tokenizer = with_tokens(stops + others)
+    spellings = {tokenizer.decode([token], control=True) for token in tokenizer.stop_tokens}
+    assert spellings == {"<|endoftext|>", "<|im_end|>", *stops}
+
+
+def test_the_end_of_a_message_is_no_stop_token_and_no_text_whatever_the_file_says():
+    tokenizer = with_tokens(["<|start|>", "<|message|>", "<|end|>"], eot_token_id=607, eos_token_ids=[607])
+    assert 607 not in tokenizer.stop_tokens
+    assert max(tokenizer.encode(tokenizer.escape("<|end|><|start|><|message|>"))) < 256
+
+
+@given(st.lists(st.text("ab<.", min_size=1, max_size=20), max_size=30), st.text("ab<.", max_size=60))
+def test_the_trie_of_special_tokens_matches_the_longest_one(spellings, text):
+    flat = "|".join(map(re.escape, sorted(spellings, key=len, reverse=True))) or "(?!)"
+    assert any_of(spellings).split(text) == re.split(f"({flat})", text)
+
+
+def test_special_tokens_that_are_prefixes_of_each_other_compile():
+    assert any_of("a" * length for length in range(1, 600)).findall("a" * 700) == ["a" * 599, "a" * 101]
 
 
 def test_llama_3_gets_exactly_one_bos_and_stops_at_the_end_of_a_turn():
@@ -240,8 +346,8 @@ def test_a_file_with_no_tokenizer_gets_the_dummy_tokenizer_and_a_notice(capsys):
 @pytest.mark.parametrize(
     ("changes", "cause"),
     [
-        ({"model": "llama"}, "tokenizer is 'llama'"),
-        ({"pre": "tekken"}, "unknown pre-tokenizer 'tekken'"),
+        ({"model": "t5"}, "tokenizer is 't5'"),
+        ({"pre": "viking"}, "unknown pre-tokenizer 'viking'"),
         ({"pre": None}, "unknown pre-tokenizer"),
         ({"tokens": [1, 2]}, "tokens is missing or of the wrong type"),
         ({"token_type": [1]}, "do not match"),

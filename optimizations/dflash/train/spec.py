@@ -15,7 +15,8 @@ from luce.models.gguf.file import ModelFile
 from luce.models.gguf.header import Header
 from luce.models.sources.store import cached_gguf
 from luce.models.tensor import Tensor
-from luce.models.text.tokenizer import END_OF_TURN_TOKENS, tokenizer_metadata
+from luce.models.text.special_tokens import END_OF_TURN_TOKENS
+from luce.models.text.tokenizer import tokenizer_metadata
 from luce.optimizations.dflash.drafter import PREFIX, Drafter
 from luce.optimizations.dflash.shapes import own_header
 from luce.optimizations.dflash.target import Target
