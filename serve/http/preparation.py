@@ -72,13 +72,13 @@ class _BoundedTokenizer(Tokenizer):
         super().__init__(header)
         self._model = weakref.proxy(model)  # the fork server collects no cycles
 
-    def encode(self, text: str, *, control: bool = True) -> list[int]:
+    def encode(self, text: str, *, control: bool = True, as_prompt: bool = False) -> list[int]:
         if len(text) <= _SLICE_CHARACTERS:
-            return super().encode(text, control=control)
+            return super().encode(text, control=control, as_prompt=as_prompt)
         with stage("tokenizing the prompt", "shorten it"):
             if self._model.overflows(len(text) // _CHARACTERS_PER_TOKEN):
                 self._refuse_overflow(text)
-            return super().encode(text, control=control)
+            return super().encode(text, control=control, as_prompt=as_prompt)
 
     def _refuse_overflow(self, text: str) -> None:
         """The error's count is extrapolated. A cut changes the count by a few tokens, which the margin covers."""
