@@ -88,8 +88,6 @@ class DraftConfig:
     shapes: DraftShapes = field(default_factory=DraftShapes)
     # The tokens in the drafter's block, including the anchor. If unset, it is the trained size, or 4 for MTP.
     block: Annotated[int, Field(ge=2, le=32)] | None = None
-    # If set, the drafter's LM head reads only this many leading rows. BPE gives the frequent tokens the lowest ids.
-    vocab: Annotated[int, Field(ge=32)] | None = None
     # Each of the next seven settings, if set, overrides the drafter's file.
     feature_layers: list[NonNegativeInt] | None = None
     rope_base: Annotated[float, Field(ge=1, le=1e12)] | None = None
@@ -109,6 +107,8 @@ class DraftConfig:
     # Whether the model runs without this drafter if it cannot be fetched or does not fit.
     # It is true for a drafter that luce chose by itself: a recognised file's, or the file's MTP block.
     optional: bool = False
+    # If set, the drafter's LM head reads only this many leading rows. BPE gives the frequent tokens the lowest ids.
+    vocab: Annotated[int, Field(ge=32)] | None = None
 
 
 @dataclass
