@@ -68,7 +68,7 @@ class Subject:
         """The weights are the build's packed ones, as one token reads them. They are the kernels' floors too."""
         costs = self.costs.of(Batch(context, tokens=1, outputs=1, sequences=users))
         return Traffic(
-            weights=sum(kernel.weight_bytes for kernel in self.build.manifest.kernels),
+            weights=sum(kernel.decode_bytes for kernel in self.build.manifest.kernels),
             kv=round(costs[Part.attention].nbytes),
             state=round(costs[Part.state].nbytes),
         )

@@ -38,6 +38,8 @@ class KernelEntry(BaseModel, frozen=True):
     summary: str
     calls: int
     weight_bytes: int
+    # What its calls read in a pass of one token. Fused kernels take the place of some others there.
+    decode_bytes: int = 0
 
 
 class Resources(BaseModel, frozen=True):

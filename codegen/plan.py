@@ -93,6 +93,15 @@ class Call:
     weights_read: float = 1.0
     # Whether the host may have to move experts before the next call.
     calls_host: bool = False
+    # Whether it may change the batch itself, as the ops that build and accept a tree do.
+    writes_batch: bool = False
+    # The sizes of pass in which it runs, if not all. In the others, different calls do its work (gpu/fusion.py).
+    tokens: range | None = None
+    # The calls that a fused call stands for.
+    parts: tuple["Call", ...] = ()
+
+    def serves(self, tokens: int) -> bool:
+        return self.tokens is None or tokens in self.tokens
 
 
 @dataclass(frozen=True)
@@ -129,6 +138,8 @@ class Plan:
     all_output_stages: set[str] = field(default_factory=set)
     exports: dict[str, Export] = field(default_factory=dict)
     buffers: list[Buffer] = field(default_factory=list)
+    # The counters of fused kernels, which are adjacent, and are zeroed when the model is loaded.
+    counters: list[Buffer] = field(default_factory=list)
     # Set when the buffers get their offsets (codegen/liveness.py).
     region_bytes: dict[Region, int] = field(default_factory=dict)
     slot_layout: SlotLayout = SlotLayout()
@@ -183,6 +194,13 @@ class Plan:
                 used[access].update(filter(None, buffers))
         kernel = self._kernel(spec, name or spec.template)
         return Call(kernel, tuple(pointers), frozenset(used[Access.READ]), frozenset(used[Access.WRITE]))
+
+    def fused_call(self, spec: KernelSpec, name: str, parts: Sequence[Call], counters: Sequence[Buffer]) -> Call:
+        """Returns the call of a kernel that does the work of `parts`, and takes their operands in order."""
+        pointers = (*(pointer for part in parts for pointer in part.pointers), *counters)
+        reads = frozenset(counters).union(*(part.reads for part in parts))
+        writes = frozenset(counters).union(*(part.writes for part in parts))
+        return Call(self._kernel(spec, name), pointers, reads, writes, parts=tuple(parts))
 
     def allocate(self, region: Region, label: str, nbytes: int) -> Buffer:
         self.buffers.append(Buffer(region, label, nbytes))

@@ -1,9 +1,9 @@
 """Describes a plan in a manifest."""
 
-from collections import Counter
+from collections import defaultdict
 
 from luce.codegen.manifest import KernelEntry, Limits, Manifest, Sizes, TensorEntry
-from luce.codegen.plan import KV, PAGE_TOKENS, SCRATCH, STATE, Placement, Plan
+from luce.codegen.plan import KV, PAGE_TOKENS, SCRATCH, STATE, Call, Kernel, Placement, Plan
 from luce.codegen.program import ACCEPT, DRAFTER, HOST
 from luce.conf.schema import Config
 from luce.models.network import Network
@@ -53,18 +53,28 @@ def _tensor_entry(placement: Placement) -> TensorEntry:
 
 def _kernel_entries(plan: Plan) -> tuple[KernelEntry, ...]:
     resident_bytes = {placement.buffer: placement.resident_bytes for placement in plan.placements}
-    calls: Counter[int] = Counter()
-    weight_bytes: Counter[int] = Counter()
+
+    def weights_of(call: Call) -> int:
+        if call.parts:
+            return sum(map(weights_of, call.parts))
+        return int(call.weights_read * sum(resident_bytes.get(buffer, 0) for buffer in call.pointers if buffer))
+
+    # A kernel that a fusion replaces in some passes counts the calls of a pass in which it runs.
+    def calls_of(kernel: Kernel) -> list[Call]:
+        calls = by_kernel[kernel.index]
+        tokens = max(call.tokens.stop - 1 if call.tokens else 1 for call in calls) if calls else 1
+        return [call for call in calls if call.serves(tokens)]
+
+    by_kernel: dict[int, list[Call]] = defaultdict(list)
     for call in plan.forward_calls:
-        calls[call.kernel.index] += 1
-        weights = sum(resident_bytes.get(buffer, 0) for buffer in call.pointers if buffer)
-        weight_bytes[call.kernel.index] += int(weights * call.weights_read)
+        by_kernel[call.kernel.index].append(call)
     return tuple(
         KernelEntry(
             name=kernel.name,
             summary=str(kernel.spec),
-            calls=calls[kernel.index],
-            weight_bytes=weight_bytes[kernel.index],
+            calls=len(calls_of(kernel)),
+            weight_bytes=sum(map(weights_of, calls_of(kernel))),
+            decode_bytes=sum(weights_of(call) for call in by_kernel[kernel.index] if call.serves(1)),
         )
         for kernel in plan.kernels
     )

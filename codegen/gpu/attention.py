@@ -44,7 +44,9 @@ def plan_attention(op: FusedAttention, ring_pages: int, config: Config) -> Atten
     if not _is_transposed(op, config):
         heads = specs.Heads(op.heads, op.kv_heads, op.head_dim, key, value, tile_tokens(op.head_dim), ring_pages)
         partials = tuning.splits * SPLIT_TOKENS // 2
-        kv_split = specs.KvSplit(tuning.splits, SPLIT_TOKENS, heads.tile_tokens, partials, op.causal, exact_trees)
+        kv_split = specs.KvSplit(
+            tuning.splits, SPLIT_TOKENS, heads.tile_tokens, partials, op.causal, exact_trees, tuning.run_tiles
+        )
         return AttentionPlan(specs.Attention, heads, kv_split)
 
     units = config.hardware.compute_units
@@ -54,7 +56,7 @@ def plan_attention(op: FusedAttention, ring_pages: int, config: Config) -> Atten
     heads = specs.Heads(op.heads, op.kv_heads, op.head_dim, key, value, PAGE_TOKENS, ring_pages, fp16_accumulators)
     splits = tuning.transposed.splits or max(1, min(MAX_AUTOMATIC_SPLITS, units // op.kv_heads))
     partials = PREFILL_WAVES * units * _max_queries(heads, config) // max(1, op.heads)
-    kv_split = specs.KvSplit(splits, SPLIT_TOKENS, PAGE_TOKENS, partials, op.causal, exact_trees)
+    kv_split = specs.KvSplit(splits, SPLIT_TOKENS, PAGE_TOKENS, partials, op.causal, exact_trees, tuning.run_tiles)
     return AttentionPlan(specs.AttentionTransposed, heads, kv_split)
 
 
@@ -68,8 +70,9 @@ def attention_functions(name: str, spec: specs.Attention, config: Config) -> lis
 
 
 def _is_transposed(op: FusedAttention, config: Config) -> bool:
-    # The Megakernel cannot run it, and a token's result must not depend on which executor takes its pass.
-    is_wanted = config.kernels.gpu.attention.transposed.enabled and not config.megakernel.enabled
+    # A Megakernel with another block size cannot run it, and a token's result must not depend on its executor.
+    suits_megakernel = not config.megakernel.enabled or config.megakernel.warps == TRANSPOSED_WARPS
+    is_wanted = config.kernels.gpu.attention.transposed.enabled and suits_megakernel
     is_possible = config.hardware.matrix is Matrix.mma and op.head_dim in TRANSPOSED_HEAD_DIMS and not op.block_tokens
     return is_wanted and is_possible
 
@@ -143,6 +146,7 @@ def _transposed_function(name: str, max_tokens: int, heads: specs.Heads, queries
     # A bulk copy cannot pad the rows of a 16-bit tile.
     ping_pong = config.hardware.has_warpgroup_mma and is_quantized(heads.key) and is_quantized(heads.value)
     second_buffer = queries * (2 * heads.tile_tokens + 16)
+    ping_pong &= config.kernels.gpu.attention.transposed.ping_pong
     ping_pong &= stages > 1 and stages * _stage_bytes(heads) + second_buffer <= spare
     constants = {
         "queries": queries,

@@ -19,6 +19,8 @@ SM_REGISTERS = 65536
 SPARE_REGISTERS = 24
 # The most floats of DeltaNet's state that a lane has registers for.
 MAX_LANE_STATE = 64
+# An accepted path is short, and a small window lets more blocks of its commit share an SM.
+COMMIT_WINDOW = 16
 # The shared memory in which the warps of a portable op combine a reduction (templates/gpu/thread_group.h).
 REDUCTION_BYTES = 256
 # The part of Sample::Shared whose size does not depend on the vocabulary (templates/gpu/ops/sample.h).
@@ -47,6 +49,8 @@ class Function:
     outputs_only: bool = False
     # The blocks per SM in __launch_bounds__. Without that hint, the compiler would spill to raise the occupancy.
     resident_blocks: int = 1
+    # Whether one launch serves several calls of the commit, whose operands then lie in device memory.
+    is_batched: bool = False
 
     @property
     def symbol(self) -> str:
@@ -70,8 +74,13 @@ class Function:
 def functions_of(kernel: Kernel, config: Config) -> list[Function]:
     tuning = config.kernels.gpu
     match kernel.spec:
+        case specs.DeltaRecurrent(shape=shape, commit=True):
+            recurrence = replace(tuning.recurrence, chunk=min(tuning.recurrence.chunk, COMMIT_WINDOW))
+            return [replace(recurrence_function(kernel.name, shape, recurrence, may_branch=False), is_batched=True)]
         case specs.DeltaRecurrent(shape=shape):
             return _recurrences(kernel.name, shape, config)
+        case specs.KvCommit():
+            return [Function(kernel.name, ANY_TOKENS, tuning.elementwise_warps, is_batched=True)]
         case specs.DeltaChunkPrepare(shape=shape) | specs.DeltaChunkScan(shape=shape):
             return [_chunked(kernel, shape, config)]
         case PortableSpec() as spec:
@@ -92,23 +101,32 @@ def functions_of(kernel: Kernel, config: Config) -> list[Function]:
 
 def _recurrences(name: str, shape: specs.DeltaShape, config: Config) -> list[Function]:
     tuning = config.kernels.gpu.recurrence
-    function = _recurrence(name, shape, tuning)
+    function = recurrence_function(name, shape, tuning)
     batch_columns = min(tuning.batch_columns or 0, MAX_LANE_STATE * 8 // shape.head_dim)
     if batch_columns <= tuning.columns or config.batch.tokens <= shape.chunked_threshold:
         return [function]
-    batch = _recurrence(f"{name}_batch", shape, replace(tuning, columns=batch_columns))
+    batch = recurrence_function(f"{name}_batch", shape, replace(tuning, columns=batch_columns))
     return [replace(function, max_tokens=shape.chunked_threshold), batch]
 
 
-def _recurrence(name: str, shape: specs.DeltaShape, tuning: Recurrence) -> Function:
-    warps = min(tuning.warps, shape.head_dim // (4 * tuning.columns))
-    token_floats = 2 * shape.head_dim + 4 * warps * tuning.columns + 4
+def recurrence_columns(shape: specs.DeltaShape, tuning: Recurrence) -> int:
+    """Returns the columns of the state that one block has."""
+    return min(4 * tuning.warps * tuning.columns, shape.head_dim)
+
+
+def staged_token_bytes(shape: specs.DeltaShape, tuning: Recurrence) -> int:
+    return 4 * (2 * shape.head_dim + recurrence_columns(shape, tuning) + 4)
+
+
+def recurrence_function(name: str, shape: specs.DeltaShape, tuning: Recurrence, *, may_branch: bool = True) -> Function:
+    """Only for trees that may branch does a thread keep the committed state."""
+    warps = recurrence_columns(shape, tuning) // (4 * tuning.columns)
     return Function(
         name,
         ANY_TOKENS,
         warps,
-        2 * tuning.chunk * 4 * token_floats + TREE_BYTES,
-        {"active_warps": warps, "columns": tuning.columns, "stage_tokens": tuning.chunk},
+        tuning.chunk * staged_token_bytes(shape, tuning) + TREE_BYTES,
+        {"active_warps": warps, "columns": tuning.columns, "window": tuning.chunk, "may_branch": may_branch},
         live_registers=(2 * tuning.columns + 1) * shape.head_dim // 8,
         settings="kernels.gpu.recurrence",
     )

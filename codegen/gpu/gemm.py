@@ -6,12 +6,20 @@ from itertools import accumulate
 
 from gguf import GGMLQuantizationType
 
-from luce.codegen.formats import encoding_for
+from luce.codegen.formats import Encoding, encoding_for
 from luce.codegen.gpu import specs, w8a8, warpgroup_gemm
 from luce.codegen.gpu.functions import ANY_TOKENS, Function
-from luce.codegen.gpu.layout import SEGMENT, SWIZZLE_BYTES, codebook_bytes, k_tiles_per_segment, mma_tokens, tile_bytes
+from luce.codegen.gpu.layout import (
+    SEGMENT,
+    SWIZZLE_BYTES,
+    activation_bytes,
+    codebook_bytes,
+    k_tiles_per_segment,
+    mma_tokens,
+    tile_bytes,
+)
 from luce.codegen.gpu.partition import BlockTiles, blocks_of, partition, pipeline_bytes, stage_bytes, warp_tiles_for
-from luce.codegen.plan import ceil_div
+from luce.codegen.plan import ceil_div, round_up
 from luce.conf.schema import Config
 from luce.conf.schema.gpu_kernels import LargeMGemm
 
@@ -55,6 +63,8 @@ class Mainloop:
 @dataclass(frozen=True)
 class GemmFunction(Function):
     mainloops: tuple[Mainloop, ...] = ()
+    # Whether another op is fused to it as an epilogue, and so needs to know what each block writes.
+    has_epilogue: bool = False
 
 
 @dataclass(frozen=True)
@@ -74,10 +84,24 @@ class Tiling:
     uses_wgmma: bool = False
     # The matrices before this one are left to the W8A8 GEMM.
     first_matrix: int = 0
+    # With a fused prologue: the shared memory of its producer, and the segments of activations that stay resident.
+    producer_bytes: int = 0
+    resident_segments: int = 0
 
     @property
     def block_m(self) -> int:
         return self.m_warps * self.warp_m
+
+    @property
+    def staged_tokens(self) -> int:
+        return 0 if self.resident_segments else self.block_m
+
+    @property
+    def resident_bytes(self) -> int:
+        encodings = map(encoding_for, self.block_tiles)
+        return self.producer_bytes + max(
+            activation_bytes(each, SEGMENT * self.resident_segments, 1) for each in encodings
+        )
 
 
 def gemm_functions(name: str, spec: specs.Gemm, config: Config) -> list[GemmFunction]:
@@ -89,6 +113,34 @@ def gemm_functions(name: str, spec: specs.Gemm, config: Config) -> list[GemmFunc
         if m >= max_m:
             break
     return functions
+
+
+def max_small_m(config: Config) -> int:
+    """Returns the most tokens for which every dense GEMM runs its small-M mainloop."""
+    warpgroup = config.kernels.gpu.warpgroup
+    has_wgmma = config.hardware.has_warpgroup_mma and warpgroup.enabled
+    return max(m for m in SMALL_M if not has_wgmma or m < warpgroup.min_tokens)
+
+
+def function_beside_experts(spec: specs.Gemm, config: Config) -> GemmFunction:
+    """Returns a dense GEMM with the small thread blocks of a grouped one, so that as many of those share an SM."""
+    tiling = _fixed_tiling(spec, _small_m_experts(config.kernels.gpu.experts.stages, config), config)
+    return _function("part", ANY_TOKENS, spec, tiling, config)
+
+
+def resident_function(spec: specs.Gemm, producer_bytes: int, config: Config, *, beside_experts: bool) -> GemmFunction:
+    """Returns the function for one token, whose activations a fused prologue leaves in shared memory."""
+    if beside_experts or isinstance(spec, specs.GroupedGemm):
+        tiling = _fixed_tiling(spec, _small_m_experts(config.kernels.gpu.experts.decode_stages, config), config)
+    else:
+        tiling = _small_m_tiling(spec, mma_tokens(config.hardware.matrix), config)
+    segments, split_k = ceil_div(spec.inputs, SEGMENT), spec.result.split_k
+    # A split of an fp16 matrix may begin or end in the middle of a segment.
+    has_fp16 = any(encoding_for(matrix.format) is Encoding.FLOAT for matrix in spec.matrices)
+    resident_segments = ceil_div(segments, split_k) + (has_fp16 and segments % split_k > 0)
+    tiling = replace(tiling, producer_bytes=round_up(producer_bytes, 16), resident_segments=resident_segments)
+    function = _function("resident", 1, spec, tiling, config)
+    return replace(function, constants={**function.constants, "large_m": False, "one_token": True})
 
 
 def _tilings(spec: specs.Gemm, config: Config) -> Iterator[tuple[str, int, Tiling]]:
@@ -118,30 +170,34 @@ def _tilings(spec: specs.Gemm, config: Config) -> Iterator[tuple[str, int, Tilin
 
 
 def grouped_gemm_functions(name: str, spec: specs.GroupedGemm, config: Config) -> list[GemmFunction]:
-    """Returns a function for the dispatch table's small M tiles, and one for its large ones.
+    """Returns two functions for the dispatch table's small M tiles, and one for its large ones.
 
-    Both have fixed tilings, because the experts together give enough blocks to fill the GPU.
+    All have fixed tilings, because the experts together give enough blocks to fill the GPU.
     """
     tuning, dispatch = config.kernels.gpu.experts, spec.dispatch
 
     def variant(suffix: str, max_tokens: int, shape: LargeMGemm, *, large_m: bool) -> GemmFunction:
         function = _function(f"{name}_{suffix}", max_tokens, spec, _fixed_tiling(spec, shape, config), config)
-        constants = {**function.constants, "large_m": large_m}
+        constants = {**function.constants, "large_m": large_m, "one_token": max_tokens == 1}
         return replace(function, constants=constants, settings="kernels.gpu.experts or .large_m")
 
-    small = LargeMGemm(
-        n_warps=tuning.tiles,
-        m_warps=1,
-        warp_tiles=1,
-        warp_m=dispatch.small_block_m,
-        stages=tuning.stages,
-        barrier_accumulators=config.kernels.gpu.small_m.barrier_accumulators,
-    )
     small_max_tokens = max(SMALL_M[-1], tuning.small_m_tokens * dispatch.experts // dispatch.top_k)
     return [
-        variant("small_m", small_max_tokens, small, large_m=False),
+        variant("decode", 1, _small_m_experts(tuning.decode_stages, config), large_m=False),
+        variant("small_m", small_max_tokens, _small_m_experts(tuning.stages, config), large_m=False),
         variant("large_m", ANY_TOKENS, large_m_grouped_tiling(config), large_m=True),
     ]
+
+
+def _small_m_experts(stages: int, config: Config) -> LargeMGemm:
+    return LargeMGemm(
+        n_warps=config.kernels.gpu.experts.tiles,
+        m_warps=1,
+        warp_tiles=1,
+        warp_m=mma_tokens(config.hardware.matrix),
+        stages=stages,
+        barrier_accumulators=config.kernels.gpu.small_m.barrier_accumulators,
+    )
 
 
 def large_m_grouped_tiling(config: Config) -> LargeMGemm:
@@ -228,9 +284,9 @@ def _stages(kind: GGMLQuantizationType, spec: specs.Gemm, tiling: Tiling, config
         return 1
     split_k = spec.result.split_k if tiling.is_small_m else 1
     k_tiles = ceil_div(ceil_div(spec.inputs, SEGMENT) * k_tiles_per_segment(encoding_for(kind)), split_k)
-    available = tiling.pipeline_bytes - codebook_bytes(kind) - _overread_bytes(kind, tiling)
-    fitting = available // stage_bytes(kind, tiling.block_tiles[kind], tiling.block_m)
-    return max(1, min(tiling.max_stages, k_tiles + 1, fitting))
+    available = tiling.pipeline_bytes - codebook_bytes(kind) - _overread_bytes(kind, tiling) - tiling.resident_bytes
+    fitting = available // stage_bytes(kind, tiling.block_tiles[kind], tiling.staged_tokens)
+    return max(1, min(tiling.max_stages, k_tiles, fitting))
 
 
 def _mainloops(spec: specs.Gemm, tiling: Tiling, config: Config) -> list[Mainloop]:
@@ -259,12 +315,13 @@ def _shared_bytes(mainloop: Mainloop, tiling: Tiling) -> int:
     kind = mainloop.format
     if mainloop.uses_wgmma:
         return mainloop.stages * warpgroup_gemm.stage_bytes(kind, tiling.block_m) + SWIZZLE_BYTES
-    pipeline = mainloop.stages * stage_bytes(kind, mainloop.block_tiles, tiling.block_m)
-    return mainloop.codebook_copies * codebook_bytes(kind) + pipeline + _overread_bytes(kind, tiling)
+    pipeline = mainloop.stages * stage_bytes(kind, mainloop.block_tiles, tiling.staged_tokens)
+    codebooks = mainloop.codebook_copies * codebook_bytes(kind)
+    return tiling.resident_bytes + codebooks + pipeline + _overread_bytes(kind, tiling)
 
 
 def _function(name: str, max_tokens: int, spec: specs.Gemm, tiling: Tiling, config: Config) -> GemmFunction:
-    hardware = config.hardware
+    hardware, small_m = config.hardware, config.kernels.gpu.small_m
     mainloops = _mainloops(spec, tiling, config)
     blocks = mainloops[-1].matrices[-1].end_block if mainloops else 0
     n_warps = max((ceil_div(mainloop.block_tiles, mainloop.warp_tiles) for mainloop in mainloops), default=1)
@@ -273,6 +330,8 @@ def _function(name: str, max_tokens: int, spec: specs.Gemm, tiling: Tiling, conf
         # Blocks that launch early would pair up on the first free SMs, unless two cannot fit on one.
         shared_bytes = max(shared_bytes, 1024 * (hardware.shared_kib // 2 + 1))
     shares_an_sm = tiling.is_small_m and tiling.block_m <= 32
+    overlaps = hardware.dependent_launch or config.megakernel.enabled
+    reads_weights_once = tiling.is_small_m or tiling.block_m == mma_tokens(hardware.matrix)
     return GemmFunction(
         name=name,
         max_tokens=max_tokens,
@@ -285,6 +344,12 @@ def _function(name: str, max_tokens: int, spec: specs.Gemm, tiling: Tiling, conf
             "small_m": tiling.is_small_m,
             "barrier_accumulators": tiling.barrier_accumulators,
             "m_warps": tiling.m_warps,
+            "producer_bytes": tiling.producer_bytes,
+            "resident_segments": tiling.resident_segments,
+            "resident_bytes": tiling.resident_bytes,
+            "prefetch_bytes": 1024 * small_m.prefetch_kib * (tiling.is_small_m and not hardware.dependent_launch),
+            "prefetch_bytes_in_flight": 1024 * small_m.prefetch_in_flight_kib * (tiling.is_small_m and overlaps),
+            "streams_weights": small_m.evict_first and reads_weights_once,
             "warp_m_fragments": tiling.warp_m // mma_tokens(hardware.matrix),
         },
         live_registers=max(tiling.warp_tiles.values()) * tiling.warp_m,

@@ -3,13 +3,15 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from luce.codegen.constants import Partials
+from luce.codegen.constants import Partials, declarations
 from luce.codegen.gpu import specs
 from luce.codegen.gpu.attention import attention_functions
 from luce.codegen.gpu.functions import Function, functions_of
+from luce.codegen.gpu.fused_functions import FusedFunction, fused_functions
+from luce.codegen.gpu.fused_specs import Fused
 from luce.codegen.gpu.gemm import gemm_functions, grouped_gemm_functions
 from luce.codegen.gpu.w8a8 import w8a8_function
-from luce.codegen.kernel_spec import PortableSpec
+from luce.codegen.kernel_spec import KernelSpec, PortableSpec
 from luce.codegen.plan import Kernel
 from luce.codegen.project import render
 from luce.conf.schema import Config
@@ -17,6 +19,8 @@ from luce.conf.schema import Config
 
 def functions_for(kernel: Kernel, config: Config) -> Sequence[Function]:
     """Returns a function for each range of batch sizes, from the smallest."""
+    if isinstance(kernel.spec, Fused):
+        return fused_functions(kernel.name, kernel.spec, config, _function_of_part)
     if isinstance(kernel.spec, specs.GroupedGemm):
         return grouped_gemm_functions(kernel.name, kernel.spec, config)
     if isinstance(kernel.spec, specs.Gemm):
@@ -42,11 +46,38 @@ def functions_for(kernel: Kernel, config: Config) -> Sequence[Function]:
     ]
 
 
+def function_for(kernel: Kernel, tokens: int, config: Config) -> Function:
+    """Returns the function that serves a pass of so many tokens, or of as many as the kernel can have."""
+    if isinstance(kernel.spec, specs.Gemm) and not isinstance(kernel.spec, specs.GroupedGemm):
+        # This spares the planning of the tilings for more tokens.
+        config = replace(config, batch=replace(config.batch, tokens=min(tokens, config.batch.tokens)))
+    functions = functions_for(kernel, config)
+    return next((each for each in functions if each.max_tokens >= tokens), functions[-1])
+
+
+def _function_of_part(spec: KernelSpec, tokens: int, config: Config) -> Function:
+    return function_for(Kernel(0, "part", spec), tokens, config)
+
+
 def kernel_header(kernel: Kernel, functions: Sequence[Function]) -> str:
     """Defines the structs `<name>_spec` and `<name>_op` of each function."""
+    if isinstance(kernel.spec, Fused):
+        constants = declarations(kernel.spec.constants())
+        fused = [(each, constants, _headers_of_parts(kernel.spec, each)) for each in functions]
+        return render("gpu/fused.h.j2", kernel=kernel, functions=fused)
     specialised = [
         (each, kernel.spec.members(**each.constants, warps=each.warps, shared_bytes=each.shared_bytes))
         for each in functions
     ]
     template = "gpu/gemm.h.j2" if isinstance(kernel.spec, specs.Gemm) else "gpu/kernel.h.j2"
     return render(template, kernel=kernel, functions=specialised, portable=isinstance(kernel.spec, PortableSpec))
+
+
+def _headers_of_parts(spec: Fused, function: Function) -> list[str]:
+    """Both parts run in the fused function's thread block."""
+    assert isinstance(function, FusedFunction)
+    parts = {"first": (spec.first, function.first), "second": (spec.second, function.second)}
+    return [
+        kernel_header(Kernel(0, role, part), [replace(own, name=f"{function.name}_{role}", warps=function.warps)])
+        for role, (part, own) in parts.items()
+    ]

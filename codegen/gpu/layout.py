@@ -22,8 +22,8 @@ CHUNK_TOKENS = 16
 MBARRIER_BYTES = 8
 # A stage that holds tiled activations is aligned to their swizzle pattern, and the mbarriers take one more such unit.
 SWIZZLE_BYTES = 1024
-# LUCE_MAX_TREE_TOKENS times sizeof(luce_token). A static_assert checks it against the kernel's shared memory.
-TREE_BYTES = 128 * 36
+# For each of LUCE_MAX_TREE_TOKENS, a luce_token and its place in the recurrence's order. A static_assert checks it.
+TREE_BYTES = 128 * (36 + 4)
 
 
 def mma_tokens(matrix: Matrix) -> int:

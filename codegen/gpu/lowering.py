@@ -51,7 +51,9 @@ class GpuLowering(Backend):
 
     def rms_norm(self, op: AddRmsNorm) -> list[Call]:
         context, floats = self.context, self.plan.floats
-        result, residual = self._activations.result(op, "normed"), context.residual_output(op)
+        result = self._activations.result(op, "normed")
+        # In a GEMM's prologue, one block writes the residual while the others may still read x.
+        residual = context.residual_output(op, in_place=not self.config.kernels.gpu.fusion.prologue_kib)
         spec = specs.RmsNorm(
             width=op.width,
             eps=op.eps,

@@ -93,7 +93,7 @@ def _tile_cost(kind: GGMLQuantizationType) -> int:
 def _max_block_tiles(kind: GGMLQuantizationType, m: int, config: Config) -> int:
     tuning = config.kernels.gpu.small_m
     # Copies overlap the MMAs only if there are spare stages. Without cp.async, other blocks provide the overlap.
-    min_stages = 1 if not config.hardware.async_copy else 3 if m <= TYPICAL_M else 2
+    min_stages = 1 if not config.hardware.async_copy else tuning.min_stages if m <= TYPICAL_M else 2
     weight_bytes = pipeline_bytes(config) // min_stages - stage_bytes(kind, 0, m) - codebook_bytes(kind)
     # More warps would leave a thread too few registers for its accumulators.
     register_limit = 32 if m <= TYPICAL_M else 16 if m <= 32 else min(tuning.wide_tiles, tuning.max_warps)

@@ -219,6 +219,7 @@ class KvSplit:
     prefill_partials: int
     causal: bool
     exact_trees: bool
+    run_tiles: int
 
 
 _SPLIT_RESULTS = ("partial_out", "lse")
@@ -275,6 +276,7 @@ class AttentionMerge(AttentionKernel):
     source: Partials
     gate: OutputGate
     writes_fp32: bool
+    outputs_only: bool = False
 
     def operands(self) -> Operands:
         return {**_RESULT, "splits": Operand("SplitKv<KvSplit>", members=_SPLIT_RESULTS), "x": _SOURCE}
@@ -357,6 +359,7 @@ class GatedRmsNorm(DeltaNetKernel):
     source: Partials
     eps: float
     writes_fp32: bool
+    outputs_only: bool = False
 
     def operands(self) -> Operands:
         return {**_RESULT, "heads": FLOATS_IN, "x": _SOURCE, "norm": FLOATS_IN}

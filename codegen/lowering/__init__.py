@@ -21,7 +21,13 @@ from luce.models.graph import Value
 RUNTIME_STAGES = (BODY, HEAD, COMMIT, DRAFT, BUILD_TREE, ACCEPT)
 
 
-def lower(program: Program, config: Config, backend: Callable[[StageContext], Backend]) -> Plan:
+def lower(
+    program: Program,
+    config: Config,
+    backend: Callable[[StageContext], Backend],
+    rewrite: Callable[[Plan, Config], None] | None = None,
+) -> Plan:
+    """`rewrite` may change the calls in place, before the buffers get their offsets."""
     plan = Plan(program.weight_groups, program.offloaded_layers(), {name: [] for name in RUNTIME_STAGES})
     usage_counts = export_usage_counts(plan)
     for name, value in program.inputs.items():
@@ -49,6 +55,8 @@ def lower(program: Program, config: Config, backend: Callable[[StageContext], Ba
             plan.stages[HEAD] += kernels.sampler(exports[LOGITS])
         for export_name, root in exports.items():
             plan.exports[export_name] = context.export(root, program.export_aliases.get(export_name, export_name))
+    if rewrite:
+        rewrite(plan, config)
     plan.region_bytes = assign_offsets(plan, pools_slots=program.pools_slots)
     return plan
 

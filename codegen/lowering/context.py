@@ -69,12 +69,12 @@ class StageContext:
             self._layouts[value] = layout
         return buffer
 
-    def residual_output(self, op: AddRmsNorm) -> Buffer | None:
-        """Allocates the norm's second result, if anything reads it. It overwrites x when x is not needed again."""
+    def residual_output(self, op: AddRmsNorm, *, in_place: bool = True) -> Buffer | None:
+        """Allocates the norm's second result, if anything reads it. In place, it overwrites an x that is dead."""
         residual = next((user for user in self.users[op] if isinstance(user, Residual)), None)
         if residual is None:
             return None
-        is_dense = self.layout(op.x) == Partials(op.x.width)
+        is_dense = in_place and self.layout(op.x) == Partials(op.x.width)
         if is_dense and self._last_reader(op.x) is op and op.x not in self.exported and self.buffer(op.x).transient:
             return self.bind(residual, self.buffer(op.x))
         return self.output(residual, "residual")

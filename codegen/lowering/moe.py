@@ -12,11 +12,12 @@ from luce.codegen.kernel_spec import Access, Operand
 from luce.codegen.lowering.context import StageContext
 from luce.codegen.lowering.portable import Binding, portable_call
 from luce.codegen.manifest import EXPERT_USAGE
-from luce.codegen.plan import ALIGNMENT, SCRATCH, Call, Export, Plan, round_up
+from luce.codegen.plan import ALIGNMENT, SCRATCH, Call, Export, Plan, ceil_div, round_up
 from luce.codegen.portable import Portable, Scratch
 from luce.models.graph import Value
 
 WORD_BYTES = 4
+ROUTER_WARPS = 8
 
 
 @dataclass(frozen=True)
@@ -89,8 +90,9 @@ class MoeLowering:
             },
             size=op.width,
             element=op.dtype,
-            warps=1,
-            shared_bytes=WORD_BYTES * (2 * shape.experts + op.top_k),
+            warps=min(ROUTER_WARPS, ceil_div(shape.experts, 32)),
+            # Each expert has a score and two 64-bit keys, and each choice has a key and an index.
+            shared_bytes=WORD_BYTES * (5 * shape.experts + 3 * op.top_k + 4),
         )
         table = Operand("DispatchTable<Dispatch>*", Access.UPDATE), context.dispatch_tables[op]
         call = portable_call(routing, context, result=op, extra={"dispatch": table})

@@ -1,6 +1,7 @@
 """Lowers a portable op, which is the same for every back end: its spec is generated from its record."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from types import MappingProxyType
 
 from luce.codegen.constants import pascal_case
@@ -49,7 +50,8 @@ def portable_call(
     operands = tuple((name, operand) for name, (operand, _) in bindings.items())
     spec = PortableSpec(op.template, tuple(constants.items()), operands, op.warps, op.shared_bytes)
     name = f"{op.template}_commit" if is_commit else op.template
-    return context.plan.call(spec, name, **{name: buffer for name, (_, buffer) in bindings.items()})
+    call = context.plan.call(spec, name, **{name: buffer for name, (_, buffer) in bindings.items()})
+    return replace(call, writes_batch=not op.width and not is_commit)
 
 
 def _bind_pointer(

@@ -21,6 +21,9 @@ batch: # there is memory to spare for the draft trees of several users
 kernels:
   gpu:
     permute_scales: true
+    small_m: # measured on an H100
+      shared_kib: 108
+      min_stages: 2
     mid_m: # this covers eight requests that each verify a draft tree
       enabled: true
     large_m: # N = 128, M = 128 with three pipeline stages; measured on an H100

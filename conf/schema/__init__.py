@@ -28,7 +28,7 @@ class KernelsConfig:
 
 @dataclass
 class MegakernelConfig:
-    """The Megakernel runs a whole forward pass as one persistent GPU kernel."""
+    """The Megakernel runs a whole step, plain or speculative, as one persistent GPU kernel."""
 
     enabled: bool = False
     # Passes of up to this many tokens run in the Megakernel. Larger ones run on the graph executor.
@@ -39,6 +39,8 @@ class MegakernelConfig:
     shared_kib: PositiveInt = 200
     # A thread block that waits this long for the others ends the pass with an error.
     timeout_ms: Annotated[int, Field(ge=0, le=3_600_000)] = 2000
+    # This takes the place of `kernels.gpu.small_m.prefetch_in_flight_kib`, since here ops always overlap.
+    prefetch_in_flight_kib: Annotated[int, Field(ge=0)] = 32
 
 
 @dataclass

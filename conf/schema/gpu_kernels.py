@@ -46,6 +46,15 @@ class SmallMGemm:
     # With at least this many accumulators per thread, scheduling barriers separate the parts of a mainloop iteration.
     # They keep the compiler from reordering across the parts, which saves registers.
     barrier_accumulators: PositiveInt = 32
+    # Without dependent launch, a block requests this much of its weights before its activations, which would queue
+    # behind more. 0 is no limit.
+    prefetch_kib: NonNegativeInt = 64
+    # Where the previous op may still be running, a block has this much of its weights in flight. 0 is no limit.
+    prefetch_in_flight_kib: NonNegativeInt = 16
+    # A block has no more tiles than leave room for this many pipeline stages, or for two when M is above 24.
+    min_stages: Annotated[int, Field(ge=2, le=8)] = 3
+    # Whether weights are loaded with L2's evict-first policy, in passes that read them only once.
+    evict_first: bool = True
 
 
 @dataclass
@@ -121,6 +130,8 @@ class GroupedGemm:
     # The max M of a large-M thread block, and of one of its warps.
     large_block_m: PositiveInt = 64
     warp_m: Annotated[int, Field(ge=16, multiple_of=16)] = 32
+    # The stages for one token, whose few blocks must each have more in flight to saturate the memory.
+    decode_stages: PositiveInt = 8
 
 
 @dataclass
@@ -137,7 +148,7 @@ class AttentionBlock:
 
 @dataclass
 class TransposedAttention:
-    """This kernel serves heads of 128 and 256 on Ampere and later, unless the Megakernel is enabled."""
+    """This kernel serves heads of 128 and 256 on Ampere and later, unless a Megakernel has other than eight warps."""
 
     enabled: bool = True
     # The KV splits in a pass of up to 64 tokens. If unset, there are as many as give each SM one thread block.
@@ -145,6 +156,8 @@ class TransposedAttention:
     # The max queries (tokens times the heads of a GQA group) of a thread block.
     max_queries: Annotated[int, Field(ge=16, le=MAX_WGMMA_N, multiple_of=16)] = 144
     stages: PositiveInt = 2
+    # With wgmma and a quantized cache, tiles arrive by TMA, and the two warpgroups alternate as in FlashAttention-3.
+    ping_pong: bool = True
     # Without wgmma, quantized keys meet int8 queries in int8 MMAs.
     int8_queries: bool = True
     # Without wgmma, each tile of quantized values is summed in fp16 accumulators, and the tiles in fp32.
@@ -165,6 +178,8 @@ class AttentionKernels:
     transposed: TransposedAttention = field(default_factory=TransposedAttention)
     # In a pass of up to 64 tokens, a tree's nodes get the results of plain decoding, to the bit.
     exact_trees: bool = True
+    # Each KV split first takes this many consecutive tiles, so that a short context is spread over fewer splits.
+    run_tiles: Annotated[int, Field(ge=1, le=16)] = 2
 
 
 @dataclass
@@ -176,7 +191,7 @@ class Recurrence:
 
     warps: PowerOfTwo = 8
     columns: Annotated[PowerOfTwo, Field(le=4)] = 2
-    chunk: PowerOfTwo = 16
+    chunk: PowerOfTwo = 32
     # The columns in a pass of several sequences' trees, which is bound by throughput rather than by latency.
     batch_columns: Annotated[PowerOfTwo, Field(le=4)] | None = None
 
@@ -189,6 +204,24 @@ class Chunks:
     threshold_tokens: Annotated[int, Field(ge=32)] = 64
     warps: PowerOfTwo = 4
     stages: Annotated[int, Field(ge=2)] = 4
+
+
+@dataclass
+class Fusion:
+    """These fusions save kernel launches in a pass of few tokens (codegen/gpu/fusion.py). None changes a result."""
+
+    # The largest pass that has any of them. 0 turns them all off.
+    max_tokens: Annotated[int, Field(ge=0, le=32)] = 32
+    # For one token, every block of a GEMM runs the op before it, if that op reads at most this much for the block.
+    # If unset it is 128, or 32 with dependent launch, where the launch that this saves costs less.
+    prologue_kib: NonNegativeInt | None = None
+    # DeltaNet's convolution and recurrence are one kernel, and with `gate_epilogue` so is its gated norm.
+    delta_net: bool = True
+    gate_epilogue: bool = True
+    # SwiGLU is the epilogue of the gate and up GEMM. On an H100 its counters cost as much as the launch that they save.
+    swiglu_epilogue: bool = False
+    # The shared expert's down projection runs in one grid with the routed experts'.
+    shared_expert: bool = True
 
 
 @dataclass
@@ -210,3 +243,4 @@ class GpuKernels:
     graph_tokens: Annotated[int, Field(ge=64, le=256)] = 128
     warpgroup: WarpgroupGemm = field(default_factory=WarpgroupGemm)
     w8a8: W8A8Gemm = field(default_factory=W8A8Gemm)
+    fusion: Fusion = field(default_factory=Fusion)

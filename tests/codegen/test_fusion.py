@@ -1,6 +1,6 @@
 """What the fusion pass and the lowering make of a network, before any compiler runs."""
 
-from itertools import combinations
+from itertools import combinations, product
 
 import pytest
 
@@ -26,12 +26,21 @@ def names(calls):
     return [call.kernel.name for call in calls]
 
 
+def calls_for(plan, tokens):
+    return [call for call in plan.stages[BODY] if call.serves(tokens)]
+
+
+def parts_of(call):
+    return [leaf for part in call.parts for leaf in parts_of(part)] or [call]
+
+
 def test_a_hybrid_model_becomes_kernels_that_are_named_by_their_role():
-    stages = plan_for("qwen35").stages
+    plan = plan_for("qwen35")
+    stages = plan.stages
     mlp = ["add_rms_norm", "ffn_gate_up_gemm", "swiglu", "ffn_down_gemm"]
     delta_net = ["delta_conv", "delta_recurrent", "delta_chunk_prepare", "delta_chunk_scan", "gated_rms_norm"]
     attention = ["qk_norm_rope", "attention", "attention_merge"]
-    assert [name.removesuffix("_2") for name in names(stages[BODY])] == [
+    assert [name.removesuffix("_2") for name in names(calls_for(plan, 100))] == [
         *("embed", "rms_norm", "attn_qkv_gate_ssm_beta_alpha_gemm", *delta_net, "ssm_out_gemm", *mlp),
         # The attention output has the shape of DeltaNet's, and so shares its kernel.
         *("add_rms_norm", "attn_q_k_v_gemm", *attention, "ssm_out_gemm", *mlp),
@@ -72,9 +81,40 @@ def test_more_layers_need_no_more_scratch_memory(family):
 
 
 def test_the_residual_stream_stays_in_one_buffer():
-    norms = [call for call in plan_for("llama", layers=4).stages[BODY] if call.kernel.name.startswith("add_rms_norm")]
+    calls = calls_for(plan_for("llama", layers=4), 100)
+    norms = [call for call in calls if call.kernel.name.startswith("add_rms_norm")]
     updated = [call.reads & call.writes for call in norms]
     assert len(norms) == 7 and len(updated[0]) == 1 and all(each == updated[0] for each in updated)
+
+
+def test_one_token_of_a_dense_layer_takes_six_calls():
+    layer = names(calls_for(plan_for("llama", "sm_86", layers=2), 1))[-6:]
+    assert [name.removesuffix("_2") for name in layer] == [
+        *("add_rms_norm_attn_q_k_v_gemm", "qk_norm_rope", "attention", "attention_merge_attn_output_gemm"),
+        *("add_rms_norm_ffn_gate_up_gemm", "swiglu_ffn_down_gemm"),
+    ]
+
+
+@pytest.mark.parametrize("family", SHAPES)
+def test_every_size_of_pass_does_each_calls_work_once_and_after_its_inputs(family):
+    plan = plan_for(family, "sm_86")
+    unfused = calls_for(plan, 100)
+    for tokens in (1, 2, 32, 33):
+        done = [part for call in calls_for(plan, tokens) for part in parts_of(call)]
+        assert sorted(names(done)) == sorted(names(unfused))
+        written = set()
+        for part in done:
+            assert {buffer for buffer in part.reads - part.writes if buffer.transient} <= written
+            written |= part.writes
+
+
+def test_a_prologue_does_not_overwrite_the_residual_that_other_blocks_still_read():
+    fused = [call for call in calls_for(plan_for("llama", "sm_86", layers=3), 1) if call.parts]
+    assert fused
+    for call in fused:
+        for read, written in product(call.reads - call.writes, call.writes - call.reads):
+            is_apart = read.offset + read.nbytes <= written.offset or written.offset + written.nbytes <= read.offset
+            assert read.region != written.region or is_apart
 
 
 def test_the_sizes_of_a_page_and_a_slot_follow_from_the_declared_caches():

@@ -22,12 +22,12 @@ TOLERANCE = 0.05
 MAINLOOP = "gpu/tiles/mainloop.h"
 EVEN_AND_ODD = "lane_index() % 16 / 2, lane_index() % 2"
 TWO_HALVES = "lane_index() % 8, lane_index() % 16 / 8"
-WAIT_ON_RETURN = " struct Late { Wait wait; ~Late() { wait(); } } late{wait};"
+WAIT_ON_RETURN = "block.prefetch(weights, k_tiles, 0, 0); struct Late { Wait wait; ~Late() { wait(); } } late{wait};"
 # The hardware, a file, some text in it, and what replaces that text's first occurrence.
 FAULTS = {
     "no barrier after asynchronous copies": ("sm_90", MAINLOOP, "__syncthreads();", ""),
     "no barrier after plain copies": ("gfx1100", MAINLOOP, "__syncthreads();", ""),
-    "a wait that comes too late": ("sm_90", MAINLOOP, " wait();", WAIT_ON_RETURN),
+    "a wait that comes too late": ("sm_90", "gpu/ops/gemm.h", "prefetch_and_wait();", WAIT_ON_RETURN),
     "no swizzle": ("sm_90", "gpu/tiles/tiled_int8.h", "(byte ^ row % 8 * 16)", "byte"),
     "wrong layout of mma's operands": (
         "sm_90",

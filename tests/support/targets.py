@@ -28,7 +28,7 @@ class Target:
         """Says whether attention quantizes its queries where the keys are quantized."""
         config = self.config()
         has_mma_sync = config.hardware.matrix == "mma" and not config.hardware.has_warpgroup_mma
-        return has_mma_sync and head_dim in (128, 256) and not config.megakernel.enabled
+        return has_mma_sync and head_dim in (128, 256)
 
     def config(self, *overrides):
         # With few SMs, a tiny model gets what a large one has: several warps in a block, and split-K.

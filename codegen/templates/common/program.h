@@ -18,6 +18,10 @@ struct Call {
     int kernel;
     Address operands[MAX_OPERANDS];
     bool calls_host = false;  // it is the router of a layer with offloaded experts, so the routing callback follows
+    // On a GPU, a fused call takes the place of others in passes of few tokens.
+    int min_tokens = 1, max_tokens = MAX_TOKENS;
+
+    bool serves(int tokens) const { return tokens >= min_tokens && tokens <= max_tokens; }
 };
 
 struct Stage {
@@ -59,6 +63,8 @@ struct CacheBuffer {
 };
 
 extern const std::vector<CacheBuffer> CACHE_BUFFERS;
+// The counters of fused kernels, in scratch memory. They are zero between passes.
+extern const CacheBuffer COUNTERS;
 extern const std::vector<TensorInfo> TENSORS;
 extern const Stage STAGES[STAGE_COUNT];
 extern const uint64_t REGION_BYTES[REGION_COUNT];  // KV's are for one page, and STATE's for one slot

@@ -1,7 +1,7 @@
 // The contract of a GPU op. An op is written once, as a struct that any executor can run. It defines:
 //
 //   THREADS, SHARED_BYTES            the thread block that it needs
-//   Operands                         Spec::Operands, which is generated from the kernel's description (codegen/gpu/specs.py)
+//   Operands                         Spec::Operands, generated from the kernel's description (codegen/gpu/specs.py)
 //   items(bound)                     the number of work items, one thread block each, for a pass of this size
 //   run(pass, operands, item, wait)  computes one work item
 //
@@ -64,6 +64,12 @@ LUCE_INLINE int row_count(const Counts& counts) {
 }
 
 DEVICE bool in_tree_mask(const luce_token& token, int node) { return token.tree_mask[node / 32] >> node % 32 & 1; }
+
+// What one block of an op has written, for an epilogue that is fused to the op (gpu/fused/epilogue.h).
+// Blocks with the same `group` have the same tokens, and `splits` blocks write a partial sum of each column.
+struct OutputTile {
+    int group, first_token, tokens, first_column, columns, splits;
+};
 
 struct OperandPointers {
     void* pointers[MAX_OPERANDS];

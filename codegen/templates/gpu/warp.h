@@ -61,7 +61,7 @@ DEVICE float softplus(float x) { return x > 20.f ? x : log1pf(__expf(x)); }
 
 // Copies a series of ranges, `stride` apart in global memory, to shared memory. The whole block takes part.
 // Each range has the same size: a multiple of 16 bytes, and at most MAX_BYTES.
-template <int THREADS, int MAX_BYTES>
+template <int THREADS, int MAX_BYTES, bool IS_STREAMING = false>
 class StridedCopier {
 public:
     DEVICE StridedCopier(const uint8_t* first, int bytes, int stride)
@@ -69,7 +69,10 @@ public:
 
     DEVICE void copy_next(uint8_t* shared) {
         UNROLL for (int offset = 0; offset < MAX_BYTES; offset += THREADS * 16)
-            if (offset < remaining_) async_copy_16(shared + threadIdx.x * 16 + offset, from_ + offset);
+            if (offset < remaining_) {
+                if constexpr (IS_STREAMING) async_copy_16_streaming(shared + threadIdx.x * 16, offset, from_ + offset);
+                else async_copy_16(shared + threadIdx.x * 16 + offset, from_ + offset);
+            }
         from_ += stride_;
     }
 

@@ -2,7 +2,8 @@
 // (common/routing.h).
 //
 // Layout: the output is an ExpertChoice for each [token][TOP_K].
-// Work: a thread group takes one token. It finds one expert in each round of argmax, and then a thread takes each.
+// Work: a thread group takes one token. The experts fall into TOP_K groups, and the lowest of the groups' maxima is
+// a lower bound on the chosen scores. Each of the few experts that reach it gets its rank by counting those above it.
 #pragma once
 #include "common/routing.h"
 #include "common/work.h"
@@ -18,8 +19,10 @@ struct MoeRoute {
     using Operands = typename Spec::Operands;
     struct Shared {
         // With softmax routing the scores stay logits, because the weights are renormalized over the chosen experts.
-        float scores[EXPERTS], biased_scores[EXPERTS];
-        int chosen[TOP_K];
+        float scores[EXPERTS];
+        // These are ScoredIndex values of the biased scores. All differ, so even NaNs give distinct experts.
+        uint64_t keys[EXPERTS], candidates[EXPERTS], group_max[TOP_K];
+        int32_t candidate_count, chosen[TOP_K];
     };
 
     static LUCE_INLINE int items(const Counts& counts) { return counts.tokens; }
@@ -31,36 +34,63 @@ struct MoeRoute {
             float logit = Spec::LOGIT_SCALE * operands.logits.at(group, token, expert);
             shared.scores[expert] = Spec::Scoring::SIGMOID ? logistic(logit) : logit;
             float bias = Spec::HAS_SELECTION_BIAS ? operands.selection_bias[expert] : 0;
-            shared.biased_scores[expert] = shared.scores[expert] + bias;
+            shared.keys[expert] = ScoredIndex::pack(shared.scores[expert] + bias, expert);
         });
-        // Each round takes the highest packed score below the previous one, so even NaNs give distinct experts.
-        uint64_t last = ~uint64_t(0);
-        for (int choice = 0; choice < TOP_K; choice++) {
-            uint64_t best = 0;
-            group.for_each(EXPERTS, [&](int expert) {
-                uint64_t packed = ScoredIndex::pack(shared.biased_scores[expert], expert);
-                best = packed < last ? maximum(best, packed) : best;
-            });
-            last = group.reduce_max(best);
-            if (group.is_leader()) shared.chosen[choice] = ScoredIndex::index(last);
-        }
-        group.sync();
+        choose_experts(group);
 
         auto weight = [&](int choice) {
             float score = shared.scores[shared.chosen[choice]];
             return Spec::Scoring::SIGMOID ? score : expf(score - shared.scores[shared.chosen[0]]);
         };
         float total = 0;
-        group.for_each(TOP_K, [&](int choice) { total += weight(choice); });
-        total = group.reduce_sum(total);
+        for (int choice = 0; choice < TOP_K; choice++) total += weight(choice);
         group.for_each(TOP_K, [&](int choice) {
             int expert = shared.chosen[choice];
             float scale = Spec::HAS_EXPERT_SCALES ? operands.expert_scales[expert] : 1;
             operands.out[token * TOP_K + choice] = {expert, weight(choice) / total * Spec::SCALING_FACTOR * scale};
-            append_pair(group, *operands.dispatch, expert, token * TOP_K + choice);
+            if (group.batch.counts.tokens == 1) set_only_pair(*operands.dispatch, expert, choice);
+            else append_pair(group, *operands.dispatch, expert, token * TOP_K + choice);
             // The host decides from these counts which experts to offload.
             if constexpr (Spec::HAS_USAGE_COUNTS) group.atomic_increment(operands.usage_counts[expert]);
         });
+    }
+
+    // Fills `chosen` from `keys`, in descending order.
+    template <class ThreadGroup>
+    static GROUP_FUNCTION void choose_experts(const ThreadGroup& group) {
+        Shared& shared = group.shared;
+        if (group.is_leader()) shared.candidate_count = 0;
+        group.sync();
+        group.for_each(TOP_K, [&](int first) {
+            uint64_t best = 0;
+            for (int n = 0; n < EXPERTS / TOP_K; n++) best = maximum(best, shared.keys[first + n * TOP_K]);
+            shared.group_max[first] = best;
+        });
+        group.sync();
+        uint64_t bound = shared.group_max[0];
+        for (int i = 1; i < TOP_K; i++) bound = minimum(bound, shared.group_max[i]);
+        group.for_each(EXPERTS, [&](int expert) {
+            uint64_t key = shared.keys[expert];
+            if (key >= bound) shared.candidates[group.atomic_increment(shared.candidate_count)] = key;
+        });
+        group.sync();
+        const int count = shared.candidate_count;
+        group.for_each(count, [&](int i) {
+            int rank = 0;
+            for (int other = 0; other < count; other++) rank += shared.candidates[other] > shared.candidates[i];
+            if (rank < TOP_K) shared.chosen[rank] = ScoredIndex::index(shared.candidates[i]);
+        });
+        group.sync();
+    }
+
+    // With one token each pair is an M tile, which saves two round trips of atomics.
+    static LUCE_INLINE void set_only_pair(Dispatch& dispatch, int expert, int choice) {
+        dispatch.counts[expert] = 1;
+        dispatch.pairs[expert][0] = choice;
+        for (int large = 0; large < 2; large++) {
+            dispatch.m_tiles[large][choice] = {expert, 0};
+            if (choice == 0) dispatch.counts[EXPERTS + large] = TOP_K;
+        }
     }
 
     // Appends a pair to its expert's list. The first pair of an M tile also appends that tile.

@@ -45,6 +45,10 @@ inline void cp_async_16(void* shared, const void* global) {
     simt::start_copy(shared, global);
 }
 
+inline void cp_async_16_evict_first(uint8_t* shared, int offset, const void* global) {
+    cp_async_16(shared + offset, global);
+}
+
 inline void cp_async_commit_group() {
     require_sm(80, "cp.async");
     simt::commit_copies();
@@ -68,6 +72,7 @@ inline uint32_t ld_acquire_gpu(const uint32_t* address) {
 }
 
 inline void red_release_gpu_add(uint32_t* address, uint32_t value) { atomicAdd(address, value); }
+inline uint32_t atom_acq_rel_gpu_add(uint32_t* address, uint32_t value) { return atomicAdd(address, value); }
 
 inline void bar_sync(int barrier, int threads) { simt::named_barrier(barrier, threads); }
 

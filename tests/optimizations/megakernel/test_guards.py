@@ -46,3 +46,14 @@ def test_a_block_that_could_not_be_resident_is_refused_at_the_start(target, mode
     asked = "&resident, variant.entry, variant.threads, variant.shared_bytes"
     with pytest.raises(LuceError, match="does not fit this GPU"):
         runner_with(target, model, "megakernel/executor.h", asked, asked + " + (1 << 20)")
+
+
+@pytest.mark.slow
+def test_a_schedule_that_would_deadlock_is_refused_before_its_launch(model):
+    """Here each block takes its instructions in reverse."""
+    right, wrong = "for (int i = 0; i < end; i++)", "for (int i = end - 1; i >= 0; i--)"
+    with (
+        runner_with(*EMULATED.values, model, "megakernel/schedule.h", right, wrong) as runner,
+        pytest.raises(LuceError, match="would deadlock"),
+    ):
+        runner.forward([ScheduledSequence(runner.new_sequence(), [5])])

@@ -15,8 +15,6 @@ BODIES = [{"prompt": f"Count from {n}: " * 20, "max_tokens": 24, "seed": n, "ign
 def test_concurrent_replies_equal_the_graphs(tmp_path, draft):
     model, texts = tiny_model(tmp_path, "qwen35", types=("Q4_K", "Q6_K", "F16")), {}
     settings = [f"model={model.path}", f"draft={draft}", "kv.context=2048", "prefix_cache.disk_gb=0"]
-    # The Megakernel has only the general attention kernel, and the transposed one rounds differently.
-    settings.append("kernels.gpu.attention.transposed.enabled=false")
     # A larger pass rounds according to which prompts share it, and that depends on when they arrive.
     settings += ["batch.tokens=64", "batch.outputs=64", "batch.tree_tokens=64"]
     for enabled in (False, True):

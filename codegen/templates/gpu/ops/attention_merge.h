@@ -1,29 +1,26 @@
 // Flash-decoding's reduction: merges attention's KV splits (split_kv.h), weighted by their LSEs.
 // It then undoes a quantized cache's Hadamard rotation, applies the gate, and quantizes for the output projection.
 //
-// Work: a warp takes one segment of one token, and a lane takes eight values of one head.
+// Work: a warp takes one segment (segment_op.h), and a lane takes eight values of one head.
 #pragma once
-#include "gpu/tiles/activations.h"
 #include "gpu/tiles/kv_cache.h"
-#include "gpu/tiles/split_k.h"
+#include "gpu/tiles/segment_op.h"
 #include "gpu/tiles/split_kv.h"
 
 template <class Spec>
-struct AttentionMerge {
+struct AttentionMergeSegment {
     using Heads = typename Spec::Heads;
     using Gate = typename Spec::Gate;
     using Partial = SplitKv<typename Spec::KvSplit>;
     static constexpr int DIM = Heads::HEAD_DIM;
-    static constexpr int WIDTH = Heads::HEADS * DIM;
-    using Task = WarpTask<Spec::WARPS, ceil_div(WIDTH, SEGMENT)>;
-    static constexpr int THREADS = 32 * Spec::WARPS, SHARED_BYTES = 0;
+    static constexpr int WIDTH = Heads::HEADS * DIM, COUNT = ceil_div(WIDTH, SEGMENT);
     // The loads of this many slots are in flight together. With more than 17, a thread would run out of registers.
     static constexpr int MAX_SLOTS = Spec::KvSplit::SPLITS + Spec::KvSplit::EXACT_TREES;
     static constexpr int MAX_BATCH = ceil_div(MAX_SLOTS, ceil_div(MAX_SLOTS, 17));
 
     using Operands = typename Spec::Operands;
 
-    static LUCE_INLINE int items(const Counts& bound) { return Task::items(bound.tokens); }
+    int token, column, used;
 
     template <int BATCH>
     static DEVICE Float8 merge(const Partial& splits, size_t first, int used, int dim) {
@@ -53,26 +50,23 @@ struct AttentionMerge {
         return sum;
     }
 
-    template <class Wait>
-    static DEVICE void run(const Pass& pass, const Operands& operands, int item, Wait wait) {
-        Task task(item);
-        bool has_work = task.token < pass.counts().tokens;
-        const luce_token& token = pass.tokens[has_work ? task.token : 0];
-        int slots = Partial::slots(pass.bound);
-        int used = Partial::used_slots(pass.bound, pass.sequences[token.sequence], token);
-        wait();
-        if (!has_work) return;
-        int column = task.index * SEGMENT + 8 * lane_index();
+    DEVICE void prefetch(const Pass& pass, const Operands&, int of_token, int segment) {
+        token = of_token;
+        column = segment * SEGMENT + 8 * lane_index();
+        used = Partial::used_slots(pass.bound, pass.sequences[pass.tokens[token].sequence], pass.tokens[token]);
+    }
+
+    DEVICE Float8 compute(const Pass& pass, const Operands& operands) const {
         int head = column / DIM;
         int dim = column % DIM;
         Float8 out = {};
         [[maybe_unused]] Float8 gate = {};
         if (column < WIDTH) {
             if constexpr (Gate::ELEMENTWISE)
-                gate = operands.x.template load<8>(pass, task.token, Gate::OFFSET + head * Gate::STRIDE + dim);
+                gate = operands.x.template load<8>(pass, token, Gate::OFFSET + head * Gate::STRIDE + dim);
             if constexpr (Gate::PER_HEAD)
-                gate[0] = operands.x.template load<1>(pass, task.token, Gate::OFFSET + head * Gate::STRIDE)[0];
-            size_t first = size_t(task.token * Heads::HEADS + head) * slots;
+                gate[0] = operands.x.template load<1>(pass, token, Gate::OFFSET + head * Gate::STRIDE)[0];
+            size_t first = size_t(token * Heads::HEADS + head) * Partial::slots(pass.bound);
             // A prefill has few slots, and many tokens to hide the loads' latency.
             if (Partial::is_small(pass.bound) || used > 4) out = merge<MAX_BATCH>(operands.splits, first, used, dim);
             else out = merge<2>(operands.splits, first, used, dim);
@@ -84,7 +78,10 @@ struct AttentionMerge {
         if constexpr (Gate::PER_HEAD) {
             UNROLL for (int i = 0; i < 8; i++) out[i] *= softplus(gate[0]);
         }
-        if (Spec::WRITES_FP32 && column < WIDTH) out.store(operands.out_fp32 + size_t(task.token) * WIDTH + column);
-        operands.out.store(pass, task.token, task.index, out);
+        if (Spec::WRITES_FP32 && column < WIDTH) out.store(operands.out_fp32 + size_t(token) * WIDTH + column);
+        return out;
     }
 };
+
+template <class Spec>
+using AttentionMerge = SegmentOp<Spec, AttentionMergeSegment<Spec>>;

@@ -51,18 +51,39 @@ struct Gemm {
         using Block = BlockGemm<Spec, Format, BLOCK_TILES, WARP_TILES, STAGES, CODEBOOK_COPIES>;
         using Encoding = typename Block::Encoding;
         Block block(matrix, item.block);
-        int rows = min(BLOCK_M, row_count<Spec>(pass.counts()) - item.first_m);
         int first_k_tile = item.split * Block::K_TILES / item.splits;
         int k_tiles = (item.split + 1) * Block::K_TILES / item.splits - first_k_tile;
         auto weights = block.weight_copier(matrix, first_k_tile);
-        StridedCopier<THREADS, Block::ACTIVATION_BYTES> activations(
-            operands.x.template of<Encoding>() + activation_offset<Encoding>(first_k_tile, item.first_m),
-            rows * Encoding::STRIDE, activation_offset<Encoding>(1, 0));
-        if (!block.run(weights, activations, k_tiles, rows, wait)) return;
+        auto prefetch_and_wait = [&] {
+            block.prefetch(weights, k_tiles, Spec::PREFETCH_BYTES, Spec::PREFETCH_BYTES_IN_FLIGHT);
+            wait();
+        };
+        if constexpr (Block::IS_RESIDENT) {
+            const typename Block::Resident activations(first_k_tile, k_tiles);
+            wait.fill(activations, prefetch_and_wait);
+            if (!block.run(weights, activations, k_tiles, 1)) return;
+        } else {
+            const int rows = min(BLOCK_M, row_count<Spec>(pass.counts()) - item.first_m);
+            prefetch_and_wait();
+            StridedCopier<THREADS, Block::ACTIVATION_BYTES> activations(
+                operands.x.template of<Encoding>() + activation_offset<Encoding>(first_k_tile, item.first_m),
+                rows * Encoding::STRIDE, activation_offset<Encoding>(1, 0));
+            if (!block.run(weights, activations, k_tiles, rows)) return;
+        }
 
         // `rows` is recomputed, because the mainloop has no register to keep it in.
-        rows = row_count<Spec>(pass.counts()) - item.first_m;
+        const int rows = Block::IS_RESIDENT ? 1 : row_count<Spec>(pass.counts()) - item.first_m;
         block.for_each_accumulator(matrix, rows, epilogue(pass, operands, item, matrix));
+    }
+
+    // For a fused epilogue at small M (gpu/fused/epilogue.h).
+    static constexpr int COLUMN_STEP = 16;
+
+    // `block` counts from the first block of a matrix that has n outputs.
+    static DEVICE OutputTile tile_of(const Pass& pass, int block, int block_tiles, int n, int first_column) {
+        const int first = block * block_tiles * 16;
+        const int columns = min(block_tiles * 16, n - first);
+        return {0, 0, row_count<Spec>(pass.counts()), first_column + first, columns, Spec::Result::SPLIT_K};
     }
 
     // Runs a mainloop of warpgroup_mainloop.h.

@@ -41,11 +41,12 @@ struct GroupedGemm {
         const uint8_t* k_tile;
         int offsets[ITERATIONS], chunks;
 
-        DEVICE GatherCopier(const uint8_t* activations, const int32_t* pairs, int rows)
+        template <class PairOf>
+        DEVICE GatherCopier(const uint8_t* activations, PairOf pair_of, int rows)
             : k_tile(activations), chunks(rows * ROW_CHUNKS) {
             UNROLL for (int iteration = 0; iteration < ITERATIONS; iteration++) {
                 int chunk = iteration * THREADS + threadIdx.x;
-                int pair = pairs[min(chunk / ROW_CHUNKS, rows - 1)];
+                int pair = pair_of(min(chunk / ROW_CHUNKS, rows - 1));
                 offsets[iteration] =
                     activation_offset<Encoding>(Spec::PER_EXPERT_INPUTS ? pair % TOP_K * K_TILES : 0, pair / TOP_K) +
                     chunk % ROW_CHUNKS * 16;
@@ -68,17 +69,28 @@ struct GroupedGemm {
         wait();
         const Dispatch& dispatch = *operands.dispatch;
         const auto m_tile = dispatch.m_tiles[Spec::LARGE_M][item.m_tile];
-        if (item.m_tile >= dispatch.m_tile_count(Spec::LARGE_M)) return;
+        if (!Spec::ONE_TOKEN && item.m_tile >= dispatch.m_tile_count(Spec::LARGE_M)) return;
         const int32_t* pairs = dispatch.pairs[m_tile.expert] + m_tile.first_pair;
-        const int rows = dispatch.rows_of(m_tile, Spec::LARGE_M);
+        // With one token, M tile i is pair i (portable/moe_route.h), which saves a round trip to memory.
+        auto pair_of = [&](int row) { return Spec::ONE_TOKEN ? item.m_tile : pairs[row]; };
+        const int rows = Spec::ONE_TOKEN ? 1 : dispatch.rows_of(m_tile, Spec::LARGE_M);
         matrix.tiles = expert_matrix<Spec::INDIRECT>(m_tile.expert, matrix.tiles,
                                                      Block::K_TILES * (matrix.n / 16) * Block::Weights::BYTES);
 
         Block block(matrix, item.block);
-        GatherCopier<Encoding, Block::K_TILES> activations(operands.x.template of<Encoding>(), pairs, rows);
-        if (!block.run(block.weight_copier(matrix, 0), activations, Block::K_TILES, rows, [] {})) return;
+        auto weights = block.weight_copier(matrix, 0);
+        // Further weights follow their activations, which would otherwise queue behind them all.
+        block.prefetch(weights, Block::K_TILES, Block::WEIGHT_BYTES, 0);
+        if constexpr (Block::IS_RESIDENT) {
+            const typename Block::Resident activations(pair_of(0) * Block::K_TILES, Block::K_TILES);
+            wait.fill(activations, [] {});
+            if (!block.run(weights, activations, Block::K_TILES, rows)) return;
+        } else {
+            GatherCopier<Encoding, Block::K_TILES> activations(operands.x.template of<Encoding>(), pair_of, rows);
+            if (!block.run(weights, activations, Block::K_TILES, rows)) return;
+        }
         float* out = operands.out + matrix.first_column;
         block.for_each_accumulator(matrix, rows,
-                                   [&](int m, int n, float value) { out[size_t(pairs[m]) * N + n] = value; });
+                                   [&](int m, int n, float value) { out[size_t(pair_of(m)) * N + n] = value; });
     }
 };

@@ -1,29 +1,24 @@
 // Quantizes [token][GROUPS][WIDTH] fp32 activations for the next GEMM, when their producer has not done so.
-// Each group is padded to whole segments (activations.h). A warp takes one segment of one token.
+// Each group is padded to whole segments (activations.h), which segment_op.h divides among the warps.
 #pragma once
-#include "gpu/tiles/activations.h"
-#include "gpu/tiles/split_k.h"
+#include "gpu/tiles/segment_op.h"
 
 template <class Spec>
-struct Quantize {
-    static constexpr int SEGMENTS = ceil_div(Spec::WIDTH, SEGMENT);
-    using Task = WarpTask<Spec::WARPS, Spec::GROUPS * SEGMENTS>;
-    static constexpr int THREADS = 32 * Spec::WARPS, SHARED_BYTES = 0;
+struct QuantizeSegment {
+    static constexpr int GROUP_SEGMENTS = ceil_div(Spec::WIDTH, SEGMENT), COUNT = Spec::GROUPS * GROUP_SEGMENTS;
+    int token, group, column;
 
-    using Operands = typename Spec::Operands;
+    DEVICE void prefetch(const Pass&, const typename Spec::Operands&, int of_token, int segment) {
+        token = of_token;
+        group = segment / GROUP_SEGMENTS;
+        column = segment % GROUP_SEGMENTS * SEGMENT + 8 * lane_index();
+    }
 
-    static LUCE_INLINE int items(const Counts& bound) { return Task::items(row_count<Spec>(bound)); }
-
-    template <class Wait>
-    static DEVICE void run(const Pass& pass, const Operands& operands, int item, Wait wait) {
-        Task task(item);
-        bool has_work = task.token < row_count<Spec>(pass.counts());
-        wait();
-        if (!has_work) return;
-        int column = task.index % SEGMENTS * SEGMENT + 8 * lane_index();
-        int group_offset = task.index / SEGMENTS * Spec::WIDTH;
-        Float8 values = {};
-        if (column < Spec::WIDTH) values = operands.x.template load<8>(pass, task.token, group_offset + column);
-        operands.out.store(pass, task.token, task.index, values);
+    DEVICE Float8 compute(const Pass& pass, const typename Spec::Operands& operands) const {
+        if (!is_within<Spec::WIDTH>(column)) return {};
+        return operands.x.template load<8>(pass, token, group * Spec::WIDTH + column);
     }
 };
+
+template <class Spec>
+using Quantize = SegmentOp<Spec, QuantizeSegment<Spec>>;

@@ -3,7 +3,7 @@
 //     residual = (x + sublayer) * scale       with POST_NORM, the sublayer's output passes its own RMSNorm first
 //     out      = RMSNorm(residual) * weight
 //
-// Layout: `residual` is [token][WIDTH] fp32, and is usually x itself. Split-K partials are summed as they are loaded.
+// Layout: `residual` is [token][WIDTH] fp32. Split-K partials are summed as they are loaded.
 // With GATHERS_OUTPUTS (before the LM head), row i of the result is the batch's i-th output.
 // Work: a block takes one token, and its warps take turns at the segments.
 #pragma once
@@ -43,7 +43,21 @@ struct RmsNorm {
 
     template <class Wait>
     static DEVICE void run(const Pass& pass, const Operands& operands, int item, Wait wait) {
-        bool has_work = item < items(pass.counts());
+        auto store = [&](int segment, const Float8& values) { operands.out.store(pass, item, segment, values); };
+        compute(pass, operands, item, item < items(pass.counts()), true, wait, store);
+    }
+
+    // As a prologue (gpu/fused/prologue.h). The norm needs the whole token, so every segment is emitted.
+    template <int, class Wait, class Emit>
+    static DEVICE void produce(const Pass& pass, const Operands& operands, int, int, bool writes, Wait wait,
+                               Emit emit) {
+        compute(pass, operands, 0, true, writes, wait, emit);
+    }
+
+    // Calls emit(segment, values) for each segment of the result. With `writes`, it stores the results in fp32.
+    template <class Wait, class Emit>
+    static DEVICE void compute(const Pass& pass, const Operands& operands, int item, bool has_work, bool writes,
+                               Wait wait, Emit emit) {
         int token = Spec::GATHERS_OUTPUTS && has_work ? pass.outputs[item] : item;
         Float8 weight[ITERATIONS] = {};
         Float8 post_norm_weight[ITERATIONS] = {};
@@ -72,15 +86,15 @@ struct RmsNorm {
         UNROLL for (int it = 0; it < ITERATIONS; it++) {
             UNROLL for (int i = 0; i < 8; i++)
                 x[it][i] = column(it) < Spec::WIDTH ? (x[it][i] + sublayer[it][i]) * scale : 0.f;
-            if (Spec::WRITES_RESIDUAL && column(it) < Spec::WIDTH)
+            if (Spec::WRITES_RESIDUAL && writes && column(it) < Spec::WIDTH)
                 x[it].store(operands.residual + item * Spec::WIDTH + column(it));
         }
 
         normalize(x, weight, 0);
         UNROLL for (int it = 0; it < ITERATIONS; it++) {
-            if (Spec::WRITES_FP32 && column(it) < Spec::WIDTH)
+            if (Spec::WRITES_FP32 && writes && column(it) < Spec::WIDTH)
                 x[it].store(operands.out_fp32 + item * Spec::WIDTH + column(it));
-            if (segment(it) < SEGMENTS) operands.out.store(pass, item, segment(it), x[it]);
+            if (segment(it) < SEGMENTS) emit(segment(it), x[it]);
         }
     }
 };

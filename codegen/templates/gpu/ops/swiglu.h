@@ -2,38 +2,37 @@
 //
 // Layout: a token's x is GROUPS copies of [gate | up], one for each routed expert, or one in a dense MLP.
 // Each group of the output is padded to whole segments.
-// Work: a warp takes one segment of one token.
+// Work: see segment_op.h.
 #pragma once
-#include "gpu/tiles/activations.h"
-#include "gpu/tiles/split_k.h"
+#include "gpu/tiles/segment_op.h"
 
 template <class Spec>
-struct Swiglu {
-    static constexpr int SEGMENTS = ceil_div(Spec::WIDTH, SEGMENT);
-    using Task = WarpTask<Spec::WARPS, Spec::GROUPS * SEGMENTS>;
-    static constexpr int THREADS = 32 * Spec::WARPS, SHARED_BYTES = 0;
+struct SwigluSegment {
+    static constexpr int WIDTH = Spec::WIDTH;
+    static constexpr int GROUP_SEGMENTS = ceil_div(WIDTH, SEGMENT), COUNT = Spec::GROUPS * GROUP_SEGMENTS;
+    int token, group, column;
 
-    using Operands = typename Spec::Operands;
+    // For an epilogue, in a dense MLP: the segment that reads a column of x, and how many columns a segment reads.
+    static DEVICE int reader_of(int column) { return column % WIDTH / SEGMENT; }
+    static DEVICE int columns_read(int segment) { return 2 * min(SEGMENT, WIDTH - segment * SEGMENT); }
 
-    static LUCE_INLINE int items(const Counts& bound) { return Task::items(row_count<Spec>(bound)); }
+    DEVICE void prefetch(const Pass&, const typename Spec::Operands&, int of_token, int segment) {
+        token = of_token;
+        group = segment / GROUP_SEGMENTS;
+        column = segment % GROUP_SEGMENTS * SEGMENT + 8 * lane_index();
+    }
 
-    template <class Wait>
-    static DEVICE void run(const Pass& pass, const Operands& operands, int item, Wait wait) {
-        Task task(item);
-        bool has_work = task.token < row_count<Spec>(pass.counts());
-        wait();
-        if (!has_work) return;
-        int column = task.index % SEGMENTS * SEGMENT + 8 * lane_index();
-        int group = task.index / SEGMENTS;
-        int gate_offset = group * 2 * Spec::WIDTH;
+    DEVICE Float8 compute(const Pass& pass, const typename Spec::Operands& operands) const {
         Float8 out = {};
-        if (column < Spec::WIDTH) {
-            Float8 gate = operands.x.template load<8>(pass, task.token, gate_offset + column);
-            Float8 up = operands.x.template load<8>(pass, task.token, gate_offset + Spec::WIDTH + column);
-            UNROLL for (int i = 0; i < 8; i++) out[i] = (Spec::GELU ? gelu(gate[i]) : silu(gate[i])) * up[i];
-            if constexpr (Spec::WRITES_FP32)
-                out.store(operands.out_fp32 + size_t(task.token * Spec::GROUPS + group) * Spec::WIDTH + column);
-        }
-        operands.out.store(pass, task.token, task.index, out);
+        if (!is_within<WIDTH>(column)) return out;
+        Float8 gate = operands.x.template load<8>(pass, token, 2 * group * WIDTH + column);
+        Float8 up = operands.x.template load<8>(pass, token, (2 * group + 1) * WIDTH + column);
+        UNROLL for (int i = 0; i < 8; i++) out[i] = (Spec::GELU ? gelu(gate[i]) : silu(gate[i])) * up[i];
+        if constexpr (Spec::WRITES_FP32)
+            out.store(operands.out_fp32 + size_t(token * Spec::GROUPS + group) * WIDTH + column);
+        return out;
     }
 };
+
+template <class Spec>
+using Swiglu = SegmentOp<Spec, SwigluSegment<Spec>>;

@@ -38,7 +38,10 @@ public:
         std::copy_n(pass.sampled, batch.output_count, sampled);
     }
 
-    void commit(const luce_batch& paths) override { run_stage(STAGES[COMMIT], paths); }
+    void commit(const luce_batch& paths) override {
+        graphs_.enqueue_commit(begin(paths));
+        finish(graphs_);
+    }
 
     void run_stage(const Stage& stage, const luce_batch& batch) override {
         graphs_.enqueue(stage, begin(batch));
@@ -48,12 +51,13 @@ public:
     void speculate(const luce_step& step) override {
         Pass pass = begin(*step.batch);
         std::copy_n(step.trees, step.batch->sequence_count, pass.trees);
-        if (step.draft_blocks) {
-            graphs_.enqueue(STAGES[DRAFT], draft_uploader_.upload(*step.draft_blocks, device_.stream));
-            graphs_.enqueue(STAGES[BUILD_TREE], pass);
+        Pass draft;
+        if (step.draft_blocks) draft = draft_uploader_.upload(*step.draft_blocks, device_.stream);
+        if (step.verify) verify_and_commit(pass, step.draft_blocks ? &draft : nullptr);
+        else {
+            if (step.draft_blocks) graphs_.enqueue_draft(pass, draft);
+            finish(graphs_);
         }
-        if (step.verify) verify_and_commit(pass);
-        else finish(graphs_);
         std::copy_n(pass.trees, step.batch->sequence_count, step.trees);
     }
 
@@ -147,6 +151,9 @@ private:
         // Attention gives unwritten KV entries a weight of zero, and zero times NaN would still be NaN.
         if (bytes && region != SCRATCH)
             check(GPU(MemsetAsync)(memory_[region].get(), 0, bytes, stream()), "clearing memory");
+        if (region == SCRATCH && COUNTERS.bytes)
+            check(GPU(MemsetAsync)(device_.regions.resolve(COUNTERS.address), 0, COUNTERS.bytes, stream()),
+                  "clearing memory");
     }
 
     // A system may limit pinned memory, as WSL2 does. The weights then go to the device after all.
@@ -176,11 +183,15 @@ private:
     }
 
     // Returns once the accepted paths are known, so the commit overlaps the host's preparation of the next step.
-    void verify_and_commit(const Pass& pass) {
-        Executor& executor = enqueue(pass, nullptr);
-        graphs_.enqueue(STAGES[ACCEPT], pass);
+    void verify_and_commit(const Pass& pass, const Pass* draft) {
+        Executor& executor = verifier_for(pass, draft);
+        if (routing_callback) {
+            if (draft) graphs_.enqueue_draft(pass, *draft);
+            enqueue(pass, nullptr);
+            graphs_.enqueue(STAGES[ACCEPT], pass);
+        } else executor.enqueue_verification(pass, draft);
         check(GPU(EventRecord)(accepted_.get(), stream()), "running a pass");
-        graphs_.enqueue(STAGES[COMMIT], pass);
+        executor.enqueue_commit(pass);
         check(GPU(EventRecord)(committed_.get(), stream()), "running a pass");
         check(GPU(EventSynchronize)(accepted_.get()), "running a pass");
         executor.check_errors();
@@ -189,6 +200,13 @@ private:
     Executor& executor_for(const Pass& pass) {
         for (auto& executor : extra_executors_)
             if (executor->accepts(pass.bound)) return *executor;
+        return graphs_;
+    }
+
+    Executor& verifier_for(const Pass& pass, const Pass* draft) {
+        for (auto& executor : extra_executors_)
+            if (!routing_callback && executor->verifies(pass.bound) && (!draft || executor->verifies(draft->bound)))
+                return *executor;
         return graphs_;
     }
 

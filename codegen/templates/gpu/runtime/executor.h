@@ -29,9 +29,14 @@ inline std::vector<const Call*> calls_of_pass(const Counts& bound) {
 struct Executor {
     virtual ~Executor() = default;
     virtual bool accepts(const Counts& bound) const = 0;
-    // If `timestamps` is not null, each of calls_of_pass() that has work records there when its wait() returned.
+    // If `timestamps` is not null, each of calls_of_pass() that runs records there when its wait() returned.
     virtual void enqueue(const Pass& pass, uint64_t* timestamps) = 0;
-    // Throws if the pass failed in a way that the GPU runtime cannot see. The stream must be idle.
+    // Whether it also runs the other stages of a speculative step, with the two functions after this.
+    virtual bool verifies(const Counts& bound) const = 0;
+    // Runs DRAFT on `draft` and BUILD_TREE, unless `draft` is null, and then the forward pass and ACCEPT.
+    virtual void enqueue_verification(const Pass& pass, const Pass* draft) = 0;
+    virtual void enqueue_commit(const Pass& pass) = 0;
+    // Throws if the pass failed in a way that the GPU runtime cannot see. The pass must have ended.
     virtual void check_errors() {}
     // Drops everything that holds device addresses, because a region has been reallocated.
     virtual void invalidate() = 0;

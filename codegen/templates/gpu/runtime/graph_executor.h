@@ -23,6 +23,39 @@ public:
         run(&STAGES[BODY], timestamps != nullptr, pass, [&] { launch_pass(pass, timestamps, {}); });
     }
 
+    bool verifies(const Counts&) const override { return true; }
+
+    void enqueue_verification(const Pass& pass, const Pass* draft) override {
+        if (draft) enqueue_draft(pass, *draft);
+        enqueue(pass, nullptr);
+        enqueue(STAGES[ACCEPT], pass);
+    }
+
+    void enqueue_draft(const Pass& pass, const Pass& draft) {
+        enqueue(STAGES[DRAFT], draft);
+        enqueue(STAGES[BUILD_TREE], pass);
+    }
+
+    // Each layer commits its own cache, so the adjacent calls of a batched kernel are one launch.
+    void enqueue_commit(const Pass& pass) override {
+        const std::vector<Call>& calls = STAGES[COMMIT].calls;
+        if (calls.empty()) return;
+        if (!commit_operands_) {
+            std::vector<OperandPointers> operands;
+            for (const Call& call : calls) operands.push_back(device_.operands_of(call));
+            commit_operands_ = to_device(operands, device_.stream, "preparing a commit");
+        }
+        run(&STAGES[COMMIT], false, pass, [&] {
+            for (size_t first = 0, end; first < calls.size(); first = end) {
+                const bool is_batched = functions_of(calls[first].kernel)[0].is_batched;
+                end = first + 1;
+                while (is_batched && end < calls.size() && calls[end].kernel == calls[first].kernel) end++;
+                const auto* batch = reinterpret_cast<const OperandPointers*>(commit_operands_.get()) + first;
+                launch_call(calls[first], pass, nullptr, batch, end - first);
+            }
+        });
+    }
+
     // Launches kernel by kernel. A pass with a routing callback calls this directly, since a graph cannot wait for one.
     void launch_pass(const Pass& pass, uint64_t* timestamps, RoutingCallbacks callbacks) {
         for (const Call* call : calls_of_pass(pass.bound)) {
@@ -40,8 +73,8 @@ public:
     }
 
     void invalidate() override {
-        graphs_.clear();
-        captured_calls_ = 0;
+        drop_graphs();
+        commit_operands_.reset();
     }
 
 private:
@@ -50,6 +83,11 @@ private:
     // A graph is keyed by its calls, whether it is timed, and the three counts of the bound.
     using Key = std::tuple<const Stage*, bool, int, int, int>;
 
+    void drop_graphs() {
+        graphs_.clear();
+        captured_calls_ = 0;
+    }
+
     template <class Launches>
     void run(const Stage* stage, bool timed, const Pass& pass, Launches launches) {
         if (pass.bound.tokens > GRAPH_TOKENS) return launches();
@@ -57,22 +95,24 @@ private:
         if (!graphs_.count(key)) {
             if (captured_calls_ > MAX_CAPTURED_CALLS) {
                 check(GPU(StreamSynchronize)(device_.stream.get()), "running a pass");
-                invalidate();
+                drop_graphs();
             }
             graphs_.emplace(key, capture(device_.stream, launches));
         }
         check(GPU(GraphLaunch)(graphs_[key].get(), device_.stream.get()), "launching a pass");
     }
 
-    void launch_call(const Call& call, const Pass& pass, uint64_t* timestamp) {
+    void launch_call(const Call& call, const Pass& pass, uint64_t* timestamp, const OperandPointers* batch = nullptr,
+                     int batch_size = 1) {
+        if (!call.serves(pass.bound.tokens)) return;
         const Function* function = functions_of(call.kernel).data();
         while (function->max_tokens < (function->outputs_only ? pass.bound.outputs : pass.bound.tokens)) function++;
-        int blocks = function->items(pass.bound);
+        int blocks = batch_size * function->items(pass.bound);
         if (blocks == 0) return;
         // Blocks launched early crowd onto the SMs that are free first, which costs a long kernel more than it saves.
         bool overlap = pass.bound.tokens <= GRAPH_TOKENS;
         captured_calls_ += overlap;
-        Launch arguments = {pass, device_.operands_of(call), timestamp};
+        Launch arguments = {pass, timestamp, batch, device_.operands_of(call)};
         check(launch(function->entry, blocks, function->threads, function->shared_bytes, device_.stream.get(), overlap,
                      arguments),
               "launching a kernel");
@@ -81,4 +121,5 @@ private:
     const Device& device_;
     std::map<Key, Graph> graphs_;
     size_t captured_calls_ = 0;
+    DeviceMemory commit_operands_;
 };

@@ -4,6 +4,7 @@
 #include <stdexcept>
 #include <string>
 #include <type_traits>
+#include <vector>
 
 #include "gpu/target.h"
 
@@ -60,6 +61,13 @@ inline Event new_event() {
 inline void copy_to_device(void* to, const void* from, size_t bytes, const Stream& stream, const char* doing) {
     check(GPU(MemcpyAsync)(to, from, bytes, GPU(MemcpyHostToDevice), stream.get()), doing);
     check(GPU(StreamSynchronize)(stream.get()), doing);
+}
+
+template <class T>
+DeviceMemory to_device(const std::vector<T>& values, const Stream& stream, const char* doing) {
+    DeviceMemory memory = device_memory(values.size() * sizeof(T));
+    if (memory) copy_to_device(memory.get(), values.data(), values.size() * sizeof(T), stream, doing);
+    return memory;
 }
 
 // Captures the launches that `enqueue` makes on the stream, and instantiates them as a graph.

@@ -42,10 +42,12 @@ public:
     DEVICE void load_block_masks() {
         sparse_.kv_head = kv_head;
         sparse_.load_masks(first_token() + first_query / GQA_RATIO, first_token() + last_node());
-        tiles = ceil_div(sparse_.visible_tiles_below(split_end()) - first_tile_, tile_step_);
+        tiles = tiles_below(sparse_.visible_tiles_below(split_end()));
     }
 
-    DEVICE int first_key(int tile) const { return sparse_.tile(first_tile_ + tile * tile_step_) * TILE_TOKENS; }
+    DEVICE int first_key(int tile) const {
+        return sparse_.tile(Partial::tile_at(first_turn_ + tile * splits_, splits_)) * TILE_TOKENS;
+    }
     // A tile of committed tokens does not depend on this pass, so it may be loaded before wait().
     DEVICE bool is_committed(int tile) const { return first_key(tile) + TILE_TOKENS <= cached_; }
 
@@ -65,7 +67,7 @@ public:
     DEVICE int slots() const { return Partial::slots(pass_.bound); }
 
     DEVICE int partial_index(int query) const {
-        const int slot = is_tail_ ? 0 : Partial::has_tail(pass_.bound) + first_tile_ % tile_step_;
+        const int slot = is_tail_ ? 0 : Partial::has_tail(pass_.bound) + first_turn_ % splits_;
         return head_index(query) * slots() + slot;
     }
 
@@ -129,6 +131,10 @@ private:
     // Where there are tails, the splits see only committed keys, and a tail's keys are all ancestors.
     DEVICE bool uses_tree_mask() const { return is_tree_ && !Partial::has_tail(pass_.bound); }
 
+    DEVICE int tiles_below(int end_tile) const {
+        return Partial::tiles_of(first_turn_ % splits_, splits_, end_tile) - first_turn_ / splits_;
+    }
+
     DEVICE void set_sequence(const luce_sequence& sequence) {
         sequence_ = &sequence;
         cached_ = sequence.cached;
@@ -146,15 +152,18 @@ private:
         const int queries = sequence_->token_count * GQA_RATIO;
         first_query = (ceil_div(queries, QUERIES) - 1 - block) * QUERIES;
         end_query = min(first_query + QUERIES, queries);
-        tile_step_ = Partial::splits(pass_.bound, *sequence_);
-        has_results = first_query >= 0 && split < tile_step_ && split * TILE_TOKENS < split_end();
+        splits_ = Partial::splits(pass_.bound, *sequence_);
+        has_results = first_query >= 0 && split < splits_;
+        if (!has_results) return;
+        const int end_tile = ceil_div(split_end(), TILE_TOKENS);
+        has_results = Partial::tile_at(split, splits_) < end_tile;
         if (!has_results) return;
 
         // Skip the tiles that lie wholly before every query's sliding window.
         int window_start = Spec::WINDOW ? cached_ + (is_tree_ ? 0 : first_query / GQA_RATIO) + 1 - Spec::WINDOW : 0;
-        int skipped = window_start > 0 ? ceil_div(window_start / TILE_TOKENS - split, tile_step_) : 0;
-        first_tile_ = split + skipped * tile_step_;
-        tiles = ceil_div(ceil_div(split_end(), TILE_TOKENS) - first_tile_, tile_step_);
+        int skipped = window_start > 0 ? Partial::tiles_of(split, splits_, window_start / TILE_TOKENS) : 0;
+        first_turn_ = split + skipped * splits_;
+        tiles = tiles_below(end_tile);
     }
 
     DEVICE void find_tail(int item) {
@@ -168,9 +177,9 @@ private:
         first_query = token.node * GQA_RATIO + block * QUERIES;
         end_query = min(first_query + QUERIES, (token.node + 1) * GQA_RATIO);
         const int index = Partial::logical_index(*sequence_, token);
-        tile_step_ = 1;
-        first_tile_ = Partial::tail_start(index) / TILE_TOKENS;
-        tiles = index / TILE_TOKENS + 1 - first_tile_;
+        splits_ = 1;
+        first_turn_ = Partial::tail_start(index) / TILE_TOKENS;
+        tiles = index / TILE_TOKENS + 1 - first_turn_;
     }
 
     const Pass& pass_;
@@ -178,6 +187,6 @@ private:
     BlockSparse<Spec::SPARSE_BLOCK, TILE_TOKENS, Heads::KV_HEADS> sparse_;
     const bool is_tail_;
     const luce_sequence* sequence_;
-    int cached_, first_tile_, tile_step_;
+    int cached_, first_turn_, splits_;
     bool is_tree_;
 };

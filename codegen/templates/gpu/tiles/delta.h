@@ -11,6 +11,7 @@ DEVICE bool uses_chunked_form(const luce_sequence& sequence) {
 
 struct alignas(16) Gates {
     float decay, beta, log_decay;
+    float key_dot_query;  // only the recurrence computes it, in shared memory
 };
 
 // A token's record holds all of its inputs to the delta rule, in fp32:

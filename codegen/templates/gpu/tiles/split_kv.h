@@ -1,6 +1,7 @@
 // Flash-decoding's split-KV: how a token's keys are divided among thread blocks, and their partial results.
 //
-// Split s takes KV tiles s, s + splits, s + 2 splits and so on, whatever the context's length.
+// Split s takes KV tiles s, s + splits, s + 2 splits and so on, whatever the context's length. With all SPLITS splits,
+// the first tiles are dealt in runs of RUN_TILES instead, so that a short context has few partial results.
 // Up to SPLIT_TOKENS tokens the number of splits is fixed, so a token's result does not depend on its batch.
 //
 // With EXACT_TREES, such a pass has one more partial result for each token: its tail. The tail is the tiles that hold
@@ -37,6 +38,19 @@ struct SplitKv {
         return min(max_splits(bound), ceil_div(keys, max(bound.tokens, MIN_SPLIT_KEYS)));
     }
 
+    // A split's turns are s, s + splits, s + 2 splits and so on. This returns the tile that it takes at a turn.
+    static DEVICE int tile_at(unsigned turn, int splits) {
+        constexpr unsigned SPLITS = KvSplit::SPLITS, RUN = KvSplit::RUN_TILES;
+        return splits == SPLITS && turn < SPLITS * RUN ? turn % SPLITS * RUN + turn / SPLITS : turn;
+    }
+
+    // Counts a split's tiles among the first `tiles`.
+    static DEVICE int tiles_of(int split, int splits, int tiles) {
+        constexpr int RUN = KvSplit::RUN_TILES;
+        if (splits == KvSplit::SPLITS && tiles < splits * RUN) return min(max(tiles - split * RUN, 0), RUN);
+        return ceil_div(tiles - split, splits);
+    }
+
     // Returns the cache index that a token would have in a chain of its ancestors.
     static DEVICE int logical_index(const luce_sequence& sequence, const luce_token& token) {
         return token.position - sequence.skipped;
@@ -55,6 +69,7 @@ struct SplitKv {
     // Returns how many of a token's slots hold a result.
     static DEVICE int used_slots(const Counts& bound, const luce_sequence& sequence, const luce_token& token) {
         int keys = key_end(bound, sequence, token.node, logical_index(sequence, token));
-        return has_tail(bound) + min(splits(bound, sequence), ceil_div(keys, TILE_TOKENS));
+        int all = splits(bound, sequence), run = all == KvSplit::SPLITS ? KvSplit::RUN_TILES : 1;
+        return has_tail(bound) + min(all, ceil_div(ceil_div(keys, TILE_TOKENS), run));
     }
 };

@@ -6,10 +6,10 @@
 #pragma once
 #include "gpu/tiles/weights.h"
 
-template <class Format, int TILES, int FRAGMENTS, int BARRIER_ACCUMULATORS>
+// STRIDE is the distance between two tokens' activations. With 0, every column of the MMAs is the same token.
+template <class Format, int TILES, int FRAGMENTS, int BARRIER_ACCUMULATORS, int STRIDE>
 struct WarpGemm {
     using Weights = WeightTile<Format>;
-    static constexpr int STRIDE = Weights::Encoding::STRIDE;
     static constexpr int ACC_SIZE = Layout::ACC_SIZE;
 
     float acc[TILES][FRAGMENTS][ACC_SIZE] = {};

@@ -1,0 +1,52 @@
+"""The fusions for passes of few tokens, and the Megakernel, give the unfused kernels' logits to the bit."""
+
+import numpy as np
+import pytest
+
+from luce.engine.runtime.runner import Outputs, ScheduledSequence
+from luce.models.families import network_of
+from support.targets import EMULATED_SM_86, GPUS, MEGAKERNELS, Target, case, logits_of
+from support.tiny import tiny_model
+
+SMALL = ("batch.tokens=24", "batch.outputs=24", "batch.tree_tokens=24")
+EVERY_FUSION = ("kernels.gpu.fusion.swiglu_epilogue=true", "kernels.gpu.fusion.prologue_kib=128")
+TYPES = ("Q4_K", "Q6_K", "F16", "Q8_0", "Q4_K")
+PARENTS = [-1, 0, 1, 0, 2, 3, 1, 4, 5]
+FAMILIES = ("qwen35", "qwen35moe", "gemma4")
+
+
+@pytest.fixture(
+    params=[case(target, name) for target in (EMULATED_SM_86, GPUS[0], GPUS[2], MEGAKERNELS[2]) for name in FAMILIES]
+)
+def target_and_model(request, tmp_path):
+    target, family = request.param
+    return target, tiny_model(tmp_path, family, types=TYPES)
+
+
+def logits_of_chains_batches_and_a_tree(runner):
+    first, second = runner.new_sequence(), runner.new_sequence()
+    tokens = list(range(3, 60))
+    rows = [logits_of(runner, first, tokens[:26], [1, 1, 5, 18, 1])]
+    runner.forward(
+        [
+            ScheduledSequence(first, tokens[26:29], outputs=Outputs.ALL),
+            ScheduledSequence(second, tokens[29:36], outputs=Outputs.ALL),
+        ]
+    )
+    rows.append(runner.logits())
+    runner.forward([ScheduledSequence(first, tokens[36:45], parents=PARENTS, outputs=Outputs.ALL)])
+    rows.append(runner.logits())
+    runner.commit([(first, [0, 3, 5, 8])])
+    return np.vstack([*rows, logits_of(runner, first, tokens[45:47], [1, 1])])
+
+
+def test_fusing_changes_no_bit(target_and_model):
+    target, model = target_and_model
+    network = network_of(model.header)
+    with target.runner(network, model, *SMALL, *EVERY_FUSION) as runner:
+        fused = logits_of_chains_batches_and_a_tree(runner)
+    graph = Target(target.hardware, target.emulated)
+    with graph.runner(network, model, *SMALL, "kernels.gpu.fusion.max_tokens=0") as runner:
+        unfused = logits_of_chains_batches_and_a_tree(runner)
+    assert np.isfinite(unfused).all()
+    np.testing.assert_array_equal(fused, unfused)
