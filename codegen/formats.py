@@ -23,9 +23,11 @@ _PACKED_BYTES = {
     GGMLQuantizationType.MXFP4: (18, 18),
 }
 
+TERNARY_TYPES = (GGMLQuantizationType.IQ1_S, GGMLQuantizationType.IQ1_M)
+
 
 class Encoding(StrEnum):
-    """How a GEMM's activations are quantized. Their block size is that of the weights."""
+    """How a GEMM's activations are quantized. Their block size is 32, unless the weights have super-blocks."""
 
     Q256 = "Q256"  # int8, a scale for every 256
     Q32 = "Q32"  # int8, a scale for every 32
@@ -34,7 +36,7 @@ class Encoding(StrEnum):
 
 def encoding_for(weights: GGMLQuantizationType) -> Encoding:
     block, _ = GGML_QUANT_SIZES[weights]
-    return {256: Encoding.Q256, 32: Encoding.Q32, 1: Encoding.FLOAT}[block]
+    return {256: Encoding.Q256, 64: Encoding.Q32, 32: Encoding.Q32, 1: Encoding.FLOAT}[block]
 
 
 def packed_block_bytes(kind: GGMLQuantizationType, *, on_cpu: bool) -> int:
@@ -43,12 +45,15 @@ def packed_block_bytes(kind: GGMLQuantizationType, *, on_cpu: bool) -> int:
 
 @cache
 def codebook_of(kind: GGMLQuantizationType) -> tuple[int, ...]:
-    """Returns a type's codebook as 32-bit words of four magnitudes. It is empty for most types."""
+    """Returns a type's codebook as 32-bit words, laid out as its header describes. It is empty for most types."""
     traits = getattr(quants, kind.name, None)
     if traits is None or traits.grid_hex is None:
         return ()
     traits.init_grid()
-    return tuple(traits.grid.astype(np.uint8).reshape(-1).view("<u4").tolist())
+    values = traits.grid.reshape(traits.grid_shape)
+    if kind in TERNARY_TYPES:
+        values = (values[:, :4] + 1) + 16 * (values[:, 4:] + 1)
+    return tuple(values.astype(np.uint8).reshape(-1).view("<u4").tolist())
 
 
 @cache

@@ -8,7 +8,7 @@ from pathlib import Path
 import jinja2
 
 from luce.codegen.constants import pascal_case
-from luce.codegen.formats import TEMPLATES, codebook_of, header_of
+from luce.codegen.formats import TEMPLATES, TERNARY_TYPES, codebook_of, header_of
 from luce.codegen.manifest import ABI_VERSION, Manifest
 from luce.codegen.plan import Plan
 from luce.codegen.program import EMBEDDINGS, HOST, LOGITS
@@ -66,5 +66,6 @@ def common_files(plan: Plan, manifest: Manifest) -> dict[str, str]:
     )
     for kind in filter(codebook_of, types):
         codebook = render("quants/codebook_table.h.j2", name=kind.name, words=codebook_of(kind))
-        files |= {f"quants/codebooks/{kind.name.lower()}.h": codebook, **verbatim("quants/codebook.h")}
+        files[f"quants/codebooks/{kind.name.lower()}.h"] = codebook
+        files |= verbatim("quants/ternary.h" if kind in TERNARY_TYPES else "quants/codebook.h")
     return files

@@ -44,7 +44,7 @@ IGNORED = re.compile(
 
 def is_ignored(name: str, checkpoint: Checkpoint | None = None) -> bool:
     own = checkpoint.ignored_tensors if checkpoint else ()
-    return any(re.match(pattern, name) for pattern in (IGNORED, *own))
+    return bool(IGNORED.match(name)) or any(re.match(pattern, name) for pattern in own)
 
 
 def names_of(role: str, checkpoint: Checkpoint | None = None) -> list[str]:

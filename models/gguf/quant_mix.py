@@ -30,6 +30,7 @@ QUANT_MIXES = {
 FALLBACK_TYPES = {
     **{Type.Q2_K: Type.Q4_0, Type.Q3_K: Type.Q4_0, Type.Q4_K: Type.Q5_0, Type.Q5_K: Type.Q5_1, Type.Q6_K: Type.Q8_0},
     **dict.fromkeys((Type.IQ2_XXS, Type.IQ2_XS, Type.IQ2_S, Type.IQ3_XXS, Type.IQ3_S, Type.IQ4_XS), Type.IQ4_NL),
+    **dict.fromkeys((Type.IQ1_S, Type.IQ1_M), Type.IQ4_NL),
 }
 VALUE_ROLES = ("attn_v", "attn_qkv")
 DOWN_ROLES = ("ffn_down", "ffn_down_exps", "ffn_down_shexp")

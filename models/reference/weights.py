@@ -39,7 +39,7 @@ class WeightReader:
         block, _ = GGML_QUANT_SIZES[matrix.type]
         is_quantized = block > 1
         if self.gpu_rounding:
-            x = round_to_int8(x, block) if is_quantized else round_to_fp16(x)
+            x = round_to_int8(x, SUPERBLOCK if block == SUPERBLOCK else 32) if is_quantized else round_to_fp16(x)
         first_row = expert * matrix.outputs
         step = CHUNK_WEIGHTS // matrix.inputs
         result = np.empty((len(x), matrix.outputs), np.float32)

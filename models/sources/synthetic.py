@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from gguf import GGML_QUANT_SIZES, dequantize, quantize
+from gguf import GGML_QUANT_SIZES, dequantize, quantize, quants
 from gguf import GGMLQuantizationType as Type
 from numpy.typing import NDArray
 
@@ -45,6 +45,8 @@ SCALES = {
     Type.IQ4_NL: Scales(),
     Type.IQ4_XS: Scales(),
     **dict.fromkeys((Type.IQ2_XXS, Type.IQ2_XS, Type.IQ2_S, Type.IQ3_XXS, Type.IQ3_S, Type.MXFP4), Scales()),
+    **dict.fromkeys((Type.IQ1_S, Type.NVFP4), Scales()),
+    Type.IQ1_M: Scales(offset=54),
     Type.Q3_K: Scales(offset=108),
     Type.Q6_K: Scales(offset=208),
     Type.Q2_K: Scales(offset=80, shift=1.5),
@@ -125,6 +127,12 @@ def _random_blocks(rng: np.random.Generator, kind: Type, scales: NDArray[np.floa
     fields = np.outer(scales, [1] if layout.shift is None else [1, layout.shift]).astype(np.float16).view(np.uint8)
     if kind is Type.MXFP4:  # its scale is one byte of exponent
         fields = np.rint(128 + np.log2(np.abs(scales))).astype(np.uint8)[:, None]
+    if kind is Type.NVFP4:  # each of its groups has an fp8 scale
+        fields = quants.NVFP4.fp32_to_ue4m3(np.outer(np.abs(scales), [0.8, 1.2, 0.9, 1.1]))
+    if kind is Type.IQ1_M:  # its scale lies in the top nibbles of its last four 16-bit words
+        nibbles = np.stack([fields << 4, fields & 0xF0], axis=-1).reshape(-1, 4)
+        blocks[:, -7::2] = blocks[:, -7::2] & 15 | nibbles
+        return blocks
     blocks[:, layout.offset : layout.offset + fields.shape[1]] = fields
     return blocks
 

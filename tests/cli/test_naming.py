@@ -226,7 +226,7 @@ def test_a_recognised_file_runs_without_a_drafter_that_does_not_fit(fake_hub):
         ({"tokenizer.ggml.pre": "tekken-9"}, {}, "unknown pre-tokenizer 'tekken-9'"),
         ({"tokenizer.ggml.model": "bert"}, {}, "tokenizer is 'bert'"),
         ({"llama.attention.max_alibi_bias": 8.0}, {}, "max_alibi_bias"),
-        ({}, {"types": "IQ1_S"}, "quant type IQ1_S"),
+        ({}, {"types": "TQ1_0"}, "quant type TQ1_0"),
     ],
 )
 def test_an_unsupported_file_is_refused_from_its_header(luce, refusal, fake_hub, gguf, metadata, shapes, cause):

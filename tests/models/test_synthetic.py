@@ -21,7 +21,9 @@ def test_every_type_gives_well_scaled_weights_and_logits(tmp_path, kind):
     assert 0.7 < model.logits(range(16)).std() < 1.3
 
 
-@pytest.mark.parametrize("kind", [kind for kind, scales in SCALES.items() if scales.shift is None])
+@pytest.mark.parametrize(
+    "kind", [kind for kind, scales in SCALES.items() if scales.shift is None and kind.name != "NVFP4"]
+)
 def test_symmetric_types_have_scales_of_both_signs(tmp_path, kind):
     rows = tiny_model(tmp_path, "llama", types=kind).data("token_embd.weight").reshape(608, -1)
     assert 0.3 < np.mean(rows[:, SCALES[kind].offset + 1] >= 128) < 0.7

@@ -16,7 +16,7 @@ from luce.models.sources.synthetic import write_synthetic
 FLOAT_TYPES = ("F32", "F16", "BF16")
 BLOCK_32_TYPES = ("Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "IQ4_NL", "MXFP4")
 BLOCK_256_TYPES = ("Q4_K", "Q5_K", "Q6_K", "IQ4_XS", "Q2_K", "Q3_K", "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S")
-ALL_TYPES = FLOAT_TYPES + BLOCK_32_TYPES + BLOCK_256_TYPES
+ALL_TYPES = (*FLOAT_TYPES, *BLOCK_32_TYPES, *BLOCK_256_TYPES, "IQ1_S", "IQ1_M", "NVFP4")
 
 _COMMON = ShapesConfig(layers=2, hidden_size=256, ffn=512, heads=4, kv_heads=2, head_dim=64, vocab=608, context=4096)
 _EXPERTS = {"expert_count": 6, "expert_used_count": 2, "expert_feed_forward_length": 256}

@@ -11,7 +11,9 @@
 // shift and a mask extract a quad.
 //
 // The matrix keeps its size in the file, except for the last tile's padding and for the types that formats.py lists.
-// A codebook's entries are looked up once, during repacking, and are stored as codes.
+// An IQ2 or IQ3 codebook's entries are looked up once, during repacking, and are stored as codes.
+// That would double the size of an IQ1 type, so those keep their indices: a word of low bytes for each K step, and then
+// the high bits of all 32 entries, in the bit planes of one K step.
 #pragma once
 #include <type_traits>
 
@@ -24,6 +26,7 @@ constexpr int K_STEP = 32, STEP_QUADS = K_STEP / 4;
 template <class F>
 LUCE_INLINE constexpr size_t tile_bytes(int k_size) {
     if constexpr (F::FLOAT) return size_t(k_size) * F::BYTES * TILE;
+    else if constexpr (F::TERNARY) return size_t(k_size / F::BLOCK) * F::BYTES * TILE;
     else return size_t(k_size / F::BLOCK) * (F::HEADER_BYTES + F::BLOCK * F::BITS / 8) * TILE;
 }
 
@@ -37,6 +40,28 @@ LUCE_INLINE void for_each_plane(int quad, Visit visit) {
         visit(low + quad * bits / 8, quad * bits % 8, low, 0x01010101u * ((1 << bits) - 1));
         low += bits;
     }
+}
+
+// Extracts one quad of codes from the BITS words of a K step.
+template <int BITS>
+LUCE_INLINE Words quad_of(const Words* words, int quad) {
+    Words bytes = {};
+    for_each_plane<BITS>(quad, [&](int word, int shift, int low, uint32_t mask) {
+        Words plane = words[word];
+        bytes |= (shift > low ? plane >> (shift - low) : plane << (low - shift)) & mask << low;
+    });
+    return bytes;
+}
+
+// Stores one output's K step of codes as BITS words, which lie a whole tile apart.
+template <int BITS>
+LUCE_INLINE void store_planes(uint8_t* to, const uint8_t (&codes)[K_STEP]) {
+    uint32_t words[BITS] = {};
+    UNROLL for (int quad = 0; quad < STEP_QUADS; quad++)
+        for_each_plane<BITS>(quad, [&](int word, int shift, int low, uint32_t mask) {
+            words[word] |= (load<uint32_t>(codes + 4 * quad) >> low & mask) << shift;
+        });
+    for (int word = 0; word < BITS; word++) store(to + word * 4 * TILE, words[word]);
 }
 
 struct F32;
@@ -61,8 +86,8 @@ public:
     static_assert(F::HEADER_BYTES % 2 == 0);
     static constexpr int GROUPS = F::BLOCK / F::GROUP;
     // 8-bit levels are stored signed or unsigned, whichever the vector path's dot product takes.
-    static constexpr int LEVEL_BITS = F::TABLE ? 8 : F::BITS;
-    static constexpr int ZERO_POINT = LEVEL_BITS < 8 ? F::ZERO_POINT : UNSIGNED_WEIGHTS ? 128 : 0;
+    static constexpr int LEVEL_BITS = F::TERNARY ? 5 : F::TABLE ? 8 : F::BITS;
+    static constexpr int ZERO_POINT = F::TERNARY ? 9 : LEVEL_BITS < 8 ? F::ZERO_POINT : UNSIGNED_WEIGHTS ? 128 : 0;
 
     LUCE_INLINE void open(const uint8_t* block, int vector) {
         const uint8_t* header = block + 2 * LANES * vector;
@@ -73,25 +98,22 @@ public:
         Uint16s scale = header_bits[F::SCALE_OFFSET / 2];
         block_scale = (F::BF16_SCALE ? Floats(widen(scale) << 16) : from_fp16(scale)) * F::SCALE_FACTOR;
         if constexpr (F::MIN_SIGN != 0) block_min = from_fp16(header_bits[F::MIN_OFFSET / 2]) * float(F::MIN_SIGN);
-        if constexpr (GROUPS > 1) read_groups(header_bits);
+        if constexpr (F::TERNARY || F::E4M3_SCALES) first_word = widen(header_bits[0]) | widen(header_bits[1]) << 16;
+        if constexpr (F::BLOCK == 256) read_groups(header_bits);
     }
 
     LUCE_INLINE Floats scale(int group) const {
-        return GROUPS > 1 ? block_scale * byte_of(scales, group) : block_scale;
+        if constexpr (F::E4M3_SCALES)
+            return from_fp16(convert<Uint16s>(e4m3_as_fp16(first_word, group))) * F::SCALE_FACTOR;
+        else return GROUPS > 1 ? block_scale * byte_of(scales, group) : block_scale;
     }
     LUCE_INLINE Floats min(int group) const { return GROUPS > 1 ? block_min * byte_of(mins, group) : block_min; }
 
-    LUCE_INLINE Words word(int k_step, int word) const {
-        return load_in_order<Words>(codes + (k_step * F::BITS + word) * 4 * TILE);
-    }
+    LUCE_INLINE Words word(int k_step, int word) const { return word_at(k_step * F::BITS + word); }
 
-    // Extracts one quad from the BITS words of a K step.
+    // Extracts one quad of levels from the BITS words of a K step.
     static LUCE_INLINE Words quad(const Words* words, int quad) {
-        Words bytes = {};
-        for_each_plane<F::BITS>(quad, [&](int word, int shift, int low, uint32_t mask) {
-            Words plane = words[word];
-            bytes |= (shift > low ? plane >> (shift - low) : plane << (low - shift)) & mask << low;
-        });
+        Words bytes = quad_of<F::BITS>(words, quad);
         if constexpr (F::TABLE) {
             Vector<uint32_t, 4> table = {F::levels(0), F::levels(1), F::levels(2), F::levels(3)};
             return lookup_bytes(table ^ ZERO_POINT * 0x01010101u, bytes);
@@ -99,25 +121,53 @@ public:
         return bytes;
     }
 
+    // Calls visit(quad, levels) for each quad of a K step.
+    template <class Visit>
+    LUCE_INLINE void for_each_quad(int k_step, Visit visit) const {
+        if constexpr (F::TERNARY) {
+            Words planes[F::HIGH_BITS];
+            UNROLL for (int plane = 0; plane < F::HIGH_BITS; plane++) planes[plane] = word_at(BLOCK_STEPS + plane);
+            const Words lows = word_at(k_step), highs = quad_of<F::HIGH_BITS>(planes, k_step);
+            UNROLL for (int i = 0; i < 4; i++) {
+                Words entry = gather(F::codebook(), (lows >> 8 * i & 255) | (highs >> 8 * i & 7) << 8);
+                Words negative_delta = highs >> (8 * i + 3) & 1;
+                if constexpr (F::HIGH_BITS == 3) negative_delta = F::header_delta(first_word, k_step);
+                UNROLL for (int half = 0; half < 2; half++)
+                    visit(2 * i + half, F::offset_levels(entry, half, negative_delta));
+            }
+        } else {
+            Words words[F::BITS];
+            UNROLL for (int i = 0; i < F::BITS; i++) words[i] = word(k_step, i);
+            UNROLL for (int i = 0; i < STEP_QUADS; i++) visit(i, quad(words, i));
+        }
+    }
+
     // Repacks one output's block from the file into its lane.
     static void pack(const uint8_t* source, uint8_t* block, int output) {
         UNROLL for (int at = 0; at < F::HEADER_BYTES; at++)
             block[at / 2 * 2 * TILE + 2 * output + at % 2] = header_byte<F>(source, at);
         uint8_t* to = block + F::HEADER_BYTES * TILE + 4 * output;
-        UNROLL for (int k_step = 0; k_step < F::BLOCK / K_STEP; k_step++) {
-            uint8_t bytes[K_STEP];
-            for (int k = 0; k < K_STEP; k++)
-                bytes[k] = F::code(source, k_step * K_STEP + k) + (F::BITS == 8 ? ZERO_POINT - F::ZERO_POINT : 0);
-            uint32_t words[F::BITS] = {};
-            UNROLL for (int quad = 0; quad < STEP_QUADS; quad++)
-                for_each_plane<F::BITS>(quad, [&](int word, int shift, int low, uint32_t mask) {
-                    words[word] |= (load<uint32_t>(bytes + 4 * quad) >> low & mask) << shift;
-                });
-            for (int word = 0; word < F::BITS; word++) store(to + (k_step * F::BITS + word) * 4 * TILE, words[word]);
+        uint8_t bytes[K_STEP];
+        if constexpr (F::TERNARY) {
+            for (int entry = 0; entry < K_STEP; entry++) {
+                to[entry / 4 * 4 * TILE + entry % 4] = uint8_t(F::index(source, entry));
+                bytes[entry] = F::high_bits(source, entry);
+            }
+            store_planes<F::HIGH_BITS>(to + BLOCK_STEPS * 4 * TILE, bytes);
+        } else {
+            UNROLL for (int k_step = 0; k_step < BLOCK_STEPS; k_step++) {
+                for (int k = 0; k < K_STEP; k++)
+                    bytes[k] = F::code(source, k_step * K_STEP + k) + (F::BITS == 8 ? ZERO_POINT - F::ZERO_POINT : 0);
+                store_planes<F::BITS>(to + k_step * F::BITS * 4 * TILE, bytes);
+            }
         }
     }
 
 private:
+    static constexpr int BLOCK_STEPS = F::BLOCK / K_STEP;
+
+    LUCE_INLINE Words word_at(int index) const { return load_in_order<Words>(codes + index * 4 * TILE); }
+
     // The format decodes one header at a time, and the compiler vectorizes the loop over the lanes.
     LUCE_INLINE void read_groups(const Uint16s* header_bits) {
         constexpr int WORDS = ceil_div(F::HEADER_BYTES, 4);
@@ -143,6 +193,7 @@ private:
 
     const uint8_t* codes;
     Floats block_scale, block_min;
+    Words first_word;  // of the header
     uint32_t scales[ceil_div(GROUPS, 4)][LANES], mins[ceil_div(GROUPS, 4)][LANES];
 };
 
@@ -169,12 +220,11 @@ void unpack_row(const uint8_t* matrix, int output, int k_size, float* out) {
         } else {
             using Block = PackedBlock<F>;
             Block block;
-            Words words[F::BITS];
+            Words quads[STEP_QUADS];
             block.open(at, output % TILE / LANES);
             for (int k = 0, lane = output % LANES; k < F::BLOCK; k += 4) {
-                if (k % K_STEP == 0)
-                    for (int word = 0; word < F::BITS; word++) words[word] = block.word(k / K_STEP, word);
-                uint32_t quad = Block::quad(words, k % K_STEP / 4)[lane];
+                if (k % K_STEP == 0) block.for_each_quad(k / K_STEP, [&](int i, Words levels) { quads[i] = levels; });
+                uint32_t quad = quads[k % K_STEP / 4][lane];
                 float scale = block.scale(k / F::GROUP)[lane];
                 float min = F::MIN_SIGN ? block.min(k / F::GROUP)[lane] : 0;
                 for (int i = 0; i < 4; i++)

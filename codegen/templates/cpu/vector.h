@@ -4,6 +4,7 @@
 //   from_fp16, to_fp16   conversions; to_fp16 rounds to nearest even, and needs a value within fp16's range
 //   widen, narrow        16-bit lanes to 32 bits; 32-bit lanes to 8 bits, for values within int8's range
 //   lookup_bytes         replaces each byte, from 0 to 15, by that byte of a table
+//   gather               replaces each lane by that word of a table
 //   Dot<BITS, QUADS>     the exact dot product of QUADS quads of weights with int8 activations that all lanes share.
 //                        The weights are signed only if BITS is 8 and UNSIGNED_WEIGHTS is false.
 //

@@ -9,12 +9,14 @@
 //   scale, min       fp16 values at SCALE_OFFSET and MIN_OFFSET in the header; with BF16_SCALE the scale is bf16
 //   scales, mins     small integers in a super-block of 256, and 1 in a block of 32. scales() and mins() return
 //                    four at a time, as signed bytes
+//                    With E4M3_SCALES, a block has no scale, and its header has an fp8 scale for each group instead
 //   level(code)      code - ZERO_POINT, or with TABLE, byte `code` of the table that levels() returns four at a time
 #pragma once
 #include "common/portable.h"
 
 struct Quantized {
     static constexpr bool FLOAT = false, TABLE = false, CODEBOOK = false, CUSTOM_HEADER = false, BF16_SCALE = false;
+    static constexpr bool TERNARY = false, E4M3_SCALES = false;
     static constexpr float SCALE_FACTOR = 1;
     static constexpr int GROUP = 32, ZERO_POINT = 0, HEADER_OFFSET = 0, SCALE_OFFSET = 0, MIN_OFFSET = 2, MIN_SIGN = 0;
 };
@@ -31,6 +33,12 @@ LUCE_INLINE float fp16_bits_to_float(uint16_t bits) {
     float magnitude = exponent_mantissa >= 0x0f800000 ? bits_as<float>(exponent_mantissa | 0x7f800000)
                                                       : bits_as<float>(exponent_mantissa) * 0x1p112f;
     return bits_as<float>(bits_as<uint32_t>(magnitude) | sign);
+}
+
+// Returns the bits of an fp16 that is 1/256 of the E4M3 number in this byte of `word`, which may be a vector.
+template <class Word>
+LUCE_INLINE Word e4m3_as_fp16(Word word, int byte) {
+    return (word >> 8 * byte & 255) << 7;
 }
 
 // Reads code k of 32 from 16 bytes. The first 16 codes are the low nibbles.
@@ -79,6 +87,16 @@ struct NonLinear4 : Quantized {
     }
 };
 
+// The levels of the FP4 types are twice E2M1's values: 0, 1, 2, 3, 4, 6, 8, 12 and their negatives.
+struct E2M1 : Quantized {
+    static constexpr bool TABLE = true;
+    static constexpr int BITS = 4;
+
+    static LUCE_INLINE constexpr uint32_t levels(int quad) {
+        return quad == 0 ? 0x03020100 : quad == 1 ? 0x0c080604 : quad == 2 ? 0xfdfeff00 : 0xf4f8fafc;
+    }
+};
+
 template <class F>
 LUCE_INLINE uint8_t header_byte(const uint8_t* block, int i) {
     if constexpr (F::CUSTOM_HEADER) return F::header_byte(block, i);
@@ -101,6 +119,7 @@ LUCE_INLINE float dequantize_raw(const uint8_t* matrix, size_t index) {
         int level = code - F::ZERO_POINT;
         if constexpr (F::TABLE) level = byte_of(F::levels(code / 4), code);
         float scale = F::BF16_SCALE ? bits_as<float>(header[0] << 16) : fp16_at(F::SCALE_OFFSET);
+        if constexpr (F::E4M3_SCALES) scale = fp16_bits_to_float(uint16_t(e4m3_as_fp16(header[0], k / F::GROUP)));
         float scaled = F::SCALE_FACTOR * scale * level, offset = 0;
         if constexpr (F::MIN_SIGN != 0) offset = F::MIN_SIGN * fp16_at(F::MIN_OFFSET);
         if constexpr (F::BLOCK == 256) {

@@ -1,4 +1,5 @@
 #pragma once
+#include "quants/codebook.h"
 #include "quants/codebooks/iq2_s.h"
 
 // scale (2 bytes) | the indices' low bytes (32) | signs (32) | the indices' top two bits (8) | the groups' nibbles (8)

@@ -1,4 +1,5 @@
 #pragma once
+#include "quants/codebook.h"
 #include "quants/codebooks/iq2_xs.h"
 
 // scale (2 bytes) | for each 8 weights, nine bits of index and seven signs (64) | the groups' nibbles (8)

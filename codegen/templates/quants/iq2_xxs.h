@@ -1,4 +1,5 @@
 #pragma once
+#include "quants/codebook.h"
 #include "quants/codebooks/iq2_xxs.h"
 
 // scale (2 bytes) | for each 32 weights: four indices (4), their signs and the group's nibble (4)

@@ -1,4 +1,5 @@
 #pragma once
+#include "quants/codebook.h"
 #include "quants/codebooks/iq3_s.h"
 
 // scale (2 bytes) | the indices' low bytes (64) | their ninth bits (8) | signs (32) | the groups' nibbles (4)

@@ -1,4 +1,5 @@
 #pragma once
+#include "quants/codebook.h"
 #include "quants/codebooks/iq3_xxs.h"
 
 // scale (2 bytes) | indices (64) | for each 32 weights, their signs and the group's nibble (32)

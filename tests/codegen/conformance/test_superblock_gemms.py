@@ -12,7 +12,9 @@ TOKENS = np.random.default_rng(0).integers(600, size=135).tolist()
 SETTINGS = ("kernels.gpu.w8a8.min_tokens=100", "batch.outputs=144")
 # Between them they have mins, signed scales, groups of 16, a table of levels and a codebook.
 TYPES = {"k-quants": ("Q4_K", "Q6_K", "Q5_K", "Q4_K"), "others": ("Q2_K", "IQ4_XS", "Q3_K", "IQ3_S", "Q8_0")}
+TYPES["ternary"] = ("IQ1_S", "IQ1_M")
 TARGETS = {"k-quants": [EMULATED[0], EMULATED_SM_86, GPUS[0], GPUS[2]], "others": [EMULATED[0], GPUS[0], GPUS[2]]}
+TARGETS["ternary"] = TARGETS["others"]
 CASES = [
     pytest.param((name, *target.values), id=f"{name}-{target.id}", marks=target.marks)
     for name, targets in TARGETS.items()

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from gguf import GGML_QUANT_SIZES
 
 from luce.codegen.formats import Encoding, encoding_for
 from luce.conf.detect.cpu import runnable_archs
@@ -70,8 +71,9 @@ def test_gemms_of_every_type_are_exact_to_float_precision(arch, tmp_path):
     weights, width, outputs = MemoryWeights(), 512, 37
     matrices = tuple(weights.random(outputs, width, kind) for kind in ALL_TYPES)
     for matrix in matrices:
+        block, _ = GGML_QUANT_SIZES[matrix.type]
         if encoding_for(matrix.type) is Encoding.Q32:  # row 0 gets the highest codes, which nearly overflow int16
-            weights.data(matrix.name).reshape(outputs, width // 32, -1)[0, :, 4:] = 0xFF
+            weights.data(matrix.name).reshape(outputs, width // block, -1)[0, :, 4:] = 0xFF
     table = weights.floats(inputs_far_from_ties(weights.rng, outputs * len(matrices), width))
     network = network_of_blocks(table, rms_norm(weights.floats(np.ones(width))), linears(*matrices))
     tokens = list(range(TOKENS))

@@ -3,9 +3,12 @@
 #include "cpu/tiles.h"
 
 // One block of one token, quantized to int8: x = scale * code.
+// A super-block has one scale, and any other block has one for each K step.
 template <class F, bool = F::FLOAT>
 struct Activations {
     static constexpr int WIDTH = F::BLOCK;
+    static constexpr bool SUPERBLOCK = WIDTH == 256;
+    static constexpr int SCALE_WIDTH = SUPERBLOCK ? WIDTH : K_STEP, SCALES = WIDTH / SCALE_WIDTH;
     static constexpr int GROUPS = PackedBlock<F>::GROUPS;
     static constexpr int ZERO_POINT = PackedBlock<F>::ZERO_POINT;
 
@@ -14,14 +17,19 @@ struct Activations {
     int32_t zero_point_offsets[ZERO_POINT ? GROUPS : 0];
     // The sum of each group's codes, which the weights' min multiplies.
     float sums[F::MIN_SIGN ? GROUPS : 0];
-    float scale;
+    float scales[SCALES];
+
+    LUCE_INLINE float scale(int k_step) const { return scales[SCALES > 1 ? k_step : 0]; }
 
     LUCE_INLINE void set(const float* x) {
-        Floats absmax = {};
-        for (int i = 0; i < WIDTH; i += LANES) absmax = max(absmax, absolute(load<Floats>(x + i)));
-        scale = max_of(absmax) / 127;
-        float divisor = scale > 0 ? scale : 1;
+        UNROLL for (int part = 0; part < SCALES; part++) {
+            Floats absmax = {};
+            for (int i = 0; i < SCALE_WIDTH; i += LANES)
+                absmax = max(absmax, absolute(load<Floats>(x + part * SCALE_WIDTH + i)));
+            scales[part] = max_of(absmax) / 127;
+        }
         NO_UNROLL for (int group = 0; group < GROUPS; group++) {
+            float step_scale = scale(group * F::GROUP / K_STEP), divisor = step_scale > 0 ? step_scale : 1;
             Ints sum = {};
             UNROLL for (int i = 0; i < F::GROUP; i += LANES) {
                 Ints rounded = round_to_int(load<Floats>(x + group * F::GROUP + i) / divisor);

@@ -40,11 +40,16 @@ struct UnpackedStep {
     Floats scales[GROUPS][TILE_VECTORS], mins[GROUPS][TILE_VECTORS];
 
     LUCE_INLINE UnpackedStep(const Block* blocks, int k_step) : k_step(k_step) {
-        Words words[TILE_VECTORS][F::BITS];
-        UNROLL for (int word = 0; word < F::BITS; word++)
+        // Bit planes are loaded for all the vectors first, in the order of their addresses.
+        [[maybe_unused]] Words words[TILE_VECTORS][F::BITS];
+        UNROLL for (int word = 0; word < (F::TERNARY ? 0 : F::BITS); word++)
             UNROLL for (int v = 0; v < TILE_VECTORS; v++) words[v][word] = blocks[v].word(k_step, word);
         UNROLL for (int v = 0; v < TILE_VECTORS; v++) {
-            UNROLL for (int quad = 0; quad < STEP_QUADS; quad++) quads[quad][v] = Block::quad(words[v], quad);
+            if constexpr (F::TERNARY) {
+                blocks[v].for_each_quad(k_step, [&](int quad, Words levels) { quads[quad][v] = levels; });
+            } else {
+                UNROLL for (int quad = 0; quad < STEP_QUADS; quad++) quads[quad][v] = Block::quad(words[v], quad);
+            }
             UNROLL for (int g = 0; g < GROUPS; g++) {
                 scales[g][v] = blocks[v].scale(k_step * GROUPS + g);
                 if constexpr (F::MIN_SIGN != 0) mins[g][v] = blocks[v].min(k_step * GROUPS + g);
@@ -52,10 +57,10 @@ struct UnpackedStep {
         }
     }
 
-    // If the K step is a whole block, this applies the activations' scale. Otherwise the caller applies it.
+    // If the activations have a scale for each K step, this applies it. Otherwise the caller applies it.
     template <int ROWS>
     LUCE_INLINE void accumulate(const Activations<F>* x, TileAccumulators* acc) const {
-        constexpr bool WHOLE = F::BLOCK == K_STEP;
+        constexpr bool WHOLE = !Activations<F>::SUPERBLOCK;
         Floats totals[ROWS][TILE_VECTORS];
         UNROLL for (int g = 0; g < GROUPS; g++) {
             int group = k_step * GROUPS + g;
@@ -77,7 +82,7 @@ struct UnpackedStep {
         }
         UNROLL for (int r = 0; r < ROWS; r++)
             UNROLL for (int v = 0; v < TILE_VECTORS; v++)
-                acc[r][v] = WHOLE ? mul_add(totals[r][v], splat(x[r].scale), acc[r][v]) : totals[r][v];
+                acc[r][v] = WHOLE ? mul_add(totals[r][v], splat(x[r].scale(k_step)), acc[r][v]) : totals[r][v];
     }
 };
 
@@ -113,21 +118,22 @@ LUCE_INLINE void accumulate_block(const uint8_t* source, const Activations<F>* x
         if (rows >= PREFETCH_MIN_TOKENS) prefetch<tile_bytes<F>(Activations<F>::WIDTH)>(source + PREFETCH_BYTES);
         sweep(UnpackedFloats<F>(source), x, rows, acc);
     } else {
+        constexpr bool SUPERBLOCK = Activations<F>::SUPERBLOCK;
         constexpr int K_STEPS = F::BLOCK / K_STEP;
         constexpr int STEP_BYTES = tile_bytes<F>(F::BLOCK) / K_STEPS;
         PackedBlock<F> blocks[TILE_VECTORS];
         UNROLL for (int v = 0; v < TILE_VECTORS; v++) blocks[v].open(source, v);
         TileAccumulators unscaled[PANEL_M];
-        if constexpr (K_STEPS > 1)
+        if constexpr (SUPERBLOCK)
             for (int row = 0; row < rows; row++) clear(unscaled[row]);
         for (int k_step = 0; k_step < K_STEPS; k_step++) {
             if (rows >= PREFETCH_MIN_TOKENS) prefetch<STEP_BYTES>(source + k_step * STEP_BYTES + PREFETCH_BYTES);
-            sweep(UnpackedStep<F>(blocks, k_step), x, rows, K_STEPS > 1 ? unscaled : acc);
+            sweep(UnpackedStep<F>(blocks, k_step), x, rows, SUPERBLOCK ? unscaled : acc);
         }
-        if constexpr (K_STEPS > 1)
+        if constexpr (SUPERBLOCK)
             for (int row = 0; row < rows; row++)
                 UNROLL for (int v = 0; v < TILE_VECTORS; v++)
-                    acc[row][v] = mul_add(unscaled[row][v], splat(x[row].scale), acc[row][v]);
+                    acc[row][v] = mul_add(unscaled[row][v], splat(x[row].scale(0)), acc[row][v]);
     }
 }
 

@@ -20,6 +20,10 @@ LUCE_INLINE Words lookup_bytes(Vector<uint32_t, 4> table, Words codes) {
     return Words(_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(__m128i(table)), __m256i(codes)));
 }
 
+LUCE_INLINE Words gather(const uint32_t* table, Words indices) {
+    return Words(_mm256_i32gather_epi32(reinterpret_cast<const int*>(table), __m256i(indices), 4));
+}
+
 using Shorts = Vector<int16_t, 2 * LANES>;
 
 template <int BITS>

@@ -16,6 +16,10 @@ LUCE_INLINE Words lookup_bytes(Vector<uint32_t, 4> table, Words codes) {
     return Words(_mm512_shuffle_epi8(_mm512_maskz_broadcast_i32x4(0xffff, __m128i(table)), __m512i(codes)));
 }
 
+LUCE_INLINE Words gather(const uint32_t* table, Words indices) {
+    return Words(_mm512_mask_i32gather_epi32(__m512i{}, 0xffff, __m512i(indices), table, 4));
+}
+
 template <int BITS, int QUADS>
 struct Dot {
     Ints sum;

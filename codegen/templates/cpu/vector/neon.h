@@ -17,6 +17,11 @@ LUCE_INLINE Words lookup_bytes(Vector<uint32_t, 4> table, Words codes) {
     return Words(vqtbl1q_u8(uint8x16_t(table), uint8x16_t(codes)));
 }
 
+LUCE_INLINE Words gather(const uint32_t* table, Words indices) {
+    UNROLL for (int lane = 0; lane < LANES; lane++) indices[lane] = table[indices[lane]];
+    return indices;
+}
+
 template <int BITS, int QUADS>
 struct Dot {
     Ints sum;

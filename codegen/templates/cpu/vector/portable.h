@@ -30,6 +30,11 @@ LUCE_INLINE Words lookup_bytes(Vector<uint32_t, 4> table, Words codes) {
     return Words(bytes);
 }
 
+LUCE_INLINE Words gather(const uint32_t* table, Words indices) {
+    UNROLL for (int lane = 0; lane < LANES; lane++) indices[lane] = table[indices[lane]];
+    return indices;
+}
+
 using Shorts = Vector<int16_t, 2 * LANES>;
 
 template <int BITS>

@@ -21,11 +21,11 @@ struct Embed {
             return unpack_fp16(levels, i);
         } else {
             int lane_row = Layout::lane_row_of_a(reg);
-            int block = Weights::SUPERBLOCK ? 0 : k_step;
+            int group = (k_step * 32 + reg / 2 * 16) / Format::GROUP;
+            int block = Weights::SUPERBLOCK ? 0 : group;
             float scale = tile.scale(lane_row, block);
             float min = Format::MIN_SIGN ? tile.min(lane_row, block) : 0.f;
             if constexpr (Weights::SUPERBLOCK) {
-                int group = (k_step * 32 + reg / 2 * 16) / Format::GROUP;
                 scale *= tile.group_scale(lane_row, group);
                 if constexpr (Format::MIN_SIGN != 0)
                     min *= Format::mins(tile.header[lane_row], group / 4) >> group % 4 * 8 & 255;

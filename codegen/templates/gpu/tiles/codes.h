@@ -1,7 +1,7 @@
 // The quantized codes of a weight tile: 16 outputs by 256 inputs, in eight K_STEPS of 32, each one MMA deep.
 //
 // Codes are stored in fragment order, so a lane gets its A fragment from its own 16-byte loads, with no shuffle.
-// There are two storage schemes, PlaneCodes and CodebookCodes. Each defines:
+// There are two storage schemes here, PlaneCodes and CodebookCodes, and a third in ternary_codes.h. Each defines:
 //
 //   BYTES, CODEBOOK_BYTES            the size of the codes, and of their codebook if they have one
 //   unpack(tile, codebook, k_step)   a lane's four registers of int8 levels; the K steps must be unpacked in order

@@ -19,6 +19,7 @@ struct WarpGemm {
         UNROLL for (int t = 0; t < TILES; t++) tiles[t].open(weights + t * Weights::BYTES, codebook);
         if constexpr (Format::FLOAT) accumulate_fp16(tiles, activations);
         else if constexpr (Weights::SUPERBLOCK) accumulate_superblock(tiles, activations);
+        else if constexpr (Format::E4M3_SCALES) accumulate_half_steps(tiles, activations);
         else accumulate_blocks(tiles, activations);
     }
 
@@ -101,6 +102,24 @@ private:
                 }
             }
         }
+    }
+
+    // For NVFP4, which has a floating-point scale for each half of a K step.
+    DEVICE void accumulate_half_steps(Weights (&tiles)[TILES], const uint8_t* activations) {
+        for_each_k_step(tiles, activations, [&](int t, int f, int k_step, const FragmentA& a, const FragmentB& b) {
+            float step_sums[ACC_SIZE] = {};
+            UNROLL for (int half = 0; half < 2; half++) {
+                int dots[ACC_SIZE];
+                UNROLL for (int i = 0; i < ACC_SIZE; i++) dots[i] = MAGIC_BIAS_BITS;
+                mma_int8_k16(dots, a, b, half);
+                UNROLL for (int i = 0; i < ACC_SIZE; i++) {
+                    float scale = tiles[t].scale(Layout::lane_row_of_acc(i), 2 * k_step + half);
+                    step_sums[i] = fmaf(bits_as<float>(dots[i]) - MAGIC_BIAS, scale, step_sums[i]);
+                }
+            }
+            UNROLL for (int i = 0; i < ACC_SIZE; i++)
+                acc[t][f][i] = fmaf(step_sums[i], activation_scale(activations, f, i, k_step), acc[t][f][i]);
+        });
     }
 
     // For types with blocks of 32, which need a floating-point scale after every MMA.

@@ -6,8 +6,8 @@
 // A quantized tile has K = 256. Its codes come first (codes.h), and then the block headers of its 16 outputs.
 // A floating-point tile has K = 128, as [8 K steps][32 lanes] x 16 bytes of fp16.
 #pragma once
-#include "gpu/tiles/codes.h"
 #include "gpu/tiles/activations.h"
+#include "gpu/tiles/ternary_codes.h"
 
 template <class Format, bool FLOAT = Format::FLOAT>
 struct WeightTile;
@@ -30,7 +30,8 @@ template <class Format>
 struct WeightTile<Format, false> {
     static constexpr bool SUPERBLOCK = Format::BLOCK == 256;
     using Encoding = std::conditional_t<SUPERBLOCK, Q256, Q32>;
-    using Codes = std::conditional_t<Format::CODEBOOK, CodebookCodes<Format>, PlaneCodes<Format>>;
+    using Codes = std::conditional_t<Format::TERNARY, TernaryCodes<Format>,
+                                     std::conditional_t<Format::CODEBOOK, CodebookCodes<Format>, PlaneCodes<Format>>>;
     static constexpr int K = 256;
     static constexpr int BLOCKS = K / Format::BLOCK;
     static constexpr int CODEBOOK_BYTES = Codes::CODEBOOK_BYTES;
@@ -62,10 +63,17 @@ struct WeightTile<Format, false> {
         }
     }
 
-    DEVICE Registers unpack(int k_step) { return codes.unpack(bytes, codebook, k_step); }
+    DEVICE Registers unpack(int k_step) {
+        if constexpr (Format::TERNARY) return codes.unpack(bytes, codebook, k_step, header);
+        else return codes.unpack(bytes, codebook, k_step);
+    }
 
+    // With E4M3_SCALES, `block` counts groups.
     DEVICE float scale(int lane_row, int block = 0) const {
-        if constexpr (Format::BF16_SCALE) return bits_as<float>(header[lane_row][block / 2] >> block % 2 * 16 << 16);
+        if constexpr (Format::E4M3_SCALES)
+            return unpack_fp16(e4m3_as_fp16(header[lane_row][block / 4], block % 4), 0) * Format::SCALE_FACTOR;
+        else if constexpr (Format::BF16_SCALE)
+            return bits_as<float>(header[lane_row][block / 2] >> block % 2 * 16 << 16);
         else return header_fp16(lane_row, block, Format::SCALE_OFFSET) * (Format::SCALE_FACTOR / (1 << Codes::SHIFT));
     }
 
