@@ -8,7 +8,8 @@ from playwright.sync_api import sync_playwright
 
 @contextmanager
 def chromium():
-    executable = shutil.which("chromium")
+    # The full browser draws its own toolbar for every context, which takes longer than most tests do.
+    executable = shutil.which("chromium-headless-shell")
     assert executable, "install Chromium with .ci/install-toolchains"
     with sync_playwright() as playwright:
         # Without this flag, Chromium emulates a GPU on the CPU.

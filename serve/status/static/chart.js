@@ -38,7 +38,9 @@ export class Chart {
     const max = Math.max(...this.#samples.map((sample) => sample.value));
     const limit = capacity ? Math.max(capacity, max) : roundedUp(max);
     const x = ({ time }) => (WINDOW_SECONDS - (now - time)).toFixed(2);
-    const points = this.#samples.map((sample) => `${x(sample)},${(HEIGHT * (1 - sample.value / limit)).toFixed(2)}`).join(" ");
+    const points = this.#samples
+      .map((sample) => `${x(sample)},${(HEIGHT * (1 - sample.value / limit)).toFixed(2)}`)
+      .join(" ");
     this.#line.setAttribute("points", points);
     this.#area.setAttribute("points", `${x(this.#samples[0])},${HEIGHT} ${points} ${WINDOW_SECONDS},${HEIGHT}`);
     setText(this.#value, this.#format(value));

@@ -118,7 +118,7 @@ async function takeInChange(id) {
   showList();
 }
 
-/** Renders every reply again, as is needed once the server accepts the API key. */
+/** Renders every reply again, as is needed once the server accepts the API key or another tab has changed one. */
 export function redraw() {
   thread.clear();
   show();
@@ -150,7 +150,9 @@ export async function startChat() {
   byId("think").checked = preferences().think;
   byId("think").onchange = () => setPreferences({ think: byId("think").checked });
 
-  for (const summary of await store.loadSummaries()) conversations.set(summary.id, new Conversation(summary));
+  for (const summary of await store.loadSummaries()) {
+    if (!conversations.has(summary.id)) conversations.set(summary.id, new Conversation(summary));
+  }
   addEventListener("hashchange", openFromUrl);
   store.onChangeElsewhere(takeInChange);
   await openFromUrl();

@@ -32,7 +32,8 @@ export class Conversation {
   /** Returns the messages from the first one to the one with this id. */
   branch(id = this.summary.leaf) {
     const messages = [];
-    for (let message = this.#messages.get(id); message; message = this.#messages.get(message.parent)) messages.push(message);
+    for (let message = this.#messages.get(id); message; message = this.#messages.get(message.parent))
+      messages.push(message);
     return messages.reverse();
   }
 
@@ -67,7 +68,9 @@ export class Conversation {
   }
 
   toMarkdown() {
-    const turns = this.branch().map(({ role, model, content }) => `## ${role === "user" ? "You" : model}\n\n${content}\n`);
+    const turns = this.branch().map(
+      ({ role, model, content }) => `## ${role === "user" ? "You" : model}\n\n${content}\n`,
+    );
     return [`# ${this.summary.title}\n`, ...turns].join("\n");
   }
 
@@ -79,6 +82,11 @@ export class Conversation {
 }
 
 function titleOf(text) {
-  const characters = [...text.trim().slice(0, 8 * TITLE_CHARACTERS).replace(/\s+/g, " ")];
+  const characters = [
+    ...text
+      .trim()
+      .slice(0, 8 * TITLE_CHARACTERS)
+      .replace(/\s+/g, " "),
+  ];
   return characters.slice(0, TITLE_CHARACTERS).join("") + (characters.length > TITLE_CHARACTERS ? "…" : "");
 }

@@ -45,12 +45,22 @@ export class Generation {
 
   #request(think) {
     const { system, temperature, max_tokens } = preferences();
-    // A reply that failed before its first token stays in the history, because some templates need the roles to alternate.
+    // An empty reply stays in the history, because some templates need the roles to alternate.
     const history = this.#conversation.branch(this.reply.parent);
     // The reasoning is sent back, so that a template that keeps it finds the last turn in the prefix cache.
-    const messages = history.map(({ role, content, reasoning }) => ({ role, content, reasoning_content: reasoning || undefined }));
+    const messages = history.map(({ role, content, reasoning }) => ({
+      role,
+      content,
+      reasoning_content: reasoning || undefined,
+    }));
     if (system) messages.unshift({ role: "system", content: system });
-    return { model: this.reply.model, messages, temperature, max_tokens, chat_template_kwargs: { enable_thinking: think } };
+    return {
+      model: this.reply.model,
+      messages,
+      temperature,
+      max_tokens,
+      chat_template_kwargs: { enable_thinking: think },
+    };
   }
 
   async #stream(request) {

@@ -25,12 +25,14 @@ function currentTools(conversation, actions) {
 export function showHistory(conversations, current, actions) {
   const query = byId("search").value.trim().toLowerCase();
   const matches = conversations.filter(({ summary }) => summary.title.toLowerCase().includes(query));
-  const items = matches.sort((a, b) => b.summary.updated - a.summary.updated).map((conversation) => {
-    const { id, title } = conversation.summary;
-    const isCurrent = conversation === current;
-    const link = element("a", { href: `#${id}`, title, dir: "auto", ariaCurrent: isCurrent ? "page" : null }, title);
-    const tools = isCurrent ? currentTools(conversation, actions) : [];
-    return element("li", { className: conversation.generation ? "streaming" : "" }, link, ...tools);
-  });
+  const items = matches
+    .sort((a, b) => b.summary.updated - a.summary.updated)
+    .map((conversation) => {
+      const { id, title } = conversation.summary;
+      const isCurrent = conversation === current;
+      const link = element("a", { href: `#${id}`, title, dir: "auto", ariaCurrent: isCurrent ? "page" : null }, title);
+      const tools = isCurrent ? currentTools(conversation, actions) : [];
+      return element("li", { className: conversation.generation ? "streaming" : "" }, link, ...tools);
+    });
   byId("conversations").replaceChildren(...items);
 }

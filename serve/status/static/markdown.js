@@ -1,6 +1,6 @@
 // Shows a reply's Markdown, which the server renders and sanitizes. This is the only module that parses HTML.
 //
-// A streaming reply costs time linear in its length, for two reasons:
+// The text that a streaming reply sends for rendering is linear in its length, for two reasons:
 // - The server says which blocks no further text can change. Only the tail after them is sent again.
 // - Each new character adds RENDER_BUDGET characters to a budget, and a render spends the tail's length.
 //   So one long block is rendered less and less often. Between renders, new text is appended as plain text.
@@ -15,7 +15,8 @@ let lastRequest = Promise.resolve();
 
 /** Sends one request at a time, however many replies a conversation has. Resolves to null if it is no longer wanted. */
 function requestHtml(text, isPartial, isWanted) {
-  const send = async () => (await call(isPartial ? "markdown?partial" : "markdown", { method: "POST", body: text })).json();
+  const send = async () =>
+    (await call(isPartial ? "markdown?partial" : "markdown", { method: "POST", body: text })).json();
   const request = lastRequest.then(() => (isWanted() ? send() : null));
   lastRequest = request.catch(() => {});
   return request;
@@ -28,7 +29,12 @@ function blocksOf(html) {
   const { content } = element("template", { innerHTML: html });
   for (const pre of content.querySelectorAll("pre")) {
     const language = element("span", {}, pre.firstElementChild.dataset.language);
-    const header = element("header", {}, language, copyButton("Copy the code", () => pre.textContent.replace(/\n$/, "")));
+    const header = element(
+      "header",
+      {},
+      language,
+      copyButton("Copy the code", () => pre.textContent.replace(/\n$/, "")),
+    );
     const frame = element("div", { className: "code-block" }, header);
     pre.replaceWith(frame);
     frame.append(pre);
@@ -75,7 +81,10 @@ export class MarkdownView {
       const rendered = await requestHtml(text, false, () => this.element.isConnected);
       if (!rendered) return;
       const shown = [...this.element.children];
-      setChildren(this.element, blocksOf(rendered.stable).map((block, i) => (shown[i]?.isEqualNode(block) ? shown[i] : block)));
+      setChildren(
+        this.element,
+        blocksOf(rendered.stable).map((block, i) => (shown[i]?.isEqualNode(block) ? shown[i] : block)),
+      );
     } catch (error) {
       const note = element("p", { className: "note" }, `This reply is shown as plain text: ${explain(error)}.`);
       this.element.replaceChildren(element("span", { className: "unrendered" }, text), note);
@@ -85,7 +94,12 @@ export class MarkdownView {
   async #renderWhileBudgetLasts() {
     this.#isRendering = true;
     const isWanted = () => this.#isStreaming && this.element.isConnected;
-    while (this.#isStreaming && !this.#hasFailed && this.#unrendered.firstChild && this.#budget >= this.#tailText.length) {
+    while (
+      this.#isStreaming &&
+      !this.#hasFailed &&
+      this.#unrendered.firstChild &&
+      this.#budget >= this.#tailText.length
+    ) {
       const sent = this.#tailText;
       this.#budget -= sent.length;
       // After a failure the text goes on as plain text, and `finish` tries once more.

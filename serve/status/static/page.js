@@ -35,7 +35,10 @@ function showModel(props, health) {
   const isLoaded = status.value === "loaded";
   if (status.value === "loading" || !health.reason) showState(STATES[status.value], isLoaded ? "ready" : "");
   else showState(isLoaded ? "Not ready" : STATES[status.value], "down", `${model} is not ready: ${health.reason}.`);
-  setText(byId("served-by"), `${model} on ${host.device ?? host.hardware}, with a context of ${integer(context_length)} tokens`);
+  setText(
+    byId("served-by"),
+    `${model} on ${host.device ?? host.hardware}, with a context of ${integer(context_length)} tokens`,
+  );
   byId("synthetic").hidden = !synthetic_weights;
   showModels(props);
   setModelProps(props);
@@ -53,7 +56,9 @@ async function refresh() {
   const number = ++latestRefresh;
   try {
     // For a name that it does not know, the server answers with its default model.
-    const props = await (await call(`props?${new URLSearchParams({ model: byId("model").value || preferences().model })}`)).json();
+    const props = await (
+      await call(`props?${new URLSearchParams({ model: byId("model").value || preferences().model })}`)
+    ).json();
     const query = new URLSearchParams({ model: props.model });
     const metrics = await (await call(`metrics?${query}`)).text();
     const health = await (await fetch(`health?${query}`)).json();

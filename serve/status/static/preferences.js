@@ -3,7 +3,7 @@
 const ITEM = "luce.preferences.v1";
 const DEFAULTS = { model: "", think: false, system: "", temperature: null, max_tokens: null, closed_panels: [] };
 
-/** A browser that blocks site data throws on any access to its storage. Values then last until the page is reloaded. */
+/** A browser that blocks site data throws on any access to its storage. Values then last until a reload. */
 export function browserStorage(name) {
   try {
     if (window[name]) return window[name];
@@ -11,7 +11,11 @@ export function browserStorage(name) {
     // The Map below stands in.
   }
   const items = new Map();
-  return { getItem: (key) => items.get(key) ?? null, setItem: items.set.bind(items), removeItem: items.delete.bind(items) };
+  return {
+    getItem: (key) => items.get(key) ?? null,
+    setItem: items.set.bind(items),
+    removeItem: items.delete.bind(items),
+  };
 }
 
 const storage = browserStorage("localStorage");

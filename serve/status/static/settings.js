@@ -16,7 +16,11 @@ export function startSettings() {
     dialog.showModal();
   };
   form.onsubmit = () =>
-    setPreferences({ system: system.value.trim(), temperature: numberIn(temperature), max_tokens: numberIn(max_tokens) });
+    setPreferences({
+      system: system.value.trim(),
+      temperature: numberIn(temperature),
+      max_tokens: numberIn(max_tokens),
+    });
   byId("cancel-settings").onclick = () => dialog.close();
   byId("forget-key").onclick = () => {
     setApiKey("");

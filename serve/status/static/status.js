@@ -3,7 +3,8 @@
 import { Chart } from "./chart.js";
 import { byId, element, integer, percent, setText } from "./dom.js";
 
-const size = (bytes) => (bytes < 2 ** 30 ? `${(bytes / 2 ** 20).toFixed(1)} MiB` : `${(bytes / 2 ** 30).toFixed(2)} GiB`);
+const size = (bytes) =>
+  bytes < 2 ** 30 ? `${(bytes / 2 ** 20).toFixed(1)} MiB` : `${(bytes / 2 ** 30).toFixed(2)} GiB`;
 
 const speedChart = new Chart("speed-chart", "Decode speed", (rate) => `${rate.toFixed(rate < 10 ? 1 : 0)} tok/s`);
 const kvChart = new Chart("kv-chart", "KV cache in use", (tokens) => `${integer(tokens)} tokens`);
@@ -22,7 +23,8 @@ function showFacts(id, facts) {
 /** Reads luce's samples from Prometheus's text format. Each sample that the panel shows has at most one label. */
 function parseMetrics(text) {
   const matches = [...text.matchAll(/^luce_(\w+)(?:\{\w+="(\w+)"\})? (\S+)$/gm)];
-  const samples = (wanted) => matches.filter(([, name]) => name === wanted).map(([, , label, value]) => [label, Number(value)]);
+  const samples = (wanted) =>
+    matches.filter(([, name]) => name === wanted).map(([, , label, value]) => [label, Number(value)]);
   return { value: (name) => samples(name)[0]?.[1] ?? 0, byLabel: samples };
 }
 
@@ -37,11 +39,16 @@ function showCharts({ model, models, device, memory, build }, { value }) {
   kvChart.add(value("kv_pages_in_use") * build.limits.page_tokens, memory?.context);
   const loaded = models.filter((each) => each.device === device && !["unloaded", "failed"].includes(each.status.value));
   const capacity = memory?.capacity ?? Math.max(...models.map((each) => each.memory_bytes));
-  memoryChart.add(loaded.reduce((sum, each) => sum + each.memory_bytes, 0), capacity);
+  memoryChart.add(
+    loaded.reduce((sum, each) => sum + each.memory_bytes, 0),
+    capacity,
+  );
 }
 
 function showFigures({ value }) {
-  const [prefilled, cached, seconds] = ["prompt_tokens", "cached_tokens", "prefill_seconds"].map((name) => value(`${name}_total`));
+  const [prefilled, cached, seconds] = ["prompt_tokens", "cached_tokens", "prefill_seconds"].map((name) =>
+    value(`${name}_total`),
+  );
   setText(byId("prefill"), seconds ? integer(prefilled / seconds) : "–");
   setText(byId("acceptance"), percent(value("accepted_tokens_total"), value("drafted_tokens_total")));
   setText(byId("cached"), percent(cached, cached + prefilled));
@@ -52,7 +59,10 @@ function showMemory({ memory }, { byLabel }) {
   const sizes = (samples) => Object.fromEntries(samples.map(([name, bytes]) => [name, size(bytes)]));
   const parts = byLabel("memory_bytes").filter(([, bytes]) => bytes);
   const total = size(parts.reduce((sum, [, bytes]) => sum + bytes, 0));
-  showFacts("memory", memory ? { ...sizes(parts), total: memory.capacity ? `${total} of ${size(memory.capacity)}` : total } : {});
+  showFacts(
+    "memory",
+    memory ? { ...sizes(parts), total: memory.capacity ? `${total} of ${size(memory.capacity)}` : total } : {},
+  );
   showFacts("prefixes", sizes(byLabel("prefix_cache_bytes")));
 }
 

@@ -44,7 +44,7 @@ function report(error) {
   setBanner("storage-problem", `This browser cannot keep conversations: ${causes[error.name] ?? error.message}.`);
 }
 
-/** Runs `work` on both stores, and returns the result of the request that it returns. A failure is shown, not thrown. */
+/** Runs `work` on both stores, and returns the result of its request. A failure is shown, not thrown. */
 async function transact(mode, work) {
   try {
     const transaction = (await opened).transaction(STORES, mode);
@@ -66,7 +66,8 @@ async function write(id, work) {
 
 export const loadSummaries = async () => (await transact("readonly", (conversations) => conversations.getAll())) ?? [];
 
-export const loadMessages = async (id) => (await transact("readonly", (_, messages) => messages.getAll(messageKeys(id)))) ?? [];
+export const loadMessages = async (id) =>
+  (await transact("readonly", (_, messages) => messages.getAll(messageKeys(id)))) ?? [];
 
 export const save = (summary, changedMessages = []) =>
   write(summary.id, (conversations, messages) => {

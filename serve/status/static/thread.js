@@ -1,6 +1,17 @@
 // Shows one branch of a conversation, and follows the end of a streaming reply unless the user has scrolled up.
 
-import { byId, copyButton, element, fitHeight, iconButton, integer, percent, setChildren, setText, submitOnEnter } from "./dom.js";
+import {
+  byId,
+  copyButton,
+  element,
+  fitHeight,
+  iconButton,
+  integer,
+  percent,
+  setChildren,
+  setText,
+  submitOnEnter,
+} from "./dom.js";
 import { MarkdownView } from "./markdown.js";
 
 const NEAR_END_PX = 24;
@@ -12,7 +23,8 @@ const FINISH_NOTES = {
 
 function statistics({ model, timings }) {
   if (!timings) return [model];
-  const { predicted_n, predicted_per_second, prompt_n, prompt_per_second, cache_n, draft_n, draft_n_accepted } = timings;
+  const { predicted_n, predicted_per_second, prompt_n, prompt_per_second, cache_n, draft_n, draft_n_accepted } =
+    timings;
   return [
     model,
     `${integer(predicted_n)} tokens`,
@@ -35,12 +47,21 @@ class QuestionView {
 
   update({ switcher, isBusy, actions }) {
     const edit = iconButton("edit", "Edit", () => this.#edit(actions.edit), { disabled: isBusy });
-    this.#footer.replaceChildren(...switcher, copyButton("Copy", () => this.message.content), edit);
+    this.#footer.replaceChildren(
+      ...switcher,
+      copyButton("Copy", () => this.message.content),
+      edit,
+    );
   }
 
   #edit(send) {
     const close = () => this.element.replaceChildren(this.#text, this.#footer);
-    const area = element("textarea", { value: this.message.content, rows: 1, dir: "auto", ariaLabel: "Edited message" });
+    const area = element("textarea", {
+      value: this.message.content,
+      rows: 1,
+      dir: "auto",
+      ariaLabel: "Edited message",
+    });
     const cancel = element("button", { type: "button", onclick: close }, "Cancel");
     const buttons = element("div", { className: "row" }, cancel, element("button", { className: "primary" }, "Resend"));
     const onsubmit = (event) => {
@@ -79,7 +100,10 @@ class ReplyView {
     if (!this.#isFinished) this.#markdown.finish(message.content);
     this.#isFinished = true;
     this.#showSummary();
-    setText(this.#outcome, message.error ? `The reply failed: ${message.error}.` : (FINISH_NOTES[message.finish] ?? ""));
+    setText(
+      this.#outcome,
+      message.error ? `The reply failed: ${message.error}.` : (FINISH_NOTES[message.finish] ?? ""),
+    );
     this.#outcome.classList.toggle("bad", Boolean(message.error));
     this.#footer.replaceChildren(
       ...switcher,
@@ -142,14 +166,25 @@ export class Thread {
   show(conversation) {
     const { generation } = conversation;
     const streamOf = (message) => (generation?.reply === message ? generation : null);
-    const newView = (message) => (message.role === "user" ? new QuestionView(message) : new ReplyView(message, streamOf(message)));
-    this.#views = new Map(conversation.branch().map((message) => [message, this.#views.get(message) ?? newView(message)]));
+    const newView = (message) =>
+      message.role === "user" ? new QuestionView(message) : new ReplyView(message, streamOf(message));
+    this.#views = new Map(
+      conversation.branch().map((message) => [message, this.#views.get(message) ?? newView(message)]),
+    );
     const views = [...this.#views.values()];
-    setChildren(byId("thread"), views.map((view) => view.element));
+    setChildren(
+      byId("thread"),
+      views.map((view) => view.element),
+    );
     // The last reply is the one in view, so it asks for its HTML first.
     for (const view of views.reverse()) {
       const [isBusy, isStreaming] = [Boolean(generation), Boolean(streamOf(view.message))];
-      view.update({ switcher: this.#switcher(conversation, view.message), isBusy, isStreaming, actions: this.#actions });
+      view.update({
+        switcher: this.#switcher(conversation, view.message),
+        isBusy,
+        isStreaming,
+        actions: this.#actions,
+      });
     }
   }
 
@@ -157,7 +192,9 @@ export class Thread {
     const alternatives = conversation.alternatives(message);
     const index = alternatives.indexOf(message);
     const button = (name, title, other) =>
-      iconButton(name, title, () => this.#actions.select(other), { disabled: !other || Boolean(conversation.generation) });
+      iconButton(name, title, () => this.#actions.select(other), {
+        disabled: !other || Boolean(conversation.generation),
+      });
     if (alternatives.length === 1) return [];
     return [
       button("previous", "Previous version", alternatives[index - 1]),
