@@ -3,7 +3,7 @@
 from bisect import bisect_left
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cache
 from itertools import accumulate
 from operator import itemgetter
@@ -116,12 +116,6 @@ class AcceptanceEstimate:
         self._approach([*probabilities, *[0.0] * len(self.probabilities)], max(EMA_WEIGHT, 1 / (self._drafts + 0.5)))
         self._predicted += sum(probabilities[:nodes]) - CALIBRATION_WEIGHT * self._predicted
         self._accepted += accepted - CALIBRATION_WEIGHT * self._accepted
-
-    def for_new_request(self) -> "AcceptanceEstimate":
-        """Returns a copy whose probabilities give way to the next drafts as quickly as a prior does."""
-        estimate = replace(self, _drafts=0)
-        estimate.probabilities = list(self.probabilities)
-        return estimate
 
     def idle(self) -> None:
         """Records a step in which the request got no draft."""

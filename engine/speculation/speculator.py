@@ -98,7 +98,8 @@ class Speculator(Decoder, ABC):
 
     def step(self, requests: list[tuple[DecodeState, Sequence]]) -> list[list[int]]:
         estimates = [self._estimate_for(state) for state, _ in requests]
-        if self._pays_per_token and self._was_plain and self._pause.skip_planning():
+        if self._pays_per_token and self._was_plain and self._pause.may_skip_planning:
+            self._pause.count_step()
             return super().step(requests)
         drafts = [_Draft(*request, estimate) for request, estimate in zip(requests, estimates, strict=True)]
         self._collect_continuations(drafts)
@@ -117,8 +118,8 @@ class Speculator(Decoder, ABC):
 
     def _estimate_for(self, state: DecodeState) -> AcceptanceEstimate:
         if (estimate := self._estimates.get(state)) is None:
-            prior = [0.8 / (1 + node / 2) for node in range(self.nodes)]
-            estimate = self._estimates[state] = self._pause.end_for_new_request() or AcceptanceEstimate(prior)
+            estimate = self._estimates[state] = AcceptanceEstimate([0.8 / (1 + node / 2) for node in range(self.nodes)])
+            self._pause.shorten_for_new_request()
         return estimate
 
     def _max_depth(self, state: DecodeState) -> int:
@@ -154,7 +155,7 @@ class Speculator(Decoder, ABC):
         if not self.settings.adaptive:
             counts = split_evenly([draft.expected_probabilities() for draft in drafts], max_nodes)
         elif self._pause.steps:
-            self._pause.steps -= 1
+            self._pause.count_step()
             counts, _ = self._split_among_continuations(drafts, max_nodes)
         elif any(draft.proposal.block for draft in drafts):
             counts = self._split_with_drafter(drafts, max_nodes)
@@ -176,13 +177,12 @@ class Speculator(Decoder, ABC):
         counts, throughput = split_by_throughput(expected, max_nodes, self._costs, blocks=True, allow_plain=False)
         lookup_counts, lookup_throughput = self._split_among_continuations(drafts, max_nodes)
         is_trial = self._pause.steps == 0 and not any(lookup_counts)
-        min_throughput = self._pause.min_speedup * lookup_throughput
-        if throughput <= min_throughput and not is_trial:
+        if throughput <= lookup_throughput and not is_trial:
             for draft in drafts:
                 draft.proposal = DraftProposal()
             # Losing to a continuation starts no pause, since the drafter is needed as soon as the copy ends.
             if not any(lookup_counts) and self._costs.is_measured(len(drafts), 0):
-                self._pause.start(min_throughput / throughput - 1, drafts[0].estimate)
+                self._pause.start(lookup_throughput / throughput - 1)
             return lookup_counts
         self._pause.steps = None
         if self._pays_per_token:
@@ -251,7 +251,8 @@ class Speculator(Decoder, ABC):
             elif self._pause.steps is None and not draft.continuation.tokens:
                 draft.estimate.idle()
         if self._pays_per_token:
-            if blocks and self._costs.is_measured(tokens, blocks) and self._costs.is_measured(len(drafts), 0):
+            is_measured = self._costs.is_measured(tokens, blocks) and self._costs.is_measured(len(drafts), 0)
+            if blocks and is_measured and self.settings.adaptive:
                 steps = sum(len(result.output_tokens) for result in results) / len(drafts)
                 self._pause.observe_draft(steps, seconds / self._costs.seconds(len(drafts), 0))
             seconds += self._costs.padding_seconds(tokens, blocks)

@@ -152,15 +152,14 @@ def test_a_useless_drafter_costs_little_and_is_still_tried(target, runner, files
 
 
 @pytest.mark.parametrize("target", EACH_KIND[:1], indirect=True)
-def test_a_drafter_that_has_lost_time_gets_one_trial_for_each_short_request(target, runner, files, monkeypatch):
+def test_short_requests_do_not_each_pay_for_a_trial_of_a_useless_drafter(target, runner, files, monkeypatch):
     log = StepLog(runner, monkeypatch)
     scheduler = open_scheduler(runner, target.config(f"draft={files[1]}", "draft.lookup.joint=false"))
-    drafts = []
-    for seed in range(16):
-        log.blocks.clear()
+    for seed in range(40):
+        if seed == 20:  # by now the first savings are spent
+            log.now, log.blocks = 0.0, []
         list(scheduler.generate(Request(PROMPT, 30, Sampling(seed, 1.0))))
-        drafts.append(sum(log.blocks))
-    assert min(drafts[:2]) > 1 and drafts[-4:] == [1] * 4
+    assert log.now < 1.01 * 20 * 30 and sum(log.blocks) >= 3
 
 
 @pytest.mark.parametrize("target", EACH_KIND[:1], indirect=True)
