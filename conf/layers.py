@@ -6,6 +6,7 @@ here: Hydra's override grammar cannot take text literally, and a composition tak
 
 import dataclasses
 import difflib
+import re
 import reprlib
 import types
 import typing
@@ -21,6 +22,9 @@ from pydantic_core import ErrorDetails
 from luce.compat.settings import current_key, with_current_keys
 from luce.conf.schema import Config
 from luce.errors import LuceError, unknown
+
+# An item and its comma. The groups are the item's text in double quotes, in single quotes, and bare.
+_LIST_ITEM = re.compile(r"""(?:\s*"([^"]*)"\s*|\s*'([^']*)'\s*|([^,]*))(?:,|\Z)""")
 
 
 @dataclass(frozen=True)
@@ -94,8 +98,12 @@ def takes_text(key: str) -> bool:
 
 
 def _items(text: str) -> list[str]:
-    items = text[1:-1] if text.startswith("[") and text.endswith("]") else text
-    return [item.strip() for item in items.split(",") if item.strip()]
+    """Between brackets an item may be quoted, as in JSON or Hydra, and may then contain commas."""
+    if text.startswith("[") and text.endswith("]"):
+        items = ["".join(groups) for groups in _LIST_ITEM.findall(text[1:-1])]
+    else:
+        items = text.split(",")
+    return [item.strip() for item in items if item.strip()]
 
 
 def _inferred(text: str) -> object:

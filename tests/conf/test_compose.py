@@ -75,6 +75,20 @@ def test_values_take_the_type_of_their_setting():
 
 
 @pytest.mark.parametrize(
+    ("text", "items"),
+    [
+        ('["a"]', ["a"]),
+        ("""[ "a,b" , 'c "d"',e, ]""", ["a,b", 'c "d"', "e"]),
+        ("[Ann's, Bob's]", ["Ann's", "Bob's"]),
+        ('["a"b, "c]', ['"a"b', '"c']),
+        ("[]", []),
+    ],
+)
+def test_a_list_item_may_be_quoted(text, items):
+    assert load_config([f"serve.allowed_hosts={text}"]).serve.allowed_hosts == items
+
+
+@pytest.mark.parametrize(
     ("text", "value"),
     [
         ("16", 16),
