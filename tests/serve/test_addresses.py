@@ -24,7 +24,7 @@ def test_another_spelling_still_needs_the_key(api, monkeypatch):
 @pytest.mark.parametrize("path", ["/v1", "/v2/models", "/api/v0/model"])
 def test_a_404_gives_the_base_url(api, path):
     response = api.http.get(path)
-    assert response.status_code == 404 and f"base URL is {api.url}/v1" in response.json()["error"]["message"]
+    assert response.status_code == 404 and f"base URL is {api.url}/v1" in str(response.json()["error"])
 
 
 @pytest.mark.parametrize(

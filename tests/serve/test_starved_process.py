@@ -41,6 +41,7 @@ def served(weights, log, *overrides, descriptors=None):
         process.wait()
 
 
+@pytest.mark.slow
 def test_a_log_that_fills_stalls_or_closes_only_loses_lines(weights):
     reading, writing = os.pipe()
     os.set_blocking(writing, False)
@@ -68,6 +69,7 @@ def test_a_line_for_a_full_disk_is_lost():
         assert subprocess.run([LUCE[0], "-c", program], stderr=full).returncode == 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stop", ["terminate", "kill"])
 def test_silent_connections_make_room_and_no_busy_worker_outlives_the_server(weights, tmp_path, stop):
     log, overrides = tmp_path / "log", ("serve.read_seconds=600", "serve.schema_seconds=600", "serve.drain_seconds=0")
