@@ -9,6 +9,7 @@ from gguf import GGMLQuantizationType
 
 from luce.conf.schema.context import KvType
 from luce.models.ops.attention import Rope, Yarn
+from luce.models.ops.elementwise import SwigluClamp
 
 
 @dataclass(frozen=True)
@@ -52,6 +53,8 @@ class Rotary:
 
 # For a layer with no position embedding.
 NO_ROTARY = Rotary(dims=0, interleaved=False, base=1.0, log2_base=0.0, yarn=Yarn(), has_frequency_factors=False)
+# For a gated activation that clamps nothing.
+NO_CLAMP = SwigluClamp(limit=0.0)
 
 
 def pascal_case(name: str) -> str:

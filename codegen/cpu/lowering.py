@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from gguf import GGML_QUANT_SIZES
 
+from luce.codegen.constants import NO_CLAMP
 from luce.codegen.cpu import specs
 from luce.codegen.formats import Encoding, encoding_for, packed_block_bytes
 from luce.codegen.fusion.fused import (
@@ -77,7 +78,7 @@ class CpuLowering(Backend):
             spec,
             gemm_name(op.matrices),
             **self._gemm_operands(op, spec, rows=self.context.max_tokens(op) * top_k),
-            biases=[None] * len(matrices),
+            biases=[self.plan.floats(bias) for bias in op.biases],
             dispatch=self.context.dispatch_tables[op.routes],
         )
         return [replace(call, weights_read=top_k / spec.dispatch.experts)]
@@ -85,7 +86,7 @@ class CpuLowering(Backend):
     def gated_activation(self, op: GatedActivation) -> list[Call]:
         gelu = op.function is Nonlinearity.GELU_TANH
         name = "geglu" if gelu else "swiglu"
-        spec = specs.Swiglu(op.size, op.groups, op.x.width, gelu)
+        spec = specs.Swiglu(op.size, op.groups, op.x.width, gelu, op.clamp or NO_CLAMP)
         return [self.plan.call(spec, name, out=self.context.output(op, name), x=self.context.buffer(op.x))]
 
     def attention(self, op: FusedAttention) -> list[Call]:
@@ -114,6 +115,7 @@ class CpuLowering(Backend):
             q_norm=floats(op.q_norm),
             k_norm=floats(op.k_norm),
             frequency_factors=floats(op.frequency_factors),
+            sinks=floats(op.sinks),
             block_masks=context.optional_buffer(op.block_mask),
         )
         return [call]

@@ -10,6 +10,7 @@ from luce.codegen.fusion.fused import OutputGate, QkvColumns
 from luce.codegen.kernel_spec import FLOATS_IN, FLOATS_OUT, PACKED_MATRIX, Access, KernelSpec, Operand
 from luce.codegen.lowering.moe import DispatchShape
 from luce.conf.schema.context import KvType
+from luce.models.ops.elementwise import SwigluClamp
 
 Operands = Mapping[str, Operand]
 
@@ -53,6 +54,7 @@ class Swiglu(KernelSpec):
     groups: int
     stride: int
     gelu: bool
+    clamp: SwigluClamp
 
     def operands(self) -> Operands:
         return {"out": FLOATS_OUT, "x": FLOATS_IN}
@@ -140,7 +142,7 @@ class Attention(KernelSpec):
     sparse_block: int
 
     def operands(self) -> Operands:
-        inputs = dict.fromkeys(("x", "q_norm", "k_norm", "frequency_factors"), FLOATS_IN)
+        inputs = dict.fromkeys(("x", "q_norm", "k_norm", "frequency_factors", "sinks"), FLOATS_IN)
         return {"out": FLOATS_OUT, "cache": _CACHE, **inputs, "block_masks": Operand("const uint64_t*")}
 
     def __str__(self) -> str:

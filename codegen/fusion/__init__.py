@@ -26,6 +26,7 @@ PATTERNS: tuple[Pattern, ...] = (
     norms.residual_add_and_norm,
     norms.rms_norm,
     ffn.gated_activation,
+    ffn.clamped_swiglu,
     attention.attention,
     attention.output_gate,
     attention.rope,

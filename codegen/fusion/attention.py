@@ -88,6 +88,7 @@ def attention(op: Value, fusion: Fusion) -> Value | None:
         causal=op.causal,
         block_mask=op.block_mask and fusion[op.block_mask],
         block_tokens=op.block_tokens,
+        sinks=op.sinks,
     )
 
 

@@ -4,7 +4,7 @@ from luce.codegen.fusion.columns import COLUMN_ALIGNMENT, as_view
 from luce.codegen.fusion.context import Fusion
 from luce.codegen.fusion.fused import GatedActivation
 from luce.models.graph import Mul, Value
-from luce.models.ops.elementwise import Activation, Nonlinearity
+from luce.models.ops.elementwise import Activation, ClampedSwiglu, Nonlinearity, SwigluClamp
 
 
 def gated_activation(op: Value, fusion: Fusion) -> Value | None:
@@ -12,11 +12,23 @@ def gated_activation(op: Value, fusion: Fusion) -> Value | None:
         return None
     if op.x.function not in (Nonlinearity.SILU, Nonlinearity.GELU_TANH):
         return None
-    gate, up = as_view(fusion[op.x.x]), as_view(fusion[op.y])
+    return _on_merged_gate_and_up(fusion[op.x.x], fusion[op.y], op.x.function)
+
+
+def clamped_swiglu(op: Value, fusion: Fusion) -> Value | None:
+    if not isinstance(op, ClampedSwiglu):
+        return None
+    return _on_merged_gate_and_up(fusion[op.gate], fusion[op.up], Nonlinearity.SILU, op.clamp)
+
+
+def _on_merged_gate_and_up(
+    gate: Value, up: Value, function: Nonlinearity, clamp: SwigluClamp | None = None
+) -> GatedActivation | None:
+    gate, up = as_view(gate), as_view(up)
     size, groups = gate.size, gate.groups
     stride = 2 * size if groups > 1 else 0
     found = [(each.x, each.offset, each.size, each.groups, each.stride) for each in (gate, up)]
     expected = [(gate.x, offset, size, groups, stride) for offset in (0, size)]
     if found != expected or size % COLUMN_ALIGNMENT:
         return None
-    return GatedActivation(gate.x, size, groups, op.x.function)
+    return GatedActivation(gate.x, size, groups, function, clamp)

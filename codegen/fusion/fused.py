@@ -8,7 +8,7 @@ from luce.models.caches import Cache
 from luce.models.graph import Dtype, Value, op
 from luce.models.ops.attention import kv_cache
 from luce.models.ops.delta_net import delta_net_caches
-from luce.models.ops.elementwise import Nonlinearity
+from luce.models.ops.elementwise import Nonlinearity, SwigluClamp
 from luce.models.ops.moe import Scoring
 from luce.models.tensor import Tensor
 
@@ -73,13 +73,14 @@ class GroupedGemm(Value):
     x: Value
     routes: Value
     matrices: tuple[Tensor, ...]
+    biases: tuple[Tensor | None, ...]
 
     def output_width(self) -> int:
         return self.routes.width * sum(matrix.outputs for matrix in self.matrices)
 
     @property
     def weights(self) -> tuple[Tensor, ...]:
-        return self.matrices
+        return (*self.matrices, *filter(None, self.biases))
 
     @property
     def input_groups(self) -> int:
@@ -95,6 +96,8 @@ class GatedActivation(Value):
     size: int
     groups: int
     function: Nonlinearity
+    # With this it is the small op ClampedSwiglu.
+    clamp: SwigluClamp | None = None
 
     def output_width(self) -> int:
         return self.groups * self.size
@@ -147,6 +150,7 @@ class FusedAttention(Value):
     block_mask: Value | None = None
     block_tokens: int = 0
     gate: OutputGate = OutputGate()
+    sinks: Tensor | None = None
 
     def output_width(self) -> int:
         return self.heads * self.head_dim

@@ -46,7 +46,8 @@ def merged_expert_linears(op: Value, fusion: Fusion) -> Value | None:
         return None
     siblings = [user for user in fusion.users[op.x] if isinstance(user, ExpertLinear) and user.routes is op.routes]
     linears = _next_group(siblings, fusion)
-    gemm = GroupedGemm(dense(fusion[op.x]), fusion[op.routes], tuple(each.weight for each in linears))
+    matrices, biases = tuple(each.weight for each in linears), tuple(each.bias for each in linears)
+    gemm = GroupedGemm(dense(fusion[op.x]), fusion[op.routes], matrices, biases)
     _view_results(gemm, linears, groups=op.routes.width, fusion=fusion)
     return fusion[op]
 

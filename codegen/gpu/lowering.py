@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from math import e, log2
 
-from luce.codegen.constants import Partials
+from luce.codegen.constants import NO_CLAMP, Partials
 from luce.codegen.fusion.fused import (
     AddRmsNorm,
     Embedding,
@@ -95,9 +95,8 @@ class GpuLowering(Backend):
         out = context.bind(op, self.plan.transient(name, FP32_BYTES * result.stride * rows), result)
         spec = specs.Gemm(matrices, op.x.width, result, outputs_only, op.softcap, has_bias=any(op.biases))
         packed = [self._packed(matrix) for matrix in op.matrices]
-        biases = {"biases": [self.plan.floats(bias) for bias in op.biases]} if spec.has_bias else {}
         spec = replace(spec, w8a8_matrices=count_w8a8_matrices(op, context))
-        calls.append(self.plan.call(spec, name, out=out, x=x, matrices=packed, **biases))
+        calls.append(self.plan.call(spec, name, out=out, x=x, matrices=packed, **self._biases(op)))
         if spec.w8a8_matrices:
             calls += w8a8_calls(self.plan, name, spec, self.config, out=out, x=x["tiled"], packed=packed)
         return calls
@@ -108,6 +107,7 @@ class GpuLowering(Backend):
             specs.matrices_of(op.matrices),
             op.matrices[0].inputs,
             Partials(op.width),
+            has_bias=any(op.biases),
             dispatch=DispatchShape.of(op.routes, self.dispatch_block_m()),
             per_expert_inputs=op.input_groups > 1,
             indirect=op.matrices[0] in self.plan.offloaded,
@@ -120,6 +120,7 @@ class GpuLowering(Backend):
             x=x,
             dispatch=self.context.dispatch_tables[op.routes],
             matrices=[self._packed(matrix) for matrix in op.matrices],
+            **self._biases(op),
         )
         return [*calls, replace(call, weights_read=spec.dispatch.top_k / spec.dispatch.experts)]
 
@@ -132,6 +133,7 @@ class GpuLowering(Backend):
             groups=op.groups,
             source=self.context.layout(op.x),
             gelu=gelu,
+            clamp=op.clamp or NO_CLAMP,
             outputs_only=op in self.context.on_outputs,
             writes_fp32=result["out_fp32"] is not None,
         )
@@ -173,9 +175,15 @@ class GpuLowering(Backend):
         result = self._activations.result(op, "attention")
         is_gated = op.gate != OutputGate()
         merge = specs.AttentionMerge(
-            heads, kv_split, source if is_gated else specs.ABSENT, op.gate, writes_fp32=result["out_fp32"] is not None
+            heads,
+            kv_split,
+            source if is_gated else specs.ABSENT,
+            op.gate,
+            writes_fp32=result["out_fp32"] is not None,
+            has_sinks=op.sinks is not None,
         )
-        return [prepare, attend, plan.call(merge, **result, splits=splits, x=qkv if is_gated else None)]
+        sinks = {"sinks": plan.floats(op.sinks)} if op.sinks else {}
+        return [prepare, attend, plan.call(merge, **result, splits=splits, x=qkv if is_gated else None, **sinks)]
 
     def compact_kv(self, op: FusedAttention) -> Call:
         (cache,) = self.context.caches(op)
@@ -252,6 +260,9 @@ class GpuLowering(Backend):
     def _delta_shape(self, op: FusedDeltaNet) -> specs.DeltaShape:
         threshold = self.config.kernels.gpu.chunks.threshold_tokens
         return specs.DeltaShape(op.key_heads, op.value_heads, op.head_dim, op.conv_weight.inputs, threshold)
+
+    def _biases(self, op: Gemm | GroupedGemm) -> dict[str, list[Buffer | None]]:
+        return {"biases": [self.plan.floats(bias) for bias in op.biases]} if any(op.biases) else {}
 
     def _packed(self, matrix: Tensor) -> Buffer:
         return self.plan.matrix(matrix, packed_bytes(matrix))

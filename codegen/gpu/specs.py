@@ -10,6 +10,7 @@ from luce.codegen.fusion.fused import OutputGate, QkvColumns
 from luce.codegen.kernel_spec import FLOATS_IN, FLOATS_OUT, PACKED_MATRIX, Access, KernelSpec, Operand
 from luce.codegen.lowering.moe import DispatchShape
 from luce.conf.schema.context import KvType
+from luce.models.ops.elementwise import SwigluClamp
 from luce.models.tensor import Tensor
 
 Operands = Mapping[str, Operand]
@@ -83,6 +84,7 @@ class Swiglu(KernelSpec):
     groups: int
     source: Partials
     gelu: bool
+    clamp: SwigluClamp
     outputs_only: bool
     writes_fp32: bool
 
@@ -149,9 +151,7 @@ class GroupedGemm(Gemm):
     indirect: bool
 
     def operands(self) -> Operands:
-        gemm = super().operands()
-        dispatch = Operand("const DispatchTable<Dispatch>*")
-        return {"out": FLOATS_OUT, "x": gemm["x"], "dispatch": dispatch, "matrices": gemm["matrices"]}
+        return {**super().operands(), "out": FLOATS_OUT, "dispatch": Operand("const DispatchTable<Dispatch>*")}
 
     def __str__(self) -> str:
         return f"{self.dispatch.top_k} of {self.dispatch.experts} experts, {super().__str__()}"
@@ -277,9 +277,11 @@ class AttentionMerge(AttentionKernel):
     gate: OutputGate
     writes_fp32: bool
     outputs_only: bool = False
+    has_sinks: bool = False
 
     def operands(self) -> Operands:
-        return {**_RESULT, "splits": Operand("SplitKv<KvSplit>", members=_SPLIT_RESULTS), "x": _SOURCE}
+        sinks = {"sinks": FLOATS_IN} if self.has_sinks else {}
+        return {**_RESULT, "splits": Operand("SplitKv<KvSplit>", members=_SPLIT_RESULTS), "x": _SOURCE, **sinks}
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 from enum import StrEnum
-from typing import Annotated
+from typing import Annotated, Any
 
 from pydantic import Field, NonNegativeInt, PositiveInt
 
@@ -72,6 +72,10 @@ class DraftShapes(DecoderShapes):
     confidence: bool = False
     # Laguna's variant has an RMSNorm for each feature layer, and an output gate for each attention head.
     laguna: bool = False
+    # Whether the q, k, v and output projections have biases.
+    attention_bias: bool = False
+    # Any other GGUF keys, nested at their dots, such as YaRN's.
+    metadata: dict[str, Any] = field(default_factory=dict)
 
 
 @dataclass

@@ -7,14 +7,15 @@ from pathlib import Path
 
 from safetensors import SafetensorError
 
+from luce.conf.schema.model import ShapesConfig
 from luce.errors import LuceError
-from luce.models.checkpoint.config import computed_tensors, read_config, shapes_of
+from luce.models.checkpoint.config import Json, computed_tensors, quant_method, read_config, shapes_of
 from luce.models.checkpoint.generation import generation_metadata
 from luce.models.checkpoint.tensors import CheckpointTensors
 from luce.models.checkpoint.vocabulary import vocabulary_metadata
 from luce.models.families import network_of
 from luce.models.gguf.header import Header
-from luce.models.gguf.quant_mix import UNIFORM, with_quant_mix
+from luce.models.gguf.quant_mix import UNIFORM, role_of, with_mxfp4_experts, with_quant_mix
 from luce.models.gguf.writing import write_gguf
 from luce.models.sources.shapes import float_header
 from luce.progress import bar
@@ -40,8 +41,14 @@ def checkpoint_header(folder: Path, quant: str) -> Header:
     require_importable(quant)
     require_supported_config(folder)
     with reading(folder):
-        shapes = shapes_of(*read_config(folder))
-        return _with_text_keys(with_quant_mix(float_header(shapes), quant), folder, shapes.vocab)
+        config, checkpoint = read_config(folder)
+        shapes = shapes_of(config, checkpoint)
+        return _with_text_keys(_typed_header(shapes, config, quant), folder, shapes.vocab)
+
+
+def _typed_header(shapes: ShapesConfig, config: Json, quant: str) -> Header:
+    header = with_quant_mix(float_header(shapes), quant)
+    return with_mxfp4_experts(header) if quant_method(config) == "mxfp4" else header
 
 
 def _with_text_keys(header: Header, folder: Path, vocab: int) -> Header:
@@ -54,13 +61,14 @@ def import_checkpoint(folder: Path, quant: str, path: Path) -> None:
     with reading(folder):
         config, checkpoint = read_config(folder)
         shapes = shapes_of(config, checkpoint)
-        header = with_quant_mix(float_header(shapes), quant)
+        header = _typed_header(shapes, config, quant)
         network_of(header)  # This refuses the settings that the family does not apply.
         tensors = CheckpointTensors(
             folder,
             lambda role, values: checkpoint.convert_tensor(role, values, shapes),
             computed_tensors(config, checkpoint),
             checkpoint,
+            lambda tensor: checkpoint.find_part(role_of(tensor), tensor, shapes),
         )
         tensors.check(header)
         header = _with_text_keys(header, folder, shapes.vocab)

@@ -33,6 +33,8 @@ YARN_KEYS: dict[str, tuple[str, type]] = {
     "original_max_position_embeddings": ("rope.scaling.original_context_length", int),
     "beta_fast": ("rope.scaling.yarn_beta_fast", float),
     "beta_slow": ("rope.scaling.yarn_beta_slow", float),
+    "truncate": ("rope.scaling.yarn_truncate", bool),
+    "attention_factor": ("rope.scaling.yarn_attn_factor", float),
 }
 # Settings for which GGUF has no key, and the values at which they change nothing for text.
 NEUTRAL = {
@@ -58,7 +60,8 @@ def read_config(folder: Path) -> tuple[Json, Checkpoint]:
     whole = read_json(folder / "config.json")
     config = without_nulls(whole) | without_nulls(whole.get("text_config", {}))
     _, checkpoint = _find_family(config.get("model_type"))
-    require_unquantized(config)
+    if quant_method(config) not in checkpoint.quant_methods:
+        require_unquantized(config)
     for key in ("hidden_act", "hidden_activation"):
         if key in config and config[key] not in checkpoint.activations:
             raise unsupported(f"the activation {config[key]!r}")
@@ -78,6 +81,10 @@ def _find_family(model_type: object) -> tuple[str, Checkpoint]:
     if (name := str(model_type).removesuffix("_text")) not in known:
         raise LuceError(f"unknown architecture {model_type!r}; use a checkpoint of {', '.join(known)}")
     return known[name]
+
+
+def quant_method(config: Json) -> object:
+    return (config.get("quantization_config") or {}).get("quant_method")
 
 
 def require_unquantized(config: Json) -> None:

@@ -6,15 +6,16 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from gguf import quantize
+from gguf import GGMLQuantizationType, quantize
 from numpy.typing import NDArray
 from safetensors import safe_open
 
+from luce.models.checkpoint import mxfp4
 from luce.models.checkpoint.config import read_json
 from luce.models.checkpoint.names import EXPERT_BLOCKS, WRAPPERS, is_ignored, names_of
 from luce.models.gguf.header import Header
 from luce.models.gguf.quant_mix import role_of
-from luce.models.modeling.family import Checkpoint, Floats
+from luce.models.modeling.family import Checkpoint, Floats, StoredPart
 from luce.models.modeling.reader import unsupported
 from luce.models.tensor import Tensor
 
@@ -54,6 +55,7 @@ class _Piece:
     name: str
     shape: tuple[int, ...]
     index: tuple[slice, ...] = (slice(None),)
+    extract: Callable[[NDArray[Any]], NDArray[Any]] = lambda values: values
 
 
 class CheckpointTensors:
@@ -65,7 +67,9 @@ class CheckpointTensors:
         convert: Callable[[str, Floats], Floats],
         computed: Mapping[str, Floats],
         checkpoint: Checkpoint | None = None,
+        find_part: Callable[[Tensor], StoredPart | None] = lambda tensor: None,
     ) -> None:
+        self._find_part = find_part
         self._stored = stored_tensors(folder)
         self._convert, self._computed, self._checkpoint = convert, computed, checkpoint
 
@@ -74,12 +78,18 @@ class CheckpointTensors:
         if unread := self._computed.keys() - header.tensors.keys():
             raise unsupported(f"RoPE frequency factors ({min(unread)})")
         sought = (tensor for tensor in header.tensors.values() if tensor.name not in self._computed)
-        wanted = {piece.name: piece.shape for tensor in sought for piece in self._find(tensor)}
-        for name, implied in wanted.items():
+        wanted: dict[str, tuple[tuple[int, ...], tuple[str, ...]]] = {}
+        for tensor in sought:
+            for piece in self._find(tensor):
+                if tensor.type is GGMLQuantizationType.MXFP4:
+                    wanted |= {name: (shape, ("U8",)) for name, shape in mxfp4.stored_shapes(piece.name, piece.shape)}
+                else:
+                    wanted[piece.name] = piece.shape, FLOAT_TYPES
+        for name, (implied, kinds) in wanted.items():
             shape, kind = self._stored[name].get_shape(), self._stored[name].get_dtype()
             if [size for size in shape if size != 1] != [size for size in implied if size != 1]:
                 raise ValueError(f"{name} has shape {tuple(shape)} where config.json implies {implied}")
-            if kind not in FLOAT_TYPES:
+            if kind not in kinds:
                 raise unsupported(f"{name} stored as {kind}")
         for name in self._stored:
             if name not in wanted and not is_ignored(name, self._checkpoint):
@@ -90,13 +100,21 @@ class CheckpointTensors:
             yield self._computed[tensor.name]
             return
         for piece in self._find(tensor):
-            values = self._stored[piece.name][piece.index].astype(np.float32)
+            if tensor.type is GGMLQuantizationType.MXFP4:
+                stored = (self._stored[name][piece.index] for name, _ in mxfp4.stored_shapes(piece.name, piece.shape))
+                yield mxfp4.gguf_blocks(*map(piece.extract, stored))
+                continue
+            values = piece.extract(self._stored[piece.name][piece.index]).astype(np.float32, order="C")
             rows = values.reshape(-1, *tensor.shape[1:][-1:])
             yield quantize(self._convert(role_of(tensor), rows), tensor.type)
 
     def _find(self, tensor: Tensor) -> list[_Piece]:
         role = role_of(tensor)
         layer = f"layers.{tensor.name.split('.')[1]}." if tensor.name.startswith("blk.") else ""
+        if part := self._find_part(tensor):
+            experts = [slice(expert, expert + 1) for expert in range(tensor.matrices)]
+            indices = experts if role.endswith("_exps") else [slice(None)]
+            return [_Piece(layer + part.name, part.shape, (index,), part.extract) for index in indices]
         if role.endswith("_exps"):
             return self._find_experts(layer, role.removeprefix("ffn_").removesuffix("_exps"), *tensor.shape)
         names = [layer + name for name in names_of(role, self._checkpoint)] or [tensor.name]

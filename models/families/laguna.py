@@ -34,7 +34,9 @@ def attention(layer: LayerReader, x: Value) -> Value:
     q, k, v = project_qkv(layer, normed, shape)
     q = layer.rms_norm("attn_q_norm", q, shape.head_dim)
     k = layer.rms_norm("attn_k_norm", k, shape.head_dim)
-    q, k = apply_rope(q, k, shape, yarn=None if shape.window else read_yarn(layer.model, shape))
+    # Files of one model disagree on the magnitude.
+    yarn = None if shape.window else read_yarn(layer.model, shape, reads_magnitude=False)
+    q, k = apply_rope(q, k, shape, yarn=yarn)
     gated = Attention(q, k, v, shape.head_dim, window=shape.window) * softplus(gate)
     return x + layer.linear("attn_output", gated, x.width)
 

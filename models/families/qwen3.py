@@ -1,7 +1,7 @@
 """Qwen3, whose attention normalizes each query head and key head (QK-norm)."""
 
 from luce.models.graph import Value
-from luce.models.modeling.attention import apply_rope, attention_shape, project_qkv
+from luce.models.modeling.attention import YARN_SETTINGS, apply_rope, attention_shape, project_qkv, read_yarn
 from luce.models.modeling.decoder import decoder
 from luce.models.modeling.family import Checkpoint, Family
 from luce.models.modeling.ffn import swiglu_sublayer
@@ -20,8 +20,8 @@ def attention(layer: LayerReader, x: Value) -> Value:
     q, k, v = project_qkv(layer, layer.rms_norm("attn_norm", x), shape)
     q = layer.rms_norm("attn_q_norm", q, shape.head_dim)
     k = layer.rms_norm("attn_k_norm", k, shape.head_dim)
-    q, k = apply_rope(q, k, shape)
+    q, k = apply_rope(q, k, shape, yarn=read_yarn(layer.model, shape))
     return x + layer.linear("attn_output", Attention(q, k, v, shape.head_dim), x.width)
 
 
-FAMILY = Family("qwen3", network, Checkpoint("qwen3"))
+FAMILY = Family("qwen3", network, Checkpoint("qwen3"), applied_settings=YARN_SETTINGS)

@@ -6,6 +6,7 @@ from typing import Any
 from luce.conf.schema.model import ShapesConfig
 from luce.models.families import qwen3
 from luce.models.graph import Value
+from luce.models.modeling.attention import YARN_SETTINGS
 from luce.models.modeling.decoder import decoder
 from luce.models.modeling.family import Checkpoint, Family
 from luce.models.modeling.ffn import experts_per_token, routed_experts, router_logits
@@ -34,5 +35,5 @@ def check_routing(config: Mapping[str, Any], shapes: ShapesConfig) -> None:
 
 
 FAMILY = Family(
-    "qwen3moe", network, Checkpoint("qwen3_moe", read_config=check_routing), applied_settings=("expert_count",)
+    "qwen3moe", network, Checkpoint("qwen3_moe", read_config=check_routing), applied_settings=("expert_count", *YARN_SETTINGS),
 )

@@ -25,6 +25,7 @@ QUANT_MIXES = {
     **{kind.name: kind for kind in (Type.Q6_K, Type.IQ4_NL, Type.IQ4_XS)},
     "Q4_K_M": Type.Q4_K,
     "Q5_K_M": Type.Q5_K,
+    "MXFP4_MOE": Type.MXFP4,
 }
 # The fallback type, with blocks of 32, for a matrix whose row length is not a multiple of 256.
 FALLBACK_TYPES = {
@@ -45,9 +46,16 @@ def is_router(tensor: Tensor) -> bool:
     return role_of(tensor) in ("ffn_gate_inp", "ffn_gate_inp_shexp")
 
 
+def is_experts(tensor: Tensor) -> bool:
+    """Returns whether the tensor stacks the matrices of a layer's routed experts."""
+    return role_of(tensor).endswith("_exps")
+
+
 def is_matrix(tensor: Tensor) -> bool:
     """Returns whether the quant mix decides the tensor's type. Norms, biases, routers and convolutions stay floats."""
-    rank = 3 if role_of(tensor).endswith("_exps") else 2
+    if tensor.name.endswith(".bias"):
+        return False
+    rank = 3 if is_experts(tensor) else 2
     return len(tensor.shape) == rank and role_of(tensor) != "ssm_conv1d" and not is_router(tensor)
 
 
@@ -59,7 +67,16 @@ def retype(header: Header, choose: Callable[[Tensor], Type]) -> Header:
 
 def has_quant_mix(quant: str, overrides: Mapping[str, str] | None = None) -> bool:
     """Tells whether the matrix types of a file called `quant` can be worked out without the file."""
-    return (quant.removeprefix("UD-") if overrides else quant) in QUANT_MIXES
+    return _mix_of(quant) in QUANT_MIXES and bool(overrides or not quant.startswith("UD-"))
+
+
+def _mix_of(quant: str) -> str:
+    """Files of gpt-oss are called MXFP4, although only their experts are."""
+    return "MXFP4_MOE" if quant == "MXFP4" else quant.removeprefix("UD-")
+
+
+def with_mxfp4_experts(header: Header) -> Header:
+    return retype(header, lambda matrix: Type.MXFP4 if is_experts(matrix) else matrix.type)
 
 
 def with_quant_mix(
@@ -79,7 +96,9 @@ def with_quant_mix(
             raise unknown("tensor role", role, roles)
         fixed |= zip((matrix.name for matrix in matrices if role_of(matrix) == role), _expand_runs(runs), strict=False)
 
-    base_type, types = QUANT_MIXES[quant.removeprefix("UD-")], {}
+    base_type, types = QUANT_MIXES[_mix_of(quant)], {}
+    if base_type is Type.MXFP4:
+        base_type, types = Type.Q8_0, {matrix.name: Type.MXFP4 for matrix in matrices if is_experts(matrix)}
     if base_type not in UNIFORM:
         types["output.weight" if "output.weight" in header.tensors else "token_embd.weight"] = Type.Q6_K
     for group in (VALUE_ROLES, DOWN_ROLES):
@@ -89,7 +108,7 @@ def with_quant_mix(
         # As in llama-quantize, a matrix with an overridden type counts towards `count` but does not advance `order`.
         for order, matrix in enumerate(matrix for matrix in members if matrix.name not in fixed):
             index = int(matrix.name.split(".")[1]) if by_layer else order
-            types[matrix.name] = _sensitive_type(header, base_type, group, index, count)
+            types.setdefault(matrix.name, _sensitive_type(header, base_type, group, index, count))
     return retype(header, lambda m: _type_that_fits(m, fixed.get(m.name, types.get(m.name, base_type)), setting))
 
 

@@ -9,6 +9,9 @@ from luce.models.modeling.reader import ModelReader, inconsistent, unsupported
 from luce.models.ops.attention import Rope, RopeConfig, Yarn
 from luce.models.tensor import Tensor
 
+# The `applied_settings` of a family that calls `read_yarn`.
+YARN_SETTINGS = ("rope.scaling.type", "rope.scaling.factor")
+
 
 @dataclass(frozen=True)
 class AttentionShape:
@@ -73,8 +76,14 @@ def apply_rope(
     return Rope(q, shape.head_dim, config, frequency_factors), Rope(k, shape.head_dim, config, frequency_factors)
 
 
-def read_yarn(model: ModelReader, shape: AttentionShape) -> Yarn | None:
-    """Files of one model disagree on `yarn_attn_factor`, so the magnitude is computed from the factor."""
+def read_yarn(
+    model: ModelReader, shape: AttentionShape, *, truncate: bool = True, reads_magnitude: bool = True
+) -> Yarn | None:
+    """Reads YaRN as transformers computes it.
+
+    `truncate` says whether the ramp starts and ends at whole pairs, unless the file says so itself.
+    Without `reads_magnitude`, the magnitude follows from the factor even if the file has one.
+    """
     has_factor = model.setting("rope.scaling.factor", 1) not in (0, 1)
     kind = model.setting("rope.scaling.type", "linear" if has_factor else "none")
     if kind == "none":
@@ -89,6 +98,11 @@ def read_yarn(model: ModelReader, shape: AttentionShape) -> Yarn | None:
         rotations = model.real(f"rope.scaling.{key}", minimum=1e-3, maximum=1e6, default=default)
         return shape.rope_dims * log(original_context / (2 * pi * rotations)) / (2 * log(shape.rope_base))
 
-    first = min(max(0, floor(correction_dim("yarn_beta_fast", 32.0))), shape.rope_dims)
-    last = min(shape.rope_dims - 1, ceil(correction_dim("yarn_beta_slow", 1.0)))
-    return Yarn(factor, first, max(last, first + 1), magnitude=1 + 0.1 * log(factor))
+    first, last = correction_dim("yarn_beta_fast", 32.0), correction_dim("yarn_beta_slow", 1.0)
+    if model.setting("rope.scaling.yarn_truncate", truncate):
+        first, last = floor(first), ceil(last)
+    first, last = min(max(0, first), shape.rope_dims), min(shape.rope_dims - 1, last)
+    magnitude = 1 + 0.1 * log(factor)
+    if reads_magnitude:
+        magnitude = model.real("rope.scaling.yarn_attn_factor", minimum=1e-3, maximum=1e3, default=magnitude)
+    return Yarn(factor, first, last if last > first else first + 1, magnitude)

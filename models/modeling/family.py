@@ -10,8 +10,20 @@ from numpy.typing import NDArray
 from luce.conf.schema.model import ShapesConfig
 from luce.models.modeling.reader import ModelReader
 from luce.models.network import Network
+from luce.models.tensor import Tensor
 
 Floats = NDArray[np.float32]
+
+
+@dataclass(frozen=True)
+class StoredPart:
+    """The stored tensor from which a GGUF tensor is cut. Its name follows `layers.N.`."""
+
+    name: str
+    shape: tuple[int, ...]
+    # Takes the stored values, or those of one expert with their first axis kept, and returns GGUF's.
+    # For MXFP4 it gets the codes and then the scales, and must leave their axis of inputs alone.
+    extract: Callable[[NDArray[Any]], NDArray[Any]]
 
 
 @dataclass(frozen=True)
@@ -41,6 +53,10 @@ class Checkpoint:
     ignored_tensors: tuple[str, ...] = ()
     # The values of `rope_type` that the hooks above deal with, beside those that all families share.
     rope_types: tuple[str, ...] = ()
+    # Takes a role and its GGUF tensor, and finds the tensor if it is a slice or a transpose of a stored one.
+    find_part: Callable[[str, Tensor, ShapesConfig], StoredPart | None] = lambda role, tensor, shapes: None
+    # The values of `quantization_config.quant_method` that import. With `mxfp4`, the experts keep that type.
+    quant_methods: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)

@@ -42,14 +42,23 @@ def experts_per_token(layer: LayerReader) -> int:
     return top_k
 
 
+def expert_linear(
+    layer: LayerReader, role: str, x: Value, routes: Value, shape: tuple[int, int], *, bias: bool = False
+) -> Value:
+    """`shape` is that of one expert's matrix."""
+    experts = layer.model.count("expert_count")
+    weight = layer.weight(role, experts, *shape)
+    return ExpertLinear(x, routes, weight, layer.tensor(f"{role}.bias", experts, shape[0]) if bias else None)
+
+
 def routed_experts(
     layer: LayerReader, x: Value, routes: Value, activation: Activate = silu, *, usually_merged: bool = False
 ) -> Value:
     """Runs each token through its chosen experts, which are gated MLPs, and sums their weighted outputs."""
-    experts, size = layer.model.count("expert_count"), layer.count("expert_feed_forward_length")
+    size = layer.count("expert_feed_forward_length")
 
     def linear(role: str, inputs: Value, shape: tuple[int, int]) -> Value:
-        return ExpertLinear(inputs, routes, layer.weight(role, experts, *shape))
+        return expert_linear(layer, role, inputs, routes, shape)
 
     if layer.has("ffn_gate_up_exps", usually=usually_merged):
         gate, up = split(linear("ffn_gate_up_exps", x, (2 * size, x.width)), [size, size])

@@ -18,8 +18,8 @@ class Yarn:
     """
 
     factor: float = 1.0
-    first: int = 0
-    last: int = 1
+    first: float = 0
+    last: float = 1
     # Multiplies the rotated dimensions. YaRN's authors call it mscale.
     magnitude: float = 1.0
 
@@ -69,6 +69,8 @@ class Attention(Value):
     block_tokens: int = 0
     # A shared cache is paged unless this says that all its users have this op's window.
     shared_ring: bool = False
+    # Attention sinks: for each head, one more logit that joins the softmax's denominator and has no value.
+    sinks: Tensor | None = None
 
     @property
     def heads(self) -> int:

@@ -1,5 +1,6 @@
 """Ops that treat each element by itself. `x + y` and `x * y` make the two others, Add and Mul (models/graph.py)."""
 
+from dataclasses import dataclass
 from enum import StrEnum, auto
 
 from luce.models.graph import Value, op
@@ -17,6 +18,22 @@ class Nonlinearity(StrEnum):
 class Activation(Value):
     x: Value
     function: Nonlinearity
+
+
+@dataclass(frozen=True)
+class SwigluClamp:
+    limit: float
+    alpha: float = 1.0
+    up_offset: float = 0.0
+
+
+@op
+class ClampedSwiglu(Value):
+    """Computes g * sigmoid(alpha * g) * (u + up_offset), with g = min(gate, limit) and u = clip(up, -limit, limit)."""
+
+    gate: Value
+    up: Value
+    clamp: SwigluClamp
 
 
 @op

@@ -44,6 +44,8 @@ class ExpertLinear(Value):
     x: Value
     routes: Value
     weight: Tensor
+    # It is (experts, outputs).
+    bias: Tensor | None = None
 
     def output_width(self) -> int:
         assert self.x.width in (self.weight.inputs, self.routes.width * self.weight.inputs)

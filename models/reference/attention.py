@@ -32,6 +32,7 @@ def attention(op: Attention, forward: Forward) -> Floats:
     has_quantized_keys = forward.kv_types is not None and is_quantized(forward.kv_types[0])
     q = _as_int8_queries(q) if forward.int8_queries and has_quantized_keys else rounded(q)
     k, v = map(rounded, _append_to_cache(op, forward))
+    sinks = forward.weights.floats(op.sinks) if op.sinks else np.full(op.heads, -np.inf, np.float32)
     result = np.empty_like(q)
     for head in range(op.heads):
         kv_head = head // (op.heads // op.kv_heads)
@@ -40,8 +41,10 @@ def attention(op: Attention, forward: Forward) -> Floats:
             mask = _mask(op, forward, kv_head, queries, keys=k.shape[1])
             keys = slice(mask.shape[1])
             scores = np.where(mask, q[head, queries] @ k[kv_head, keys].T * op.softmax_scale, -np.inf)
-            weights = np.exp(scores - scores.max(axis=1, keepdims=True))
-            result[head, queries] = rounded(weights) @ v[kv_head, keys] / weights.sum(axis=1, keepdims=True)
+            highest = scores.max(axis=1, keepdims=True)
+            weights = np.exp(scores - highest)
+            total = weights.sum(axis=1, keepdims=True) + np.exp(sinks[head] - highest, dtype=np.float64)
+            result[head, queries] = rounded(weights) @ v[kv_head, keys] / total
     return _merge_heads(result)
 
 

@@ -4,7 +4,7 @@ import numpy as np
 
 from luce.models.graph import Add, Mul
 from luce.models.ops.columns import Concat, View
-from luce.models.ops.elementwise import Activation, LearnedScale, Nonlinearity, Scale, Softcap
+from luce.models.ops.elementwise import Activation, ClampedSwiglu, LearnedScale, Nonlinearity, Scale, Softcap
 from luce.models.ops.linear import Embed, Linear
 from luce.models.ops.norms import LayerNorm, RmsNorm
 from luce.models.reference import functions
@@ -60,6 +60,14 @@ def mul(op: Mul, forward: Forward) -> Floats:
 @evaluate.register
 def activation(op: Activation, forward: Forward) -> Floats:
     return NONLINEARITIES[op.function](forward[op.x])
+
+
+@evaluate.register
+def clamped_swiglu(op: ClampedSwiglu, forward: Forward) -> Floats:
+    limit = op.clamp.limit
+    gate, up = np.minimum(forward[op.gate], limit), np.clip(forward[op.up], -limit, limit)
+    result: Floats = gate * functions.sigmoid(op.clamp.alpha * gate) * (up + op.clamp.up_offset)
+    return result
 
 
 @evaluate.register

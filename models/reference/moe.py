@@ -42,6 +42,8 @@ def expert_linear(op: ExpertLinear, forward: Forward) -> Floats:
     for expert in np.unique(chosen):
         routed = chosen == expert
         result[routed] = forward.weights.multiply(inputs[routed], op.weight, expert)
+    if op.bias:
+        result += forward.weights.floats(op.bias)[chosen]
     return result.reshape(len(chosen), -1)
 
 

@@ -91,7 +91,7 @@ def random_pieces(rng: np.random.Generator, factors: Mapping[str, float] | None 
         return random_weights(rng, kind, POOL_RUNS * RUN, inputs**-0.5).reshape(POOL_RUNS, -1)
 
     def pieces(tensor: Tensor) -> Iterator[NDArray[Any]]:
-        if len(tensor.shape) == 1:
+        if is_vector(tensor):
             yield random_vector(rng, tensor, (factors or {}).get(tensor.name, 1.0))
             return
         inputs = tensor.shape[-1]
@@ -141,6 +141,11 @@ def _random_blocks(rng: np.random.Generator, kind: Type, scales: NDArray[np.floa
 def _unit_deviation(kind: Type) -> float:
     """Returns the standard deviation of random blocks whose scale is 1."""
     return float(dequantize(_random_blocks(np.random.default_rng(0), kind, np.ones(64)), kind).std())
+
+
+def is_vector(tensor: Tensor) -> bool:
+    """The biases of a layer's experts are stacked, and still count as a vector."""
+    return len(tensor.shape) == 1 or tensor.name.endswith(".bias")
 
 
 def random_vector(rng: np.random.Generator, tensor: Tensor, factor: float = 1.0) -> NDArray[np.uint8]:

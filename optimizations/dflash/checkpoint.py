@@ -25,13 +25,14 @@ from luce.models.sources.store import cached_gguf, checkpoint_fingerprint
 from luce.models.tensor import Tensor
 from luce.optimizations.dflash.checkpoint_config import metadata_of
 from luce.optimizations.dflash.reading import MAX_FEATURE_LAYERS, unsupported
-from luce.optimizations.dflash.shapes import ARCHITECTURE, FEATURE_NORM, quantized
+from luce.optimizations.dflash.shapes import ARCHITECTURE, BIASED_ROLES, FEATURE_NORM, quantized
 from luce.optimizations.dflash.writing import NO_TOKENIZER, encoded
 from luce.progress import bar
 
 MASK_EMBEDDING = "mask_embedding.pt"
 GGUF_NAMES = {
     **{name: f"{role}.weight" for role, name in USUAL_NAMES.items()},
+    **{USUAL_NAMES[role].replace(".weight", ".bias"): f"{role}.bias" for role in BIASED_ROLES},
     "self_attn.qkv_proj.weight": "attn_qkv.weight",
     "self_attn.g_proj.weight": "attn_gate.weight",
     "fc.weight": "fc.weight",

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from luce.models.checkpoint.config import without_nulls
+from luce.models.checkpoint.config import YARN_KEYS, without_nulls
 from luce.optimizations.dflash.reading import unsupported
 from luce.optimizations.dflash.shapes import ARCHITECTURE, MASK_TOKEN, MAX_LAYERS, TARGET_LAYERS
 
@@ -32,7 +32,7 @@ FLOAT_KEYS = {
     "attention.value_scale": ("attention_value_scale",),
 }
 # GGUF has no key for these settings, so only the values that have no effect are accepted.
-NEUTRAL = {"rope_type": "default", "partial_rotary_factor": 1, "rope_is_neox_style": True}
+NEUTRAL = {"partial_rotary_factor": 1, "rope_is_neox_style": True, "mscale_all_dim": 0}
 
 
 def metadata_of(nested: dict[str, Any], *, dspark: bool) -> dict[str, Any]:
@@ -41,6 +41,10 @@ def metadata_of(nested: dict[str, Any], *, dspark: bool) -> dict[str, Any]:
         if config.get(key, neutral) != neutral:
             raise unsupported(f"{key} = {config[key]!r:.40}")
     settings = _picked(config, KEYS) | {key: float(value) for key, value in _picked(config, FLOAT_KEYS).items()}
+    if config["rope_type"] == "yarn":
+        settings |= {name: kind(config[key]) for key, (name, kind) in YARN_KEYS.items() if key in config}
+    elif config["rope_type"] != "default":
+        raise unsupported(f"rope_type = {config['rope_type']!r:.40}")
     settings["attention.key_length"] = settings["attention.value_length"] = config.get("head_dim") or (
         config["hidden_size"] // config["num_attention_heads"]
     )

@@ -5,6 +5,7 @@ Each tensor has llama.cpp's name behind the prefix `draft.`. The shape of a matr
 
 from dataclasses import dataclass
 
+from luce.models.ops.attention import RopeConfig, Yarn
 from luce.models.tensor import Tensor
 
 PREFIX = "draft."
@@ -46,6 +47,10 @@ class Layer:
     ffn_convolution: Convolution | None = None
     # Laguna multiplies each head's output by the softplus of this projection.
     head_gates: Tensor | None = None  # (heads, hidden_size)
+    q_bias: Tensor | None = None
+    k_bias: Tensor | None = None
+    v_bias: Tensor | None = None
+    attention_output_bias: Tensor | None = None
 
 
 @dataclass(frozen=True)
@@ -115,6 +120,11 @@ class Drafter:
     logit_softcap: float = 0.0
     # Laguna has an RMSNorm for each feature layer. Its context also passes through each layer's `attention_norm`.
     feature_norms: tuple[Tensor, ...] = ()
+    yarn: Yarn | None = None
+
+    @property
+    def rope(self) -> RopeConfig:
+        return RopeConfig(self.rope_base, self.head_dim, yarn=self.yarn or Yarn())
 
     @property
     def depth(self) -> int:

@@ -15,7 +15,7 @@ from luce.models.caches import CacheKind
 from luce.models.graph import Value
 from luce.models.modeling.decoder import embedding, lm_head
 from luce.models.network import Network
-from luce.models.ops.attention import Attention, Rope, RopeConfig, StoreKv
+from luce.models.ops.attention import Attention, Rope, StoreKv
 from luce.models.ops.columns import concat, split
 from luce.models.ops.elementwise import silu, softplus
 from luce.models.ops.linear import Embed, Linear
@@ -46,9 +46,10 @@ class DrafterGraph:
         effects: list[Value] = []
         for index, layer in enumerate(drafter.layers):
             x = self._norm(context, layer.attention_norm) if drafter.feature_norms else context
-            k = self._rotated_heads(x, layer.k, layer.k_norm)
+            k = self._rotated_heads(Linear(x, layer.k, layer.k_bias), layer.k_norm)
             ring_window = layer.window if self._has_rings else None
-            effects.append(StoreKv(k, Linear(x, layer.v), drafter.head_dim, _cache_name(index), ring_window))
+            v = Linear(x, layer.v, layer.v_bias)
+            effects.append(StoreKv(k, v, drafter.head_dim, _cache_name(index), ring_window))
         return effects
 
     def hidden_states(self) -> Value:
@@ -79,18 +80,15 @@ class DrafterGraph:
     def _norm(self, x: Value, weight: Tensor) -> Value:
         return RmsNorm(x, weight.size, self._drafter.eps, weight)
 
-    def _rotated_heads(self, x: Value, projection: Tensor, head_norm: Tensor) -> Value:
-        head_dim = self._drafter.head_dim
-        return Rope(
-            self._norm(Linear(x, projection), head_norm), head_dim, RopeConfig(self._drafter.rope_base, head_dim)
-        )
+    def _rotated_heads(self, heads: Value, head_norm: Tensor) -> Value:
+        return Rope(self._norm(heads, head_norm), self._drafter.head_dim, self._drafter.rope)
 
     def _attention_sublayer(self, index: int, layer: Layer, x: Value) -> Value:
         def attention(h: Value) -> Value:
             attended: Value = Attention(
-                self._rotated_heads(h, layer.q, layer.q_norm),
-                self._rotated_heads(h, layer.k, layer.k_norm),
-                Linear(h, layer.v),
+                self._rotated_heads(Linear(h, layer.q, layer.q_bias), layer.q_norm),
+                self._rotated_heads(Linear(h, layer.k, layer.k_bias), layer.k_norm),
+                Linear(h, layer.v, layer.v_bias),
                 self._drafter.head_dim,
                 window=layer.window,
                 causal=layer.causal,
@@ -99,7 +97,7 @@ class DrafterGraph:
             )
             if layer.head_gates:
                 attended = attended * softplus(Linear(h, layer.head_gates))
-            return Linear(attended, layer.attention_output)
+            return Linear(attended, layer.attention_output, layer.attention_output_bias)
 
         return x + _between_convolutions(attention, self._norm(x, layer.attention_norm), layer.attention_convolution)
 

@@ -1,6 +1,7 @@
 """Reads a Drafter from a header with llama.cpp's names. It rejects any feature that luce would not compute."""
 
 import reprlib
+from collections.abc import Mapping
 from dataclasses import replace
 
 from gguf import GGMLQuantizationType as Type
@@ -8,6 +9,7 @@ from gguf import GGMLQuantizationType as Type
 from luce.errors import LuceError
 from luce.models.families import NEUTRAL_SETTINGS
 from luce.models.gguf.header import Header
+from luce.models.modeling.attention import YARN_SETTINGS, AttentionShape, read_yarn
 from luce.models.modeling.reader import LIMITS, ModelReader
 from luce.models.tensor import Tensor
 from luce.optimizations.dflash.drafter import PREFIX, Confidence, Convolution, Drafter, Layer, Markov, Selector
@@ -27,7 +29,7 @@ DRAFT_LIMITS = LIMITS | {
     "selector_rank": MAX_RANK,
     "selector_top_k": 16,
 }
-APPLIED = ("attention.causal", "attention.sliding_window")
+APPLIED = ("attention.causal", "attention.sliding_window", *YARN_SETTINGS)
 NEUTRAL = {
     **{key: values for key, values in NEUTRAL_SETTINGS.items() if key not in APPLIED},
     "logit_scale": (0, 1),
@@ -70,9 +72,7 @@ class DrafterReader(ModelReader):
 def read_drafter(header: Header, target: Target) -> tuple[Drafter, dict[str, Tensor]]:
     """Returns the drafter, and its tensors by name."""
     reader = DrafterReader(header)
-    for key, neutral in NEUTRAL.items():
-        if (value := reader.setting(key, neutral[0])) not in neutral:
-            raise unsupported(f"{key} = {reprlib.repr(value)}")
+    _require_neutral(reader, NEUTRAL)
     heads, head_dim = reader.count("attention.head_count"), reader.count("attention.key_length")
     kv_heads = reader.count("attention.head_count_kv", default=heads)
     _require_plain_heads(reader, heads, kv_heads, head_dim)
@@ -101,7 +101,7 @@ def read_drafter(header: Header, target: Target) -> tuple[Drafter, dict[str, Ten
             reader.tensor(FEATURE_NORM.format(n), width) for n in range(len(feature_layers)) if _is_laguna(reader)
         ),
     )
-    drafter = _with_scales(drafter, reader, target)
+    drafter = _with_yarn(_with_scales(drafter, reader, target), reader)
     if drafter.selector and drafter.markov:
         raise unsupported("a selector together with a Markov head")
     if drafter.selector and drafter.selector.top_k > output_vocab:
@@ -136,6 +136,19 @@ def _with_scales(drafter: Drafter, reader: DrafterReader, target: Target) -> Dra
     scale = scale or (1.0 if drafter.embedding else target.embedding_scale)
     softcap = softcap or (0.0 if drafter.output else target.logit_cap)
     return replace(drafter, embedding_scale=scale, logit_softcap=0.0 if drafter.markov else softcap)
+
+
+def _with_yarn(drafter: Drafter, reader: DrafterReader) -> Drafter:
+    if reader.setting("rope.scaling.type", "none") != "yarn":
+        _require_neutral(reader, {key: NEUTRAL_SETTINGS[key] for key in YARN_SETTINGS})
+    shape = AttentionShape(drafter.heads, drafter.kv_heads, drafter.head_dim, drafter.rope_base, drafter.head_dim, None)
+    return replace(drafter, yarn=read_yarn(reader, shape))
+
+
+def _require_neutral(reader: DrafterReader, settings: Mapping[str, tuple[object, ...]]) -> None:
+    for key, neutral in settings.items():
+        if (value := reader.setting(key, neutral[0])) not in neutral:
+            raise unsupported(f"{key} = {reprlib.repr(value)}")
 
 
 def _require_plain_heads(reader: DrafterReader, heads: int, kv_heads: int, head_dim: int) -> None:
@@ -209,6 +222,10 @@ def _layer(reader: DrafterReader, layer: int, heads: int, kv_heads: int, head_di
         attention_convolution=_convolution(reader, layer, "attn"),
         ffn_convolution=_convolution(reader, layer, "ffn"),
         head_gates=reader.weight(layer, "attn_gate", heads, width) if _is_laguna(reader) else None,
+        q_bias=reader.optional(f"blk.{layer}.attn_q.bias", heads * head_dim),
+        k_bias=reader.optional(f"blk.{layer}.attn_k.bias", kv_heads * head_dim),
+        v_bias=reader.optional(f"blk.{layer}.attn_v.bias", kv_heads * head_dim),
+        attention_output_bias=reader.optional(f"blk.{layer}.attn_output.bias", width),
     )
 
 

@@ -8,7 +8,6 @@ from numpy.typing import NDArray
 
 from luce.models.kv_types import as_cached
 from luce.models.network import Network
-from luce.models.ops.attention import RopeConfig
 from luce.models.reference import Reference
 from luce.models.reference.functions import Floats, rms_norm, rotate, sigmoid, silu
 from luce.models.reference.weights import Weights
@@ -92,13 +91,18 @@ class DraftReference:
     def _norm(self, x: Floats, weight: Tensor) -> Floats:
         return rms_norm(x, self.drafter.eps) * self._ops.floats(weight)
 
+    def _linear(self, x: Floats, matrix: Tensor, bias: Tensor | None) -> Floats:
+        result = self._ops.multiply(x, matrix)
+        return result + self._ops.floats(bias) if bias else result
+
     def _layer(self, layer: Layer, x: Floats, context: Floats) -> Floats:
         multiply = self._ops.multiply
         normed, convolution = self._norm(x, layer.attention_norm), layer.attention_convolution
         if self.drafter.feature_norms:
             context = self._norm(context, layer.attention_norm)
         attended = self._attention(layer, self._convolved(convolution, 0, normed, normed), context)
-        x = x + self._convolved(convolution, 1, normed, multiply(attended, layer.attention_output))
+        output = self._linear(attended, layer.attention_output, layer.attention_output_bias)
+        x = x + self._convolved(convolution, 1, normed, output)
 
         normed, convolution = self._norm(x, layer.ffn_norm), layer.ffn_convolution
         inputs = self._convolved(convolution, 0, normed, normed)
@@ -117,13 +121,13 @@ class DraftReference:
     def _attention(self, layer: Layer, x: Floats, context: Floats) -> Floats:
         """The context and the block form one sequence of keys and values. Only the block's tokens have queries."""
         drafter, rows = self.drafter, np.vstack([context, x])
-        rope = RopeConfig(drafter.rope_base, drafter.head_dim)
 
-        def heads(matrix: Tensor, norm: Tensor | None) -> Floats:
-            values = self._ops.multiply(rows, matrix).reshape(len(rows), -1, drafter.head_dim).swapaxes(0, 1)
-            return rotate(self._norm(values, norm), rope) if norm else values
+        def heads(matrix: Tensor, bias: Tensor | None, norm: Tensor | None = None) -> Floats:
+            values = self._linear(rows, matrix, bias).reshape(len(rows), -1, drafter.head_dim).swapaxes(0, 1)
+            return rotate(self._norm(values, norm), drafter.rope) if norm else values
 
-        q, k, v = heads(layer.q, layer.q_norm)[:, len(context) :], heads(layer.k, layer.k_norm), heads(layer.v, None)
+        q = heads(layer.q, layer.q_bias, layer.q_norm)[:, len(context) :]
+        k, v = heads(layer.k, layer.k_bias, layer.k_norm), heads(layer.v, layer.v_bias)
         if self._ops.kv_types:
             k, v = map(as_cached, (k, v), self._ops.kv_types)
         q, k, v = (self._ops.as_mma_operand(each).repeat(drafter.heads // len(each), axis=0) for each in (q, k, v))

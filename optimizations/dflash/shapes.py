@@ -5,6 +5,7 @@ from typing import Any
 
 from gguf import GGMLQuantizationType as Type
 
+from luce.conf.export import dotted
 from luce.conf.schema.draft import DraftShapes
 from luce.errors import LuceError
 from luce.models.gguf.header import Header
@@ -16,6 +17,7 @@ ARCHITECTURE = "dflash"
 MAX_LAYERS = 32
 MASK_TOKEN = "tokenizer.ggml.mask_token_id"
 FEATURE_NORM = "aux_hidden_norm.{}.weight"
+BIASED_ROLES = ("attn_q", "attn_k", "attn_v", "attn_output")
 TARGET_NAME = "luce.target.name"
 TARGET_LAYERS = "luce.target.block_count"
 # Only the drafters that luce writes have this key. Increment the version when an older luce would misread the file.
@@ -67,7 +69,7 @@ def _settings(shapes: DraftShapes) -> dict[str, Any]:
         settings |= {"selector_rank": shapes.selector_rank, "selector_top_k": shapes.selector_top_k}
     if shapes.markov_rank:
         settings["has_confidence_head"] = shapes.confidence
-    return settings
+    return settings | {key: value for key, value in dotted(shapes.metadata).items() if value not in (None, {})}
 
 
 def _tensor_shapes(shapes: DraftShapes) -> dict[str, tuple[int, ...]]:
@@ -112,6 +114,8 @@ def _layer_shapes(shapes: DraftShapes) -> dict[str, tuple[int, ...]]:
         "ffn_up.weight": (shapes.ffn, hidden_size),
         "ffn_down.weight": (hidden_size, shapes.ffn),
     }
+    for role in BIASED_ROLES if shapes.attention_bias else ():
+        table[f"{role}.bias"] = table[f"{role}.weight"][:1]
     for sublayer in ("attn", "ffn") if shapes.conv_kernel else ():
         table[f"{sublayer}_conv_base"] = (2, shapes.conv_kernel, hidden_size)
         table[f"{sublayer}_conv_proj.weight"] = (

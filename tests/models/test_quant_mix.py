@@ -49,6 +49,11 @@ def test_the_tensors_fill_the_published_q4_k_m_file(name, file_bytes):
     assert 5e6 < file_bytes - configured(name).nbytes < 8e6
 
 
+def test_gpt_oss_fills_the_published_mxfp4_file():
+    header = configured("gpt-oss-20b")
+    assert len(header.tensors) == 459 and 12e6 < 12_109_566_560 - header.nbytes < 14e6
+
+
 def test_llama_31_has_its_rope_frequency_factors():
     assert configured("llama-3.1-8b").tensors["rope_freqs.weight"].shape == (64,)
 
@@ -79,6 +84,7 @@ def test_qwen38_has_the_mix_of_the_published_file():
         ("smollm2-360m", "Q8_0", 362),
         ("smollm2-1.7b", "Q8_0", 1711),
         ("smollm3-3b", "Q8_0", 3075),
+        ("gpt-oss-120b", "Q8_0", 116829),
     ],
 )
 def test_each_config_describes_a_whole_model(name, usual, millions):

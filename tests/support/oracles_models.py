@@ -96,6 +96,18 @@ _LAGUNA = {
         "sliding_attention": {"rope_type": "default", "rope_theta": 1e4, "partial_rotary_factor": 1.0},
     },
 }
+# With this hidden size and such narrow experts, about one in a hundred of SwiGLU's inputs is clamped.
+# llama.cpp always truncates YaRN's ramp, so tests/models/test_gpt_oss.py checks the published setting.
+_GPT_OSS = {
+    "model_type": "gpt_oss",
+    "hidden_size": 960,
+    "intermediate_size": 64,
+    "num_local_experts": 6,
+    "num_experts_per_tok": 3,
+    "sliding_window": 40,
+    "rope_parameters": {**_YARN, "rope_theta": 500.0, "truncate": True},
+}
+_QWEN_YARN = {"rope_parameters": {**_YARN, "rope_theta": 500.0}}
 
 # name -> (transformers' config, how it is converted)
 RECIPES = {
@@ -104,6 +116,9 @@ RECIPES = {
     "smollm3": (_SMOLLM3, {"pre_tokenizer": "smaug-bpe"}),
     "qwen2": ({"model_type": "qwen2"}, {"pre_tokenizer": "qwen2"}),
     "qwen2-merged": ({"model_type": "qwen2"}, {"pre_tokenizer": "qwen2", "options": ("--fuse-qkv",)}),
+    "qwen2-yarn": ({"model_type": "qwen2"} | _QWEN_YARN, {"pre_tokenizer": "qwen2"}),
+    "qwen3moe-yarn": (_QWEN3_MOE | _QWEN_YARN, {"pre_tokenizer": "qwen2"}),
+    "gpt-oss": (_GPT_OSS, {"pre_tokenizer": "gpt-4o"}),
     "qwen3moe": (_QWEN3_MOE, {"pre_tokenizer": "qwen2"}),
     "qwen3": ({"model_type": "qwen3", "head_dim": 128}, {}),
     "qwen3-merged": ({"model_type": "qwen3", "tie_word_embeddings": True}, {"options": ("--fuse-qkv",)}),

@@ -39,11 +39,17 @@ _LAGUNA = {
     "attention": {"sliding_window": 24},
     "rope": {"scaling": {"type": "yarn", "factor": 8.0, "original_context_length": 512}},
 }
+_GPT_OSS = {
+    "attention": {"sliding_window": 24},
+    # llama.cpp always truncates the ramp.
+    "rope": {"scaling": _LAGUNA["rope"]["scaling"] | {"yarn_truncate": True}},
+}
 SHAPES = {
     "llama": replace(_COMMON, family="llama", tied=True, eps=1e-5),
     "smollm3": replace(_COMMON, family="smollm3", layers=4, tied=True),
     "qwen2": replace(_COMMON, family="qwen2"),
     "qwen3moe": replace(_COMMON, family="qwen3moe", ffn=0, metadata=_EXPERTS),
+    "gpt-oss": replace(_COMMON, family="gpt-oss", metadata=_GPT_OSS | _EXPERTS),
     "qwen3": replace(_COMMON, family="qwen3"),
     "phi3": replace(_COMMON, family="phi3"),
     "qwen35": replace(

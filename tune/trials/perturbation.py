@@ -12,6 +12,7 @@ from luce.models.families import network_of
 from luce.models.gguf.quant_mix import is_router
 from luce.models.ops.elementwise import LearnedScale
 from luce.models.ops.linear import Linear
+from luce.models.ops.moe import ExpertLinear
 from luce.models.ops.norms import RmsNorm
 from luce.models.sublayers import kind_of, unit_weights
 from luce.models.tensor import Tensor
@@ -34,7 +35,8 @@ def shallow(runner: Runner, weights: Weights) -> AbstractContextManager[None]:
         if index in last_of_kind.values():
             active.append(sublayer)
             continue
-        vectors = [op.weight for op in sublayer.find(RmsNorm)] + [op.bias for op in sublayer.find(Linear)]
+        vectors = [op.weight for op in sublayer.find(RmsNorm)]
+        vectors += [op.bias for op in sublayer.ops if isinstance(op, Linear | ExpertLinear)]
         data |= {tensor: _zeros(tensor) for tensor in vectors if tensor}
         data |= {op.weight: unit_weights(sublayer)[op.weight] for op in sublayer.find(LearnedScale)}
     data |= {tensor: _zeros(tensor) for sublayer in active for tensor in sublayer.weights if is_router(tensor)}

@@ -12,7 +12,7 @@ struct RotaryEmbedding : RotaryPairs<Rotary> {
 
     // Returns a pair's frequency, in revolutions per position.
     static double frequency(int pair, const float* frequency_factors) {
-        double ramp = std::clamp(double(pair - Yarn::FIRST) / (Yarn::LAST - Yarn::FIRST), 0., 1.);
+        double ramp = std::clamp((double(pair) - Yarn::FIRST) / (double(Yarn::LAST) - Yarn::FIRST), 0., 1.);
         double frequency = pow(double(Rotary::BASE), -double(pair) / RotaryPairs<Rotary>::PAIRS) / TWO_PI;
         frequency *= 1 - ramp * (1 - 1. / Yarn::FACTOR);
         return Rotary::HAS_FREQUENCY_FACTORS ? frequency / frequency_factors[pair] : frequency;

@@ -11,8 +11,8 @@ struct RotaryEmbedding : RotaryPairs<Rotary> {
     static DEVICE float frequency(int pair, const float* frequency_factors) {
         float frequency = exp2f(pair * (-Rotary::LOG2_BASE / RotaryPairs<Rotary>::PAIRS)) * 0.15915494309f;
         if constexpr (Yarn::FACTOR != 1) {
-            constexpr int RAMP = Yarn::LAST - Yarn::FIRST;
-            frequency *= 1 - (1 - 1 / Yarn::FACTOR) * min(max(pair - Yarn::FIRST, 0), RAMP) / RAMP;
+            constexpr float RAMP = Yarn::LAST - Yarn::FIRST;
+            frequency *= 1 - (1 - 1 / Yarn::FACTOR) * fminf(fmaxf(pair - Yarn::FIRST, 0), RAMP) / RAMP;
         }
         if constexpr (Rotary::HAS_FREQUENCY_FACTORS) frequency /= frequency_factors[pair];
         return frequency;

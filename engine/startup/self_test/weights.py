@@ -17,7 +17,7 @@ from luce.models.gguf.quant_mix import is_router
 from luce.models.network import Network
 from luce.models.reference import Reference
 from luce.models.reference.functions import Floats
-from luce.models.sources.synthetic import random_vector, random_weights, vector_factors
+from luce.models.sources.synthetic import is_vector, random_vector, random_weights, vector_factors
 from luce.models.sublayers import unit_weights
 from luce.models.tensor import Tensor
 
@@ -90,7 +90,7 @@ class PeriodicReference(Reference):
         return super().multiply(x, distinct).take(rows, axis=1)
 
     def _is_periodic(self, tensor: Tensor) -> bool:
-        is_matrix = len(tensor.shape) > 1 and tensor.inputs >= _MIN_PERIODIC_INPUTS
+        is_matrix = not is_vector(tensor) and tensor.inputs >= _MIN_PERIODIC_INPUTS
         return is_matrix and not is_router(tensor) and tensor not in self._extra.fixed
 
     def _row_map(self, matrix: Tensor, first: int = 0, count: int | None = None) -> NDArray[np.int64]:
@@ -112,7 +112,7 @@ class PeriodicReference(Reference):
     def _random(self, tensor: Tensor, is_periodic: bool, outliers: int) -> NDArray[np.uint8]:
         rng = np.random.default_rng(list(tensor.name.encode()))
         gain = self._extra.gains.get(tensor, 1.0)
-        if len(tensor.shape) == 1:
+        if is_vector(tensor):
             return random_vector(rng, tensor, gain * self._factors.get(tensor.name, 1.0))
         deviation = gain * tensor.inputs**-0.5
         parts = [random_weights(rng, tensor.type, PERIOD * tensor.inputs if is_periodic else tensor.size, deviation)]

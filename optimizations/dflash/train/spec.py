@@ -127,7 +127,8 @@ def _mask_token(target: Header, vocab: int) -> int:
 def _shapes_of(drafter: Drafter) -> DraftShapes:
     layers, first = drafter.layers, drafter.layers[0]
     extras = (drafter.selector, drafter.markov, drafter.embedding, drafter.output, first.attention_convolution)
-    if drafter.shifted or drafter.feature_norms or any(extras):
+    has_biases = any(each.q_bias or each.k_bias or each.v_bias or each.attention_output_bias for each in layers)
+    if drafter.shifted or drafter.feature_norms or drafter.yarn or has_biases or any(extras):
         raise LuceError("only a plain DFlash drafter that uses its model's embedding and head can be trained further")
     return DraftShapes(
         feature_layers=list(drafter.feature_layers),

@@ -18,6 +18,7 @@ CASES = {
     "laguna": (("F16", "Q4_K", "IQ3_S", "Q6_K", "Q8_0"), {"leading_dense_block_count": 0, "expert_count": 40}),
     "qwen35moe": (("Q4_K", "Q5_K"), {"expert_used_count": 3}),
     "qwen3moe": (("Q4_K", "Q6_K"), {}),
+    "gpt-oss": (("MXFP4",), {"expert_feed_forward_length": 320}),
 }
 # The CPU, one emulated GPU and the real one run each kind. Each other target runs one kind.
 PAIRS = [

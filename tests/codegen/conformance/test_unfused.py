@@ -7,7 +7,7 @@ import pytest
 from luce.models.ops.attention import Attention, Rope, RopeConfig, Yarn
 from luce.models.ops.columns import split
 from luce.models.ops.delta_net import GatedDeltaNet
-from luce.models.ops.elementwise import LearnedScale, Scale, Softcap, gelu_tanh, sigmoid, silu, softplus
+from luce.models.ops.elementwise import ClampedSwiglu, LearnedScale, Scale, Softcap, SwigluClamp, gelu_tanh, sigmoid, silu, softplus
 from luce.models.ops.linear import Linear
 from luce.models.ops.moe import CombineExperts, ExpertLinear, Route
 from luce.models.ops.norms import LayerNorm, RmsNorm
@@ -76,6 +76,7 @@ def test_dense_ops_in_the_body_and_in_the_head(target):
     def elementwise(x):
         a, b = split(model.linear(model.norm(x), 2 * WIDTH), [HEAD, HEAD])
         mixed = silu(b) * gelu_tanh(a) + sigmoid(a) * softplus(model.linear(x, 4)) + Softcap(b, 0.7)
+        mixed += ClampedSwiglu(b, a, SwigluClamp(0.5, 1.7, 1.0))
         return LearnedScale(x + RmsNorm(mixed, HEAD, 1e-3), model.vector(1))
 
     def swiglu_read_as_floats(x):
@@ -100,7 +101,7 @@ def test_attention_and_delta_net_on_inputs_that_their_kernels_cannot_absorb(targ
     def attention(x):
         """q and k have different RoPEs, v has a norm with a weight, and the gate comes from another GEMM."""
         factors = model.vector(16)
-        q = Rope(model.linear(x, WIDTH), HEAD, RopeConfig(100.0, 32, yarn=Yarn(4.0, 2, 9, 1.1)), factors)
+        q = Rope(model.linear(x, WIDTH), HEAD, RopeConfig(100.0, 32, yarn=Yarn(4.0, 2.5, 9.25, 1.1)), factors)
         k = Rope(model.norm(model.linear(x, HEAD), HEAD), HEAD, RopeConfig(500.0, HEAD, interleaved=True))
         v = model.norm(model.linear(x, HEAD), HEAD)
         return x + Attention(q, k, v, HEAD) * sigmoid(model.linear(model.norm(x), WIDTH))

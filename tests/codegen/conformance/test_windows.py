@@ -15,7 +15,11 @@ from support.targets import EACH_KIND, logits_of, row_errors
 from support.tiny import SHAPES as MODELS
 from support.tiny import tiny_header, tiny_model
 
-DENSE = MODELS["gemma4"].metadata | {"expert_count": 0}
+# Neither model has a choice of experts that rounding could tip.
+METADATA = {
+    "gemma4": MODELS["gemma4"].metadata | {"expert_count": 0},
+    "gpt-oss": MODELS["gpt-oss"].metadata | {"expert_count": 2},
+}
 # With a window of 24, the ring buffer has three pages.
 SETTINGS = ("batch.tokens=48", "batch.outputs=48", "ddtree.adaptive=false")
 
@@ -24,10 +28,10 @@ def text(count, seed=0):
     return np.random.default_rng(seed).integers(288, size=count).tolist()
 
 
-@pytest.fixture(scope="module")
-def files(tmp_path_factory):
+@pytest.fixture(scope="module", params=["gemma4", pytest.param("gpt-oss", marks=pytest.mark.slow)])
+def files(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp("windows")
-    model = tiny_model(folder, "gemma4", vocab=288, ffn=256, metadata=DENSE)
+    model = tiny_model(folder, request.param, vocab=288, ffn=256, metadata=METADATA[request.param])
     return model, random_drafter(folder / "drafter.gguf", model, layers=1, feature_layers=[0, 1])
 
 

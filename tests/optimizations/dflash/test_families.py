@@ -1,4 +1,6 @@
-"""Gemma's drafters against llama.cpp, and Laguna's against transformers' Laguna layers."""
+"""Gemma's drafters against llama.cpp, and those of Laguna and gpt-oss against transformers' layers."""
+
+from itertools import product
 
 import numpy as np
 import pytest
@@ -8,6 +10,7 @@ from luce.conf.compose import load_config
 from luce.models.families import network_of
 from luce.models.gguf.file import ModelFile
 from luce.models.sources.resolve import header_for
+from luce.optimizations.dflash.reading import tensors_in
 from luce.optimizations.dflash.sources import drafter_for
 from luce.pipeline import generate, plan_memory, resolve_memory
 from support.drafter_files import BACKBONE, HIDDEN_SIZE, OWN, as_lucebox, checkpoint_target, rewrite, write_checkpoint
@@ -125,3 +128,47 @@ def test_an_imported_laguna_drafter_computes_what_transformers_layers_do(tmp_pat
         .reshape(-1, HIDDEN_SIZE)[[ANCHOR] + [OWN["mask_token_id"]] * 15]
     )
     assert row_errors(ours.hidden, laguna_hidden(arrays, ours.features, block)).max() < 1e-4
+
+
+def test_the_drafter_of_gpt_oss_suits_it_and_has_the_published_size(capsys):
+    config = load_config(["model=gpt-oss-20b", "hardware=rtx3090"])
+    drafter = drafter_for(config, network_of(header_for(config.model)))
+    assert (drafter.depth, drafter.yarn.factor) == (7, 32) and "drafter" not in capsys.readouterr().err
+    assert round(2 * sum(tensor.size for tensor in tensors_in(drafter)) / 2**30, 2) == 1.46
+
+
+@pytest.mark.slow
+def test_a_drafter_with_biases_and_yarn_computes_what_transformers_layers_do(tmp_path):
+    import torch
+    from transformers.models.qwen3 import modeling_qwen3 as qwen3
+
+    rng, sizes = np.random.default_rng(1), {"q": 128, "k": 64, "v": 64, "o": HIDDEN_SIZE}
+    arrays = load_file(write_checkpoint(tmp_path, "dflash") / "model.safetensors")
+    arrays = {name: array.astype(np.float32) for name, array in arrays.items()}
+    arrays = {name: x * x.shape[1] ** -0.5 if x.ndim == 2 else 1 + x / 4 for name, x in arrays.items()}
+    for layer, (role, size) in product((0, 1), sizes.items()):
+        arrays[f"layers.{layer}.self_attn.{role}_proj.bias"] = rng.standard_normal(size, np.float32)
+    yarn = {"rope_type": "yarn", "factor": 32.0, "original_max_position_embeddings": 128, "truncate": False}
+    settings = {"attention_bias": True, "rope_parameters": yarn | {"rope_theta": 500.0}}
+    folder = write_checkpoint(tmp_path, "dflash", arrays, layer_types=["full_attention"] * 2, **settings)
+    target = ModelFile(checkpoint_target().path)
+    ours = draft_reference(target, open_drafter(folder, target, "draft.quant=F32")).draft(CONTEXT, ANCHOR)
+
+    backbone = {key: value for key, value in BACKBONE.items() if key not in ("model_type", "rope_scaling")}
+    config = qwen3.Qwen3Config(**backbone, **settings, attn_implementation="eager")
+    weights = {name: torch.tensor(array) for name, array in arrays.items()}
+
+    def norm(x, name):
+        return torch.nn.functional.rms_norm(x, (HIDDEN_SIZE,), weights[f"{name}.weight"], 1e-6)
+
+    table = target.data("token_embd.weight").view(np.float32).reshape(-1, HIDDEN_SIZE)
+    x = torch.tensor(table[[ANCHOR] + [OWN["mask_token_id"]] * 15])
+    context = norm(torch.tensor(ours.features) @ weights["fc.weight"].T, "hidden_norm")
+    cos_sin = qwen3.Qwen3RotaryEmbedding(config)(x, torch.arange(len(context) + len(x))[None])
+    for index in range(2):
+        layer = qwen3.Qwen3DecoderLayer(config, index).requires_grad_(False)
+        layer.load_state_dict({name: weights[f"layers.{index}.{name}"] for name in layer.state_dict()})
+        rows = torch.vstack([context, layer.input_layernorm(x)])[None]
+        x = x + layer.self_attn(rows, cos_sin, None)[0][0, len(context) :]
+        x = x + layer.mlp(layer.post_attention_layernorm(x))
+    assert row_errors(ours.hidden, norm(x, "norm").numpy()).max() < 1e-4

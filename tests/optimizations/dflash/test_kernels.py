@@ -12,7 +12,7 @@ from luce.models.families import network_of
 from support.drafters import draft_reference, open_drafter, random_drafter
 from support.oracles import llama_draft
 from support.targets import CPU, EMULATED, GPUS, Target, case, row_errors
-from support.tiny import tiny_model
+from support.tiny import SHAPES, tiny_model
 
 VOCAB = 2400  # three stretches, the last one short
 OPTIONS = {
@@ -26,6 +26,7 @@ CASES += [case(EMULATED[0], "dflash2"), case(EMULATED[3], "dspark"), case(GPUS[1
 FAMILIES = {
     "gemma4": {"window": 40, "sliding": [0]},
     "laguna": {"window": 40, "feature_layers": [1, 0], "laguna": True},
+    "gpt-oss": {"attention_bias": True, "metadata": {"rope": SHAPES["gpt-oss"].metadata["rope"]}},
 }
 CASES += [case(target, family, slow=True) for target in (CPU, GPUS[0]) for family in FAMILIES]
 CASES += [case(EMULATED[0], "laguna")]

@@ -24,9 +24,9 @@ LUCE_INLINE void accumulate_rows(Floats (&acc)[QUERIES][VECTORS], const float* f
 }
 
 // Exponentiates a query's scores in [first, length) in place, and returns their sum. Keys outside [window_start, end)
-// and keys outside the tree mask get zero.
+// and keys outside the tree mask get zero. `sink` is one more score, which only joins the sum, or -INFINITY.
 inline float softmax(float* scores, int first, int window_start, int end, int length, const luce_token& token,
-                     const luce_sequence& sequence) {
+                     const luce_sequence& sequence, float sink) {
     int unmasked_end = sequence.log_offset < 0 ? end : sequence.cached;
     std::fill(scores + first, scores + window_start, -INFINITY);
     auto is_visible = [&](int key) {
@@ -34,7 +34,7 @@ inline float softmax(float* scores, int first, int window_start, int end, int le
     };
     for (int key = unmasked_end; key < length; key++)
         if (key >= end || !is_visible(key)) scores[key] = -INFINITY;
-    Floats row_max = splat(-INFINITY), sum = {};
+    Floats row_max = splat(sink), sum = {};
     for (int key = first; key < length; key += LANES) row_max = max(row_max, load<Floats>(scores + key));
     row_max = splat(max_of(row_max));
     int whole = unmasked_end / LANES * LANES;
@@ -48,7 +48,7 @@ inline float softmax(float* scores, int first, int window_start, int end, int le
     store(lanes, sum);
     for (int key = std::max(whole, first), position = 0; key < end; key++)
         if (is_visible(key)) lanes[position++ % LANES] += scores[key];
-    return sum_of(load<Floats>(lanes));
+    return sum_of(load<Floats>(lanes)) + exp(sink - row_max)[0];
 }
 
 template <class Spec>
@@ -70,6 +70,7 @@ struct Attention : Spec::Operands {
     using Operands::cache, Operands::frequency_factors, Operands::k_norm, Operands::out, Operands::q_norm, Operands::x;
     // With SPARSE_BLOCK, a mask for each [token][KV head], with a bit for each visible block of keys.
     using Operands::block_masks;
+    using Operands::sinks;
     const Pass& pass;
 
     // A sequence's queries for one KV head are numbered node * GQA_RATIO + head.
@@ -195,7 +196,7 @@ struct Attention : Spec::Operands {
         }
         for (int q = 0; q < QUERIES; q++)
             row_sums[q] = softmax(scores + q * stride, begin, window_start_of(q), end_of(q), round_up(length, LANES),
-                                  pass.batch.tokens[token_of(q)], sequence);
+                                  pass.batch.tokens[token_of(q)], sequence, sinks ? sinks[head_of(q)] : -INFINITY);
 
         Floats results[QUERIES][DIM / LANES] = {};
         for (int key = begin; key < length; key += PAGE_TOKENS)

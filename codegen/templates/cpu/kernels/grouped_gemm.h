@@ -1,4 +1,4 @@
-// The MoE grouped GEMM: out = W[expert] x for each (token, expert) pair, as [token][TOP_K][N] fp32.
+// The MoE grouped GEMM: out = W[expert] x + bias[expert] for each (token, expert) pair, as [token][TOP_K][N] fp32.
 //
 // The activations of each M tile (common/routing.h) are gathered into a panel, as they are quantized.
 // A task is one weight tile times one such panel, and runs the dense GEMM's microkernel (gemm.h).
@@ -48,8 +48,9 @@ struct ExpertTasks {
 
     template <class F>
     void multiply(Matrix matrix, int tile, Activations<F>* panels, int m_tile) const {
-        matrix.tiles = expert_matrix<INDIRECT>(dispatch.m_tiles[false][m_tile].expert, matrix.tiles,
-                                               matrix.n / TILE * tile_bytes<F>(gemm.k));
+        const int expert = dispatch.m_tiles[false][m_tile].expert;
+        matrix.tiles = expert_matrix<INDIRECT>(expert, matrix.tiles, matrix.n / TILE * tile_bytes<F>(gemm.k));
+        if (matrix.bias) matrix.bias += expert * matrix.n;
         gemm.multiply_panel<F>(matrix, tile, gemm.panel_at<F>(panels, starts[m_tile]), rows_of(m_tile),
                                pairs_of(m_tile));
     }

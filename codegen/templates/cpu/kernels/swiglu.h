@@ -8,16 +8,22 @@ struct Swiglu : Spec::Operands {
     static constexpr int WIDTH = Spec::WIDTH;
     const Pass& pass;
 
+    static LUCE_INLINE Floats activate(Floats gate, Floats up) {
+        using Clamp = typename Spec::Clamp;
+        if constexpr (Clamp::LIMIT == 0) return (Spec::GELU ? gelu(gate) : silu(gate)) * up;
+        const Floats limit = splat(Clamp::LIMIT);
+        gate = min(gate, limit);
+        return gate * sigmoid(gate * Clamp::ALPHA) * (max(min(up, limit), -limit) + Clamp::UP_OFFSET);
+    }
+
     void run() const {
         pass.for_each_token(Spec::STRIDE, [&](size_t token) {
             for (int group = 0; group < Spec::GROUPS; group++) {
                 const float* gate = this->x + token * Spec::STRIDE + group * 2 * WIDTH;
                 const float* up = gate + WIDTH;
                 float* out = this->out + (token * Spec::GROUPS + group) * WIDTH;
-                for (int i = 0; i < WIDTH; i += LANES) {
-                    Floats gates = load<Floats>(gate + i);
-                    store(out + i, (Spec::GELU ? gelu(gates) : silu(gates)) * load<Floats>(up + i));
-                }
+                for (int i = 0; i < WIDTH; i += LANES)
+                    store(out + i, activate(load<Floats>(gate + i), load<Floats>(up + i)));
             }
         });
     }

@@ -1,5 +1,6 @@
 // Flash-decoding's reduction: merges attention's KV splits (split_kv.h), weighted by their LSEs.
-// It then undoes a quantized cache's Hadamard rotation, applies the gate, and quantizes for the output projection.
+// An attention sink is one more split, whose LSE is the sink and whose output is zero.
+// The kernel then undoes a quantized cache's Hadamard rotation, applies the gate, and quantizes for the next GEMM.
 //
 // Work: a warp takes one segment (segment_op.h), and a lane takes eight values of one head.
 #pragma once
@@ -21,11 +22,12 @@ struct AttentionMergeSegment {
     using Operands = typename Spec::Operands;
 
     int token, column, used;
+    float log2_sink;
 
     template <int BATCH>
-    static DEVICE Float8 merge(const Partial& splits, size_t first, int used, int dim) {
+    DEVICE Float8 merge(const Partial& splits, size_t first, int dim) const {
         Float8 sum = {};
-        float max_lse = -1e30f, total = 0;
+        float max_lse = Spec::HAS_SINKS ? log2_sink : -1e30f, total = Spec::HAS_SINKS ? 1.f : 0.f;
         for (int start = 0; start < used; start += BATCH) {
             Pack<uint32_t, 4> partial_out[BATCH];
             float lse[BATCH], new_max = max_lse;
@@ -50,10 +52,11 @@ struct AttentionMergeSegment {
         return sum;
     }
 
-    DEVICE void prefetch(const Pass& pass, const Operands&, int of_token, int segment) {
+    DEVICE void prefetch(const Pass& pass, const Operands& operands, int of_token, int segment) {
         token = of_token;
         column = segment * SEGMENT + 8 * lane_index();
         used = Partial::used_slots(pass.bound, pass.sequences[pass.tokens[token].sequence], pass.tokens[token]);
+        if constexpr (Spec::HAS_SINKS) log2_sink = operands.sinks[min(column, WIDTH - 1) / DIM] * 1.44269504089f;
     }
 
     DEVICE Float8 compute(const Pass& pass, const Operands& operands) const {
@@ -68,8 +71,8 @@ struct AttentionMergeSegment {
                 gate[0] = operands.x.template load<1>(pass, token, Gate::OFFSET + head * Gate::STRIDE)[0];
             size_t first = size_t(token * Heads::HEADS + head) * Partial::slots(pass.bound);
             // A prefill has few slots, and many tokens to hide the loads' latency.
-            if (Partial::is_small(pass.bound) || used > 4) out = merge<MAX_BATCH>(operands.splits, first, used, dim);
-            else out = merge<2>(operands.splits, first, used, dim);
+            if (Partial::is_small(pass.bound) || used > 4) out = merge<MAX_BATCH>(operands.splits, first, dim);
+            else out = merge<2>(operands.splits, first, dim);
         }
         KvCache<Heads>::Values::inverse_hadamard(out.data, dim);
         if constexpr (Gate::ELEMENTWISE) {

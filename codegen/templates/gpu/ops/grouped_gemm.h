@@ -1,4 +1,4 @@
-// The MoE grouped GEMM: out = W[expert] x for each (token, expert) pair, in one launch for all the experts.
+// The MoE grouped GEMM: out = W[expert] x + bias[expert] for each (token, expert) pair, in one launch for all experts.
 //
 // It shares the dense GEMM's mainloop (mainloop.h). The copy to shared memory gathers an expert's tokens and the
 // epilogue scatters them, so the activations are never permuted in global memory.
@@ -81,6 +81,7 @@ struct GroupedGemm {
         auto weights = block.weight_copier(matrix, 0);
         // Further weights follow their activations, which would otherwise queue behind them all.
         block.prefetch(weights, Block::K_TILES, Block::WEIGHT_BYTES, 0);
+        if (Spec::HAS_BIAS && matrix.bias) block.start_from_bias(matrix.bias + m_tile.expert * matrix.n, matrix.n);
         if constexpr (Block::IS_RESIDENT) {
             const typename Block::Resident activations(pair_of(0) * Block::K_TILES, Block::K_TILES);
             wait.fill(activations, [] {});

@@ -16,6 +16,13 @@ struct SwigluSegment {
     static DEVICE int reader_of(int column) { return column % WIDTH / SEGMENT; }
     static DEVICE int columns_read(int segment) { return 2 * min(SEGMENT, WIDTH - segment * SEGMENT); }
 
+    static DEVICE float activate(float gate, float up) {
+        using Clamp = typename Spec::Clamp;
+        if (Clamp::LIMIT == 0) return (Spec::GELU ? gelu(gate) : silu(gate)) * up;
+        gate = fminf(gate, Clamp::LIMIT);
+        return gate * sigmoid(gate * Clamp::ALPHA) * (fmaxf(fminf(up, Clamp::LIMIT), -Clamp::LIMIT) + Clamp::UP_OFFSET);
+    }
+
     DEVICE void prefetch(const Pass&, const typename Spec::Operands&, int of_token, int segment) {
         token = of_token;
         group = segment / GROUP_SEGMENTS;
@@ -27,7 +34,7 @@ struct SwigluSegment {
         if (!is_within<WIDTH>(column)) return out;
         Float8 gate = operands.x.template load<8>(pass, token, 2 * group * WIDTH + column);
         Float8 up = operands.x.template load<8>(pass, token, (2 * group + 1) * WIDTH + column);
-        UNROLL for (int i = 0; i < 8; i++) out[i] = (Spec::GELU ? gelu(gate[i]) : silu(gate[i])) * up[i];
+        UNROLL for (int i = 0; i < 8; i++) out[i] = activate(gate[i], up[i]);
         if constexpr (Spec::WRITES_FP32)
             out.store(operands.out_fp32 + size_t(token * Spec::GROUPS + group) * WIDTH + column);
         return out;

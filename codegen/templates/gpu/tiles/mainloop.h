@@ -93,6 +93,16 @@ struct BlockGemm {
         load_codebook();
     }
 
+    // Initializes the accumulators with a bias of n outputs, so that the pipeline's prologue hides its latency.
+    DEVICE void start_from_bias(const float* bias, int n) {
+        UNROLL for (int t = 0; t < WARP_TILES; t++)
+            UNROLL for (int i = 0; i < Layout::ACC_SIZE; i++) {
+                const int tile = first_tile + warp_index() / Spec::M_WARPS * WARP_TILES + t;
+                const float value = bias[min(16 * tile + Layout::row(Layout::lane_row_of_acc(i)), n - 1)];
+                UNROLL for (int f = 0; f < Spec::WARP_M_FRAGMENTS; f++) warp_gemm.acc[t][f][i] = value;
+            }
+    }
+
     // Runs the mainloop after prefetch(), and returns whether this warp has results.
     // `activations` is Resident, or its copy_next(to) fetches one K tile.
     template <class Source>
