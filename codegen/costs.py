@@ -19,7 +19,8 @@ from luce.models.caches import CacheKind
 from luce.models.graph import Value, schedule
 from luce.models.kv_types import BITS
 from luce.models.ops.attention import Attention, StoreKv
-from luce.models.ops.linear import Embed, Linear
+from luce.models.ops.latent_attention import LatentAttention, row_type
+from luce.models.ops.linear import BatchedLinear, Embed, Linear
 from luce.models.ops.moe import ExpertLinear
 from luce.models.tensor import Tensor
 
@@ -114,15 +115,16 @@ class _AttentionGemms:
     """QK^T and PV, over the pairs of a query and a key that the causal mask and the sliding window leave."""
 
     query_width: int
+    output_width: int
     window: int | None
     key_mma: Mma
     part: Part = Part.attention
 
     def cost(self, batch: Batch) -> Cost:
         pairs = self._pairs(batch.context + batch.tokens) - self._pairs(batch.context)
-        operations = 2 * batch.sequences * pairs * self.query_width
+        operations = 2 * batch.sequences * pairs
         # Probabilities lie in [0, 1], so PV can accumulate a tile in fp16.
-        return Cost(0, {self.key_mma: operations, Mma.fp16_fp16: operations})
+        return Cost(0, {self.key_mma: operations * self.query_width, Mma.fp16_fp16: operations * self.output_width})
 
     def _pairs(self, length: int) -> int:
         growing = min(length, self.window or length)
@@ -159,24 +161,28 @@ def _read_whole(op: Value) -> Iterable[Tensor]:
 
 
 def _weights_term(op: Value, tensor: Tensor, on_outputs: bool, backend: Backend) -> _Weights:
-    if not (isinstance(op, Linear | ExpertLinear) and tensor is op.weight):
+    if not (isinstance(op, Linear | BatchedLinear | ExpertLinear) and tensor is op.weight):
         return _Weights(Part.dense, tensor.nbytes, on_outputs)
     is_float = encoding_for(tensor.type) is Encoding.FLOAT
     # A GPU keeps a float matrix as fp16, whatever type the file has.
     nbytes = FP16_BYTES * tensor.size if is_float and backend is not Backend.cpu else tensor.nbytes
     mma, multiply_adds = Mma.fp16_fp32 if is_float else Mma.int8, tensor.inputs * tensor.outputs
+    if isinstance(op, BatchedLinear):
+        return _Weights(Part.dense, nbytes, on_outputs, tensor.size, mma)
     if isinstance(op, ExpertLinear):
         return _Weights(Part.experts, nbytes, on_outputs, multiply_adds, mma, tensor.matrices, op.routes.width)
     return _Weights(Part.dense, nbytes * op.width // tensor.outputs, on_outputs, tensor.inputs * op.width, mma)
 
 
 def _cache_terms(op: Value, kv_types: tuple[KvType, KvType]) -> Iterator[_Term]:
-    if isinstance(op, StoreKv):
+    if isinstance(op, StoreKv | LatentAttention) and not op.width:
         return
     # A shared cache declares no window, even if this op has one.
-    window = op.window if isinstance(op, Attention) else None
+    window = op.window if isinstance(op, Attention | LatentAttention) else None
     for cache in op.caches(kv_types):
         part = Part.state if cache.kind is CacheKind.STATE else Part.attention
         yield _CacheRead(part, cache.entry_bytes, cache.tokens_per_entry, window or cache.window)
-    if isinstance(op, Attention):
-        yield _AttentionGemms(op.q.width, window, Mma.int8 if BITS[kv_types[0]] <= 8 else Mma.fp16_fp32)
+    if isinstance(op, Attention | LatentAttention):
+        key_type = kv_types[0] if isinstance(op, Attention) else row_type(kv_types)
+        key_mma = Mma.int8 if BITS[key_type] <= 8 else Mma.fp16_fp32
+        yield _AttentionGemms(op.heads * op.head_dim, op.width, window, key_mma)

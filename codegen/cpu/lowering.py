@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 from gguf import GGML_QUANT_SIZES
 
@@ -10,19 +11,22 @@ from luce.codegen.cpu import specs
 from luce.codegen.formats import Encoding, encoding_for, packed_block_bytes
 from luce.codegen.fusion.fused import (
     AddRmsNorm,
+    AnyAttention,
     Embedding,
     FusedAttention,
     FusedDeltaNet,
+    FusedLatentAttention,
     GatedActivation,
     Gemm,
     GroupedGemm,
 )
-from luce.codegen.lowering.backend import Backend, gemm_name, norm_name
+from luce.codegen.lowering.backend import Backend, gemm_name, latent_inputs, norm_name
 from luce.codegen.lowering.context import StageContext
 from luce.codegen.lowering.moe import DispatchShape
 from luce.codegen.plan import Argument, Buffer, Call, ceil_div, round_up
 from luce.models.graph import Value
 from luce.models.ops.elementwise import Nonlinearity
+from luce.models.ops.latent_attention import row_type
 from luce.models.tensor import Tensor
 
 FP32_BYTES = 4
@@ -44,7 +48,7 @@ class CpuLowering(Backend):
     def rms_norm(self, op: AddRmsNorm) -> list[Call]:
         context, floats = self.context, self.plan.floats
         call = self.plan.call(
-            specs.RmsNorm(op.width, op.eps, op.gathers_outputs),
+            specs.RmsNorm(op.width, op.eps, op.gathers_outputs, context.input_layout(op.x)),
             norm_name(op),
             out=context.output(op, "normed"),
             residual=context.residual_output(op),
@@ -58,8 +62,10 @@ class CpuLowering(Backend):
 
     def gemm(self, op: Gemm) -> list[Call]:
         matrices = self._matrix_specs(op.matrices, op.max_outputs)
-        spec = specs.Gemm(op.x.width, op.width, matrices[-1].end_tile, matrices, op.softcap)
-        operands = self._gemm_operands(op, spec, rows=self.context.max_tokens(op))
+        spec = specs.Gemm(op.matrices[0].inputs, op.width, matrices[-1].end_tile, matrices, op.softcap)
+        if op.batch > 1:
+            spec = specs.BatchedGemm(**vars(spec), batch=op.batch, source=self.context.input_layout(op.x))
+        operands = self._gemm_operands(op, spec, rows=self.context.max_tokens(op) * op.batch)
         biases = [self.plan.floats(bias) for bias in op.biases]
         return [self.plan.call(spec, gemm_name(op.matrices), **operands, biases=biases)]
 
@@ -120,7 +126,32 @@ class CpuLowering(Backend):
         )
         return [call]
 
-    def compact_kv(self, op: FusedAttention) -> Call:
+    def latent_attention(self, op: FusedLatentAttention) -> list[Call]:
+        context, inputs = self.context, latent_inputs(op)
+        layouts: dict[str, Any] = {name: context.input_layout(x) for name, x in inputs.items()}
+        spec = specs.LatentAttention(
+            heads=op.heads,
+            kv=self._kv_shape(op),
+            **layouts,
+            rotary=op.rotary,
+            norm_eps=op.norm_eps,
+            scale=op.softmax_scale,
+            window=op.window or 0,
+            causal=op.causal,
+        )
+        (cache,) = context.caches(op)
+        call = self.plan.call(
+            spec,
+            "latent_attention" if op.heads else "store_latent",
+            out=context.output(op, "attention") if op.heads else None,
+            cache=cache,
+            **{name: context.buffer(x) for name, x in inputs.items()},
+            norm=self.plan.floats(op.norm),
+            sinks=self.plan.floats(op.sinks),
+        )
+        return [call]
+
+    def compact_kv(self, op: AnyAttention) -> Call:
         (cache,) = self.context.caches(op)
         return self.plan.call(specs.KvCommit(self._kv_shape(op)), cache=cache)
 
@@ -167,9 +198,12 @@ class CpuLowering(Backend):
             "matrices": [self._packed(matrix) for matrix in op.matrices],
         }
 
-    def _kv_shape(self, op: FusedAttention) -> specs.KvShape:
+    def _kv_shape(self, op: AnyAttention) -> specs.KvShape:
         key, value = self.config.kv.types
         (cache,) = op.caches((key, value))
+        if isinstance(op, FusedLatentAttention):
+            kind = row_type((key, value))
+            return specs.KvShape(1, op.head_dim, kind, kind, self.context.ring_pages(cache), op.value_dim)
         return specs.KvShape(op.kv_heads, op.head_dim, key, value, self.context.ring_pages(cache))
 
     def _delta_net_call(self, op: FusedDeltaNet, out: Buffer | None, x: Buffer | None) -> Call:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from gguf import GGMLQuantizationType
 
-from luce.codegen.constants import Rotary
+from luce.codegen.constants import InputLayout, Rotary
 from luce.codegen.fusion.fused import OutputGate, QkvColumns
 from luce.codegen.kernel_spec import FLOATS_IN, FLOATS_OUT, PACKED_MATRIX, Access, KernelSpec, Operand
 from luce.codegen.lowering.moe import DispatchShape
@@ -38,6 +38,7 @@ class RmsNorm(KernelSpec):
     width: int
     eps: float
     gathers_outputs: bool
+    source: InputLayout
 
     def operands(self) -> Operands:
         inputs = dict.fromkeys(("x", "sublayer", "weight", "post_norm_weight", "scale"), FLOATS_IN)
@@ -116,6 +117,15 @@ class GroupedGemm(Gemm):
         return f"{self.dispatch.top_k} of {self.dispatch.experts} experts, {super().__str__()}"
 
 
+@dataclass(frozen=True, kw_only=True)
+class BatchedGemm(Gemm):
+    """`matrices` describes one group's."""
+
+    TEMPLATE = "batched_gemm"
+    batch: int
+    source: InputLayout
+
+
 @dataclass(frozen=True)
 class KvShape:
     kv_heads: int
@@ -123,6 +133,8 @@ class KvShape:
     key: KvType
     value: KvType
     ring_pages: int
+    # In latent attention the keys are also the values, which have this many dimensions.
+    latent_value_dim: int = 0
 
 
 @dataclass(frozen=True)
@@ -147,6 +159,30 @@ class Attention(KernelSpec):
 
     def __str__(self) -> str:
         return f"{self.heads}/{self.kv.kv_heads} heads of {self.kv.dim}"
+
+
+@dataclass(frozen=True, kw_only=True)
+class LatentAttention(KernelSpec):
+    TEMPLATE = "latent_attention"
+    heads: int
+    kv: KvShape
+    q: InputLayout
+    q_rope: InputLayout
+    latent: InputLayout
+    k_rope: InputLayout
+    rotary: Rotary
+    norm_eps: float
+    scale: float
+    window: int
+    causal: bool
+    sparse_block: int = 0
+
+    def operands(self) -> Operands:
+        inputs = dict.fromkeys(("q", "q_rope", "latent", "k_rope", "norm", "sinks"), FLOATS_IN)
+        return {"out": FLOATS_OUT, "cache": _CACHE, **inputs}
+
+    def __str__(self) -> str:
+        return f"{self.heads} heads over rows of {self.kv.dim}"
 
 
 @dataclass(frozen=True)

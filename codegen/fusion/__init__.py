@@ -6,7 +6,7 @@ An op that a later pattern absorbs is simply left with no user, and so never run
 
 from collections.abc import Callable, Collection, Sequence
 
-from luce.codegen.fusion import attention, columns, ffn, gemm, moe, norms
+from luce.codegen.fusion import attention, columns, ffn, gemm, latent_attention, moe, norms
 from luce.codegen.fusion.context import Fusion
 from luce.codegen.portable import Portable, as_portable
 from luce.models.graph import Input, Value
@@ -21,6 +21,7 @@ PATTERNS: tuple[Pattern, ...] = (
     gemm.embedding,
     gemm.merged_linears,
     gemm.merged_expert_linears,
+    gemm.batched_linear,
     moe.routing,
     moe.combine,
     norms.residual_add_and_norm,
@@ -30,6 +31,7 @@ PATTERNS: tuple[Pattern, ...] = (
     attention.attention,
     attention.output_gate,
     attention.rope,
+    latent_attention.latent_attention,
     attention.delta_net,
 )
 

@@ -45,6 +45,13 @@ def dense(x: Value) -> Value:
     return copy_side_by_side([x]) if isinstance(x, View) else x
 
 
+def in_runs_of(x: Value, size: int) -> Value:
+    """Copies a view to a buffer of its own, unless each run of `size` of its columns is contiguous and aligned."""
+    if isinstance(x, View) and (x.size % size or any(n % COLUMN_ALIGNMENT for n in (x.offset, x.stride, x.x.width))):
+        return dense(x)
+    return x
+
+
 def in_one_buffer(parts: Sequence[Value]) -> list[View]:
     """Copies the parts to one buffer, for a kernel that reads all of its inputs through one operand."""
     joined = copy_side_by_side(parts)

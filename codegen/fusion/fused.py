@@ -2,13 +2,14 @@
 
 from dataclasses import dataclass
 
-from luce.codegen.constants import Rotary
+from luce.codegen.constants import NO_ROTARY, Rotary
 from luce.conf.schema.context import KvType
 from luce.models.caches import Cache
 from luce.models.graph import Dtype, Value, op
 from luce.models.ops.attention import kv_cache
 from luce.models.ops.delta_net import delta_net_caches
 from luce.models.ops.elementwise import Nonlinearity, SwigluClamp
+from luce.models.ops.latent_attention import LatentAttention
 from luce.models.ops.moe import Scoring
 from luce.models.tensor import Tensor
 
@@ -26,7 +27,7 @@ class Embedding(Value):
 class AddRmsNorm(Value):
     """Computes RMSNorm(residual; weight), where residual = (x + RMSNorm(sublayer; post_norm_weight)) * residual_scale.
 
-    Each part of the residual that has no operand is left out.
+    Each part of the residual that has no operand is left out. With no sublayer, x may be a view.
     """
 
     x: Value
@@ -48,7 +49,10 @@ class Residual(Value):
 
 @op
 class Gemm(Value):
-    """Multiplies one input by several matrices, each of its own quant type, and lays the results side by side."""
+    """Multiplies one input by several matrices, each of its own quant type, and lays the results side by side.
+
+    A batched GEMM has one tensor, with a matrix for each group of x. Only then may x be a view.
+    """
 
     x: Value
     matrices: tuple[Tensor, ...]
@@ -59,7 +63,11 @@ class Gemm(Value):
     max_outputs: int | None = None
 
     def output_width(self) -> int:
-        return sum(min(matrix.outputs, self.max_outputs or matrix.outputs) for matrix in self.matrices)
+        return self.batch * sum(min(matrix.outputs, self.max_outputs or matrix.outputs) for matrix in self.matrices)
+
+    @property
+    def batch(self) -> int:
+        return self.matrices[0].matrices
 
     @property
     def weights(self) -> tuple[Tensor, ...]:
@@ -160,6 +168,15 @@ class FusedAttention(Value):
 
 
 @op
+class FusedLatentAttention(LatentAttention):
+    """The small op LatentAttention, after an RMSNorm of the latent and RoPE. Any input may be a view."""
+
+    norm: Tensor | None = None
+    norm_eps: float = 0.0
+    rotary: Rotary = NO_ROTARY
+
+
+@op
 class FusedDeltaNet(Value):
     """The small op GatedDeltaNet, with its inputs in one buffer as [qkv | z | beta | alpha]."""
 
@@ -218,5 +235,6 @@ class MoeCombine(Value):
         return self.x.width // self.routes.width
 
 
+AnyAttention = FusedAttention | FusedLatentAttention
 # The ops that each back end lowers to kernels of its own. The two MoE ops become portable ops.
-NativeOp = Embedding | AddRmsNorm | Gemm | GroupedGemm | GatedActivation | FusedAttention | FusedDeltaNet
+NativeOp = Embedding | AddRmsNorm | Gemm | GroupedGemm | GatedActivation | AnyAttention | FusedDeltaNet

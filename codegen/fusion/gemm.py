@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 from typing import TypeVar
 
-from luce.codegen.fusion.columns import COLUMN_ALIGNMENT, dense, view
+from luce.codegen.fusion.columns import COLUMN_ALIGNMENT, dense, in_runs_of, view
 from luce.codegen.fusion.context import Fusion
 from luce.codegen.fusion.fused import Embedding, Gemm, GroupedGemm
 from luce.models.graph import Value
 from luce.models.ops.elementwise import Scale, Softcap
-from luce.models.ops.linear import Embed, Linear
+from luce.models.ops.linear import BatchedLinear, Embed, Linear
 from luce.models.ops.moe import ExpertLinear
 
 # Every matrix is one more operand, and every call of a build has room for as many as its longest.
@@ -50,6 +50,13 @@ def merged_expert_linears(op: Value, fusion: Fusion) -> Value | None:
     gemm = GroupedGemm(dense(fusion[op.x]), fusion[op.routes], matrices, biases)
     _view_results(gemm, linears, groups=op.routes.width, fusion=fusion)
     return fusion[op]
+
+
+def batched_linear(op: Value, fusion: Fusion) -> Value | None:
+    if not isinstance(op, BatchedLinear):
+        return None
+    x = in_runs_of(fusion[op.x], op.weight.inputs) if op.weight.matrices > 1 else dense(fusion[op.x])
+    return Gemm(x, (op.weight,), (None,))
 
 
 def _may_merge(linear: Linear, fusion: Fusion) -> bool:

@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import TypeGuard
 
-from luce.codegen.fusion.columns import COLUMN_ALIGNMENT, dense
+from luce.codegen.fusion.columns import COLUMN_ALIGNMENT, dense, in_runs_of
 from luce.codegen.fusion.context import Fusion
 from luce.codegen.fusion.fused import AddRmsNorm, Residual
 from luce.codegen.program import GatherOutputs
@@ -33,7 +33,7 @@ def rms_norm(op: Value, fusion: Fusion) -> Value | None:
         return None
     assert op.weight
     if not isinstance(op.x, GatherOutputs):
-        return AddRmsNorm(dense(fusion[op.x]), op.weight, op.eps)
+        return AddRmsNorm(in_runs_of(fusion[op.x], op.width), op.weight, op.eps)
     # The last residual add is needed only for the tokens that get logits, unless something else reads it.
     residual = op.x.x
     fused = _with_residual_add(residual, op, fusion) if fusion.sole_user(residual) else None

@@ -52,13 +52,18 @@ class Activations:
         floats = context.output(value, label) if needs_floats else None
         return {"out": self._allocate(value, label, groups), "out_fp32": floats}
 
+    def unpadded_groups(self, value: Value) -> int:
+        """Returns the groups of a batched GEMM that reads the value, if they are whole segments, and otherwise 1."""
+        batches = (reader.batch for reader in self._context.readers(value) if isinstance(reader, Gemm))
+        return next((batch for batch in batches if value.width % (batch * SEGMENT) == 0), 1)
+
     def gemm_input(self, x: Value, groups: int = 1) -> tuple[Quantized, list[Call]]:
         """Returns the quantized form of `x`, and the call that makes it if its producer has not."""
         if (x, groups) in self._quantized:
             return self._quantized[x, groups], []
         context = self._context
         out = self._allocate(x, "quantized", groups)
-        spec = specs.Quantize(x.width // groups, groups, context.layout(x), outputs_only=x in context.on_outputs)
+        spec = specs.Quantize(x.width // groups, groups, context.input_layout(x), outputs_only=x in context.on_outputs)
         return out, [context.plan.call(spec, out=out, x=context.buffer(x))]
 
     def _allocate(self, value: Value, label: str, groups: int) -> Quantized:
@@ -76,7 +81,7 @@ class Activations:
         return buffers
 
     def _reads_tiled(self, gemm: Gemm | GroupedGemm) -> bool:
-        if isinstance(gemm, GroupedGemm):
+        if isinstance(gemm, GroupedGemm) or gemm.batch > 1:
             return False
         has_wgmma = is_warpgroup_gemm(specs.matrices_of(gemm.matrices), self._context.config)
         return has_wgmma or count_w8a8_matrices(gemm, self._context) > 0

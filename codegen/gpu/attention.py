@@ -8,6 +8,7 @@ from luce.codegen.gpu.functions import ANY_TOKENS, Function
 from luce.codegen.gpu.layout import MBARRIER_BYTES, SEGMENT, SPLIT_TOKENS, mma_tokens, tile_tokens
 from luce.codegen.plan import PAGE_TOKENS, round_up
 from luce.conf.schema import Config
+from luce.conf.schema.context import KvType
 from luce.conf.schema.gpu_kernels import AttentionBlock
 from luce.conf.schema.hardware import Matrix
 from luce.models.kv_types import head_bytes, is_quantized
@@ -77,20 +78,21 @@ def _is_transposed(op: FusedAttention, config: Config) -> bool:
     return is_wanted and is_possible
 
 
-def _fp16_tile_bytes(heads: specs.Heads) -> int:
+def fp16_tile_bytes(heads: specs.Heads) -> int:
     return heads.tile_tokens * (2 * heads.head_dim + 16)
 
 
+def staged_bytes(heads: specs.Heads, kind: KvType) -> int:
+    """Returns the size of one tile in shared memory."""
+    return heads.tile_tokens * head_bytes(kind, heads.head_dim) if is_quantized(kind) else fp16_tile_bytes(heads)
+
+
 def _stage_bytes(heads: specs.Heads) -> int:
-    """Returns the size of one K tile and one V tile in shared memory."""
-    return sum(
-        heads.tile_tokens * head_bytes(kind, heads.head_dim) if is_quantized(kind) else _fp16_tile_bytes(heads)
-        for kind in (heads.key, heads.value)
-    )
+    return staged_bytes(heads, heads.key) + staged_bytes(heads, heads.value)
 
 
 def _function(name: str, max_tokens: int, heads: specs.Heads, block: AttentionBlock, config: Config) -> Function:
-    dequantized = sum(map(is_quantized, (heads.key, heads.value))) * _fp16_tile_bytes(heads)
+    dequantized = sum(map(is_quantized, (heads.key, heads.value))) * fp16_tile_bytes(heads)
     stages = max(1, min(block.stages, (1024 * config.hardware.shared_kib - dequantized) // _stage_bytes(heads)))
 
     # A warp's share of a head is whole pairs of B fragments, and a small head gains nothing from being divided.

@@ -129,7 +129,7 @@ class _Rewrite:
                 consumer.groups == 1 and sum(each.outputs for each in producer.matrices) == 2 * consumer.width
             )
             width, is_wanted = consumer.width, self._settings.swiglu_epilogue and is_all_of_it
-            is_wanted &= not producer.outputs_only
+            is_wanted &= not producer.outputs_only and producer.batch == 1
         else:
             return
         if is_wanted:

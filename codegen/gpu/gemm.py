@@ -130,7 +130,7 @@ def function_beside_experts(spec: specs.Gemm, config: Config) -> GemmFunction:
 
 def resident_function(spec: specs.Gemm, producer_bytes: int, config: Config, *, beside_experts: bool) -> GemmFunction:
     """Returns the function for one token, whose activations a fused prologue leaves in shared memory."""
-    if beside_experts or isinstance(spec, specs.GroupedGemm):
+    if beside_experts or isinstance(spec, specs.GroupedGemm) or spec.batch > 1:
         tiling = _fixed_tiling(spec, _small_m_experts(config.kernels.gpu.experts.decode_stages, config), config)
     else:
         tiling = _small_m_tiling(spec, mma_tokens(config.hardware.matrix), config)
@@ -146,6 +146,10 @@ def resident_function(spec: specs.Gemm, producer_bytes: int, config: Config, *, 
 def _tilings(spec: specs.Gemm, config: Config) -> Iterator[tuple[str, int, Tiling]]:
     """Yields each function's suffix, its max M and its tiling."""
     tuning = config.kernels.gpu
+    if spec.batch > 1:  # As with experts, the matrices together give enough blocks to fill the GPU.
+        yield "small_m", SMALL_M[-1], _fixed_tiling(spec, _small_m_experts(tuning.experts.stages, config), config)
+        yield "large_m", ANY_TOKENS, _fixed_tiling(spec, tuning.large_m, config)
+        return
     has_wgmma = warpgroup_gemm.is_warpgroup_gemm(spec.matrices, config)
     for m in SMALL_M:
         if has_wgmma and m >= tuning.warpgroup.min_tokens:

@@ -10,6 +10,7 @@ from luce.codegen.gpu.functions import Function, functions_of
 from luce.codegen.gpu.fused_functions import FusedFunction, fused_functions
 from luce.codegen.gpu.fused_specs import Fused
 from luce.codegen.gpu.gemm import gemm_functions, grouped_gemm_functions
+from luce.codegen.gpu.latent_attention import latent_attention_functions
 from luce.codegen.gpu.w8a8 import w8a8_function
 from luce.codegen.kernel_spec import KernelSpec, PortableSpec
 from luce.codegen.plan import Kernel
@@ -27,6 +28,8 @@ def functions_for(kernel: Kernel, config: Config) -> Sequence[Function]:
         return gemm_functions(kernel.name, kernel.spec, config)
     if isinstance(kernel.spec, specs.W8A8Kernel):
         return [w8a8_function(kernel.name, kernel.spec, config)]
+    if isinstance(kernel.spec, specs.LatentAttention):
+        return latent_attention_functions(kernel.name, kernel.spec.heads, config)
     if isinstance(kernel.spec, specs.Attention):
         return attention_functions(kernel.name, kernel.spec, config)
     functions = functions_of(kernel, config)

@@ -7,13 +7,16 @@ A small kernel leaves its result quantized for the GEMM after it.
 from collections.abc import Sequence
 from dataclasses import replace
 from math import e, log2
+from typing import Any
 
 from luce.codegen.constants import NO_CLAMP, Partials
 from luce.codegen.fusion.fused import (
     AddRmsNorm,
+    AnyAttention,
     Embedding,
     FusedAttention,
     FusedDeltaNet,
+    FusedLatentAttention,
     GatedActivation,
     Gemm,
     GroupedGemm,
@@ -23,10 +26,11 @@ from luce.codegen.gpu import specs
 from luce.codegen.gpu.activations import Activations
 from luce.codegen.gpu.attention import AttentionPlan, plan_attention
 from luce.codegen.gpu.gemm import large_m_grouped_tiling
+from luce.codegen.gpu.latent_attention import plan_latent_attention
 from luce.codegen.gpu.layout import CHUNK_TOKENS, SEGMENT, chunk_bytes, mma_tokens, packed_bytes
 from luce.codegen.gpu.partition import choose_split_k
 from luce.codegen.gpu.w8a8 import count_w8a8_matrices, w8a8_calls
-from luce.codegen.lowering.backend import Backend, gemm_name, norm_name
+from luce.codegen.lowering.backend import Backend, gemm_name, latent_inputs, norm_name
 from luce.codegen.lowering.context import StageContext
 from luce.codegen.lowering.moe import DispatchShape
 from luce.codegen.plan import Buffer, Call, ceil_div, round_up
@@ -57,7 +61,7 @@ class GpuLowering(Backend):
         spec = specs.RmsNorm(
             width=op.width,
             eps=op.eps,
-            source=context.layout(op.x),
+            source=context.input_layout(op.x),
             sublayer=context.layout(op.sublayer) if op.sublayer else specs.ABSENT,
             outputs_only=op in context.on_outputs,
             gathers_outputs=op.gathers_outputs,
@@ -81,11 +85,11 @@ class GpuLowering(Backend):
 
     def gemm(self, op: Gemm) -> list[Call]:
         context = self.context
-        x, calls = self._activations.gemm_input(op.x)
+        x, calls = self._activations.gemm_input(op.x, op.batch)
         matrices = specs.matrices_of(op.matrices, op.max_outputs)
         outputs_only = op in context.on_outputs
         # A softcap needs the whole sum, the host does not add partial sums, and the sampler reads logits many times.
-        may_split = not (op.softcap or op in context.exported or outputs_only)
+        may_split = not (op.softcap or op in context.exported or outputs_only or op.batch > 1)
         split_k = self._choose_split_k(matrices, op.x.width) if may_split else 1
         result = Partials(round_up(op.width, 8), split_k, self.config.kernels.gpu.small_m.split_k_tokens)
         rows = context.max_tokens(op)
@@ -93,7 +97,8 @@ class GpuLowering(Backend):
             rows = max(rows, split_k * min(self.config.batch.tokens, result.split_k_tokens))
         name = gemm_name(op.matrices)
         out = context.bind(op, self.plan.transient(name, FP32_BYTES * result.stride * rows), result)
-        spec = specs.Gemm(matrices, op.x.width, result, outputs_only, op.softcap, has_bias=any(op.biases))
+        inputs = op.matrices[0].inputs
+        spec = specs.Gemm(matrices, inputs, result, outputs_only, op.softcap, has_bias=any(op.biases), batch=op.batch)
         packed = [self._packed(matrix) for matrix in op.matrices]
         spec = replace(spec, w8a8_matrices=count_w8a8_matrices(op, context))
         calls.append(self.plan.call(spec, name, out=out, x=x, matrices=packed, **self._biases(op)))
@@ -143,11 +148,10 @@ class GpuLowering(Backend):
         _require_head_size("attention", op.head_dim, [*range(32, SEGMENT + 1, 32), 384, 512])
         context, plan = self.context, self.plan
         planned, (cache,), tokens = self._plan_attention(op), context.caches(op), context.max_tokens(op)
-        heads, kv_split = planned.heads, planned.kv_split
         source, qkv = context.layout(op.qkv), context.buffer(op.qkv)
         queries = plan.transient("queries", FP16_BYTES * tokens * op.width) if op.heads else None
         prepare = plan.call(
-            specs.QkNormRope(heads, source, op.columns, op.rotary, op.eps, op.value_norm),
+            specs.QkNormRope(planned.heads, source, op.columns, op.rotary, op.eps, op.value_norm),
             "qk_norm_rope" if op.heads else "store_kv",
             queries=queries,
             cache=cache,
@@ -156,36 +160,56 @@ class GpuLowering(Backend):
             k_norm=plan.floats(op.k_norm),
             frequency_factors=plan.floats(op.frequency_factors),
         )
-        if not op.heads:
-            return [prepare]
+        return [prepare, *self._attend(op, planned, queries)] if op.heads else [prepare]
 
-        partials = op.heads * planned.max_partials(tokens)
-        splits = {
-            "partial_out": plan.transient("partial attention", FP16_BYTES * partials * op.head_dim),
-            "lse": plan.transient("lse", FP32_BYTES * partials),
-        }
-        attend = plan.call(
-            planned.kernel(heads, kv_split, log2(e) * op.softmax_scale, op.window or 0, op.block_tokens),
-            "attention",
-            out=splits,
+    def latent_attention(self, op: FusedLatentAttention) -> list[Call]:
+        context, plan, inputs = self.context, self.plan, latent_inputs(op)
+        planned, (cache,), tokens = self._plan_attention(op), context.caches(op), context.max_tokens(op)
+        layouts: dict[str, Any] = {name: context.input_layout(x) for name, x in inputs.items()}
+        queries = plan.transient("queries", FP16_BYTES * tokens * op.heads * op.head_dim) if op.heads else None
+        prepare = plan.call(
+            specs.LatentRope(planned.heads, **layouts, rotary=op.rotary, norm_eps=op.norm_eps),
+            "latent_rope" if op.heads else "store_latent",
             queries=queries,
             cache=cache,
-            block_masks=context.optional_buffer(op.block_mask),
+            **{name: context.buffer(x) for name, x in inputs.items()},
+            norm=plan.floats(op.norm),
         )
-        result = self._activations.result(op, "attention")
-        is_gated = op.gate != OutputGate()
+        return [prepare, *self._attend(op, planned, queries)] if op.heads else [prepare]
+
+    def _attend(self, op: AnyAttention, planned: AttentionPlan, queries: Buffer | None) -> list[Call]:
+        """Returns the calls that attend over the KV splits, and merge them."""
+        context, plan, heads, kv_split = self.context, self.plan, planned.heads, planned.kv_split
+        name, gate, gates, block_mask, block_tokens = "latent_attention", OutputGate(), None, None, 0
+        if isinstance(op, FusedAttention):
+            name, gate, block_mask, block_tokens = "attention", op.gate, op.block_mask, op.block_tokens
+            gates = op.qkv if gate != OutputGate() else None
+        partials = planned.max_partials(context.max_tokens(op))
+        splits = {
+            "partial_out": plan.transient("partial attention", FP16_BYTES * partials * op.width),
+            "lse": plan.transient("lse", FP32_BYTES * partials * op.heads),
+        }
+        attend = plan.call(
+            planned.kernel(heads, kv_split, log2(e) * op.softmax_scale, op.window or 0, block_tokens),
+            name,
+            out=splits,
+            queries=queries,
+            cache=context.caches(op)[0],
+            block_masks=context.optional_buffer(block_mask),
+        )
+        result = self._activations.result(op, "attention", self._activations.unpadded_groups(op))
         merge = specs.AttentionMerge(
             heads,
             kv_split,
-            source if is_gated else specs.ABSENT,
-            op.gate,
+            context.layout(gates) if gates else specs.ABSENT,
+            gate,
             writes_fp32=result["out_fp32"] is not None,
             has_sinks=op.sinks is not None,
         )
         sinks = {"sinks": plan.floats(op.sinks)} if op.sinks else {}
-        return [prepare, attend, plan.call(merge, **result, splits=splits, x=qkv if is_gated else None, **sinks)]
+        return [attend, plan.call(merge, **result, splits=splits, x=context.optional_buffer(gates), **sinks)]
 
-    def compact_kv(self, op: FusedAttention) -> Call:
+    def compact_kv(self, op: AnyAttention) -> Call:
         (cache,) = self.context.caches(op)
         return self.plan.call(specs.KvCommit(self._plan_attention(op).heads), cache=cache)
 
@@ -253,8 +277,10 @@ class GpuLowering(Backend):
             self._split_k[matrices, inputs] = choose_split_k(matrices, inputs, self.config)
         return self._split_k[matrices, inputs]
 
-    def _plan_attention(self, op: FusedAttention) -> AttentionPlan:
+    def _plan_attention(self, op: AnyAttention) -> AttentionPlan:
         (cache,) = op.caches(self.config.kv.types)
+        if isinstance(op, FusedLatentAttention):
+            return plan_latent_attention(op, self.context.ring_pages(cache), self.config)
         return plan_attention(op, self.context.ring_pages(cache), self.config)
 
     def _delta_shape(self, op: FusedDeltaNet) -> specs.DeltaShape:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from gguf import GGMLQuantizationType
 
-from luce.codegen.constants import Partials, Rotary
+from luce.codegen.constants import InputLayout, Partials, Rotary, pascal_case
 from luce.codegen.fusion.fused import OutputGate, QkvColumns
 from luce.codegen.kernel_spec import FLOATS_IN, FLOATS_OUT, PACKED_MATRIX, Access, KernelSpec, Operand
 from luce.codegen.lowering.moe import DispatchShape
@@ -44,7 +44,7 @@ class RmsNorm(KernelSpec):
     TEMPLATE = "rms_norm"
     width: int
     eps: float
-    source: Partials
+    source: InputLayout
     sublayer: Partials
     outputs_only: bool
     gathers_outputs: bool
@@ -67,7 +67,7 @@ class Quantize(KernelSpec):
     TEMPLATE = "quantize"
     width: int
     groups: int
-    source: Partials
+    source: InputLayout
     outputs_only: bool
 
     def operands(self) -> Operands:
@@ -123,6 +123,8 @@ class Gemm(KernelSpec):
     has_bias: bool = False
     # In a long prefill, so many of the first matrices are left to a GemmW8A8.
     w8a8_matrices: int = 0
+    # Above 1, `matrices` describes one of this many, each of which multiplies its own group of the input.
+    batch: int = 1
 
     def __post_init__(self) -> None:
         if self.softcap and self.result.split_k > 1:
@@ -208,6 +210,8 @@ class Heads:
     tile_tokens: int
     ring_pages: int
     fp16_accumulators: bool = False
+    # In latent attention the keys are also the values, which have this many dimensions.
+    latent_value_dim: int = 0
 
 
 @dataclass(frozen=True)
@@ -223,6 +227,7 @@ class KvSplit:
 
 
 _SPLIT_RESULTS = ("partial_out", "lse")
+_QUERIES_AND_CACHE = {"queries": Operand("uint16_t*", Access.WRITE), "cache": Operand("KvCache<Heads>", Access.WRITE)}
 
 
 @dataclass(frozen=True)
@@ -243,8 +248,8 @@ class QkNormRope(AttentionKernel):
     value_norm: bool
 
     def operands(self) -> Operands:
-        outputs = {"queries": Operand("uint16_t*", Access.WRITE), "cache": Operand("KvCache<Heads>", Access.WRITE)}
-        return {**outputs, "x": _SOURCE, **dict.fromkeys(("q_norm", "k_norm", "frequency_factors"), FLOATS_IN)}
+        weights = dict.fromkeys(("q_norm", "k_norm", "frequency_factors"), FLOATS_IN)
+        return {**_QUERIES_AND_CACHE, "x": _SOURCE, **weights}
 
 
 @dataclass(frozen=True)
@@ -267,6 +272,26 @@ class Attention(AttentionKernel):
 @dataclass(frozen=True)
 class AttentionTransposed(Attention):
     TEMPLATE = "attention_transposed"
+
+
+@dataclass(frozen=True)
+class LatentAttention(Attention):
+    TEMPLATE = "latent_attention"
+
+
+@dataclass(frozen=True, kw_only=True)
+class LatentRope(AttentionKernel):
+    TEMPLATE = "latent_rope"
+    q: InputLayout
+    q_rope: InputLayout
+    latent: InputLayout
+    k_rope: InputLayout
+    rotary: Rotary
+    norm_eps: float
+
+    def operands(self) -> Operands:
+        inputs = {name: Operand(f"Partials<{pascal_case(name)}>") for name in ("q", "q_rope", "latent", "k_rope")}
+        return {**_QUERIES_AND_CACHE, **inputs, "norm": FLOATS_IN}
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,14 @@
 from collections.abc import Callable, Sequence
 
 from luce.codegen.fusion import fuse
-from luce.codegen.fusion.fused import FusedAttention, FusedDeltaNet, MoeCombine, MoeRoute, NativeOp
+from luce.codegen.fusion.fused import (
+    FusedAttention,
+    FusedDeltaNet,
+    FusedLatentAttention,
+    MoeCombine,
+    MoeRoute,
+    NativeOp,
+)
 from luce.codegen.liveness import assign_offsets
 from luce.codegen.lowering.backend import Backend
 from luce.codegen.lowering.context import StageContext
@@ -80,7 +87,7 @@ def _commit_calls(op: Value, kernels: Backend, committed: set[str]) -> list[Call
     calls = []
     for commit in dict.fromkeys(cache.commit for cache in caches):
         match commit, op:
-            case Commit.COMPACT, FusedAttention():
+            case Commit.COMPACT, FusedAttention() | FusedLatentAttention():
                 calls.append(kernels.compact_kv(op))
             case Commit.REPLAY, FusedDeltaNet():
                 calls.append(kernels.replay_delta_net(op))

@@ -6,9 +6,11 @@ from collections.abc import Sequence
 
 from luce.codegen.fusion.fused import (
     AddRmsNorm,
+    AnyAttention,
     Embedding,
     FusedAttention,
     FusedDeltaNet,
+    FusedLatentAttention,
     GatedActivation,
     Gemm,
     GroupedGemm,
@@ -39,6 +41,8 @@ class Backend(ABC):
                 return self.gated_activation(op)
             case FusedAttention():
                 return self.attention(op)
+            case FusedLatentAttention():
+                return self.latent_attention(op)
             case FusedDeltaNet():
                 return self.delta_net(op)
 
@@ -61,13 +65,16 @@ class Backend(ABC):
     def attention(self, op: FusedAttention) -> list[Call]: ...
 
     @abstractmethod
+    def latent_attention(self, op: FusedLatentAttention) -> list[Call]: ...
+
+    @abstractmethod
     def delta_net(self, op: FusedDeltaNet) -> list[Call]: ...
 
     @abstractmethod
     def sampler(self, logits: Value) -> list[Call]: ...
 
     @abstractmethod
-    def compact_kv(self, op: FusedAttention) -> Call:
+    def compact_kv(self, op: AnyAttention) -> Call:
         """Returns the call that moves the keys and values of an accepted path together."""
 
     @abstractmethod
@@ -93,3 +100,8 @@ def norm_name(op: AddRmsNorm) -> str:
     if op.gathers_outputs:
         return "final_rms_norm"
     return "add_rms_norm" if op.sublayer else "rms_norm"
+
+
+def latent_inputs(op: FusedLatentAttention) -> dict[str, Value]:
+    """Names the four inputs of the kernels. An op that only stores has no queries, and their columns are never read."""
+    return {"q": op.q or op.latent, "q_rope": op.q_rope or op.k_rope, "latent": op.latent, "k_rope": op.k_rope}

@@ -2,31 +2,47 @@
 
 from luce.codegen.formats import require_supported
 from luce.codegen.fusion.columns import COLUMN_ALIGNMENT
-from luce.codegen.fusion.fused import Embedding, FusedAttention, FusedDeltaNet, Gemm, GroupedGemm
+from luce.codegen.fusion.fused import (
+    AnyAttention,
+    Embedding,
+    FusedAttention,
+    FusedDeltaNet,
+    FusedLatentAttention,
+    Gemm,
+    GroupedGemm,
+)
 from luce.codegen.portable import Portable, RawWeights
 from luce.errors import LuceError
 from luce.models.graph import Value
 from luce.models.tensor import Tensor
 
-# No weight tile may span two experts, and a CPU's tile has up to this many outputs.
+# No weight tile may span two experts or two heads, and a CPU's tile has up to this many outputs.
 EXPERT_ALIGNMENT = 64
+# On a GPU, four warps divide a latent key into whole K steps, and a value into whole pairs of fragments.
+LATENT_KEY_ALIGNMENT, LATENT_VALUE_ALIGNMENT = 64, 128
 
 
 def require_runnable(op: Value, *, on_outputs: bool) -> None:
-    if on_outputs and isinstance(op, GroupedGemm | FusedAttention | FusedDeltaNet):
+    if on_outputs and isinstance(op, GroupedGemm | AnyAttention | FusedDeltaNet):
         raise TypeError(f"{op} needs every token of the batch, so it cannot be part of the head")
     matrices = _matrices_of(op)
     for tensor in op.weights:
         require_supported(tensor, packed=tensor in matrices)
     match op:
         case Gemm():
-            _require_multiple("a width", op.x.width)
+            _require_multiple("a width", op.matrices[0].inputs)
+            if op.batch > 1:
+                _require_multiple("a head size", op.matrices[0].outputs, EXPERT_ALIGNMENT)
         case GroupedGemm():
             _require_multiple("a width", op.matrices[0].inputs)
             for matrix in op.matrices:
                 _require_multiple("an expert's width", matrix.outputs, EXPERT_ALIGNMENT)
         case FusedAttention() | FusedDeltaNet():
             _require_multiple("a head size", op.head_dim)
+        case FusedLatentAttention():
+            _require_multiple("a RoPE key", op.k_rope.width, LATENT_KEY_ALIGNMENT)
+            _require_multiple("a latent", op.latent.width, LATENT_KEY_ALIGNMENT)
+            _require_multiple("a latent value", op.value_dim, LATENT_VALUE_ALIGNMENT)
 
 
 def _matrices_of(op: Value) -> tuple[Tensor, ...]:

@@ -166,6 +166,18 @@ class TransposedAttention:
 
 
 @dataclass
+class LatentAttention:
+    """This kernel serves multi-head latent attention (MLA)."""
+
+    # A thread block takes `query_warps` x 16 queries, and has four warps for each 16.
+    query_warps: Annotated[int, Field(ge=1, le=8)] = 3
+    # The max pipeline stages. There are fewer where shared memory is short.
+    stages: PositiveInt = 4
+    # The KV splits in a pass of up to 64 tokens. If unset, there are about as many as fill the GPU for one token.
+    splits: Annotated[int, Field(ge=1, le=256)] | None = None
+
+
+@dataclass
 class AttentionKernels:
     """The first four settings are those of the general kernel, which runs wherever the transposed one does not."""
 
@@ -180,6 +192,7 @@ class AttentionKernels:
     exact_trees: bool = True
     # Each KV split first takes this many consecutive tiles, so that a short context is spread over fewer splits.
     run_tiles: Annotated[int, Field(ge=1, le=16)] = 2
+    latent: LatentAttention = field(default_factory=LatentAttention)
 
 
 @dataclass

@@ -73,7 +73,7 @@ def _changes(demand: Demand) -> Iterator[list[tuple[str, Demand]]]:
         shares = (tenths / 10 for tenths in range(9, -1, -1))
         yield [(f"experts.resident={share}", demand.with_setting("experts", resident=share)) for share in shares]
     if config.experts.offload is False:
-        experts = sum(tensor.file_bytes for tensor in demand.manifest.tensors if len(tensor.shape) == 3)
+        experts = sum(tensor.file_bytes for tensor in demand.manifest.tensors if "_exps.weight" in tensor.name)
         # Offloading keeps a few experts of every layer on the device, for which a tenth of them is ample.
         yield [("experts.offload=true", demand.with_sizes(weights=sizes.weights - experts * 9 // 10))]
     if config.kvflash.pool:

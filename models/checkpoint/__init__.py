@@ -11,12 +11,13 @@ from luce.conf.schema.model import ShapesConfig
 from luce.errors import LuceError
 from luce.models.checkpoint.config import Json, computed_tensors, quant_method, read_config, shapes_of
 from luce.models.checkpoint.generation import generation_metadata
-from luce.models.checkpoint.tensors import CheckpointTensors
+from luce.models.checkpoint.tensors import CheckpointTensors, stored_tensors, weight_files
 from luce.models.checkpoint.vocabulary import vocabulary_metadata
 from luce.models.families import network_of
 from luce.models.gguf.header import Header
 from luce.models.gguf.quant_mix import UNIFORM, role_of, with_mxfp4_experts, with_quant_mix
 from luce.models.gguf.writing import write_gguf
+from luce.models.modeling.family import Checkpoint
 from luce.models.sources.shapes import float_header
 from luce.progress import bar
 
@@ -42,8 +43,16 @@ def checkpoint_header(folder: Path, quant: str) -> Header:
     require_supported_config(folder)
     with reading(folder):
         config, checkpoint = read_config(folder)
-        shapes = shapes_of(config, checkpoint)
+        shapes = _stored_shapes(folder, config, checkpoint)
         return _with_text_keys(_typed_header(shapes, config, quant), folder, shapes.vocab)
+
+
+def _stored_shapes(folder: Path, config: Json, checkpoint: Checkpoint) -> ShapesConfig:
+    """transformers drops an MTP block when it saves a fine-tune, and keeps its key. The weights may not be here yet."""
+    shapes = shapes_of(config, checkpoint)
+    if shapes.mtp and all(path.exists() for path in weight_files(folder)):
+        shapes.mtp = any(name.startswith(f"layers.{shapes.layers}.") for name in stored_tensors(folder))
+    return shapes
 
 
 def _typed_header(shapes: ShapesConfig, config: Json, quant: str) -> Header:
@@ -60,7 +69,7 @@ def import_checkpoint(folder: Path, quant: str, path: Path) -> None:
     require_importable(quant)
     with reading(folder):
         config, checkpoint = read_config(folder)
-        shapes = shapes_of(config, checkpoint)
+        shapes = _stored_shapes(folder, config, checkpoint)
         header = _typed_header(shapes, config, quant)
         network_of(header)  # This refuses the settings that the family does not apply.
         tensors = CheckpointTensors(

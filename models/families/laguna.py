@@ -41,11 +41,11 @@ def attention(layer: LayerReader, x: Value) -> Value:
     return x + layer.linear("attn_output", gated, x.width)
 
 
-def feed_forward(layer: LayerReader, x: Value) -> Value:
+def feed_forward(layer: LayerReader, x: Value, shared_size: int | None = None) -> Value:
     normed = layer.rms_norm("ffn_norm", x)
     if layer.index < layer.model.count("leading_dense_block_count", minimum=0):
         return x + gated_mlp(layer, normed)
-    shared = shared_expert(layer, normed)
+    shared = shared_expert(layer, normed, shared_size)
     logits = router_logits(layer, normed)
     routes = Route(
         logits,

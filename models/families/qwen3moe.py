@@ -35,5 +35,8 @@ def check_routing(config: Mapping[str, Any], shapes: ShapesConfig) -> None:
 
 
 FAMILY = Family(
-    "qwen3moe", network, Checkpoint("qwen3_moe", read_config=check_routing), applied_settings=("expert_count", *YARN_SETTINGS),
+    "qwen3moe",
+    network,
+    Checkpoint("qwen3_moe", read_config=check_routing),
+    applied_settings=("expert_count", *YARN_SETTINGS),
 )

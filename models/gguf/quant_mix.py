@@ -34,6 +34,8 @@ FALLBACK_TYPES = {
     **dict.fromkeys((Type.IQ1_S, Type.IQ1_M), Type.IQ4_NL),
 }
 VALUE_ROLES = ("attn_v", "attn_qkv")
+# The tensors that stack a matrix for each head.
+PER_HEAD_ROLES = ("attn_k_b", "attn_v_b")
 DOWN_ROLES = ("ffn_down", "ffn_down_exps", "ffn_down_shexp")
 
 
@@ -55,7 +57,7 @@ def is_matrix(tensor: Tensor) -> bool:
     """Returns whether the quant mix decides the tensor's type. Norms, biases, routers and convolutions stay floats."""
     if tensor.name.endswith(".bias"):
         return False
-    rank = 3 if is_experts(tensor) else 2
+    rank = 3 if is_experts(tensor) or role_of(tensor) in PER_HEAD_ROLES else 2
     return len(tensor.shape) == rank and role_of(tensor) != "ssm_conv1d" and not is_router(tensor)
 
 

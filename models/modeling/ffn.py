@@ -16,8 +16,8 @@ def gated_mlp(layer: LayerReader, x: Value, activation: Activate = silu) -> Valu
     return _gated_mlp(layer, x, layer.count("feed_forward_length"), activation, suffix="")
 
 
-def shared_expert(layer: LayerReader, x: Value) -> Value:
-    return _gated_mlp(layer, x, layer.model.count("expert_shared_feed_forward_length"), silu, suffix="_shexp")
+def shared_expert(layer: LayerReader, x: Value, size: int | None = None) -> Value:
+    return _gated_mlp(layer, x, size or layer.model.count("expert_shared_feed_forward_length"), silu, suffix="_shexp")
 
 
 def swiglu_sublayer(layer: LayerReader, x: Value) -> Value:

@@ -26,3 +26,15 @@ class Linear(Value):
     def output_width(self) -> int:
         assert self.x.width == self.weight.inputs
         return min(self.weight.outputs, self.max_outputs or self.weight.outputs)
+
+
+@op
+class BatchedLinear(Value):
+    """Multiplies each group of `x`, such as a head, by its own matrix. `weight` is (groups, outputs, inputs)."""
+
+    x: Value
+    weight: Tensor
+
+    def output_width(self) -> int:
+        assert self.x.width == self.weight.matrices * self.weight.inputs
+        return self.weight.matrices * self.weight.outputs

@@ -5,6 +5,7 @@ from numpy.typing import NDArray
 
 from luce.models.kv_types import as_cached, hadamard_rotation, is_quantized
 from luce.models.ops.attention import Attention, Rope, StoreKv
+from luce.models.ops.latent_attention import LatentAttention, row_type
 from luce.models.reference.forward import Forward, evaluate
 from luce.models.reference.functions import Floats, rotate, round_to_fp16, round_to_int8
 
@@ -32,13 +33,32 @@ def attention(op: Attention, forward: Forward) -> Floats:
     has_quantized_keys = forward.kv_types is not None and is_quantized(forward.kv_types[0])
     q = _as_int8_queries(q) if forward.int8_queries and has_quantized_keys else rounded(q)
     k, v = map(rounded, _append_to_cache(op, forward))
+    return _attend(op, forward, q, k, v)
+
+
+@evaluate.register
+def latent_attention(op: LatentAttention, forward: Forward) -> Floats:
+    rounded = forward.weights.as_mma_operand
+    rows = np.hstack([forward[op.latent], forward[op.k_rope]])[None]
+    if forward.kv_types:
+        rows = as_cached(rows, row_type(forward.kv_types))
+    k, v = map(rounded, _extend_shared_cache(op.shared_cache, forward, rows, rows[..., : op.value_dim]))
+    if not (op.q and op.q_rope):
+        return np.empty((len(forward[op.latent]), 0), np.float32)
+    parts = _split_heads(forward[op.q], op.latent.width), _split_heads(forward[op.q_rope], op.k_rope.width)
+    return _attend(op, forward, rounded(np.concatenate(parts, axis=-1)), k, v)
+
+
+def _attend(op: Attention | LatentAttention, forward: Forward, q: Floats, k: Floats, v: Floats) -> Floats:
+    """Each of q, k and v is (heads, tokens, dimensions). The queries end where the keys end."""
+    rounded = forward.weights.as_mma_operand
     sinks = forward.weights.floats(op.sinks) if op.sinks else np.full(op.heads, -np.inf, np.float32)
-    result = np.empty_like(q)
+    result = np.empty((*q.shape[:2], v.shape[2]), np.float32)
     for head in range(op.heads):
-        kv_head = head // (op.heads // op.kv_heads)
+        kv_head = head // (op.heads // len(k))
         for first in range(0, q.shape[1], QUERY_CHUNK):
             queries = slice(first, first + QUERY_CHUNK)
-            mask = _mask(op, forward, kv_head, queries, keys=k.shape[1])
+            mask = _mask(op, forward, kv_head, queries, range(k.shape[1] - q.shape[1], k.shape[1]))
             keys = slice(mask.shape[1])
             scores = np.where(mask, q[head, queries] @ k[kv_head, keys].T * op.softmax_scale, -np.inf)
             highest = scores.max(axis=1, keepdims=True)
@@ -61,22 +81,28 @@ def _append_to_cache(op: Attention | StoreKv, forward: Forward) -> tuple[Floats,
     k, v = (_split_heads(forward[x], op.head_dim) for x in (op.k, op.v))
     if forward.kv_types:
         k, v = map(as_cached, (k, v), forward.kv_types)
-    if op.shared_cache:
-        old_k, old_v = forward.shared_caches.get(op.shared_cache, (k[:, :0], v[:, :0]))
+    return _extend_shared_cache(op.shared_cache, forward, k, v)
+
+
+def _extend_shared_cache(name: str | None, forward: Forward, k: Floats, v: Floats) -> tuple[Floats, Floats]:
+    if name:
+        old_k, old_v = forward.shared_caches.get(name, (k[:, :0], v[:, :0]))
         k, v = np.concatenate([old_k, k], axis=1), np.concatenate([old_v, v], axis=1)
-        forward.shared_caches[op.shared_cache] = (k, v)
+        forward.shared_caches[name] = (k, v)
     return k, v
 
 
-def _mask(op: Attention, forward: Forward, kv_head: int, queries: slice, keys: int) -> NDArray[np.bool_]:
-    """Says which keys these queries attend to, up to the last that any does. Queries end where the cache ends."""
-    query_indices = np.arange(keys - len(forward[op.q]), keys, dtype=np.int32)[queries]
+def _mask(
+    op: Attention | LatentAttention, forward: Forward, kv_head: int, queries: slice, indices: range
+) -> NDArray[np.bool_]:
+    """Says which keys these queries attend to, up to the last that any does. `indices` are the pass's in the cache."""
+    query_indices, keys = np.array(indices[queries], np.int32), indices.stop
     key_indices = np.arange(query_indices[-1] + 1 if op.causal else keys, dtype=np.int32)
     distance = query_indices[:, None] - key_indices
     mask: NDArray[np.bool_] = distance < (op.window or keys)
     if op.causal:
         mask &= distance >= 0
-    if op.block_mask:
+    if isinstance(op, Attention) and op.block_mask:
         bits = np.minimum(key_indices // op.block_tokens, 63).astype(np.uint64)
         mask &= (forward[op.block_mask][queries, kv_head, None] >> bits) % 2 == 1
     return mask

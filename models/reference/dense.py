@@ -5,7 +5,7 @@ import numpy as np
 from luce.models.graph import Add, Mul
 from luce.models.ops.columns import Concat, View
 from luce.models.ops.elementwise import Activation, ClampedSwiglu, LearnedScale, Nonlinearity, Scale, Softcap
-from luce.models.ops.linear import Embed, Linear
+from luce.models.ops.linear import BatchedLinear, Embed, Linear
 from luce.models.ops.norms import LayerNorm, RmsNorm
 from luce.models.reference import functions
 from luce.models.reference.forward import Forward, evaluate
@@ -28,6 +28,12 @@ def embed(op: Embed, forward: Forward) -> Floats:
 def linear(op: Linear, forward: Forward) -> Floats:
     result = forward.weights.multiply(forward[op.x], op.weight)
     return (result + forward.weights.floats(op.bias) if op.bias else result)[:, : op.width]
+
+
+@evaluate.register
+def batched_linear(op: BatchedLinear, forward: Forward) -> Floats:
+    groups = np.hsplit(forward[op.x], op.weight.matrices)
+    return np.hstack([forward.weights.multiply(x, op.weight, index) for index, x in enumerate(groups)])
 
 
 @evaluate.register

@@ -9,6 +9,7 @@ from luce.codegen.gpu import specs
 from luce.codegen.gpu.functions import Function
 from luce.codegen.gpu.fused_specs import Fused
 from luce.codegen.gpu.kernels import function_for, kernel_header
+from luce.codegen.gpu.latent_attention import DIM_WARPS
 from luce.codegen.gpu.layout import mma_tokens
 from luce.codegen.kernel_spec import KernelSpec
 from luce.codegen.plan import Call, Kernel, Plan, round_up
@@ -128,6 +129,7 @@ def _op_config(config: Config) -> Config:
             gpu.attention,
             decode=_attention_block(gpu.attention.decode, warps),
             prefill=_attention_block(gpu.attention.prefill, warps),
+            latent=replace(gpu.attention.latent, query_warps=min(gpu.attention.latent.query_warps, warps // DIM_WARPS)),
             # Its mbarriers would have to be invalidated before the next op reuses their memory.
             transposed=replace(gpu.attention.transposed, ping_pong=False),
         ),

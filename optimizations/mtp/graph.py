@@ -14,6 +14,7 @@ from luce.models.caches import Cache, CacheKind, Commit
 from luce.models.graph import Dtype, Value, schedule
 from luce.models.network import Mtp, Network
 from luce.models.ops.attention import Attention, StoreKv
+from luce.models.ops.latent_attention import LatentAttention
 from luce.models.ops.linear import Linear
 from luce.optimizations.ddtree.ops import DraftLogits, top_k
 
@@ -44,11 +45,11 @@ class MtpGraph:
         layer_input = self._layer_input(states)
         # Only the ops that lead to the block's keys and values are needed here. The others get no user.
         ops = schedule([self._mtp.layer(layer_input)], known=[layer_input])
-        (attention,) = (op for op in ops if isinstance(op, Attention))
+        (attention,) = (op for op in ops if isinstance(op, Attention | LatentAttention))
         operands: Operands = {"states": states, "saved_state": self._saved_state, "tree_log": self._tree_log}
         save_state = Portable("mtp_save_state", {"width": states.width}, operands, warps=16)
         # The layer's input reads the saved state, so the new one is saved last.
-        return [StoreKv(attention.k, attention.v, attention.head_dim, KV_CACHE), save_state]
+        return [_store_only(attention), save_state]
 
     def draft(self) -> tuple[list[Value], DraftLogits]:
         """Returns the effects of all rounds, and the last round's logits."""
@@ -80,5 +81,11 @@ class MtpGraph:
         return Linear(joined, mtp.projection)
 
 
+def _store_only(attention: Attention | LatentAttention) -> Value:
+    if isinstance(attention, LatentAttention):
+        return replace(attention, q=None, q_rope=None, shared_cache=KV_CACHE)
+    return StoreKv(attention.k, attention.v, attention.head_dim, KV_CACHE)
+
+
 def _with_shared_cache(op: Value) -> Value:
-    return replace(op, shared_cache=KV_CACHE) if isinstance(op, Attention) else op
+    return replace(op, shared_cache=KV_CACHE) if isinstance(op, Attention | LatentAttention) else op

@@ -19,6 +19,7 @@ from luce.errors import LuceError
 from luce.models.graph import Dtype, Value
 from luce.models.network import Network
 from luce.models.ops.attention import Attention
+from luce.models.ops.latent_attention import LatentAttention
 
 TEMPLATES = Path(__file__).parent / "templates"
 # The tokens of a cell, which is the unit that is ranked.
@@ -67,6 +68,8 @@ def scorer_program(network: Network, config: Config) -> Program:
         raise LuceError(
             f"the scorer was trained on {network.trained_context} tokens; set pflash.window={limit} or less"
         )
+    if any(network.find(LatentAttention)):
+        raise LuceError("a scorer cannot have latent attention, whose heads have no keys; choose another pflash.scorer")
     global_layers = [op for op in network.find(Attention) if not op.window]
     if not global_layers:
         raise LuceError("the scorer has no attention layer that sees all of a text; choose another pflash.scorer")

@@ -27,7 +27,7 @@ INSTRUCTIONS = {
     Matrix.wmma_rdna4: ("v_wmma_i32_16x16x16_iu8", "v_wmma_f32_16x16x16_f16"),
 }
 WARPGROUP_INSTRUCTIONS = ("IMMA.16832.S8.S8", "IGMMA.64x32x32.U8.S8", "HGMMA.64x16x16.F32")
-USES_MMA = r"\w+_gemm(_\d+)?_m(8|16|32)_kernel|attention(_\d+)?_(decode|prefill|q16)_kernel"
+USES_MMA = r"\w+_gemm(_\d+)?_m(8|16|32)_kernel|(latent_)?attention(_\d+)?_(decode|prefill|q16)_kernel"
 PREFILL_ONLY = re.compile(r"\w+_gemm(_\d+)?_(mid|large)_m_kernel|attention(_\d+)?_prefill_kernel|delta_chunk_\w+")
 
 
@@ -54,6 +54,14 @@ def test_the_27b_compiles_without_spills_in_decode(hardware):
 @pytest.mark.parametrize("model", ["qwen3.8-27b", "qwen3.6-35b-a3b", "gemma-4-31b", "gemma-4-26b-a4b", "laguna-xs-2.1"])
 def test_the_other_large_models_compile(model, hardware):
     assert all(used.registers > 0 for used in built(f"model={model}", f"hardware={hardware}").values())
+
+
+@pytest.mark.every_gpu
+@pytest.mark.parametrize("hardware", ["rtx3090", "r9700"])
+@pytest.mark.parametrize("model", ["gpt-oss-20b", "gpt-oss-120b", "glm-4.7-flash"])
+def test_sinks_and_latent_attention_compile_without_spills_in_decode(model, hardware):
+    resources = built(f"model={model}", f"hardware={hardware}", "kv.type=q8_0")
+    assert [name for name, used in resources.items() if used.spill_bytes and not PREFILL_ONLY.fullmatch(name)] == []
 
 
 @pytest.mark.parametrize("hardware", ["rtx3090", "r9700"])

@@ -58,7 +58,8 @@ def test_no_family_leaves_a_small_op_unfused(family, hardware):
         "moe_route",
         "moe_combine",
     }
-    assert "quantize" not in {kernel.template for kernel in kernels}
+    # Latent attention has GEMMs that read the results of other GEMMs.
+    assert family == "deepseek2" or "quantize" not in {kernel.template for kernel in kernels}
 
 
 @pytest.mark.parametrize("hardware", ["cpu", "sm_90"])

@@ -40,6 +40,11 @@ EXPERT_FAULTS = {
     # A router of zeros would hide this one.
     "laguna": ("portable/moe_route.h", "logits.at(group, token, expert)", "logits.at(group, 0, expert)"),
 }
+FAMILY_FAULTS = {
+    "a sink": ("gpt-oss", "gpu/ops/attention_merge.h", "HAS_SINKS ? 1.f : 0.f", "HAS_SINKS ? 0.f : 0.f"),
+    "an expert's bias": ("gpt-oss", "gpu/ops/grouped_gemm.h", "matrix.bias + m_tile.expert * matrix.n", "matrix.bias"),
+    "partial scores": ("deepseek2", "gpu/ops/latent_attention.h", "others[1][i] + others[2][i]", "others[1][i]"),
+}
 DRAFTERS = {
     "dflash": {"window": 40, "sliding": [0], "own_embedding": True, "output_vocab": 1100},
     "dflash2": {"causal": False},
@@ -71,6 +76,15 @@ def test_models_with_experts_pass_unless_a_token_takes_the_wrong_ones(family):
     assert self_test.self_test(emulate(project), network, KV) < TOLERANCE / 2
     result = self_test.worst_result(with_fault(project, *EXPERT_FAULTS[family]), network, KV)
     assert not result.passed and "routing" in result.part
+
+
+@pytest.mark.parametrize("fault", FAMILY_FAULTS)
+def test_sinks_biases_and_latent_attention_are_checked(fault):
+    family, *change = FAMILY_FAULTS[fault]
+    network = network_of(tiny_header(family, types="Q8_0"))
+    project = generate(network, Target("sm_86").config())
+    assert self_test.self_test(emulate(project), network, KV) < TOLERANCE / 2
+    assert not self_test.worst_result(with_fault(project, *change), network, KV).passed
 
 
 def drafting(folder, kind, target, *settings):

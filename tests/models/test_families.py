@@ -121,7 +121,7 @@ def test_rotated_weights_and_unknown_architectures_are_refused():
     header = tiny_header("qwen3")
     with pytest.raises(LuceError, match="Hadamard"):
         network_of(replace(header, metadata=header.metadata | {"prism.hadamard.block_size": 128}))
-    with pytest.raises(LuceError, match="unknown architecture 'mamba'; use a model of gemma4, laguna, llama"):
+    with pytest.raises(LuceError, match=r"unknown architecture 'mamba'; use a model of .*gemma4, .*llama"):
         network_of(replace(header, architecture="mamba"))
 
 

@@ -49,9 +49,13 @@ def test_the_tensors_fill_the_published_q4_k_m_file(name, file_bytes):
     assert 5e6 < file_bytes - configured(name).nbytes < 8e6
 
 
-def test_gpt_oss_fills_the_published_mxfp4_file():
-    header = configured("gpt-oss-20b")
-    assert len(header.tensors) == 459 and 12e6 < 12_109_566_560 - header.nbytes < 14e6
+@pytest.mark.parametrize(
+    ("name", "tensors", "file_bytes", "header_mb"),
+    [("gpt-oss-20b", 459, 12_109_566_560, 13), ("glm-4.7-flash", 844, 18_312_339_808, 9)],
+)
+def test_a_config_has_the_tensors_of_the_published_file(name, tensors, file_bytes, header_mb):
+    header = configured(name)
+    assert (len(header.tensors), round((file_bytes - header.nbytes) / 1e6)) == (tensors, header_mb)
 
 
 def test_llama_31_has_its_rope_frequency_factors():
@@ -100,6 +104,7 @@ QUANTIZED_SHAPES = {
     "qwen2": {"layers": 9, "ffn": 256},
     "smollm3": {"layers": 9, "kv_heads": 1, "ffn": 256},
     "qwen3moe": {"layers": 9, "kv_heads": 1},
+    "deepseek2": {"layers": 3, "ffn": 256},
 }
 
 

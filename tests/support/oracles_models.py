@@ -96,6 +96,8 @@ _LAGUNA = {
         "sliding_attention": {"rope_type": "default", "rope_theta": 1e4, "partial_rotary_factor": 1.0},
     },
 }
+# In other families than Laguna, llama.cpp ignores a file's `beta_fast` and `beta_slow`.
+_USUAL_YARN = {"rope_type": "yarn", "rope_theta": 500.0, "factor": 8.0, "original_max_position_embeddings": 512}
 # With this hidden size and such narrow experts, about one in a hundred of SwiGLU's inputs is clamped.
 # llama.cpp always truncates YaRN's ramp, so tests/models/test_gpt_oss.py checks the published setting.
 _GPT_OSS = {
@@ -105,9 +107,24 @@ _GPT_OSS = {
     "num_local_experts": 6,
     "num_experts_per_tok": 3,
     "sliding_window": 40,
-    "rope_parameters": {**_YARN, "rope_theta": 500.0, "truncate": True},
+    "rope_parameters": {**_USUAL_YARN, "truncate": True},
 }
-_QWEN_YARN = {"rope_parameters": {**_YARN, "rope_theta": 500.0}}
+# Only the converter reads the last two keys.
+_GLM = {
+    "model_type": "glm4_moe_lite",
+    "num_key_value_heads": 4,
+    "q_lora_rank": 96,
+    "kv_lora_rank": 128,
+    "qk_nope_head_dim": 96,
+    "v_head_dim": 64,
+    "n_routed_experts": 12,
+    "num_experts_per_tok": 3,
+    "n_shared_experts": 2,
+    "moe_intermediate_size": 64,
+    "first_k_dense_replace": 1,
+    "scoring_func": "sigmoid",
+}
+_QWEN_YARN = {"rope_parameters": _USUAL_YARN}
 
 # name -> (transformers' config, how it is converted)
 RECIPES = {
@@ -118,6 +135,7 @@ RECIPES = {
     "qwen2-merged": ({"model_type": "qwen2"}, {"pre_tokenizer": "qwen2", "options": ("--fuse-qkv",)}),
     "qwen2-yarn": ({"model_type": "qwen2"} | _QWEN_YARN, {"pre_tokenizer": "qwen2"}),
     "qwen3moe-yarn": (_QWEN3_MOE | _QWEN_YARN, {"pre_tokenizer": "qwen2"}),
+    "deepseek2": (_GLM, {"pre_tokenizer": "glm4"}),
     "gpt-oss": (_GPT_OSS, {"pre_tokenizer": "gpt-4o"}),
     "qwen3moe": (_QWEN3_MOE, {"pre_tokenizer": "qwen2"}),
     "qwen3": ({"model_type": "qwen3", "head_dim": 128}, {}),

@@ -44,11 +44,22 @@ _GPT_OSS = {
     # llama.cpp always truncates the ramp.
     "rope": {"scaling": _LAGUNA["rope"]["scaling"] | {"yarn_truncate": True}},
 }
+_DEEPSEEK2 = {
+    **{key: _LAGUNA[key] for key in ("leading_dense_block_count", "expert_gating_func", "expert_weights_norm")},
+    "expert_shared_count": 1,
+    "expert_weights_scale": 1.8,
+    "attention": {"q_lora_rank": 256, "kv_lora_rank": 256, "value_length": 256},
+    "attention.key_length_mla": 320,
+    "attention.value_length_mla": 64,
+}
 SHAPES = {
     "llama": replace(_COMMON, family="llama", tied=True, eps=1e-5),
     "smollm3": replace(_COMMON, family="smollm3", layers=4, tied=True),
     "qwen2": replace(_COMMON, family="qwen2"),
     "qwen3moe": replace(_COMMON, family="qwen3moe", ffn=0, metadata=_EXPERTS),
+    "deepseek2": replace(
+        _COMMON, family="deepseek2", kv_heads=1, head_dim=320, rope_dims=64, metadata=_DEEPSEEK2 | _EXPERTS
+    ),
     "gpt-oss": replace(_COMMON, family="gpt-oss", metadata=_GPT_OSS | _EXPERTS),
     "qwen3": replace(_COMMON, family="qwen3"),
     "phi3": replace(_COMMON, family="phi3"),

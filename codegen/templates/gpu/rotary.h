@@ -26,3 +26,24 @@ struct RotaryEmbedding : RotaryPairs<Rotary> {
         return {magnitude * cosine, magnitude * sine};
     }
 };
+
+// RoPE for one value of a head: the result is value * cosine + partner * sine.
+template <class Rotary>
+struct RopeMixing {
+    using Embedding = RotaryEmbedding<Rotary>;
+    int partner;
+    float cosine, sine;
+
+    static DEVICE RopeMixing of(int dim, int position, const float* frequency_factors,
+                                float magnitude = Rotary::Yarn::MAGNITUDE) {
+        if constexpr (Rotary::DIMS > 0) {
+            if (dim < Rotary::DIMS) {
+                float frequency = Embedding::frequency(Embedding::pair_of(dim), frequency_factors);
+                Rotation rotation = Embedding::rotation(position, frequency, magnitude);
+                if (Embedding::is_second(dim)) return {dim - Embedding::DISTANCE, rotation.cosine, rotation.sine};
+                return {dim + Embedding::DISTANCE, rotation.cosine, -rotation.sine};
+            }
+        }
+        return {dim, 1.f, 0.f};
+    }
+};

@@ -21,7 +21,9 @@ def shift_of_routing_flips(weights, tokens, found):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("target", EACH_KIND)
-@pytest.mark.parametrize("name", [name for name in NAMES if name not in ("llama", "qwen3-merged") and "yarn" not in name])
+@pytest.mark.parametrize(
+    "name", [name for name in NAMES if name not in ("llama", "qwen3-merged") and "yarn" not in name]
+)
 def test_logits_match_transformers_and_llama_cpp(target, name):
     model = oracle_model(name)
     weights = ModelFile(model.path)

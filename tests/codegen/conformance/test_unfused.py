@@ -7,8 +7,19 @@ import pytest
 from luce.models.ops.attention import Attention, Rope, RopeConfig, Yarn
 from luce.models.ops.columns import split
 from luce.models.ops.delta_net import GatedDeltaNet
-from luce.models.ops.elementwise import ClampedSwiglu, LearnedScale, Scale, Softcap, SwigluClamp, gelu_tanh, sigmoid, silu, softplus
-from luce.models.ops.linear import Linear
+from luce.models.ops.elementwise import (
+    ClampedSwiglu,
+    LearnedScale,
+    Scale,
+    Softcap,
+    SwigluClamp,
+    gelu_tanh,
+    sigmoid,
+    silu,
+    softplus,
+)
+from luce.models.ops.latent_attention import LatentAttention
+from luce.models.ops.linear import BatchedLinear, Linear
 from luce.models.ops.moe import CombineExperts, ExpertLinear, Route
 from luce.models.ops.norms import LayerNorm, RmsNorm
 from luce.models.reference import Reference
@@ -34,10 +45,16 @@ class Model(MemoryWeights):
     def norm(self, x, size=None, eps=1e-6):
         return RmsNorm(x, size or x.width, eps, self.vector(size or x.width))
 
-    def experts(self, x, routes, inputs, outputs):
+    def stacked(self, count, outputs, inputs):
         kind = self.random(1, 32, "F16").type
-        data = random_weights(self.rng, kind, 4 * outputs * inputs, inputs**-0.5)
-        return ExpertLinear(x, routes, self.add(data, (4, outputs, inputs), kind))
+        data = random_weights(self.rng, kind, count * outputs * inputs, inputs**-0.5)
+        return self.add(data, (count, outputs, inputs), kind)
+
+    def experts(self, x, routes, inputs, outputs):
+        return ExpertLinear(x, routes, self.stacked(4, outputs, inputs))
+
+    def batched_linear(self, x, groups, outputs):
+        return BatchedLinear(x, self.stacked(groups, outputs, x.width // groups))
 
     def network(self, *sublayers, final_norm=None):
         table, head = self.floats(self.rng.standard_normal((VOCAB, WIDTH))), self.random(VOCAB, WIDTH, "F16")
@@ -113,6 +130,27 @@ def test_attention_and_delta_net_on_inputs_that_their_kernels_cannot_absorb(targ
         return x + GatedDeltaNet(qkv, z, beta, alpha, 2, 4, HEAD, *weights, model.vector(HEAD), 1e-6)
 
     assert_matches_the_reference(target, model, model.network(attention, delta_net))
+
+
+@pytest.mark.parametrize("target", EACH_KIND)
+def test_latent_attention_in_the_form_of_deepseek_v4_and_on_inputs_that_it_cannot_absorb(target):
+    model, rope = Model(), RopeConfig(100.0, HEAD, interleaved=True)
+
+    def whole_row_as_value(x):
+        """It also has a window, sinks, a norm over the whole row, and an output projection in two groups."""
+        q, q_rope = split(model.linear(x, 4 * 128), [HEAD, HEAD])
+        latent, k_rope = split(model.norm(model.linear(x, 128)), [HEAD, HEAD])
+        options = {"rope_in_value": True, "window": 20, "sinks": model.vector(4)}
+        attended = LatentAttention(q, Rope(q_rope, HEAD, rope), latent, Rope(k_rope, HEAD, rope), 0.1, **options)
+        return x + model.batched_linear(attended, 2, WIDTH // 2)
+
+    def unabsorbed(x):
+        """Only the key is rotated, the latent's norm has no weight, and the batched GEMM's groups are not aligned."""
+        _, narrow = split(model.linear(x, 2 * 72), [8, 64])
+        latent, k_rope = RmsNorm(model.linear(x, 128), 128, 1e-6), Rope(model.linear(x, HEAD), HEAD, rope)
+        return x + LatentAttention(model.batched_linear(narrow, 2, 128), model.linear(x, 2 * HEAD), latent, k_rope, 0.1)
+
+    assert_matches_the_reference(target, model, model.network(whole_row_as_value, unabsorbed))
 
 
 @pytest.mark.parametrize("target", EACH_KIND)

@@ -20,6 +20,7 @@ from support.tiny import tiny_model
 DEPTH = 4
 CASES = [case(target, "qwen35") for target in (CPU, GPUS[0], MEGAKERNELS[2])] + [case(EMULATED[0], "qwen35moe")]
 CASES += [case(target, model, slow=True) for target in (CPU, GPUS[0]) for model in ("converted", "qwen35moe")]
+CASES += [case(target, "deepseek2", slow=True) for target in (CPU, EMULATED[0], GPUS[0])]
 
 
 @pytest.fixture(scope="module", params=CASES)

@@ -1,7 +1,7 @@
 // One layer's paged KV cache. Each page has, for each KV head, a tile of keys and then a tile of values.
 //
 // Attention sums over a tile's rows, with its columns in SIMD lanes.
-// So keys are [dim][token] and values are [token][dim].
+// So keys are [dim][token] and values are [token][dim]. Latent attention has one tile for both, as [token][dim].
 // A tile of a 16-bit type is exactly that array. A quantized tile (kv/types.h) packs each 32 rows of a column into BITS
 // words, as [rows / 32][word][column]. Its scales follow, as [group][token].
 #pragma once
@@ -205,12 +205,13 @@ private:
     }
 };
 
-// One KV head of one sequence. Shape gives KV_HEADS, DIM, RING_PAGES, Key and Value.
+// One KV head of one sequence. Shape gives KV_HEADS, DIM, RING_PAGES, LATENT_VALUE_DIM, Key and Value.
 template <class Shape>
 struct PagedHead {
-    using Keys = KvTile<typename Shape::Key, Shape::DIM, true>;
+    static constexpr bool IS_LATENT = Shape::LATENT_VALUE_DIM > 0;
+    using Keys = KvTile<typename Shape::Key, Shape::DIM, !IS_LATENT>;
     using Values = KvTile<typename Shape::Value, Shape::DIM, false>;
-    static constexpr size_t BYTES = Keys::BYTES + Values::BYTES;
+    static constexpr size_t VALUES_OFFSET = IS_LATENT ? 0 : Keys::BYTES, BYTES = VALUES_OFFSET + Values::BYTES;
 
     uint8_t* first;
     const int32_t* pages;
@@ -223,5 +224,5 @@ struct PagedHead {
     Keys keys(int token) const {
         return {page_of<Shape::RING_PAGES, BYTES * Shape::KV_HEADS>(first, pages, sequence, token)};
     }
-    Values values(int token) const { return {keys(token).bytes + Keys::BYTES}; }
+    Values values(int token) const { return {keys(token).bytes + VALUES_OFFSET}; }
 };

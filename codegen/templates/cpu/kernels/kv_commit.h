@@ -16,7 +16,8 @@ struct KvCommit : Spec::Operands {
                 int to = sequence.cached + depth;
                 if (from == to) continue;
                 head.keys(to).put(to % PAGE_TOKENS, head.keys(from).get(from % PAGE_TOKENS));
-                head.values(to).put(to % PAGE_TOKENS, head.values(from).get(from % PAGE_TOKENS));
+                if constexpr (!PagedHead<Kv>::IS_LATENT)
+                    head.values(to).put(to % PAGE_TOKENS, head.values(from).get(from % PAGE_TOKENS));
             }
         });
     }

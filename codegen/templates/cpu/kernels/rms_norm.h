@@ -15,7 +15,8 @@ struct RmsNorm : Spec::Operands {
 
     void run() const {
         pass.for_each_token(WIDTH, [&](size_t token) {
-            size_t from = (Spec::GATHERS_OUTPUTS ? pass.batch.outputs[token] : token) * WIDTH;
+            size_t row = Spec::GATHERS_OUTPUTS ? pass.batch.outputs[token] : token;
+            size_t from = row * Spec::Source::STRIDE + Spec::Source::OFFSET;
             float* result = this->out + token * WIDTH;
             const float* sum = this->sublayer ? add(from, result) : this->x + from;
             rms_norm<WIDTH>(sum, this->weight, Spec::EPS, result);

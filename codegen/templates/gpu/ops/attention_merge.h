@@ -13,7 +13,7 @@ struct AttentionMergeSegment {
     using Heads = typename Spec::Heads;
     using Gate = typename Spec::Gate;
     using Partial = SplitKv<typename Spec::KvSplit>;
-    static constexpr int DIM = Heads::HEAD_DIM;
+    static constexpr int DIM = KvCache<Heads>::VALUE_DIM;
     static constexpr int WIDTH = Heads::HEADS * DIM, COUNT = ceil_div(WIDTH, SEGMENT);
     // The loads of this many slots are in flight together. With more than 17, a thread would run out of registers.
     static constexpr int MAX_SLOTS = Spec::KvSplit::SPLITS + Spec::KvSplit::EXACT_TREES;

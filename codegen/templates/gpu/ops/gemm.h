@@ -9,7 +9,8 @@
 //
 // Layout: one launch serves all the matrices that read the same x, such as Q, K and V, even if their types differ
 // (gemm.h.j2). Their outputs are side by side in fp32. With split-K, the consumer sums the partials (split_k.h).
-// Work: a block takes BLOCK_TILES weight tiles of 16 outputs, BLOCK_M tokens, and one split of K.
+// With a BATCH above 1, each of that many matrices multiplies its own group of x, which is padded to whole K tiles.
+// Work: a block takes BLOCK_TILES weight tiles of 16 outputs, BLOCK_M tokens, and one split of K or one group.
 #pragma once
 #include "gpu/tiles/split_k.h"
 #include "gpu/tiles/mainloop.h"
@@ -30,43 +31,48 @@ struct Gemm {
     static LUCE_INLINE int splits_of(const Counts& bound) {
         return Spec::SMALL_M || row_count<Spec>(bound) <= Spec::Result::SPLIT_K_TOKENS ? Spec::Result::SPLIT_K : 1;
     }
-    static LUCE_INLINE int items(const Counts& bound) { return m_blocks(bound) * splits_of(bound) * Spec::BLOCKS; }
+    static LUCE_INLINE int items(const Counts& bound) {
+        return m_blocks(bound) * splits_of(bound) * Spec::BATCH * Spec::BLOCKS;
+    }
 
     // M varies fastest, so blocks that read the same weights run together, and all but the first hit in L2.
     struct Item {
-        int first_m, split, splits, block;
+        int first_m, split, splits, block, group;
 
         DEVICE Item(const Counts& bound, int item) {
             splits = splits_of(bound);
             first_m = item % m_blocks(bound) * BLOCK_M;
             item /= m_blocks(bound);
             block = item % Spec::BLOCKS;
-            split = item / Spec::BLOCKS;
+            split = Spec::BATCH > 1 ? 0 : item / Spec::BLOCKS;
+            group = Spec::BATCH > 1 ? item / Spec::BLOCKS : 0;
         }
     };
 
     template <class Format, int BLOCK_TILES, int WARP_TILES, int STAGES, int CODEBOOK_COPIES, class Wait>
-    static DEVICE void multiply(const Pass& pass, const Operands& operands, const Item& item, const Matrix& matrix,
-                                Wait wait) {
+    static DEVICE void multiply(const Pass& pass, const Operands& operands, const Item& item, Matrix matrix, Wait wait) {
         using Block = BlockGemm<Spec, Format, BLOCK_TILES, WARP_TILES, STAGES, CODEBOOK_COPIES>;
         using Encoding = typename Block::Encoding;
+        matrix.tiles += item.group * (Block::K_TILES * (matrix.n / 16) * Block::Weights::BYTES);
+        matrix.first_column += item.group * matrix.n;
         Block block(matrix, item.block);
         int first_k_tile = item.split * Block::K_TILES / item.splits;
         int k_tiles = (item.split + 1) * Block::K_TILES / item.splits - first_k_tile;
+        const int first_input = item.group * Block::K_TILES + first_k_tile;
         auto weights = block.weight_copier(matrix, first_k_tile);
         auto prefetch_and_wait = [&] {
             block.prefetch(weights, k_tiles, Spec::PREFETCH_BYTES, Spec::PREFETCH_BYTES_IN_FLIGHT);
             wait();
         };
         if constexpr (Block::IS_RESIDENT) {
-            const typename Block::Resident activations(first_k_tile, k_tiles);
+            const typename Block::Resident activations(first_input, k_tiles);
             wait.fill(activations, prefetch_and_wait);
             if (!block.run(weights, activations, k_tiles, 1)) return;
         } else {
             const int rows = min(BLOCK_M, row_count<Spec>(pass.counts()) - item.first_m);
             prefetch_and_wait();
             StridedCopier<THREADS, Block::ACTIVATION_BYTES> activations(
-                operands.x.template of<Encoding>() + activation_offset<Encoding>(first_k_tile, item.first_m),
+                operands.x.template of<Encoding>() + activation_offset<Encoding>(first_input, item.first_m),
                 rows * Encoding::STRIDE, activation_offset<Encoding>(1, 0));
             if (!block.run(weights, activations, k_tiles, rows)) return;
         }

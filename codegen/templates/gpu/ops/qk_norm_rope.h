@@ -12,7 +12,7 @@ struct QkNormRope {
     using Heads = typename Spec::Heads;
     using Columns = typename Spec::Columns;
     using Rotary = typename Spec::Rotary;
-    using Embedding = RotaryEmbedding<Rotary>;
+    using Mixing = RopeMixing<Rotary>;
     using Cache = KvCache<Heads>;
     using Task = WarpTask<Spec::WARPS, Heads::HEADS + Cache::PLANES>;
     static constexpr int THREADS = 32 * Spec::WARPS, SHARED_BYTES = 0;
@@ -24,20 +24,6 @@ struct QkNormRope {
     using Operands = typename Spec::Operands;
 
     static LUCE_INLINE int items(const Counts& bound) { return Task::items(bound.tokens); }
-
-    // RoPE for one value of a head: the result is value * cosine + partner * sine.
-    struct Mixing {
-        int partner;
-        float cosine, sine;
-
-        static DEVICE Mixing of(int dim, int position, const float* frequency_factors, float magnitude) {
-            if (dim >= Rotary::DIMS) return {dim, 1.f, 0.f};
-            float frequency = Embedding::frequency(Embedding::pair_of(dim), frequency_factors);
-            Rotation rotation = Embedding::rotation(position, frequency, magnitude);
-            if (Embedding::is_second(dim)) return {dim - Embedding::DISTANCE, rotation.cosine, rotation.sine};
-            return {dim + Embedding::DISTANCE, rotation.cosine, -rotation.sine};
-        }
-    };
 
     template <class Wait>
     static DEVICE void run(const Pass& pass, const Operands& operands, int item, Wait wait) {

@@ -16,7 +16,8 @@ struct QuantizeSegment {
 
     DEVICE Float8 compute(const Pass& pass, const typename Spec::Operands& operands) const {
         if (!is_within<Spec::WIDTH>(column)) return {};
-        return operands.x.template load<8>(pass, token, group * Spec::WIDTH + column);
+        const int first = buffer_column<typename Spec::Source>(group * Spec::WIDTH);
+        return operands.x.template load<8>(pass, token, first + column);
     }
 };
 

@@ -75,7 +75,7 @@ struct RmsNorm {
         UNROLL for (int it = 0; it < ITERATIONS; it++) {
             // Lanes beyond the width load too, so that no branch keeps the loads from being in flight together.
             int clamped = min(column(it), Spec::WIDTH - 8);
-            x[it] = operands.x.template load<8>(pass, token, clamped);
+            x[it] = operands.x.template load<8>(pass, token, Spec::Source::OFFSET + clamped);
             if constexpr (Spec::Sublayer::STRIDE > 0)
                 sublayer[it] = operands.sublayer.template load<8>(pass, token, clamped);
             if constexpr (Spec::POST_NORM) {

@@ -1,4 +1,4 @@
-// The work of one thread block of either attention kernel: its queries, its KV tiles, and the mask between them.
+// The work of one thread block of any attention kernel: its queries, its KV tiles, and the mask between them.
 //
 // The queries of a sequence that share a KV head are numbered node * GQA_RATIO + head, so a KV tile is read once for
 // all the heads of a GQA group. A block takes one KV head, up to QUERIES queries, and one KV split or one token's tail
