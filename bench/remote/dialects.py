@@ -6,8 +6,8 @@ from typing import Any
 
 from luce.bench.remote.exchange import Question, RawCall, Reply
 from luce.serve.chat.conversation import Call, Json, Message
-from luce.serve.chat.history import tool_object
 from luce.serve.chat.json_text import as_json
+from luce.serve.chat.message_objects import tool_object
 
 
 class Dialect(ABC):

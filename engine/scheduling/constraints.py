@@ -79,20 +79,21 @@ class Grammars:
 
     def constraint(self, grammar: Grammar) -> Constraint:
         with self._indexing:
-            tokenizer = self._tokenizer
-        matcher = LLMatcher(tokenizer, LLMatcher.grammar_from_lark(grammar.lark), log_level=0)
+            tokenizer, indexed = self._tokenizers
+        matcher = LLMatcher(indexed, LLMatcher.grammar_from_lark(grammar.lark), log_level=0)
         constraint = Constraint(matcher, self._vocab)
-        constraint.advance(tokenizer.tokenize_str(grammar.written))
+        constraint.advance(tokenizer.encode(grammar.written, control=grammar.has_control_tokens))
         return constraint
 
     @cached_property
-    def _tokenizer(self) -> LLTokenizer:
-        vocabulary = _Vocabulary(Tokenizer(self._header), self._vocab)
-        return LLTokenizer(TokenizerWrapper(vocabulary), eos_token=vocabulary.ends)
+    def _tokenizers(self) -> tuple[Tokenizer, LLTokenizer]:
+        tokenizer = Tokenizer(self._header)
+        vocabulary = _Vocabulary(tokenizer, self._vocab)
+        return tokenizer, LLTokenizer(TokenizerWrapper(vocabulary), eos_token=vocabulary.ends)
 
 
 class _Vocabulary:
-    """The tokenizer, in the form that llguidance asks for. No grammar allows a token that has no text."""
+    """The tokenizer, in the form that llguidance asks for. A grammar allows a token with no text only by its id."""
 
     bos_token_id = None
 

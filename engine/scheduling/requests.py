@@ -14,6 +14,8 @@ class Grammar:
 
     lark: str
     written: str = ""
+    # Whether a control token's spelling in `written` stands for that token.
+    has_control_tokens: bool = False
 
 
 @dataclass(frozen=True)

@@ -57,7 +57,7 @@ class ChatTemplate:
 
     def render_escaped(self, tokenizer: Tokenizer, messages: Messages, /, **variables: Any) -> str:
         """Renders the template with every control token in the messages and variables escaped."""
-        messages, variables = _map_strings([messages, variables], tokenizer.escape)
+        messages, variables = map_strings([messages, variables], tokenizer.escape)
         return self.render(messages, **variables)
 
     @cached_property
@@ -135,11 +135,11 @@ def _one_line(error: Exception) -> str:
     return repr(" ".join(str(error).split())[:200])[1:-1]
 
 
-def _map_strings(value: Any, change: Callable[[str], str]) -> Any:
+def map_strings(value: Any, change: Callable[[str], str]) -> Any:
     if isinstance(value, str):
         return change(value)
     if isinstance(value, Mapping):
-        return {_map_strings(key, change): _map_strings(item, change) for key, item in value.items()}
+        return {map_strings(key, change): map_strings(item, change) for key, item in value.items()}
     if isinstance(value, Sequence):
-        return [_map_strings(item, change) for item in value]
+        return [map_strings(item, change) for item in value]
     return value

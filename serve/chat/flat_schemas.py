@@ -1,6 +1,6 @@
 """Flattens a tool's schema for a template that prints only each property's type, description and string enum.
 
-Gemma 4's template is one. It would show a property behind `$ref` or `anyOf` with an empty type.
+Gemma 4's and gpt-oss's templates are such. They would show a property behind `$ref` or `anyOf` with no type.
 The result is only for the model to read: parsing and grammars use the client's schema.
 """
 
@@ -40,7 +40,10 @@ class _Flattener:
             parts.append(_union([{"type": kind} for kind in own.pop("type")] if types else [{}]))
         if branches := _listed(schema.get("anyOf")) or _listed(schema.get("oneOf")):
             parts.append(_union([self.flatten(branch, inside) for branch in branches]))
-        return _intersection([own, *parts]) if parts else own
+        flat = _intersection([own, *parts]) if parts else own
+        if flat.get("enum") and not isinstance(flat.get("default", ""), str):
+            return flat | {"default": as_json(flat["default"])}  # gpt-oss's template concatenates an enum's default
+        return flat
 
     def _own_keywords(self, schema: Json, inside: tuple[int, ...]) -> Json:
         own = {key: value for key, value in schema.items() if key not in (*_COMBINERS, "$defs", "definitions")}

@@ -1,7 +1,7 @@
 """Builds the grammars for constrained decoding, in llguidance's Lark dialect."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import lru_cache
 
 from luce.errors import LuceError
@@ -10,7 +10,9 @@ from luce.serve.chat.content import log_once
 from luce.serve.chat.conversation import ResponseFormat, Tool
 from luce.serve.chat.schema_limits import check_schema_size
 from luce.serve.http.errors import ApiError
-from luce.serve.parsing.calls import CallFormat, grammar_error, json_rule
+from luce.serve.parsing.calls import CallFormat, grammar_error, json_rule, lark_literal, tag_rules
+from luce.serve.parsing.patterns import ANY_TEXT
+from luce.serve.parsing.reasoning import THINK_TAGS, ReasoningFormat
 from luce.serve.parsing.schemas import enforceable, schema_error
 from luce.serve.workers.worker import stage
 
@@ -32,23 +34,36 @@ def grammar_for(
     one_call: bool,
     allows_text: bool = False,
     optional_token: int | None = None,
+    reasoning_format: ReasoningFormat = THINK_TAGS,
+    control_tokens: Mapping[str, int] | None = None,
 ) -> str:
     """Returns a grammar that allows an answer in the response format, or calls of the tools.
 
     Only a strict tool's arguments are constrained to its schema.
-    `allows_text` also allows free text that does not start as a bare call.
+    `allows_text` also allows free text that cannot be mistaken for a call.
     `optional_token` is a control token that may precede the reply.
+    `control_tokens` has the id of each of the formats' tags that is a control token in the vocabulary.
     """
-    alternatives, rules = [], []
+    tags = tuple(dict.fromkeys((*reasoning_format.control_tags, *(call_format.control_tags if call_format else ()))))
+    alternatives, rules = [], tag_rules(tags, control_tokens or {})
+    messages, answer_header = reasoning_format.messages, lark_literal(reasoning_format.answer_header, tags)
     if response_format:
         check_schema_size(response_format.schema, response_format.param)
-        alternatives.append("answer")
+        alternatives.append(f"{answer_header} answer" if messages else "answer")
         rules.append(_answer_rule(response_format))
     if allows_text:
         alternatives.append("text")
-        rules.append(_TEXT_RULES)
+        rules.append(f"text: {answer_header} /{ANY_TEXT}/" if messages else _TEXT_RULES)
     if call_format and tools:
-        alternatives.append("call" if one_call else f"call ({json.dumps(call_format.separator)} call)*")
+        before, separator, after = (
+            lark_literal(text, tags)
+            for text in (call_format.around_calls[0], call_format.separator, call_format.around_calls[1])
+        )
+        alternatives.append("calls")
+        rules.append(f"calls: {before} call {'' if one_call else f'({separator} call)*'} {after}")
+        if allows_text and messages:
+            header, end = (lark_literal(text, tags) for text in (messages.preamble_header, reasoning_format.closing))
+            alternatives.append(f"{header} /{ANY_TEXT}/ {end} (calls | text)")
         rules.append("call: " + " | ".join(f"call_{index}" for index in range(len(tools))))
         for index, tool in enumerate(tools):
             if tool.strict:
@@ -83,7 +98,7 @@ def _call_rules(call_format: CallFormat, rule: str, name: str, schema: str | Non
         result = enforceable(json.loads(schema))
         try:
             rules = call_format.grammar_rules(rule, name, result.schema)
-            error = grammar_error(f"start: {rule}\n{rules}")
+            error = grammar_error("\n".join([f"start: {rule}", rules, *tag_rules(call_format.control_tags, {})]))
         except (LuceError, RecursionError) as failure:
             error = str(failure)
         if not error:

@@ -10,9 +10,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from itertools import groupby
 
-from luce.serve.chat.conversation import Call, Json, Message, Tool
-from luce.serve.chat.turns import text_with_calls
-from luce.serve.parsing.calls import CallFormat
+from luce.serve.chat.conversation import Call, Message
 from luce.serve.parsing.reasoning import THINK_TAGS
 
 # Claude Code starts its system prompt with this line, and changes the line in every request.
@@ -42,38 +40,9 @@ def normalised(
     return result
 
 
-def message_object(message: Message, call_format: CallFormat | None, *, calls_in_content: bool = False) -> Json:
-    """Returns the message as a chat template expects it."""
-    fields: Json = {"role": message.role, "content": message.text}
-    if message.role == "assistant":
-        # Without this key, even an empty one, templates look for reasoning inside the content.
-        fields["reasoning_content"] = message.reasoning
-    if message.calls and calls_in_content:
-        fields["content"] = text_with_calls(message)
-    elif message.calls:
-        fields["tool_calls"] = [_call_object(call, call_format) for call in message.calls]
-    if message.role == "tool":
-        fields["tool_call_id"] = message.call_id
-        if message.name:
-            fields["name"] = message.name
-    return fields
-
-
-def tool_object(tool: Tool) -> Json:
-    function = {"name": tool.name, "description": tool.description, "parameters": tool.parameters}
-    return {"type": "function", "function": function}
-
-
 def _is_question(message: Message) -> bool:
     """Qwen's templates take a user message in these tags for a tool result, and reject a history with no question."""
     return message.role == "user" and not message.text.lstrip().startswith("<tool_response>")
-
-
-def _call_object(call: Call, call_format: CallFormat | None) -> Json:
-    arguments = call.arguments
-    if isinstance(arguments, str) and not (call_format and call_format.renders_raw_arguments):
-        arguments = {"arguments": arguments}
-    return {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": arguments}}
 
 
 def _results_in_call_order(messages: Iterable[Message]) -> list[Message]:

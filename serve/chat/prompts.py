@@ -1,23 +1,27 @@
 """Turns a conversation into prompt tokens, and into the rules for parsing and constraining the reply."""
 
-import uuid
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
-from itertools import accumulate, groupby
+from functools import partial
+from itertools import accumulate
 
 from luce.conf.schema.model import ThinkingConfig
 from luce.models.text.chat import ChatTemplate
 from luce.models.text.tokenizer import Tokenizer
-from luce.serve.chat.capabilities import THINK_FLAG, probe_capabilities
-from luce.serve.chat.conversation import Call, Conversation, Json, Message
+from luce.serve.chat.capabilities import CLEAR_THINKING, THINK_FLAG, probe_capabilities
+from luce.serve.chat.conversation import Conversation, Json, Message
 from luce.serve.chat.effort import EFFORT_VARIABLE, EFFORTS, budget_of, template_effort
 from luce.serve.chat.flat_schemas import flattened
 from luce.serve.chat.grammars import grammar_for
-from luce.serve.chat.history import message_object, normalised, tool_object
+from luce.serve.chat.history import normalised
+from luce.serve.chat.message_objects import tool_object
+from luce.serve.chat.rendering import HistoryRenderer
 from luce.serve.chat.replay import ReplayCache, ReplyRecorder, digest_of, extend_digest, hash_reasoning
+from luce.serve.chat.snapshots import SnapshotFinder
 from luce.serve.chat.turns import fit_turns
 from luce.serve.http.errors import ApiError, unsupported
 from luce.serve.parsing.calls import FORBIDDEN_IN_NAMES, CallFormat
+from luce.serve.parsing.messages import START
 from luce.serve.parsing.parser import OutputSyntax
 
 
@@ -52,19 +56,32 @@ class Prompt:
     compress_ms: float = 0.0
     # These end the reply besides the model's own stop tokens.
     stop_tokens: frozenset[int] = frozenset()
+    # The tags that are markup only as control tokens, and not when ordinary tokens spell them.
+    control_tags: tuple[str, ...] = ()
+    # Whether a space at the start of the reply is SentencePiece's dummy prefix.
+    has_dummy_prefix: bool = False
 
 
 class PromptBuilder:
     def __init__(self, template: ChatTemplate, tokenizer: Tokenizer, thinking: ThinkingConfig, replays: ReplayCache):
-        self._template, self._tokenizer, self._thinking, self._replays = template, tokenizer, thinking, replays
+        self._tokenizer, self._thinking, self._replays = tokenizer, thinking, replays
         self.capabilities = probe_capabilities(template)
+        self._renderer = HistoryRenderer(template, tokenizer, self.capabilities)
+        self._snapshots = SnapshotFinder(tokenizer, self.capabilities)
+        self._reads_clear_thinking = CLEAR_THINKING in (template.source or "")
         # Saved replays outlive a change of `model.chat_template`, and must not be used after it.
         self._template_digest = digest_of(template.source)
         reasoning, calls = self.capabilities.reasoning_format, self.capabilities.call_format
         call_tags = (calls.opener, calls.closer) if calls and not calls.is_bare else ()
-        tokens = {tag: self._single_token(tag) for tag in (reasoning.opener, reasoning.closer, *call_tags)}
-        self._tag_tokens = {token: tag for tag, token in tokens.items() if token is not None}
-        self._call_openers = frozenset(token for token, tag in self._tag_tokens.items() if tag in call_tags[:1])
+        control_tags = (*reasoning.control_tags, *(calls.control_tags if calls else ()))
+        tags = (reasoning.opener, reasoning.closer, *call_tags, *control_tags)
+        self._tag_tokens = {token: tag for tag in tags if (token := self._single_token(tag)) is not None}
+        self._control_tokens = {
+            tag: token for token, tag in self._tag_tokens.items() if tag in control_tags and not tokenizer.piece(token)
+        }
+        # Banning this token prevents calls. After an answer's header, a reply of messages can call only in a new one.
+        ban = START if reasoning.messages else call_tags[0] if call_tags else None
+        self._call_ban = frozenset(token for token, tag in self._tag_tokens.items() if tag == ban)
         self._optional_token = self._single_token(calls.optional_token) if calls else None
 
     def prompt(self, conversation: Conversation) -> Prompt:
@@ -92,80 +109,93 @@ class PromptBuilder:
         reasoning = capabilities.reasoning_format
         if reasoning.is_closed_by(text):  # a flag in the system message may have overridden `enable_thinking`
             budget = 0
-        in_reasoning = capabilities.supports_reasoning and reasoning.is_opened_by(text)
-        if in_reasoning and budget == 0:  # the template ignores `enable_thinking`, as QwQ's does
-            text, in_reasoning = text + reasoning.closing, False
-        elif grammar and budget != 0 and not in_reasoning:  # otherwise the model might answer with no grammar
-            text, in_reasoning = text + reasoning.opening, True
-        if (begun := conversation.reasoning_prefix) and budget != 0:
-            text += ("" if in_reasoning else reasoning.opening) + self._tokenizer.escape(begun.text)
-            text, in_reasoning = text + ("" if begun.is_open else reasoning.closing), begun.is_open
-        text += self._tokenizer.escape(conversation.prefix) + ("" if in_reasoning else forced_call)
+        syntax = OutputSyntax(
+            may_reason=capabilities.supports_reasoning and not conversation.prefix,
+            in_reasoning=capabilities.supports_reasoning and reasoning.is_opened_by(text),
+            call_format=call_format,
+            schemas=schemas,
+            reasoning_format=reasoning,
+        )
+        start, syntax = self._start_of_reply(conversation, syntax, thinks=budget != 0, has_grammar=bool(grammar))
+        text += start + ("" if syntax.in_reasoning else forced_call)
+        bans_calls = syntax.in_answer if reasoning.messages else not call_format
 
         record_reply = ReplyRecorder(self._replays, digests[-1], reasoning_hashes | hash_reasoning(messages))
         tokenizer = self._tokenizer
         tokens = replayed + tokenizer.encode(text, as_prompt=True) if replayed else tokenizer.encode_prompt(text)
-        snapshots = self._snapshots(tokens, messages)
+        snapshots = self._snapshots.lengths(tokens, messages)
+        # The ids that the model samples are not those that its calls' results will be rendered with.
+        writes_ids = capabilities.call_format is not None and capabilities.call_format.writes_ids
         has_preamble = bool(conversation.tools) or messages[0].role == "system"
         return Prompt(
             tokens,
-            OutputSyntax(
-                may_reason=capabilities.supports_reasoning and not conversation.prefix,
-                in_reasoning=in_reasoning,
-                call_format=call_format,
-                schemas=schemas,
-                reasoning_format=reasoning,
-            ),
+            syntax,
             reasoning_budget=budget,
             forced_call=forced_call,
             one_call=one_call,
             grammar=grammar,
             call_grammar=call_grammar,
             snapshots=snapshots,
-            banned_tokens=self._call_openers if conversation.tools and not call_format else frozenset(),
+            banned_tokens=self._call_ban if conversation.tools and bans_calls else frozenset(),
             tag_tokens=self._tag_tokens,
-            record_reply=None if conversation.prefix or begun else record_reply,
+            record_reply=None if conversation.prefix or conversation.reasoning_prefix or writes_ids else record_reply,
             source=conversation,
             question=question_in(next((each.text for each in reversed(messages) if each.role == "user"), "")),
             pinned=snapshots[0] if has_preamble and snapshots else 0,
+            control_tags=tuple(self._control_tokens),
+            has_dummy_prefix=tokenizer.adds_dummy_prefix and not conversation.prefix,
         )
+
+    def _start_of_reply(
+        self, conversation: Conversation, syntax: OutputSyntax, *, thinks: bool, has_grammar: bool
+    ) -> tuple[str, OutputSyntax]:
+        """Returns the text that luce writes after the template's generation prompt, and the syntax after that text."""
+        text, reasoning, in_reasoning = "", syntax.reasoning_format, syntax.in_reasoning
+        if in_reasoning and not thinks:  # the template ignores `enable_thinking`, as QwQ's does
+            text, in_reasoning = reasoning.closing, False
+        elif has_grammar and thinks and not in_reasoning:  # otherwise the model might answer with no grammar
+            text, in_reasoning = reasoning.opening, True
+        if (begun := conversation.reasoning_prefix) and thinks:
+            text += ("" if in_reasoning else reasoning.opening) + self._tokenizer.escape(begun.text)
+            text, in_reasoning = text + ("" if begun.is_open else reasoning.closing), begun.is_open
+        can_only_answer = bool(conversation.prefix) or not (thinks or syntax.call_format)
+        in_answer = bool(reasoning.messages) and can_only_answer and not has_grammar and not in_reasoning
+        if in_answer:
+            text += reasoning.answer_header
+        elif reasoning.is_always_on and not (thinks or has_grammar or text):
+            text = reasoning.opening + reasoning.closing
+        text += self._tokenizer.escape(conversation.prefix)
+        return text, replace(syntax, in_reasoning=in_reasoning, in_answer=in_answer)
 
     def _single_token(self, text: str) -> int | None:
         tokens = self._tokenizer.encode(text)
         return tokens[0] if len(tokens) == 1 else None
 
     def _template_variables(self, conversation: Conversation, *, enable_thinking: bool) -> Json:
-        variables = {"preserve_thinking": True, **conversation.variables}
+        capabilities = self.capabilities
+        variables = {"preserve_thinking": not conversation.variables.get(CLEAR_THINKING), **conversation.variables}
+        if self._reads_clear_thinking:
+            variables.setdefault(CLEAR_THINKING, not variables["preserve_thinking"])
         variables |= {"enable_thinking": enable_thinking, "add_generation_prompt": True}
-        requested, given = conversation.thinking, variables.get(EFFORT_VARIABLE)
+        requested = conversation.thinking
+        given = variables.get(capabilities.effort_variable, variables.get(EFFORT_VARIABLE))
         if given is None or given in EFFORTS:  # any other value is particular to the template
             requested = replace(requested, effort=given or requested.effort)
-            effort = template_effort(requested, self.capabilities.efforts, self._thinking.effort)
-            if effort and (enable_thinking or given or not self.capabilities.supports_reasoning):
-                variables[EFFORT_VARIABLE] = effort
+            effort = template_effort(requested, capabilities.efforts, self._thinking.effort)
+            if effort and (enable_thinking or given or not capabilities.supports_reasoning):
+                variables[capabilities.effort_variable] = effort
+            elif capabilities.efforts and capabilities.reasoning_format.is_always_on and not enable_thinking:
+                variables[capabilities.effort_variable] = capabilities.efforts[0]
         # Without tools the variable stays undefined. Even an empty list makes Llama 3's template demand a call.
         variables.pop("tools", None)
         # With `tool_choice: none` the tools stay in the prompt for the prefix cache, and the opening tag is banned.
-        # A bare call has no tag to ban, so its tools are left out instead.
-        call_format = self.capabilities.call_format
-        if call_format and (conversation.callable_tools if call_format.is_bare else conversation.tools):
+        # If no token opens a call, the tools are left out instead.
+        if capabilities.call_format and (conversation.tools if self._call_ban else conversation.callable_tools):
             tools = conversation.tools
-            if not self.capabilities.shows_whole_schemas:
+            if not capabilities.shows_whole_schemas:
                 tools = [replace(tool, parameters=flattened(tool.parameters)) for tool in tools]
-            variables[self.capabilities.tools_variable] = list(map(tool_object, tools))
+            variables[capabilities.tools_variable] = list(map(tool_object, tools))
         return variables
-
-    def _snapshots(self, tokens: list[int], messages: list[Message]) -> tuple[int, ...]:
-        """Returns the end of the first turn, which has the system message and the tools, and the end of the last.
-
-        A template that drops old reasoning will render the turns after the user's last message differently next time.
-        For such a template, the end of that message is included too.
-        """
-        turn_ends = [length for length, token in enumerate(tokens, 1) if token in self._tokenizer.stop_tokens]
-        roles_backwards = [role for role, _ in groupby(message.role for message in reversed(messages))]
-        drops_reasoning = self.capabilities.supports_reasoning and not self.capabilities.keeps_reasoning
-        since_question = roles_backwards.index("user") if drops_reasoning else 0
-        return tuple(sorted({*turn_ends[:1], *turn_ends[-1 - since_question :][:1], *turn_ends[-1:]}))
 
     def _render(
         self, messages: list[Message], digests: list[bytes], variables: Json
@@ -178,47 +208,10 @@ class PromptBuilder:
             keeps_reasoning = self.capabilities.keeps_reasoning and variables["preserve_thinking"]
             has_new_question = any(message.role == "user" for message in messages[index:])
             if keeps_reasoning or not has_new_question or not replay.reasoning_hashes:
-                rest = self._text_after(messages[index], messages[:index], messages[index + 1 :], variables)
-                stop_texts = (self._tokenizer.decode([token], control=True) for token in self._tokenizer.stop_tokens)
-                if rest.startswith(tuple(stop_texts)):
+                rest = self._renderer.text_after(messages[index], messages[:index], messages[index + 1 :], variables)
+                if rest is not None:
                     return list(replay.tokens), replay.reasoning_hashes, rest
-        return [], frozenset(), self._text_of(messages, variables)
-
-    def _text_after(self, reply: Message, before: list[Message], after: list[Message], variables: Json) -> str:
-        """Returns the text that follows the reply, found by rendering a placeholder with a unique marker in its place.
-
-        Some templates render a tool result only beside its call, so the placeholder keeps the reply's calls.
-        """
-        marker, call_format = uuid.uuid4().hex, self.capabilities.call_format
-        calls = [replace(call, arguments={"marker": marker}) for call in reply.calls]
-        text = self._text_of([*before, Message("assistant", "" if calls else marker, calls=calls), *after], variables)
-        rest = text.rpartition(marker)[2]
-        if calls and call_format:
-            rest = rest.lstrip('"}') if call_format.is_bare else rest.partition(call_format.closer)[2]
-        return rest.lstrip("\n")
-
-    def _text_of(self, messages: list[Message], variables: Json) -> str:
-        """Gemma's template puts the text beside a call after the results, and then wrongly ends the model's turn.
-
-        That text is rendered where the model wrote it, before the calls. A placeholder call marks the place.
-        """
-        call_format, marker = self.capabilities.call_format, uuid.uuid4().hex
-        texts, objects = [], []
-        for message in messages:
-            if self.capabilities.text_after_results and message.calls and message.text:
-                texts.append(message.text)
-                message = replace(message, text="", calls=[Call(marker, marker, {}), *message.calls])
-            objects.append(self._message_object(message))
-        rendered = self._template.render_escaped(self._tokenizer, objects, **variables)
-        if not (texts and call_format):
-            return rendered
-        first, *parts = rendered.split(call_format.opening(marker))
-        rests = (part.partition(call_format.closer)[2] for part in parts)
-        return first + "".join(self._tokenizer.escape(text) + rest for text, rest in zip(texts, rests, strict=False))
-
-    def _message_object(self, message: Message) -> Json:
-        capabilities = self.capabilities
-        return message_object(message, capabilities.call_format, calls_in_content=capabilities.calls_in_content)
+        return [], frozenset(), self._renderer.text_of(messages, variables)
 
     def _reasoning_budget(self, conversation: Conversation, messages: list[Message]) -> int | None:
         requested, config = conversation.thinking, self._thinking
@@ -241,28 +234,35 @@ class PromptBuilder:
         if response_format and conversation.prefix:
             why = "a partial answer cannot be continued under a schema; leave one of the two out"
             raise unsupported(response_format.param, why)
+        reasoning = self.capabilities.reasoning_format
+        build = partial(grammar_for, one_call=one_call, reasoning_format=reasoning, control_tokens=self._control_tokens)
         if conversation.tool_choice.mode == "required":
-            strict_tools = [replace(tool, strict=True) for tool in tools]
-            return grammar_for(None, call_format, strict_tools, one_call=one_call), None
+            return build(None, call_format, [replace(tool, strict=True) for tool in tools]), None
         optional = self._optional_token if call_format else None
         if response_format:
-            return grammar_for(response_format, call_format, tools, one_call=one_call, optional_token=optional), None
-        needs_grammar = len(tools) < len(conversation.tools) or any(tool.strict for tool in tools)
-        if not call_format or not needs_grammar:
+            return build(response_format, call_format, tools, optional_token=optional), None
+        if len(tools) == len(conversation.tools) and not any(tool.strict for tool in tools):
             return None, None
-        if call_format.is_bare:  # no tag can trigger a lazy grammar, so the grammar covers the whole answer
-            grammar = grammar_for(
-                None, call_format, tools, one_call=one_call, allows_text=True, optional_token=optional
-            )
-            return grammar, None
-        return None, grammar_for(None, call_format, tools, one_call=one_call)
+        # Where no tag can trigger a lazy grammar, the grammar covers the whole answer.
+        if reasoning.messages:
+            return None if conversation.prefix else build(None, call_format, tools, allows_text=True), None
+        if call_format and call_format.is_bare:
+            return build(None, call_format, tools, allows_text=True, optional_token=optional), None
+        return None, build(None, call_format, tools) if call_format else None
 
     def _check_tools(self, conversation: Conversation) -> None:
         names, choice = [tool.name for tool in conversation.tools], conversation.tool_choice
-        if self.capabilities.call_format is None and names:
-            why = "this model's chat template has no tool calls in a format that luce can parse"
-            raise unsupported("tools", f"{why}; use another model, or set model.chat_template")
-        if invalid := [name for name in names if set(name) & set(FORBIDDEN_IN_NAMES)]:
+        call_format = self.capabilities.call_format
+        if call_format is None and names:
+            lack = (
+                "has no tool calls in a format that luce can parse"
+                if self.capabilities.lists_tools
+                else "takes no tools"
+            )
+            remedy = "leave them out, use another model, or set model.chat_template"
+            raise unsupported("tools", f"this model's chat template {lack}; {remedy}")
+        forbidden = {*FORBIDDEN_IN_NAMES, *(call_format.name_delimiters if call_format else "")}
+        if invalid := [name for name in names if set(name) & forbidden]:
             raise ApiError(f"tools: a model cannot write the name {invalid[0][:80]!r}; rename the tool", param="tools")
         is_forced = choice.mode == "required"
         if (is_forced and not conversation.callable_tools) or set(choice.allowed or ()) - set(names):

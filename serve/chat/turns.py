@@ -20,6 +20,10 @@ class TurnRules:
     assistant_last: bool = True
     # The roles of which two messages may follow each other.
     repeats: frozenset[str] = frozenset({"user", "assistant"})
+    # Mistral's templates leave calls and results out of their count, and require the rest to alternate.
+    question_after_result: bool = True
+    # A call that ends the history, with no result.
+    call_last: bool = True
 
 
 def fit_turns(messages: list[Message], rules: TurnRules) -> list[Message]:
@@ -32,7 +36,8 @@ def fit_turns(messages: list[Message], rules: TurnRules) -> list[Message]:
         system, turns = [], [replace(question, role="user"), *turns[is_joined:]]
     if turns[0].role != "user" and not rules.assistant_first:
         turns.insert(0, Message("user"))
-    if system and turns[-1].role == "assistant" and not rules.assistant_last:
+    is_lost = bool(turns[-1].calls) and not rules.call_last
+    if is_lost or (system and turns[-1].role == "assistant" and not rules.assistant_last):
         turns.append(Message("user"))
     groups: list[list[Message]] = []
     for turn in turns:
@@ -41,23 +46,31 @@ def fit_turns(messages: list[Message], rules: TurnRules) -> list[Message]:
             groups[-1].append(turn)
         else:
             groups.append([turn])
-    return system + [group[0] if len(group) == 1 else _joined(group) for group in groups]
+    turns = [group[0] if len(group) == 1 else _joined(group) for group in groups]
+    return system + (turns if rules.question_after_result else list(_alternating(turns)))
+
+
+def _alternating(messages: Iterable[Message]) -> Iterator[Message]:
+    """Puts an empty message of the other role between two of one role that only calls and results separate."""
+    previous = None
+    for message in messages:
+        if message.role in ("user", "assistant") and not message.calls:
+            if message.role == previous:
+                yield Message("user" if previous == "assistant" else "assistant")
+            previous = message.role
+        yield message
 
 
 def _with_tools_as_text(messages: Iterable[Message], rules: TurnRules) -> Iterator[Message]:
     follows_call = False
     for message in messages:
         if message.calls and not rules.tool_calls:
-            yield replace(message, text=text_with_calls(message), calls=())
+            yield replace(message, text="\n".join(filter(None, (message.text, hermes_text(message.calls)))), calls=())
         elif message.role == "tool" and not (rules.tool_calls and (follows_call or rules.result_without_call)):
             yield Message("user", f"The result of {message.name or 'a tool'}:\n{message.text}")
         else:
             yield message
         follows_call = bool(message.calls) or (follows_call and message.role == "tool")
-
-
-def text_with_calls(message: Message) -> str:
-    return "\n".join(filter(None, [message.text, *map(hermes_text, message.calls)]))
 
 
 def _joined(messages: list[Message]) -> Message:

@@ -142,7 +142,7 @@ class ChatBody(CompletionFields):
         echoed = last.message().text if self._continues and (self.echo or last.prefix) else ""
         is_inline = self.reasoning_format == "none" or self.separate_reasoning is False
         writer = ChatWriter(model, streams_usage=self.streams_usage, choices=self.choices, echoes=[Echo(echoed)])
-        writer.inline_reasoning = model.capabilities.reasoning_format if is_inline else None
+        writer.inline_reasoning = model.capabilities.inline_tags if is_inline else None
         return writer
 
     @property

@@ -13,6 +13,7 @@ from luce.serve.chat.conversation import Call, Message
 from luce.serve.chat.json_text import arguments_of
 from luce.serve.chat.prompts import Prompt
 from luce.serve.http.errors import ApiError
+from luce.serve.output.detokenizer import ReplyDetokenizer
 from luce.serve.output.events import End, Event, FinishReason, Kind, LogprobsDelta, Timings, TokenLogprob, Usage
 from luce.serve.output.transcript import Transcript
 from luce.serve.parsing.parser import OutputParser
@@ -46,7 +47,9 @@ class Generation:
         self._shows_control_tokens, self._stop_token_logprob = shows_control_tokens, stop_token_logprob
         self._prompt, self._transcript, self._tokenizer = prompt, transcript, tokenizer
         self._parser = OutputParser(prompt.syntax, transcript)
-        self._decoder = tokenizer.decoder(control=shows_control_tokens)
+        self._detokenizer = ReplyDetokenizer(tokenizer, prompt, shows_control_tokens=shows_control_tokens)
+        # The last token's text, after as much of the text before it as could be the start of a call's opener.
+        self._recent_text = ""
         self._min_tokens = request.min_tokens
         self._reasoning_format, self._call_format = prompt.syntax.reasoning_format, prompt.syntax.call_format
         self._max_tokens, self._requested_tokens = request.max_tokens, requested_tokens
@@ -60,7 +63,7 @@ class Generation:
 
         # The answer's grammar is deferred until the reasoning ends.
         self._grammar_is_deferred = bool(prompt.grammar) and prompt.syntax.in_reasoning
-        self._grammar = Grammar(prompt.grammar, prompt.forced_call) if prompt.grammar else None
+        self._grammar = self._grammar_after(prompt.grammar, prompt.forced_call) if prompt.grammar else None
         if not self._grammar_is_deferred:
             self._parser.feed(prompt.forced_call)
         self._forced_closing, self._reasoning_budget = self._plan_reasoning(thinking)
@@ -105,8 +108,10 @@ class Generation:
             if finish is Finish.STOP and self._grammar_is_deferred:  # the model stopped inside its reasoning
                 return None, self._reasoning_format.closing + self._prompt.forced_call
             has_text = finish is not Finish.STOP or self._transcript.includes_stop
+            was_in_header = self._parser.in_header
             self._append(token, has_text=has_text)
-            if update.logprobs and self._reasoning_tokens < len(self._tokens):
+            is_answer = self._reasoning_tokens < len(self._tokens) and not (was_in_header or self._parser.in_header)
+            if update.logprobs and is_answer:
                 is_in_text = has_text and bool(self._tokenizer.piece(token, control=self._shows_control_tokens))
                 if is_in_text or finish is not Finish.STOP or self._stop_token_logprob:
                     self._logprobs.append(self._token_logprob(update.logprobs[index], is_in_text=is_in_text))
@@ -138,6 +143,9 @@ class Generation:
             continues=done,
             prompt_logprobs=None if done else request.prompt_logprobs,
         )
+
+    def _grammar_after(self, lark: str, written: str) -> Grammar:
+        return Grammar(lark, written, has_control_tokens=bool(self._prompt.control_tags))
 
     def _update_timings(self, update: Update) -> None:
         earlier = self._earlier_timings
@@ -173,16 +181,18 @@ class Generation:
         closing = f"\n\n{thinking.wrap_up}{self._reasoning_format.closing}"
         if not thinking.wrap_up or 2 * len(encode(closing)) > room:
             closing = self._reasoning_format.closing
-        budget, requested = room - len(encode(closing + self._prompt.forced_call)), self._prompt.reasoning_budget
+        inserted = closing + (self._prompt.forced_call or self._reasoning_format.answer_header)
+        budget, requested = room - len(encode(inserted)), self._prompt.reasoning_budget
         return closing, budget if requested is None else min(budget, requested)
 
     def _append(self, token: int, *, has_text: bool = True) -> None:
         self._tokens.append(token)
         was_reasoning = self._parser.in_reasoning
         if has_text:
-            tag = self._prompt.tag_tokens.get(token)
             self._transcript.obeys_stops = len(self._tokens) > self._min_tokens
-            self._parser.feed(text := self._decoder.flush() + tag if tag else self._decoder.push(token))
+            self._parser.feed(text := self._detokenizer.push(token))
+            if self._call_format and self._prompt.call_grammar:
+                self._recent_text = self._recent_text[1 - len(self._call_format.opener) :] + text
             if not (text or was_reasoning or self._tokenizer.piece(token)):
                 self._transcript.control_token(self._tokenizer.decode([token], control=True))
         if was_reasoning or self._parser.in_reasoning:
@@ -198,15 +208,19 @@ class Generation:
             if count < (_EMPTY_REASONING_TOKENS if may_stay_empty else self._reasoning_budget):
                 return None
             notice(f"A reply's reasoning was closed after {count} tokens, at its budget or near max_tokens.")
+            # In a reply of messages the model chooses the next one. That may be a call, but not reasoning for ever.
+            header = "" if call_format and not self._reasoning_cut else self._reasoning_format.answer_header
             self._reasoning_cut = True
-            return self._forced_closing + (prompt.forced_call if self._grammar_is_deferred else "")
+            return self._forced_closing + (prompt.forced_call if self._grammar_is_deferred else header)
         if self._grammar_is_deferred:
             self._grammar_is_deferred = False
             return self._reasoning_format.gap + prompt.forced_call
-        tag = prompt.tag_tokens.get(self._tokens[-1])
-        if prompt.call_grammar and not self._grammar and call_format and tag == call_format.opener:
-            self._grammar = Grammar(prompt.call_grammar, call_format.opener)
-            return ""
+        if prompt.call_grammar and not self._grammar and call_format:
+            # Where the opener is no token of its own, the token that ends it may go on into the call.
+            written = "".join(self._recent_text.partition(call_format.opener)[1:])
+            if written and call_format.opening(None).startswith(written):
+                self._grammar = self._grammar_after(prompt.call_grammar, written)
+                return ""
         return None
 
     def _force(self, text: str) -> Finish | None:
@@ -222,7 +236,7 @@ class Generation:
 
     def _end(self, finish: Finish | None) -> End:
         transcript = self._transcript
-        self._parser.feed(self._decoder.flush())
+        self._parser.feed(self._detokenizer.flush())
         self._parser.end(at_token_limit=finish is Finish.LENGTH)
         calls = [part for part in transcript.parts if part.kind is Kind.CALL]
         if transcript.stop_string is not None:

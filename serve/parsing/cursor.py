@@ -9,12 +9,16 @@ from collections.abc import Callable, Generator
 from functools import cache
 from typing import TypeVar
 
+from luce.models.text.tokenizer import ESCAPE_MARKER
+
 Result = TypeVar("Result")
 Parse = Generator[None, None, Result]
 Sink = Callable[[str], object]
 
 
 class Cursor:
+    """ESCAPE_MARKER keeps the text around it from matching a marker. It is left out of all text that is returned."""
+
     def __init__(self) -> None:
         self._unread = ""
         self._consumed: list[str] = []
@@ -23,6 +27,10 @@ class Cursor:
     def push(self, text: str) -> None:
         self._unread += text
 
+    def unread(self, text: str) -> None:
+        """Puts the text before what has not been consumed."""
+        self._unread = text + self._unread
+
     def end(self) -> None:
         self._ended = True
 
@@ -30,17 +38,17 @@ class Cursor:
         return len(self._consumed)
 
     def since(self, position: int) -> str:
-        return "".join(self._consumed[position:])
+        return "".join(self._consumed[position:]).replace(ESCAPE_MARKER, "")
 
     def rewind(self, position: int) -> None:
-        self._unread = self.since(position) + self._unread
+        self._unread = "".join(self._consumed[position:]) + self._unread
         del self._consumed[position:]
 
     def advance(self, count: int) -> str:
         text, self._unread = self._unread[:count], self._unread[count:]
         if text:
             self._consumed.append(text)
-        return text
+        return text.replace(ESCAPE_MARKER, "")
 
     def at_end(self) -> Parse[bool]:
         while not self._unread and not self._ended:

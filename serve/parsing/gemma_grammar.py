@@ -73,15 +73,9 @@ class _Values:
             member = " | ".join(f'{self.rules.terminal(key)} ":" {self.of(schema)}' for key, schema in keys)
             sizes = variant.get("minProperties", 0), variant.get("maxProperties")
             return _separated(self.rules.rule(member) if keys else None, *sizes)
-        # The rules are built from the last key backwards, and both match the members from the current key on.
-        # `later` applies after an earlier member, so it starts with a comma. `first` applies when there was none.
-        later, first = '""', '""'
-        for key in sorted(members, key=str.lower, reverse=True):
-            member = f"{as_json(key + ':')} {self.of(members[key])}"
-            is_required = key in variant.get("required", ())
-            first = self.rules.rule(f"{member} {later}" + ("" if is_required else f" | {first}"))
-            later = self.rules.rule(f'("," {member}){"" if is_required else "?"} {later}')
-        return first
+        required, keys_in_order = variant.get("required", ()), sorted(members, key=str.lower)
+        pairs = [(f"{as_json(key + ':')} {self.of(members[key])}", key in required) for key in keys_in_order]
+        return self.rules.members(pairs, '","')
 
 
 def _separated(item: str | None, minimum: int, maximum: int | None) -> str:

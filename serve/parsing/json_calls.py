@@ -9,6 +9,8 @@ Llama 3.1 to 3.3 write it bare. They may sample <|python_tag|> first, which is a
     {"name": "grep", "parameters": {"text": "TODO"}}
 """
 
+from collections.abc import Sequence
+
 from luce.serve.chat.conversation import Call, Json
 from luce.serve.chat.json_text import as_json, json_object
 from luce.serve.parsing.calls import (
@@ -26,17 +28,25 @@ from luce.serve.parsing.cursor import Cursor, Parse, Sink
 _CONTROL_CHARACTERS = {code: as_json(chr(code))[1:-1] for code in range(0x20)}
 
 
-def hermes_text(call: Call) -> str:
-    """Writes a call as a model does, for a template that does not render tool calls itself."""
+def json_call_text(call: Call) -> str:
     arguments = call.arguments if isinstance(call.arguments, str) else as_json(call.arguments)
-    return f'{OPEN}\n{{"name": {as_json(call.name)}, "arguments": {arguments}}}\n{CLOSE}'
+    return f'{{"name": {as_json(call.name)}, "arguments": {arguments}}}'
+
+
+def hermes_text(calls: Sequence[Call]) -> str:
+    return "\n".join(f"{OPEN}\n{json_call_text(call)}\n{CLOSE}" for call in calls)
+
+
+def parse_json_call(cursor: Cursor, sink: CallSink, closer: str = "") -> Parse[bool]:
+    """Parses an object that has the tool's name and its arguments."""
+    start = cursor.position()
+    name = yield from _parse_leading_name(cursor)
+    return (yield from _parse_rest_of_call(cursor, start, name, sink, closer))
 
 
 def _parse_hermes(cursor: Cursor, _: Schemas, sink: CallSink) -> Parse[bool]:
     yield from cursor.take(OPEN)
-    start = cursor.position()
-    name = yield from _parse_leading_name(cursor)
-    return (yield from _parse_rest_of_call(cursor, start, name, sink, closer=CLOSE))
+    return (yield from parse_json_call(cursor, sink, CLOSE))
 
 
 def _parse_llama(cursor: Cursor, schemas: Schemas, sink: CallSink) -> Parse[bool]:
@@ -59,8 +69,10 @@ def _parse_rest_of_call(cursor: Cursor, start: int, name: str | None, sink: Call
     """Streams the arguments if they directly follow the name. Otherwise parses the whole object again from `start`."""
     if name and (yield from _parse_arguments_key(cursor)):
         sink.open_call(name)
-        if not (yield from _parse_object(cursor, sink.arguments)):
+        if not (yield from parse_json_object(cursor, sink.arguments)):
             return True  # the call stays truncated
+        if (yield from cursor.take_spaced(",", '"id"', ":", '"')):  # Mistral's; the client gets luce's own id
+            yield from _parse_rest_of_string(cursor, lambda _: None)
         yield from cursor.take_spaced("}")
     else:
         cursor.rewind(start)
@@ -84,7 +96,7 @@ def _parse_irregular_call(cursor: Cursor, sink: CallSink) -> Parse[bool]:
     """Parses a call whose arguments come before its name, are missing, or are quoted as a string."""
     pieces: list[str] = []
     yield from cursor.skip_space()
-    if not (yield from cursor.peek("{")) or not (yield from _parse_object(cursor, pieces.append)):
+    if not (yield from cursor.peek("{")) or not (yield from parse_json_object(cursor, pieces.append)):
         return False
     call = json_object("".join(pieces)) or {}
     name, arguments = call.get("name"), call.get("arguments", call.get("parameters")) or {}
@@ -98,7 +110,7 @@ def _parse_irregular_call(cursor: Cursor, sink: CallSink) -> Parse[bool]:
     return True
 
 
-def _parse_object(cursor: Cursor, sink: Sink) -> Parse[bool]:
+def parse_json_object(cursor: Cursor, sink: Sink) -> Parse[bool]:
     """Streams the JSON object at the cursor to the sink. Returns False if the reply ends inside the object."""
     depth = 0
     while marker := (yield from cursor.until(("{", "}", '"'), sink)):
@@ -144,7 +156,14 @@ def _rules(rule: str, opening: list[str], schema: Json | None, closing: str) -> 
 
 
 JSON_CALLS = CallFormat(
-    "hermes-json", (OPEN,), _parse_hermes, _hermes_opening, _hermes_rules, renders_raw_arguments=True
+    "hermes-json",
+    (OPEN,),
+    _parse_hermes,
+    _hermes_opening,
+    _hermes_rules,
+    renders_raw_arguments=True,
+    write=hermes_text,
+    cues=(OPEN, '"arguments"'),
 )
 LLAMA_CALLS = CallFormat(
     "llama3-json",

@@ -6,11 +6,14 @@ A stray call counts only if it is complete, names a declared tool, and is follow
 Otherwise it is text.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 
 from luce.serve.output.transcript import Transcript
-from luce.serve.parsing.calls import BufferedCall, CallFormat, CallSink, Schemas
-from luce.serve.parsing.cursor import Cursor, Parse, Sink
+from luce.serve.parsing.calls import BufferedCall, BufferedCalls, CallFormat, CallSink, Schemas
+from luce.serve.parsing.cursor import Cursor, Parse, Result, Sink
+from luce.serve.parsing.messages import CHANNEL, MESSAGE, START, MessageFormat, parse_header, recipient_of
 from luce.serve.parsing.reasoning import THINK_TAGS, ReasoningFormat
 
 _FENCE = "```"
@@ -26,6 +29,8 @@ class OutputSyntax:
     call_format: CallFormat | None = None
     schemas: Schemas = field(default_factory=dict)
     reasoning_format: ReasoningFormat = THINK_TAGS
+    # In a reply of messages, whether the prompt already has the header of the answer.
+    in_answer: bool = False
 
 
 @dataclass(frozen=True)
@@ -39,8 +44,12 @@ class OutputParser:
         self._syntax, self._transcript = syntax, transcript
         self._cursor = Cursor()
         self._calls_in_reasoning: _StrayCalls | None = None
-        self._coroutine = self._parse()
+        messages = syntax.reasoning_format.messages
+        self._coroutine = self._parse_messages(messages) if messages else self._parse()
         self.in_reasoning = syntax.in_reasoning
+        # Whether the text that comes next is the header of a message, and so reaches no client.
+        self.in_header = False
+        self._in_call = self._at_token_limit = False
         self._reasoning_text = _TextTrimmer(transcript.reasoning, after_markup=True, trims_end=True)
 
     @property
@@ -53,6 +62,7 @@ class OutputParser:
         next(self._coroutine, None)
 
     def end(self, *, at_token_limit: bool = False) -> None:
+        self._at_token_limit = at_token_limit
         self._cursor.end()
         next(self._coroutine, None)
         self._transcript.end(at_token_limit=at_token_limit)
@@ -62,12 +72,14 @@ class OutputParser:
         if self._calls_in_reasoning:
             self._transcript.reasoning(self._calls_in_reasoning.text)
             self._calls_in_reasoning = None
+        self._in_call = True
         self._transcript.open_call(name)
 
     def arguments(self, text: str) -> None:
         self._transcript.arguments(text)
 
     def close_call(self) -> None:
+        self._in_call = False
         self._transcript.close_call()
 
     def _parse(self) -> Parse[None]:
@@ -78,7 +90,10 @@ class OutputParser:
             if reasoning.label:
                 yield from cursor.take(reasoning.label)
         if has_reasoning:
-            self._calls_in_reasoning = yield from self._parse_reasoning()
+            self._calls_in_reasoning = yield from _parse_up_to(
+                cursor, (reasoning.closer,), lambda inner: _parse_section(inner, syntax, self._reasoning_text, None)
+            )
+            yield from cursor.take(reasoning.closer)
             self.in_reasoning = False
 
         text = _TextTrimmer(transcript.text, after_markup=has_reasoning)
@@ -90,24 +105,69 @@ class OutputParser:
         for call in self._calls_in_reasoning.calls if self._calls_in_reasoning else ():
             call.emit(transcript)
 
-    def _parse_reasoning(self) -> Parse[_StrayCalls | None]:
-        """The reasoning gets its own cursor, so that an unfinished call in it cannot consume the closing tag."""
-        inner = Cursor()
-        result: list[_StrayCalls | None] = []
+    def _parse_messages(self, messages: MessageFormat) -> Parse[None]:
+        """A message's header says what it holds, so these replies have no stray calls."""
+        cursor, syntax = self._cursor, self._syntax
+        answer, end = _TextTrimmer(self._transcript.text, after_markup=False), syntax.reasoning_format.closer
+        header = messages.reasoning_field if syntax.in_reasoning else "" if syntax.in_answer else None
+        while not self._in_call:  # a call that its message cut off stays truncated
+            run_on = ""
+            if header is None:
+                self.in_header = True
+                if (yield from cursor.at_end()):
+                    return
+                header, run_on = yield from parse_header(cursor, end)
+                self.in_header = False
+            is_reasoning = messages.reasoning_field in header
+            text = self._reasoning_text if is_reasoning else answer
+            text.start_paragraph()
+            text.add("" if self._at_token_limit else run_on)
+            # gpt-oss sometimes starts the next message without ending this one.
+            ends = (end, START, CHANNEL)
+            if syntax.call_format and _may_be_call(header, syntax.schemas):
+                yield from _parse_up_to(
+                    cursor, ends, partial(self._parse_call_message, syntax.call_format, header, text)
+                )
+            else:
+                self.in_reasoning = is_reasoning
+                yield from cursor.until(ends, text.add)
+                self.in_reasoning = False
+            yield from cursor.take(end)
+            header = None
 
-        def parse() -> Parse[None]:
-            result.append((yield from _parse_section(inner, self._syntax, self._reasoning_text, None)))
+    def _parse_call_message(
+        self, call_format: CallFormat, header: str, text: "_TextTrimmer", body: Cursor
+    ) -> Parse[None]:
+        body.unread(header + MESSAGE)
+        start = body.position()
+        if (yield from call_format.parse(body, self._syntax.schemas, self)):
+            text.reset_after_call()
+            return
+        body.rewind(start)
+        body.advance(len(header + MESSAGE))
+        yield from body.until((), text.add)
 
-        def feed(chunk: str) -> None:
-            inner.push(chunk)
-            next(coroutine, None)
 
-        coroutine, closer = parse(), self._syntax.reasoning_format.closer
-        yield from self._cursor.until((closer,), feed)
-        yield from self._cursor.take(closer)
-        inner.end()
+def _may_be_call(header: str, schemas: Schemas) -> bool:
+    return (recipient := recipient_of(header)) in schemas or recipient not in ("", "self", "user", "assistant")
+
+
+def _parse_up_to(cursor: Cursor, ends: tuple[str, ...], parse: Callable[[Cursor], Parse[Result]]) -> Parse[Result]:
+    """Parses the text before the first of `ends` with a cursor of its own, so an unfinished call cannot run past it."""
+    inner, results = Cursor(), list[Result]()
+
+    def run() -> Parse[None]:
+        results.append((yield from parse(inner)))
+
+    def feed(chunk: str) -> None:
+        inner.push(chunk)
         next(coroutine, None)
-        return result[0]
+
+    coroutine = run()
+    yield from cursor.until(ends, feed)
+    inner.end()
+    next(coroutine, None)
+    return results[0]
 
 
 class _TextTrimmer:
@@ -122,12 +182,19 @@ class _TextTrimmer:
         self.last_character = ""
 
     def add(self, text: str) -> None:
+        if not text:
+            return
         text = self.pending_space + text
         ready = text.rstrip() if self.trims_end or (self._after_markup and text.isspace()) else text
         self.pending_space = text[len(ready) :]
         if ready:
             self._sink(ready.lstrip("\n") if self._after_markup else ready)
             self._after_markup, self.last_character = False, ready[-1]
+
+    def start_paragraph(self) -> None:
+        """Separates the next text, if any comes, from the text before it."""
+        if self.last_character:
+            self.pending_space = "\n\n"
 
     def reset_after_call(self) -> None:
         self.pending_space, self.last_character, self._after_markup = "", "", True
@@ -166,12 +233,12 @@ def _parse_section(
 
 def _parse_final_calls(cursor: Cursor, call_format: CallFormat, schemas: Schemas) -> Parse[list[BufferedCall]]:
     """Returns no calls unless all of them are complete, name declared tools, and reach the end of the cursor."""
-    calls = []
+    found = BufferedCalls()
     while (yield from cursor.peek(*call_format.starts)):
-        call = BufferedCall()
-        yield from call_format.parse(cursor, schemas, call)
-        if not call.is_complete or call.name not in schemas:
+        known = len(found.calls)
+        yield from call_format.parse(cursor, schemas, found)
+        added = found.calls[known:]
+        if not added or not all(call.is_complete and call.name in schemas for call in added):
             return []
-        calls.append(call)
         yield from cursor.skip_space()
-    return calls if (yield from cursor.at_end()) else []
+    return found.calls if (yield from cursor.at_end()) else []

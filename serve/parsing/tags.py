@@ -15,11 +15,13 @@ class Tags:
     after_key: str
     before_value: str
     after_value: str
-    # The text between the last parameter and CLOSE.
+    # The text between the last parameter and the closer.
     last: str
+    opener: str = OPEN
+    closer: str = CLOSE
 
     def head(self, name: str) -> str:
-        return f"{OPEN}{self.before_name}{name}{self.after_name}"
+        return f"{self.opener}{self.before_name}{name}{self.after_name}"
 
     def parameter(self, key: str) -> str:
         return f"{self.before_key}{key}{self.after_key}{self.before_value}"
@@ -30,4 +32,4 @@ class Tags:
 
     @property
     def after_a_value(self) -> tuple[str, ...]:
-        return tuple(filter(None, (self.before_key, self.last.strip(), CLOSE)))
+        return tuple(filter(None, (self.before_key, self.last.strip(), self.closer)))

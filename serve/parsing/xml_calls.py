@@ -1,24 +1,26 @@
-r"""The XML-like tool calls: first those of Qwen3.5, Qwen3.6 and Qwen3-Coder, then those of Laguna.
+r"""The XML-like tool calls: those of Qwen3.5, Qwen3-Coder and Nemotron 3, of Laguna and GLM-4.6, and of GLM-4.7.
 
     <tool_call>\n<function=grep>\n<parameter=text>\nTODO\n</parameter>\n</function>\n</tool_call>
     <tool_call>grep\n<arg_key>text</arg_key>\n<arg_value>TODO</arg_value>\n</tool_call>
+    <tool_call>grep<arg_key>text</arg_key><arg_value>TODO</arg_value></tool_call>
 
 In Qwen's format, one newline on each side of a value is markup.
-Values are untyped in both formats, so their types come from the tool's schema.
+Values are untyped in all of them, so their types come from the tool's schema.
 """
 
+from dataclasses import replace
 from functools import partial
 
 from luce.serve.chat.json_text import as_json
-from luce.serve.parsing.calls import CLOSE, OPEN, CallFormat, CallSink, Schemas, parse_name
+from luce.serve.parsing.calls import OPEN, CallFormat, CallSink, Schemas, parse_name
 from luce.serve.parsing.cursor import Cursor, Parse, Sink
 from luce.serve.parsing.tags import Tags
 from luce.serve.parsing.values import NULLS, parameter_types, typed_json
 from luce.serve.parsing.xml_grammar import xml_rules
 
 
-def _parse(tags: Tags, cursor: Cursor, schemas: Schemas, sink: CallSink) -> Parse[bool]:
-    yield from cursor.take(OPEN)
+def parse_xml_call(tags: Tags, cursor: Cursor, schemas: Schemas, sink: CallSink) -> Parse[bool]:
+    yield from cursor.take(tags.opener)
     if not (yield from cursor.take_spaced(*tags.before_name.split())):
         return False
     if not (name := (yield from parse_name(cursor, tags.after_name.strip()))):
@@ -38,8 +40,8 @@ def _parse(tags: Tags, cursor: Cursor, schemas: Schemas, sink: CallSink) -> Pars
         separator = ", "
     else:
         sink.arguments("}")
-        if marker != CLOSE:
-            yield from cursor.take_spaced(CLOSE)
+        if marker != tags.closer:
+            yield from cursor.take_spaced(tags.closer)
         sink.close_call()
         return True
     yield from cursor.until((), lambda _: None)  # the call stays truncated
@@ -48,7 +50,8 @@ def _parse(tags: Tags, cursor: Cursor, schemas: Schemas, sink: CallSink) -> Pars
 
 def _parse_value(tags: Tags, cursor: Cursor, types: frozenset[str], sink: CallSink) -> Parse[bool]:
     """A string is streamed while it is generated, so that a call that writes a whole file does not look like a hang."""
-    yield from cursor.take("\n")
+    if tags.before_value == "\n":
+        yield from cursor.take("\n")
     yield from cursor.take_spaced(*tags.before_value.split())
     is_string = types == {"string"}
     if types == {"string", "null"}:
@@ -85,10 +88,15 @@ def _opening(tags: Tags, tool: str | None) -> str:
 
 def _format(name: str, tags: Tags) -> CallFormat:
     starts, rules = (OPEN, *tags.before_name.split()), partial(xml_rules, tags)
-    return CallFormat(name, starts, partial(_parse, tags), partial(_opening, tags), rules, renders_raw_arguments=False)
+    parse, opening = partial(parse_xml_call, tags), partial(_opening, tags)
+    return CallFormat(name, starts, parse, opening, rules, renders_raw_arguments=False)
 
 
 XML_CALLS = _format(
     "qwen-xml", Tags("\n<function=", ">\n", "<parameter=", ">", "\n", "\n</parameter>\n", "</function>\n")
 )
 LAGUNA_CALLS = _format("laguna", Tags("", "\n", "<arg_key>", "</arg_key>", "\n<arg_value>", "</arg_value>\n", ""))
+# One parser reads both, so they share a name. Only the grammar and a forced call differ in their newlines.
+GLM_CALLS = replace(
+    _format("laguna", Tags("", "", "<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>", "")), separator=""
+)

@@ -4,7 +4,7 @@ import re
 
 from luce.serve.chat.conversation import Json
 from luce.serve.chat.json_text import as_json
-from luce.serve.parsing.calls import CLOSE, FORBIDDEN_IN_NAMES, LarkRules
+from luce.serve.parsing.calls import FORBIDDEN_IN_NAMES, LarkRules
 from luce.serve.parsing.patterns import ANY_TEXT, quoted_regex
 from luce.serve.parsing.tags import Tags
 from luce.serve.parsing.values import NULLS, parameter_types
@@ -52,7 +52,7 @@ class _Parameters:
                 value = self._value(schema, parameter_types(self._root, ""))
                 optional.append(f"{before} {self.rules.terminal(key)} {after} {value}")
         gap = f" {self.rules.rule(' | '.join(optional))}* " if optional else " "
-        return gap.join(['""', *mandatory, as_json(tags.last + CLOSE)])
+        return gap.join(['""', *mandatory, as_json(tags.last + tags.closer)])
 
     def _value(self, schema: object, parsed_types: frozenset[str]) -> str:
         """A string is written without quotes, and any other value as JSON."""

@@ -14,7 +14,7 @@ from luce.bench.remote.dialects import Anthropic, OpenAi
 from luce.bench.remote.exchange import Usage
 from luce.conf.schema.bench import BenchConfig
 from luce.serve.clients.discovery import endpoint_of, record
-from support.scripted import xml_call
+from support.chat_formats import xml_call
 
 APIS = ("openai", "anthropic")
 

@@ -23,7 +23,8 @@ from pathlib import Path
 
 from luce.serve.clients.connect import CLIENT_CONFIGS, KEY_VARIABLE
 from luce.serve.clients.discovery import endpoint_of
-from support.scripted import scripted_config, scripted_server, xml_call
+from support.chat_formats import xml_call
+from support.scripted import scripted_config, scripted_server
 
 TASK = "Say what secret.txt holds."
 # The scripted model's tokenizer has about one token for each byte, so an agent's first prompt needs this much.

@@ -7,8 +7,9 @@ import pytest
 
 from luce.engine.ipc.process import EngineDown
 from luce.serve.output.generation import Generation
+from support.chat_formats import xml_call
 from support.dialects import CHAT, HELLO, MESSAGES, RESPONSES, TOOLS, Said, frames
-from support.scripted import END_OF_TURN, xml_call
+from support.scripted import END_OF_TURN
 from support.server import eventually
 
 COMPLETE = "/v1/completions"

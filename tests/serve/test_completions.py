@@ -5,8 +5,9 @@ import socket
 
 import pytest
 
+from support.chat_formats import xml_call
 from support.dialects import CHAT, TOOLS, frames
-from support.scripted import END_OF_TURN, xml_call
+from support.scripted import END_OF_TURN
 from support.server import eventually
 
 COMPLETE = "/v1/completions"

@@ -2,8 +2,9 @@
 
 import pytest
 
+from support.chat_formats import laguna_call
 from support.dialects import CHAT, HELLO, TOOLS, Said
-from support.scripted import gemma_call, laguna_call
+from support.scripted import gemma_call
 
 GEMMA, LAGUNA = "google-gemma-4-31B-it", "poolside-Laguna-XS-2.1"
 FOUND = ("grep", {"limit": 5, "text": " a\n"})

@@ -5,9 +5,9 @@ import json
 import pytest
 
 from luce.engine.runtime.sampling import BANNED
+from support.chat_formats import xml_call
 from support.dialects import CHAT, HELLO, MESSAGES, RESPONSES, TOOLS, Said
 from support.grammars import allows
-from support.scripted import xml_call
 from support.server import eventually
 
 SCHEMA = {"type": "integer", "maximum": 5}

@@ -10,11 +10,9 @@ from luce.serve.chat.conversation import Tool
 from luce.serve.chat.grammars import grammar_for
 from luce.serve.output.transcript import Transcript
 from luce.serve.parsing.parser import OutputParser, OutputSyntax
+from support.chat_formats import xml_call
 from support.dialects import CHAT, MESSAGES, RESPONSES, TOOLS
 from support.grammars import CALL_FORMATS, GRAMMARS, TOKENIZER, allows, random_text
-from support.scripted import (
-    xml_call,
-)
 
 EDIT = {
     "type": "object",

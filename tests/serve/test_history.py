@@ -6,8 +6,9 @@ import pytest
 
 from luce.serve.chat import replay
 from luce.serve.chat.replay import ReplayCache
+from support.chat_formats import json_call, xml_call
 from support.dialects import CHAT, HELLO, MESSAGES, RESPONSES, TOOLS, frames
-from support.scripted import END_OF_TURN, json_call, scripted_model, xml_call
+from support.scripted import END_OF_TURN, scripted_model
 
 ARGUMENTS = {"text": "a", "exact": True}
 BILLING = "x-anthropic-billing-header: cc_version=2.1.{0}; cc_entrypoint=cli; cch={0};"

@@ -6,8 +6,9 @@ from dataclasses import replace
 import pytest
 
 from luce.engine.scheduling.constraints import Grammars
+from support.chat_formats import llama_call
 from support.dialects import CHAT, GREP, HELLO, TOOLS, Said
-from support.scripted import PYTHON_TAG, llama_call, tokenizer_metadata_for
+from support.scripted import PYTHON_TAG, tokenizer_metadata_for
 from support.tiny import tiny_header
 
 TEMPLATES = [f"meta-llama-Llama-{name}-Instruct" for name in ("3.1-8B", "3.2-3B", "3.3-70B")]

@@ -4,8 +4,9 @@ import pytest
 
 from luce.engine.ipc.messages import Report
 from luce.engine.prefixes.cache import CacheReport
+from support.chat_formats import xml_call
 from support.dialects import CHAT, TOOLS
-from support.scripted import scripted_server, xml_call
+from support.scripted import scripted_server
 from support.server import metrics_of
 
 

@@ -12,8 +12,9 @@ from pydantic import BaseModel
 
 from luce.engine.ipc.process import EngineDown
 from luce.serve.ollama.chat_request import ChatBody
+from support.chat_formats import xml_call
 from support.dialects import CHAT, HELLO, TOOLS
-from support.scripted import scripted_config, scripted_server, xml_call
+from support.scripted import scripted_config, scripted_server
 from support.server import eventually
 
 FUNCTIONS = [CHAT.tool(*item) for item in TOOLS.items()]

@@ -1,56 +1,26 @@
 """The parser finds the same reasoning, text and calls however the reply is split into chunks."""
 
 import json
-from itertools import pairwise
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from luce.serve.output.events import Closed, Delta, Kind
 from luce.serve.output.transcript import Transcript
 from luce.serve.parsing.gemma_calls import GEMMA_CALLS
 from luce.serve.parsing.json_calls import JSON_CALLS, LLAMA_CALLS
 from luce.serve.parsing.parser import OutputParser, OutputSyntax
 from luce.serve.parsing.values import parameter_types, typed_json
 from luce.serve.parsing.xml_calls import LAGUNA_CALLS, XML_CALLS
-from support.dialects import TOOLS, loose
-from support.scripted import gemma_call, json_call, laguna_call, llama_call, xml_call
+from support.chat_formats import json_call, laguna_call, llama_call, xml_call
+from support.dialects import TOOLS
+from support.parsing import chunked, parse, parse_every_way
+from support.scripted import gemma_call
 
 CALL, FOUND = xml_call("grep", text="TODO", limit=5), ("grep", {"text": "TODO", "limit": 5})
 BARE = CALL.removeprefix("<tool_call>\n").removesuffix("\n</tool_call>")
 HERMES = json_call("grep", text="TODO", limit=5)
 LLAMA = llama_call("grep", text="TODO", limit=5)
-
-
-def parse(chunks, call_format=XML_CALLS, *, schemas=TOOLS, in_reasoning=False, stops=(), one_call=False):
-    """Returns text as a string, reasoning in a list, and a call as (name, arguments), plus "truncated" if it is."""
-    transcript = Transcript(stops, one_call=one_call)
-    parser = OutputParser(OutputSyntax(True, in_reasoning, call_format, schemas), transcript)
-    for chunk in chunks:
-        parser.feed(chunk)
-    parser.end()
-    streamed = ""
-    for event in transcript.take_events():
-        streamed += event.text if isinstance(event, Delta) else ""
-        if isinstance(event, Closed):
-            assert event.part.text == streamed
-            streamed = ""
-    summaries = {
-        Kind.TEXT: lambda part: part.text,
-        Kind.REASONING: lambda part: [part.text],
-        Kind.CALL: lambda part: (
-            (part.name, part.text, "truncated") if part.is_truncated else (part.name, loose(part.text))
-        ),
-    }
-    return [summaries[part.kind](part) for part in transcript.parts]
-
-
-def parse_every_way(text, *args, **options):
-    whole = parse([text], *args, **options)
-    assert parse(text, *args, **options) == whole
-    assert all(parse([text[:cut], text[cut:]], *args, **options) == whole for cut in range(len(text)))
-    return whole
 
 
 @pytest.mark.parametrize(
@@ -244,11 +214,6 @@ FRAGMENTS = [
 ]
 fragments = st.lists(st.sampled_from(FRAGMENTS), max_size=20).map("".join)
 cuts = st.lists(st.integers(0, 400), max_size=12)
-
-
-def chunked(text, offsets):
-    edges = [0, *sorted(offset % (len(text) + 1) for offset in offsets), len(text)]
-    return [text[start:end] for start, end in pairwise(edges)]
 
 
 @settings(max_examples=500)

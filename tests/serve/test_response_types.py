@@ -9,8 +9,8 @@ from luce.engine.ipc.process import EngineDown
 from luce.engine.scheduling.requests import Finish, Update
 from luce.serve.openai.completion_reply import CompletionWriter
 from luce.serve.output.events import End, FinishReason, Timings, TokenLogprob, Usage
+from support.chat_formats import xml_call
 from support.dialects import CHAT, GREP, MESSAGES, RESPONSES, TOOLS, frames
-from support.scripted import xml_call
 
 RESPONSE_EVENT = TypeAdapter(openai.types.responses.ResponseStreamEvent)
 TYPES = {

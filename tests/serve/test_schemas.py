@@ -24,8 +24,8 @@ from luce.serve.output.transcript import Transcript
 from luce.serve.parsing.parser import OutputParser, OutputSyntax
 from luce.serve.parsing.patterns import lark_regex
 from luce.serve.parsing.xml_calls import XML_CALLS
+from support.chat_formats import xml_call
 from support.grammars import CALL_FORMATS, allows, random_text
-from support.scripted import xml_call
 
 Short = Annotated[str, Field(max_length=3)]
 

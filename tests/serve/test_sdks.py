@@ -8,8 +8,8 @@ import openai
 import pydantic
 import pytest
 
+from support.chat_formats import xml_call
 from support.dialects import CHAT, GREP, MESSAGES, RESPONSES
-from support.scripted import xml_call
 from support.server import serving
 
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]

@@ -4,8 +4,9 @@ import pytest
 
 from luce.serve.model import Model
 from luce.serve.openai.chat_request import ChatBody
+from support.chat_formats import json_call
 from support.dialects import CHAT, HELLO, TOOLS, Said
-from support.scripted import json_call, scripted_config
+from support.scripted import scripted_config
 from support.smollm3 import smollm3_header, smollm3_tokenizer_files
 
 CALL, FOUND = json_call("grep", text="é"), ("grep", {"text": "é"})

@@ -11,10 +11,13 @@ from pydantic import BaseModel, Field
 from luce.errors import LuceError
 from luce.serve.chat.conversation import Call, Conversation, Message, Thinking, Tool
 from luce.serve.chat.flat_schemas import flattened
+from support.chat_formats import CHAT_FORMATS, MISTRAL_NEMO
 from support.dialects import CHAT, GREP, HELLO, MESSAGES, TOOLS, Said, frames
 from support.scripted import gemma_call, scripted_config, scripted_model, template
 
 GEMMA = "google-gemma-4-31B-it"
+# Llama 3 has no place for text beside a call. gpt-oss's template drops it with the reasoning of a finished turn.
+WITHOUT_TEXT_BESIDE_CALLS = ("meta-llama", "gpt-oss")
 CALL = {"id": "c", "function": {"name": "grep", "arguments": '{"text": "a"}'}}
 STEP = [{"role": "assistant", "tool_calls": [CALL]}, {"role": "tool", "tool_call_id": "c", "content": "found"}]
 
@@ -151,6 +154,7 @@ def test_a_malformed_schema_is_still_flattened(schema):
         "poolside-Laguna-XS-2.1",
         "deepseek-ai-DeepSeek-R1-Distill-Qwen-32B",
         "smollm3-like",
+        *(pytest.param(name, marks=pytest.mark.slow) for name in CHAT_FORMATS if name != MISTRAL_NEMO),
     ],
 )
 def test_any_history_renders_with_all_its_text(name):
@@ -159,20 +163,20 @@ def test_any_history_renders_with_all_its_text(name):
     @given(st.lists(st.sampled_from(["system", "user", "assistant", "tool", "call", "calls"]), min_size=1, max_size=6))
     @settings(max_examples=60)
     @example(["call", "tool", "tool"])
+    @example(["user", "call", "tool", "user", "assistant", "calls", "tool", "assistant"])
     def check(kinds):
-        check_history(model, kinds)
+        check_history(name, model, kinds)
 
     check()
 
 
-def check_history(model, kinds):
+def check_history(name, model, kinds):
     messages, expected = [], []
     for index, kind in enumerate(kinds):
         count = {"call": 1, "calls": 2}.get(kind, 0)
         calls = [Call(f"c{n}", "grep", {"text": f"argument-{index}-{n}"}) for n in range(count)]
         messages.append(Message("assistant" if calls else kind, f"text-{index}", calls=calls))
-        # Llama 3's format has no place for text beside a call.
-        is_dropped = calls and model.capabilities.call_format and model.capabilities.call_format.is_bare
+        is_dropped = calls and any(family in name for family in WITHOUT_TEXT_BESIDE_CALLS)
         expected += [call.arguments["text"] for call in calls] + [messages[-1].text] * (not is_dropped)
     tools = [Tool("grep", "", GREP)] if model.capabilities.call_format else []
     text = text_of(model, Conversation(messages, tools, thinking=Thinking(enabled=False)))

@@ -3,8 +3,9 @@
 import pytest
 from gguf import TokenType
 
+from support.chat_formats import json_call, laguna_call, llama_call, xml_call
 from support.dialects import CHAT, GREP, MESSAGES, RESPONSES, TOOLS, Said, frames
-from support.scripted import gemma_call, json_call, laguna_call, llama_call, scripted_model, xml_call
+from support.scripted import gemma_call, scripted_model
 
 CALL, FOUND = xml_call("grep", text="a"), ("grep", {"text": "a"})
 WITHOUT_REASONING = {"tools": TOOLS, "reasoning_effort": "none"}

@@ -31,6 +31,7 @@ from luce.serve.model import Model
 from luce.serve.monitoring.props import fixed_props
 from luce.serve.pool.pool import ModelPool
 from luce.serve.pool.served import ServedModel
+from support.chat_formats import CHAT_FORMATS, PHI4_MINI_LIKE
 from support.oracles import llama_source
 from support.server import eventually
 from support.tiny import tiny_header
@@ -90,6 +91,10 @@ def template(name):
     if name == "gemma-opens-thought":  # as Google's template of July 2026 does after a tool result
         opening = "{{ '<|channel>thought\\n' if enable_thinking and messages[-1].role == 'tool' }}"
         return template("google-gemma-4-31B-it") + opening
+    if name == "gemma-without-empty-thought":  # as that of E2B and E4B, with thinking off
+        return template("google-gemma-4-31B-it").replace("'<|channel>thought\\n<channel|>'", "''")
+    if name == "phi4-mini-like":
+        return PHI4_MINI_LIKE
     if name == "three-efforts":
         return THREE_EFFORTS + template("Qwen3.5-4B")
     if name == "preserving":
@@ -104,9 +109,14 @@ def tokenizer_metadata_for(template_name, tag_type=TokenType.USER_DEFINED):
     is_llama = template_name.startswith("meta-llama")
     if is_llama:
         tags, tag_type = [*LLAMA_CONTROL_TOKENS, PYTHON_TAG], TokenType.CONTROL
-    metadata = dummy_tokenizer_metadata(608 - len(tags)) | {"tokenizer.chat_template": template(template_name)}
-    metadata["tokenizer.ggml.tokens"] += tags
-    metadata["tokenizer.ggml.token_type"] += [int(tag_type)] * len(tags)
+    chat_format = CHAT_FORMATS.get(template_name)
+    control = chat_format.control.split() if chat_format else []
+    metadata = dummy_tokenizer_metadata(608 - len(control + tags))
+    metadata["tokenizer.chat_template"] = template(template_name)
+    metadata["tokenizer.ggml.tokens"] += control + tags
+    metadata["tokenizer.ggml.token_type"] += [int(TokenType.CONTROL)] * len(control) + [int(tag_type)] * len(tags)
+    if chat_format:
+        metadata["tokenizer.ggml.eos_token_id"] = metadata["tokenizer.ggml.tokens"].index(chat_format.stop)
     if is_llama:
         metadata |= {"tokenizer.ggml.bos_token_id": 608 - len(tags), "tokenizer.ggml.add_bos_token": True}
     return metadata
@@ -260,26 +270,6 @@ def scripted_server(template_name="Qwen3.5-4B", config=None, further=()):
         finally:
             servers[0].should_exit = True
             thread.join()
-
-
-def xml_call(name, **arguments):
-    values = {key: value if isinstance(value, str) else json.dumps(value) for key, value in arguments.items()}
-    parameters = "".join(f"<parameter={key}>\n{value}\n</parameter>\n" for key, value in values.items())
-    return f"<tool_call>\n<function={name}>\n{parameters}</function>\n</tool_call>"
-
-
-def json_call(name, **arguments):
-    return f"<tool_call>\n{json.dumps({'name': name, 'arguments': arguments}, ensure_ascii=False)}\n</tool_call>"
-
-
-def llama_call(name, **arguments):
-    return json.dumps({"name": name, "parameters": arguments}, ensure_ascii=False)
-
-
-def laguna_call(name, **arguments):
-    values = {key: value if isinstance(value, str) else json.dumps(value) for key, value in arguments.items()}
-    parameters = "".join(f"<arg_key>{key}</arg_key>\n<arg_value>{value}</arg_value>\n" for key, value in values.items())
-    return f"<tool_call>{name}\n{parameters}</tool_call>"
 
 
 @cache
