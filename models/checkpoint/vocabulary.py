@@ -48,6 +48,8 @@ def vocabulary_metadata(folder: Path, vocab: int) -> dict[str, Any]:
     }
     # Gemma 3 also lists its runs of SPACE as added tokens, but only merges can reach those from real spaces.
     added_tokens = [added for added in tokenizer["added_tokens"] if not (byte_fallback and _is_spaces(added))]
+    # Gemma 3 1B's tokenizer has an image token for which the model has no embedding.
+    added_tokens = [added for added in added_tokens if added["id"] < vocab or not added["special"]]
     entries |= {added["id"]: (added["content"], _type_of(added)) for added in added_tokens}
     if max(entries) >= vocab:
         raise ValueError(f"its tokenizer has {max(entries) + 1} tokens for {vocab} embeddings")

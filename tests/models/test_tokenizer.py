@@ -202,6 +202,14 @@ def test_phi_4_minis_tokenizer_applies_its_merges_and_strips_after_a_role(tmp_pa
 
 
 @pytest.mark.slow
+def test_a_special_token_that_has_no_embedding_is_left_out(tmp_path):
+    write_tokenizer(tmp_path, "qwen2", 608)
+    token = {"id": 608, "content": "<image_soft_token>", "special": True}
+    tokens = edited_metadata(tmp_path, lambda saved: saved["added_tokens"].append(token))["tokenizer.ggml.tokens"]
+    assert len(tokens) == 608 and token["content"] not in tokens
+
+
+@pytest.mark.slow
 def test_a_mistral_checkpoint_with_llama_3s_regex_is_imported_as_tekken(tmp_path):
     write_tokenizer(tmp_path, "llama-bpe", 608)
     token = {"id": 600, "content": "[TOOL_CALLS]", "special": True}

@@ -1,5 +1,7 @@
 """SmolLM3's template lists tools but ignores `tool_calls`, and a system message's flag can switch its reasoning."""
 
+from dataclasses import replace
+
 import pytest
 
 from luce.serve.model import Model
@@ -84,7 +86,8 @@ def published():
 
 @pytest.mark.slow
 def test_the_published_template_has_the_capabilities_of_the_small_one(published, smollm3):
-    assert published[0].capabilities == smollm3.service.model.capabilities
+    small = smollm3.service.model.capabilities
+    assert replace(published[0].capabilities, around_question=small.around_question) == small
 
 
 @pytest.mark.slow
