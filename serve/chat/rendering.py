@@ -39,7 +39,7 @@ class HistoryRenderer:
                 first, *others = message.calls
                 message = replace(message, text="", calls=[replace(first, name=marker + first.name), *others])
             marked.append(message)
-        rendered, pieces, done = self._render(marked, variables), [], 0
+        rendered, pieces, done = self._render(marked, variables), list[str](), 0
         for marker, text in texts.items():
             if (start := rendered.rfind(call_format.opener, done, max(rendered.find(marker, done), 0))) >= 0:
                 pieces += (rendered[done:start], text)

@@ -12,7 +12,7 @@ DELIMITERS = "()[],= "
 _ANY_KEY = r"/[A-Za-z_][0-9A-Za-z_.-]*/"
 _DEFINITIONS = ("$defs", "definitions")
 _SEPARATOR = '", "'
-_CONSTANTS = {"boolean": [True, False], "null": [None]}
+_CONSTANTS: dict[str, list[bool | None]] = {"boolean": [True, False], "null": [None]}
 
 
 def python_rules(rule: str, name: str, schema: Json | None) -> str:
