@@ -57,7 +57,7 @@ class GpuLowering(Backend):
         context, floats = self.context, self.plan.floats
         result = self._activations.result(op, "normed")
         # In a GEMM's prologue, one block writes the residual while the others may still read x.
-        residual = context.residual_output(op, in_place=not self.config.kernels.gpu.fusion.prologue_kib)
+        residual = context.residual_output(op, in_place=self.config.kernels.gpu.fusion.prologue_kib == 0)
         spec = specs.RmsNorm(
             width=op.width,
             eps=op.eps,

@@ -81,11 +81,13 @@ def test_more_layers_need_no_more_scratch_memory(family):
     assert few == many
 
 
-def test_the_residual_stream_stays_in_one_buffer():
-    calls = calls_for(plan_for("llama", layers=4), 100)
-    norms = [call for call in calls if call.kernel.name.startswith("add_rms_norm")]
-    updated = [call.reads & call.writes for call in norms]
-    assert len(norms) == 7 and len(updated[0]) == 1 and all(each == updated[0] for each in updated)
+@pytest.mark.parametrize("prologue_kib", ["0", "null", "32"])
+def test_the_residual_stream_stays_in_one_buffer_unless_a_norm_may_be_a_prologue(prologue_kib):
+    """In a prologue, one thread block writes the residual while the others may still read it."""
+    program = Program.forward_pass(network_of(tiny_header("llama", types="Q4_K", layers=4)))
+    calls = calls_for(plan_of(program, Target("sm_90").config(f"kernels.gpu.fusion.prologue_kib={prologue_kib}")), 100)
+    updated = [call.reads & call.writes for call in calls if call.kernel.name.startswith("add_rms_norm")]
+    assert len(updated) == 7 and len(set(updated)) == 1 and len(updated[0]) == (prologue_kib == "0")
 
 
 def test_one_token_of_a_dense_layer_takes_six_calls():
