@@ -29,6 +29,13 @@ class Scratch:
 
 
 @dataclass(frozen=True)
+class TreeLog:
+    """The op's own floats for each node of the pending trees, from which its commit replays a path."""
+
+    token_bytes: int
+
+
+@dataclass(frozen=True)
 class RawWeights:
     """A matrix of any type, kept in its file's layout, for an op that reads only a few of its rows."""
 
@@ -42,7 +49,7 @@ class CacheContents:
     cache: Cache
 
 
-Operand = Value | Tensor | RawWeights | Scratch | Cache | CacheContents
+Operand = Value | Tensor | RawWeights | Scratch | TreeLog | Cache | CacheContents
 Operands = Mapping[str, Operand | None]
 
 
@@ -51,7 +58,7 @@ class Portable(Value):
     """One call of a portable kernel.
 
     The kernel's `Operands` struct is generated. It has `out`, unless `size` is 0, and then a member for each operand:
-    an Input for a Value, floats for a Tensor or a Cache, bytes for RawWeights, and its own type for a Scratch.
+    an Input for a Value, bytes for RawWeights, its own type for a Scratch, and floats for any other.
     An operand that is None becomes a null pointer, and the constant `HAS_<NAME>` says which are.
 
     An op with a cache that commits by replay is called again in the commit stage, with the constant `IS_COMMIT` set.

@@ -14,13 +14,13 @@ from luce.codegen.fusion.fused import (
     AnyAttention,
     Embedding,
     FusedAttention,
-    FusedDeltaNet,
     FusedLatentAttention,
+    FusedLinearAttention,
     GatedActivation,
     Gemm,
     GroupedGemm,
 )
-from luce.codegen.lowering.backend import Backend, gemm_name, latent_inputs, norm_name
+from luce.codegen.lowering.backend import Backend, activation_name, gemm_name, latent_inputs, norm_name
 from luce.codegen.lowering.context import StageContext
 from luce.codegen.lowering.moe import DispatchShape
 from luce.codegen.plan import Argument, Buffer, Call, ceil_div, round_up
@@ -91,8 +91,8 @@ class CpuLowering(Backend):
 
     def gated_activation(self, op: GatedActivation) -> list[Call]:
         gelu = op.function is Nonlinearity.GELU_TANH
-        name = "geglu" if gelu else "swiglu"
-        spec = specs.Swiglu(op.size, op.groups, op.x.width, gelu, op.clamp or NO_CLAMP)
+        name = activation_name(op)
+        spec = specs.Swiglu(op.size, op.groups, op.x.width, gelu, op.clamp or NO_CLAMP, op.is_squared_relu)
         return [self.plan.call(spec, name, out=self.context.output(op, name), x=self.context.buffer(op.x))]
 
     def attention(self, op: FusedAttention) -> list[Call]:
@@ -155,11 +155,11 @@ class CpuLowering(Backend):
         (cache,) = self.context.caches(op)
         return self.plan.call(specs.KvCommit(self._kv_shape(op)), cache=cache)
 
-    def delta_net(self, op: FusedDeltaNet) -> list[Call]:
-        return [self._delta_net_call(op, self.context.output(op, "delta net"), self.context.buffer(op.x))]
+    def linear_attention(self, op: FusedLinearAttention) -> list[Call]:
+        return [self._linear_attention_call(op, self.context.output(op, "linear attention"), self.context.buffer(op.x))]
 
-    def replay_delta_net(self, op: FusedDeltaNet) -> Call:
-        return self._delta_net_call(op, out=None, x=None)
+    def replay_linear_attention(self, op: FusedLinearAttention) -> Call:
+        return self._linear_attention_call(op, out=None, x=None)
 
     def sampler(self, logits: Value) -> list[Call]:
         return []  # The sampler, templates/cpu/sampler.cpp, has no constants and is part of the runtime.
@@ -206,20 +206,22 @@ class CpuLowering(Backend):
             return specs.KvShape(1, op.head_dim, kind, kind, self.context.ring_pages(cache), op.value_dim)
         return specs.KvShape(op.kv_heads, op.head_dim, key, value, self.context.ring_pages(cache))
 
-    def _delta_net_call(self, op: FusedDeltaNet, out: Buffer | None, x: Buffer | None) -> Call:
+    def _linear_attention_call(self, op: FusedLinearAttention, out: Buffer | None, x: Buffer | None) -> Call:
         context, plan = self.context, self.plan
-        channels, kernel = op.conv_weight.shape
         conv_states, states = context.caches(op)
         return plan.call(
-            specs.DeltaNet(op.key_heads, op.value_heads, op.head_dim, kernel, op.conv_weight.type, op.eps),
+            specs.DeltaNet(op.shape, op.x.width, op.conv_weight.type, op.eps),
+            "mamba" if op.shape.is_mamba else "delta_net",
             out=out,
             x=x,
             conv=self._packed(op.conv_weight),  # Packing puts the channels of each tap side by side.
+            conv_bias=plan.floats(op.conv_bias),
             decay=plan.floats(op.decay),
             dt_bias=plan.floats(op.dt_bias),
+            skip=plan.floats(op.skip),
             norm=plan.floats(op.norm_weight),
             conv_states=conv_states,
             states=states,
             tree_log=context.tree_log(op, FP32_BYTES * op.x.width),
-            convolved=plan.transient("convolved", FP32_BYTES * context.max_tokens(op) * channels),
+            convolved=plan.transient("convolved", FP32_BYTES * context.max_tokens(op) * op.conv_weight.outputs),
         )

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from gguf import GGMLQuantizationType
 
 from luce.codegen.constants import InputLayout, Rotary
-from luce.codegen.fusion.fused import OutputGate, QkvColumns
+from luce.codegen.fusion.fused import LinearAttentionShape, OutputGate, QkvColumns
 from luce.codegen.kernel_spec import FLOATS_IN, FLOATS_OUT, PACKED_MATRIX, Access, KernelSpec, Operand
 from luce.codegen.lowering.moe import DispatchShape
 from luce.conf.schema.context import KvType
@@ -56,6 +56,7 @@ class Swiglu(KernelSpec):
     stride: int
     gelu: bool
     clamp: SwigluClamp
+    squared_relu: bool
 
     def operands(self) -> Operands:
         return {"out": FLOATS_OUT, "x": FLOATS_IN}
@@ -200,10 +201,8 @@ class KvCommit(KernelSpec):
 @dataclass(frozen=True)
 class DeltaNet(KernelSpec):
     TEMPLATE = "delta_net"
-    key_heads: int
-    value_heads: int
-    dim: int
-    conv_kernel: int
+    shape: LinearAttentionShape
+    stride: int
     conv: GGMLQuantizationType
     eps: float
 
@@ -212,9 +211,9 @@ class DeltaNet(KernelSpec):
             "out": FLOATS_OUT,
             "x": FLOATS_IN,
             "conv": PACKED_MATRIX,
-            **dict.fromkeys(("decay", "dt_bias", "norm"), FLOATS_IN),
+            **dict.fromkeys(("conv_bias", "decay", "dt_bias", "skip", "norm"), FLOATS_IN),
             **dict.fromkeys(("conv_states", "states", "tree_log", "convolved"), _FLOATS_UPDATED),
         }
 
     def __str__(self) -> str:
-        return f"{self.value_heads}/{self.key_heads} heads of {self.dim}"
+        return str(self.shape)

@@ -6,7 +6,7 @@ An op that a later pattern absorbs is simply left with no user, and so never run
 
 from collections.abc import Callable, Collection, Sequence
 
-from luce.codegen.fusion import attention, columns, ffn, gemm, latent_attention, moe, norms
+from luce.codegen.fusion import attention, columns, ffn, gemm, latent_attention, moe, norms, recurrent
 from luce.codegen.fusion.context import Fusion
 from luce.codegen.portable import Portable, as_portable
 from luce.models.graph import Input, Value
@@ -28,11 +28,14 @@ PATTERNS: tuple[Pattern, ...] = (
     norms.rms_norm,
     ffn.gated_activation,
     ffn.clamped_swiglu,
+    ffn.squared_relu,
     attention.attention,
     attention.output_gate,
     attention.rope,
     latent_attention.latent_attention,
-    attention.delta_net,
+    recurrent.delta_net,
+    recurrent.mamba,
+    recurrent.short_conv,
 )
 
 

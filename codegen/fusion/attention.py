@@ -1,16 +1,15 @@
-"""Attention absorbs the QK-norm and RoPE before it and the gate after it. DeltaNet only needs its inputs together."""
+"""Attention absorbs the QK-norm and RoPE before it and the gate after it."""
 
 from dataclasses import dataclass, replace
 
 from luce.codegen.constants import NO_ROTARY, Rotary
 from luce.codegen.fusion.columns import COLUMN_ALIGNMENT, as_view, in_one_buffer
 from luce.codegen.fusion.context import Fusion
-from luce.codegen.fusion.fused import FusedAttention, FusedDeltaNet, OutputGate, QkvColumns
+from luce.codegen.fusion.fused import FusedAttention, OutputGate, QkvColumns
 from luce.codegen.portable import Portable
 from luce.models.graph import Mul, Value
 from luce.models.ops.attention import Attention, Rope, StoreKv
 from luce.models.ops.columns import View
-from luce.models.ops.delta_net import GatedDeltaNet
 from luce.models.ops.elementwise import Activation, Nonlinearity
 from luce.models.ops.norms import RmsNorm
 from luce.models.tensor import Tensor
@@ -116,36 +115,8 @@ def rope(op: Value, fusion: Fusion) -> Value | None:
     return Portable("rope", constants, {"x": fusion[op.x], "frequency_factors": op.frequency_factors}, op.width)
 
 
-def delta_net(op: Value, fusion: Fusion) -> Value | None:
-    if not isinstance(op, GatedDeltaNet):
-        return None
-    parts = [as_view(fusion[x]) for x in (op.qkv, op.z, op.beta, op.alpha)]
-    if not _fill_one_buffer_in_order(parts):
-        parts = in_one_buffer(parts)
-    return FusedDeltaNet(
-        parts[0].x,
-        op.key_heads,
-        op.value_heads,
-        op.head_dim,
-        op.conv_weight,
-        op.decay,
-        op.dt_bias,
-        op.norm_weight,
-        op.eps,
-    )
-
-
 def _head_stride(heads: View, head_dim: int) -> int:
     """Returns the distance between the view's heads, or 0 if they are not evenly spaced."""
     if heads.groups == 1:
         return head_dim
     return heads.stride if heads.size == head_dim else 0
-
-
-def _fill_one_buffer_in_order(parts: list[View]) -> bool:
-    end = 0
-    for part in parts:
-        if part.x is not parts[0].x or part.offset != end or part.groups != 1:
-            return False
-        end += part.size
-    return end == parts[0].x.width

@@ -16,7 +16,7 @@ def view_or_concat(op: Value, fusion: Fusion) -> Value | None:
     if isinstance(op, View):
         return view(fusion[op.x], op.offset, op.size, op.groups, op.stride)
     if isinstance(op, Concat):
-        return copy_side_by_side([fusion[part] for part in _parts_of(op)])
+        return copy_side_by_side([fusion[part] for part in parts_of(op)])
     return None
 
 
@@ -74,5 +74,5 @@ def copy_side_by_side(parts: Sequence[Value]) -> Value:
     return joined
 
 
-def _parts_of(x: Value) -> list[Value]:
-    return [*_parts_of(x.x), *_parts_of(x.y)] if isinstance(x, Concat) else [x]
+def parts_of(x: Value) -> list[Value]:
+    return [*parts_of(x.x), *parts_of(x.y)] if isinstance(x, Concat) else [x]

@@ -1,10 +1,11 @@
-"""SwiGLU and GeGLU over the result of a merged gate and up GEMM."""
+"""SwiGLU and GeGLU over the result of a merged gate and up GEMM, and the squared ReLU over that of an up GEMM."""
 
 from luce.codegen.fusion.columns import COLUMN_ALIGNMENT, as_view
 from luce.codegen.fusion.context import Fusion
 from luce.codegen.fusion.fused import GatedActivation
 from luce.models.graph import Mul, Value
 from luce.models.ops.elementwise import Activation, ClampedSwiglu, Nonlinearity, SwigluClamp
+from luce.models.ops.moe import ExpertLinear
 
 
 def gated_activation(op: Value, fusion: Fusion) -> Value | None:
@@ -32,3 +33,15 @@ def _on_merged_gate_and_up(
     if found != expected or size % COLUMN_ALIGNMENT:
         return None
     return GatedActivation(gate.x, size, groups, function, clamp)
+
+
+def squared_relu(op: Value, fusion: Fusion) -> Value | None:
+    if not (isinstance(op, Activation) and op.function is Nonlinearity.SQUARED_RELU):
+        return None
+    up = as_view(fusion[op.x])
+    # The experts' down projection reads a group of quantized activations for each.
+    groups = op.x.routes.width if isinstance(op.x, ExpertLinear) else 1
+    size = op.width // groups
+    if up.offset or up.groups > 1 or size % COLUMN_ALIGNMENT:
+        return None
+    return GatedActivation(up.x, size, groups, op.function)

@@ -7,10 +7,10 @@ from luce.conf.schema.context import KvType
 from luce.models.caches import Cache
 from luce.models.graph import Dtype, Value, op
 from luce.models.ops.attention import kv_cache
-from luce.models.ops.delta_net import delta_net_caches
 from luce.models.ops.elementwise import Nonlinearity, SwigluClamp
 from luce.models.ops.latent_attention import LatentAttention
 from luce.models.ops.moe import Scoring
+from luce.models.ops.states import conv_state, recurrent_state
 from luce.models.tensor import Tensor
 
 
@@ -98,7 +98,10 @@ class GroupedGemm(Value):
 
 @op
 class GatedActivation(Value):
-    """SwiGLU or GeGLU. x starts with `groups` pairs [gate | up], and each gives function(gate) * up."""
+    """SwiGLU or GeGLU. x starts with `groups` pairs [gate | up], and each gives function(gate) * up.
+
+    The squared ReLU has no gate, so each of its groups is just `up`.
+    """
 
     x: Value
     size: int
@@ -109,6 +112,10 @@ class GatedActivation(Value):
 
     def output_width(self) -> int:
         return self.groups * self.size
+
+    @property
+    def is_squared_relu(self) -> bool:
+        return self.function is Nonlinearity.SQUARED_RELU
 
 
 @dataclass(frozen=True)
@@ -176,25 +183,71 @@ class FusedLatentAttention(LatentAttention):
     rotary: Rotary = NO_ROTARY
 
 
-@op
-class FusedDeltaNet(Value):
-    """The small op GatedDeltaNet, with its inputs in one buffer as [qkv | z | beta | alpha]."""
+@dataclass(frozen=True)
+class Columns:
+    """Where an input lies within a buffer. The fields are those of a View."""
 
-    x: Value
+    offset: int
+    group_size: int
+    group_stride: int
+
+
+@dataclass(frozen=True)
+class LinearAttentionColumns:
+    q: Columns
+    k: Columns
+    v: Columns
+    z: Columns
+    beta: Columns
+    alpha: Columns
+
+
+@dataclass(frozen=True)
+class LinearAttentionShape:
+    """templates/common/linear_attention.h says how Mamba-2 maps to DeltaNet's terms."""
+
+    is_mamba: bool
     key_heads: int
     value_heads: int
-    head_dim: int
+    key_dim: int
+    value_dim: int
+    conv_kernel: int
+    grouped_heads: bool
+    columns: LinearAttentionColumns
+
+    @property
+    def value_size(self) -> int:
+        return self.value_heads * self.value_dim
+
+    @property
+    def norm_size(self) -> int:
+        """DeltaNet normalizes each head, and Mamba-2 the heads of a group together."""
+        return self.value_size // self.key_heads if self.is_mamba else self.value_dim
+
+    def __str__(self) -> str:
+        return f"{self.value_heads}/{self.key_heads} heads of {self.value_dim}"
+
+
+@op
+class FusedLinearAttention(Value):
+    """The small op GatedDeltaNet or Mamba2, with all its inputs in one buffer."""
+
+    x: Value
+    shape: LinearAttentionShape
     conv_weight: Tensor
     decay: Tensor
     dt_bias: Tensor
     norm_weight: Tensor
     eps: float
+    # Only Mamba-2 has these.
+    conv_bias: Tensor | None = None
+    skip: Tensor | None = None
 
     def output_width(self) -> int:
-        return self.value_heads * self.head_dim
+        return self.shape.value_size
 
     def caches(self, kv_types: tuple[KvType, KvType]) -> tuple[Cache, ...]:
-        return delta_net_caches(self.conv_weight, self.value_heads, self.head_dim)
+        return conv_state(self.conv_weight), recurrent_state(self.shape.key_dim, self.width)
 
 
 @op
@@ -237,4 +290,4 @@ class MoeCombine(Value):
 
 AnyAttention = FusedAttention | FusedLatentAttention
 # The ops that each back end lowers to kernels of its own. The two MoE ops become portable ops.
-NativeOp = Embedding | AddRmsNorm | Gemm | GroupedGemm | GatedActivation | AnyAttention | FusedDeltaNet
+NativeOp = Embedding | AddRmsNorm | Gemm | GroupedGemm | GatedActivation | AnyAttention | FusedLinearAttention

@@ -17,7 +17,7 @@ MAX_WARPS = 32
 SM_REGISTERS = 65536
 # The registers that a thread needs besides the accumulators and operands that `live_registers` counts.
 SPARE_REGISTERS = 24
-# The most floats of DeltaNet's state that a lane has registers for.
+# The most floats of a recurrent state that a lane has registers for.
 MAX_LANE_STATE = 64
 # An accepted path is short, and a small window lets more blocks of its commit share an SM.
 COMMIT_WINDOW = 16
@@ -84,7 +84,8 @@ def functions_of(kernel: Kernel, config: Config) -> list[Function]:
         case specs.DeltaChunkPrepare(shape=shape) | specs.DeltaChunkScan(shape=shape):
             return [_chunked(kernel, shape, config)]
         case PortableSpec() as spec:
-            return [Function(kernel.name, ANY_TOKENS, spec.warps, spec.shared_bytes + REDUCTION_BYTES)]
+            shared_bytes, is_commit = spec.shared_bytes + REDUCTION_BYTES, bool(spec.constants().get("is_commit"))
+            return [Function(kernel.name, ANY_TOKENS, spec.warps, shared_bytes, is_batched=is_commit)]
         case specs.RmsNorm(width=width):
             segments = ceil_div(width, SEGMENT)
             return [Function(kernel.name, ANY_TOKENS, min(tuning.norm_warps, segments), 8 * segments)]
@@ -102,7 +103,7 @@ def functions_of(kernel: Kernel, config: Config) -> list[Function]:
 def _recurrences(name: str, shape: specs.DeltaShape, config: Config) -> list[Function]:
     tuning = config.kernels.gpu.recurrence
     function = recurrence_function(name, shape, tuning)
-    batch_columns = min(tuning.batch_columns or 0, MAX_LANE_STATE * 8 // shape.head_dim)
+    batch_columns = min(tuning.batch_columns or 0, MAX_LANE_STATE * 8 // shape.key_dim)
     if batch_columns <= tuning.columns or config.batch.tokens <= shape.chunked_threshold:
         return [function]
     batch = recurrence_function(f"{name}_batch", shape, replace(tuning, columns=batch_columns))
@@ -110,12 +111,18 @@ def _recurrences(name: str, shape: specs.DeltaShape, config: Config) -> list[Fun
 
 
 def recurrence_columns(shape: specs.DeltaShape, tuning: Recurrence) -> int:
-    """Returns the columns of the state that one block has."""
-    return min(4 * tuning.warps * tuning.columns, shape.head_dim)
+    """Returns the columns of the state that one block has. A warp must be able to convolve that many channels."""
+    warp_columns = 4 * tuning.columns
+    max_warps = min(tuning.warps, shape.key_dim // warp_columns)
+    return warp_columns * largest_divisor(shape.value_dim // warp_columns, max_warps)
+
+
+def largest_divisor(number: int, limit: int) -> int:
+    return max(divisor for divisor in range(1, limit + 1) if number % divisor == 0)
 
 
 def staged_token_bytes(shape: specs.DeltaShape, tuning: Recurrence) -> int:
-    return 4 * (2 * shape.head_dim + recurrence_columns(shape, tuning) + 4)
+    return 4 * (2 * shape.key_dim + recurrence_columns(shape, tuning) + 4)
 
 
 def recurrence_function(name: str, shape: specs.DeltaShape, tuning: Recurrence, *, may_branch: bool = True) -> Function:
@@ -127,18 +134,21 @@ def recurrence_function(name: str, shape: specs.DeltaShape, tuning: Recurrence, 
         warps,
         tuning.chunk * staged_token_bytes(shape, tuning) + TREE_BYTES,
         {"active_warps": warps, "columns": tuning.columns, "window": tuning.chunk, "may_branch": may_branch},
-        live_registers=(2 * tuning.columns + 1) * shape.head_dim // 8,
+        live_registers=(2 * tuning.columns + 1) * shape.key_dim // 8,
         settings="kernels.gpu.recurrence",
     )
 
 
 def _chunked(kernel: Kernel, shape: specs.DeltaShape, config: Config) -> Function:
-    tuning, chunk = config.kernels.gpu.chunks, chunk_bytes(shape.head_dim)
+    tuning = config.kernels.gpu.chunks
     if isinstance(kernel.spec, specs.DeltaChunkPrepare):
-        shared_bytes = chunk + 4 * CHUNK_TOKENS * (CHUNK_TOKENS + 2)
+        gates_bytes = 4 * CHUNK_TOKENS * (CHUNK_TOKENS + 3 * shape.chunk_heads)
+        shared_bytes = chunk_bytes(shape.key_dim, shape.chunk_heads) + gates_bytes
         return Function(kernel.name, ANY_TOKENS, 1, shared_bytes, min_tokens=shape.chunked_threshold + 1)
-    warps = min(tuning.warps, shape.head_dim // 16)
-    stage = chunk + 4 * CHUNK_TOKENS * (16 * warps + 4)
+    # The blocks divide a head evenly, so a head of 80 columns gets five warps where four are asked for.
+    head_warps = shape.value_dim // 16
+    warps = head_warps // largest_divisor(head_warps, max(1, head_warps // tuning.warps))
+    stage = chunk_bytes(shape.key_dim) + 4 * CHUNK_TOKENS * (16 * warps + 4)
     stages = max(2, min(tuning.stages, 1024 * config.hardware.shared_kib // stage))
     return Function(
         kernel.name,
@@ -146,7 +156,7 @@ def _chunked(kernel: Kernel, shape: specs.DeltaShape, config: Config) -> Functio
         warps,
         stages * stage,
         {"stages": stages},
-        live_registers=shape.head_dim // 2,
+        live_registers=shape.key_dim // 2,
         settings="kernels.gpu.chunks",
         min_tokens=shape.chunked_threshold + 1,
     )

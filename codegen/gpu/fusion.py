@@ -87,14 +87,14 @@ class _Rewrite:
         conv = self._spec(position)
         if not isinstance(conv, specs.DeltaConv):
             return
-        # A lane of the convolution must not have more channels than a block of the recurrence.
-        if recurrence_columns(conv.shape, self._config.kernels.gpu.recurrence) < conv.shape.head_dim // 32:
+        # A lane of the convolution must not have channels of two blocks of the recurrence.
+        if recurrence_columns(conv.shape, self._config.kernels.gpu.recurrence) % (conv.shape.key_dim // 32):
             return
         (recurrence,) = self._readers(position)
         # These counters are used before wait(), so two layers may use theirs at the same time.
         counters = self._counters(f"conv state {len(self._plan.counters)}", conv.shape.key_heads)
         spec = ConvRecurrence(conv, self._spec(recurrence), self._max_tokens)
-        self._fuse(spec, position, recurrence, counters, name="delta_conv_recurrent")
+        self._fuse(spec, position, recurrence, counters, name=f"{self._call(position).kernel.name}_recurrent")
 
     def _prologue(self, position: int) -> None:
         """The GEMM moves up to its producer, since the calls between them may read the producer's other results."""
@@ -123,11 +123,12 @@ class _Rewrite:
             return
         producer, consumer = self._spec(position), self._spec(readers[0])
         if isinstance(producer, ConvRecurrence) and isinstance(consumer, specs.GatedRmsNorm):
-            width, is_wanted = consumer.shape.value_heads * consumer.shape.head_dim, self._settings.gate_epilogue
+            # A column has one counter, so only one segment may read it.
+            width = consumer.shape.value_size
+            is_wanted = self._settings.gate_epilogue and consumer.shape.norm_size <= SEGMENT
         elif type(producer) is specs.Gemm and isinstance(consumer, specs.Swiglu):
-            is_all_of_it = (
-                consumer.groups == 1 and sum(each.outputs for each in producer.matrices) == 2 * consumer.width
-            )
+            outputs = sum(each.outputs for each in producer.matrices)
+            is_all_of_it = consumer.groups == 1 and outputs == consumer.inputs * consumer.width
             width, is_wanted = consumer.width, self._settings.swiglu_epilogue and is_all_of_it
             is_wanted &= not producer.outputs_only and producer.batch == 1
         else:
@@ -227,9 +228,9 @@ def _segment_input_bytes(producer: _PRODUCERS) -> int:
         case specs.RmsNorm():
             vectors += producer.sublayer.split_k
         case specs.Swiglu():
-            vectors *= 2
+            vectors *= producer.inputs
         case specs.GatedRmsNorm():
-            vectors += 1
+            vectors = (vectors + 1) * ceil_div(producer.shape.norm_size, SEGMENT)
         case specs.AttentionMerge():
             vectors += ceil_div(producer.kv_split.splits + 1, 2)  # in fp16
     return WORD_BYTES * SEGMENT * vectors

@@ -69,6 +69,6 @@ def tiled_tokens(config: Config) -> int:
     return round_up(config.batch.tokens, config.kernels.gpu.w8a8.block_m)
 
 
-def chunk_bytes(head_dim: int) -> int:
-    """Returns sizeof(PreparedChunk): the keys and queries, the matrices T and P, and two decays for each token."""
-    return 2 * CHUNK_TOKENS * ((2 * head_dim + 16) + (2 * CHUNK_TOKENS + 16) + 4)
+def chunk_bytes(key_dim: int, heads: int = 1) -> int:
+    """Returns sizeof(PreparedChunk): the keys and queries, and each head's matrices T and P and its two decays."""
+    return 2 * CHUNK_TOKENS * ((2 * key_dim + 16) + heads * (2 * CHUNK_TOKENS + 16 + 4))

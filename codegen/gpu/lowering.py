@@ -15,8 +15,8 @@ from luce.codegen.fusion.fused import (
     AnyAttention,
     Embedding,
     FusedAttention,
-    FusedDeltaNet,
     FusedLatentAttention,
+    FusedLinearAttention,
     GatedActivation,
     Gemm,
     GroupedGemm,
@@ -27,10 +27,11 @@ from luce.codegen.gpu.activations import Activations
 from luce.codegen.gpu.attention import AttentionPlan, plan_attention
 from luce.codegen.gpu.gemm import large_m_grouped_tiling
 from luce.codegen.gpu.latent_attention import plan_latent_attention
-from luce.codegen.gpu.layout import CHUNK_TOKENS, SEGMENT, chunk_bytes, mma_tokens, packed_bytes
+from luce.codegen.gpu.layout import SEGMENT, mma_tokens, packed_bytes
+from luce.codegen.gpu.linear_attention import linear_attention_calls, replay_call
 from luce.codegen.gpu.partition import choose_split_k
 from luce.codegen.gpu.w8a8 import count_w8a8_matrices, w8a8_calls
-from luce.codegen.lowering.backend import Backend, gemm_name, latent_inputs, norm_name
+from luce.codegen.lowering.backend import Backend, activation_name, gemm_name, latent_inputs, norm_name
 from luce.codegen.lowering.context import StageContext
 from luce.codegen.lowering.moe import DispatchShape
 from luce.codegen.plan import Buffer, Call, ceil_div, round_up
@@ -131,7 +132,7 @@ class GpuLowering(Backend):
 
     def gated_activation(self, op: GatedActivation) -> list[Call]:
         gelu = op.function is Nonlinearity.GELU_TANH
-        name = "geglu" if gelu else "swiglu"
+        name = activation_name(op)
         result = self._activations.result(op, name, op.groups)
         spec = specs.Swiglu(
             width=op.size,
@@ -139,6 +140,7 @@ class GpuLowering(Backend):
             source=self.context.layout(op.x),
             gelu=gelu,
             clamp=op.clamp or NO_CLAMP,
+            squared_relu=op.is_squared_relu,
             outputs_only=op in self.context.on_outputs,
             writes_fp32=result["out_fp32"] is not None,
         )
@@ -213,49 +215,11 @@ class GpuLowering(Backend):
         (cache,) = self.context.caches(op)
         return self.plan.call(specs.KvCommit(self._plan_attention(op).heads), cache=cache)
 
-    def delta_net(self, op: FusedDeltaNet) -> list[Call]:
-        """Short chains and trees take the recurrent kernel, and long chains the two chunked ones."""
-        _require_head_size("DeltaNet", op.head_dim, (32, 64, 128, 256))
-        context, plan = self.context, self.plan
-        shape, tokens = self._delta_shape(op), context.max_tokens(op)
-        source, x = context.layout(op.x), context.buffer(op.x)
-        conv_state, states = context.caches(op)
-        records = {
-            "scratch": plan.transient("records", tokens * _record_bytes(op)),
-            "tree_log": context.tree_log(op, _record_bytes(op)),
-        }
-        max_chunks = tokens // CHUNK_TOKENS + tokens // shape.chunked_threshold
-        chunks = plan.transient("chunks", op.value_heads * max_chunks * chunk_bytes(op.head_dim))
-        heads = plan.transient("delta heads", FP32_BYTES * tokens * op.width)
-        result = self._activations.result(op, "delta net")
-        gated_norm = specs.GatedRmsNorm(shape, source, op.eps, writes_fp32=result["out_fp32"] is not None)
-        return [
-            plan.call(
-                specs.DeltaConv(shape, source, op.eps),
-                records=records,
-                x=x,
-                conv_state=conv_state,
-                conv_weights=plan.floats(op.conv_weight),
-                decay=plan.floats(op.decay),
-                dt_bias=plan.floats(op.dt_bias),
-            ),
-            plan.call(
-                specs.DeltaRecurrent(shape, commit=False),
-                out=heads,
-                states=states,
-                conv_state=conv_state,
-                records=records,
-            ),
-            plan.call(specs.DeltaChunkPrepare(shape), chunks=chunks, records=records),
-            plan.call(specs.DeltaChunkScan(shape), out=heads, states=states, chunks=chunks, records=records),
-            plan.call(gated_norm, **result, heads=heads, x=x, norm=plan.floats(op.norm_weight)),
-        ]
+    def linear_attention(self, op: FusedLinearAttention) -> list[Call]:
+        return linear_attention_calls(op, self.context, self._activations)
 
-    def replay_delta_net(self, op: FusedDeltaNet) -> Call:
-        conv_state, states = self.context.caches(op)
-        records = {"scratch": None, "tree_log": self.context.tree_log(op, _record_bytes(op))}
-        spec = specs.DeltaRecurrent(self._delta_shape(op), commit=True)
-        return self.plan.call(spec, "delta_commit", out=None, states=states, conv_state=conv_state, records=records)
+    def replay_linear_attention(self, op: FusedLinearAttention) -> Call:
+        return replay_call(op, self.context)
 
     def sampler(self, logits: Value) -> list[Call]:
         raw, outputs = self.context.buffer(logits), self.config.batch.outputs
@@ -283,20 +247,11 @@ class GpuLowering(Backend):
             return plan_latent_attention(op, self.context.ring_pages(cache), self.config)
         return plan_attention(op, self.context.ring_pages(cache), self.config)
 
-    def _delta_shape(self, op: FusedDeltaNet) -> specs.DeltaShape:
-        threshold = self.config.kernels.gpu.chunks.threshold_tokens
-        return specs.DeltaShape(op.key_heads, op.value_heads, op.head_dim, op.conv_weight.inputs, threshold)
-
     def _biases(self, op: Gemm | GroupedGemm) -> dict[str, list[Buffer | None]]:
         return {"biases": [self.plan.floats(bias) for bias in op.biases]} if any(op.biases) else {}
 
     def _packed(self, matrix: Tensor) -> Buffer:
         return self.plan.matrix(matrix, packed_bytes(matrix))
-
-
-def _record_bytes(op: FusedDeltaNet) -> int:
-    """A token's record has its channels before and after the convolution, and its gates (gpu/tiles/delta.h)."""
-    return FP32_BYTES * (2 * op.conv_weight.outputs + 4 * op.value_heads)
 
 
 def _require_head_size(kind: str, size: int, supported: Sequence[int]) -> None:

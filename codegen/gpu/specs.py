@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from gguf import GGMLQuantizationType
 
 from luce.codegen.constants import InputLayout, Partials, Rotary, pascal_case
-from luce.codegen.fusion.fused import OutputGate, QkvColumns
+from luce.codegen.fusion.fused import LinearAttentionShape, OutputGate, QkvColumns
 from luce.codegen.kernel_spec import FLOATS_IN, FLOATS_OUT, PACKED_MATRIX, Access, KernelSpec, Operand
 from luce.codegen.lowering.moe import DispatchShape
 from luce.conf.schema.context import KvType
@@ -85,11 +85,17 @@ class Swiglu(KernelSpec):
     source: Partials
     gelu: bool
     clamp: SwigluClamp
+    squared_relu: bool
     outputs_only: bool
     writes_fp32: bool
 
     def operands(self) -> Operands:
         return {**_RESULT, "x": _SOURCE}
+
+    @property
+    def inputs(self) -> int:
+        """How many columns of x give one column of the result."""
+        return 1 if self.squared_relu else 2
 
     def __str__(self) -> str:
         return str(self.width)
@@ -318,12 +324,10 @@ class KvCommit(AttentionKernel):
 
 
 @dataclass(frozen=True)
-class DeltaShape:
-    key_heads: int
-    value_heads: int
-    head_dim: int
-    conv_kernel: int
+class DeltaShape(LinearAttentionShape):
     chunked_threshold: int
+    # The value heads that share one prepared chunk's keys and queries (gpu/tiles/delta_chunks.h).
+    chunk_heads: int
 
 
 _RECORD_MEMBERS = ("scratch", "tree_log")
@@ -336,7 +340,7 @@ class DeltaNetKernel(KernelSpec):
     shape: DeltaShape
 
     def __str__(self) -> str:
-        return f"{self.shape.value_heads}/{self.shape.key_heads} heads of {self.shape.head_dim}"
+        return str(self.shape)
 
 
 @dataclass(frozen=True)
@@ -350,7 +354,7 @@ class DeltaConv(DeltaNetKernel):
             "records": Operand("DeltaInputs<Shape>", Access.WRITE, _RECORD_MEMBERS),
             "x": _SOURCE,
             "conv_state": Operand("ConvState<Shape>"),
-            **dict.fromkeys(("conv_weights", "decay", "dt_bias"), FLOATS_IN),
+            **dict.fromkeys(("conv_weights", "conv_bias", "decay", "dt_bias", "skip"), FLOATS_IN),
         }
 
 

@@ -5,8 +5,8 @@ from collections.abc import Callable, Sequence
 from luce.codegen.fusion import fuse
 from luce.codegen.fusion.fused import (
     FusedAttention,
-    FusedDeltaNet,
     FusedLatentAttention,
+    FusedLinearAttention,
     MoeCombine,
     MoeRoute,
     NativeOp,
@@ -89,8 +89,8 @@ def _commit_calls(op: Value, kernels: Backend, committed: set[str]) -> list[Call
         match commit, op:
             case Commit.COMPACT, FusedAttention() | FusedLatentAttention():
                 calls.append(kernels.compact_kv(op))
-            case Commit.REPLAY, FusedDeltaNet():
-                calls.append(kernels.replay_delta_net(op))
+            case Commit.REPLAY, FusedLinearAttention():
+                calls.append(kernels.replay_linear_attention(op))
             case Commit.REPLAY, Portable():
                 calls.append(portable_call(op, kernels.context, is_commit=True))
             case _:

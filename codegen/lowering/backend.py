@@ -9,8 +9,8 @@ from luce.codegen.fusion.fused import (
     AnyAttention,
     Embedding,
     FusedAttention,
-    FusedDeltaNet,
     FusedLatentAttention,
+    FusedLinearAttention,
     GatedActivation,
     Gemm,
     GroupedGemm,
@@ -20,6 +20,7 @@ from luce.codegen.lowering.context import StageContext
 from luce.codegen.plan import Call
 from luce.models.gguf.quant_mix import role_of
 from luce.models.graph import Value
+from luce.models.ops.elementwise import Nonlinearity
 from luce.models.tensor import Tensor
 
 
@@ -43,8 +44,8 @@ class Backend(ABC):
                 return self.attention(op)
             case FusedLatentAttention():
                 return self.latent_attention(op)
-            case FusedDeltaNet():
-                return self.delta_net(op)
+            case FusedLinearAttention():
+                return self.linear_attention(op)
 
     @abstractmethod
     def embedding(self, op: Embedding) -> list[Call]: ...
@@ -68,7 +69,7 @@ class Backend(ABC):
     def latent_attention(self, op: FusedLatentAttention) -> list[Call]: ...
 
     @abstractmethod
-    def delta_net(self, op: FusedDeltaNet) -> list[Call]: ...
+    def linear_attention(self, op: FusedLinearAttention) -> list[Call]: ...
 
     @abstractmethod
     def sampler(self, logits: Value) -> list[Call]: ...
@@ -78,7 +79,7 @@ class Backend(ABC):
         """Returns the call that moves the keys and values of an accepted path together."""
 
     @abstractmethod
-    def replay_delta_net(self, op: FusedDeltaNet) -> Call:
+    def replay_linear_attention(self, op: FusedLinearAttention) -> Call:
         """Returns the call that advances the state along an accepted path, from the tree log."""
 
     @abstractmethod
@@ -94,6 +95,10 @@ def gemm_name(matrices: Sequence[Tensor]) -> str:
     # Only letters reach the compiler. That also drops the number of a drafter's layer.
     words = [word for role in roles for word in re.findall("[a-z]+", role) if word not in ("blk", "weight")]
     return "_".join([*dict.fromkeys(words), "gemm"])
+
+
+def activation_name(op: GatedActivation) -> str:
+    return {Nonlinearity.GELU_TANH: "geglu", Nonlinearity.SQUARED_RELU: "squared_relu"}.get(op.function, "swiglu")
 
 
 def norm_name(op: AddRmsNorm) -> str:

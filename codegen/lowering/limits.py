@@ -6,8 +6,8 @@ from luce.codegen.fusion.fused import (
     AnyAttention,
     Embedding,
     FusedAttention,
-    FusedDeltaNet,
     FusedLatentAttention,
+    FusedLinearAttention,
     Gemm,
     GroupedGemm,
 )
@@ -20,10 +20,12 @@ from luce.models.tensor import Tensor
 EXPERT_ALIGNMENT = 64
 # On a GPU, four warps divide a latent key into whole K steps, and a value into whole pairs of fragments.
 LATENT_KEY_ALIGNMENT, LATENT_VALUE_ALIGNMENT = 64, 128
+# A recurrent state's columns are the rows of an MMA, and the lanes of a CPU's widest vector.
+STATE_COLUMN_ALIGNMENT = 16
 
 
 def require_runnable(op: Value, *, on_outputs: bool) -> None:
-    if on_outputs and isinstance(op, GroupedGemm | AnyAttention | FusedDeltaNet):
+    if on_outputs and isinstance(op, GroupedGemm | AnyAttention | FusedLinearAttention):
         raise TypeError(f"{op} needs every token of the batch, so it cannot be part of the head")
     matrices = _matrices_of(op)
     for tensor in op.weights:
@@ -37,12 +39,16 @@ def require_runnable(op: Value, *, on_outputs: bool) -> None:
             _require_multiple("a width", op.matrices[0].inputs)
             for matrix in op.matrices:
                 _require_multiple("an expert's width", matrix.outputs, EXPERT_ALIGNMENT)
-        case FusedAttention() | FusedDeltaNet():
+        case FusedAttention():
             _require_multiple("a head size", op.head_dim)
         case FusedLatentAttention():
             _require_multiple("a RoPE key", op.k_rope.width, LATENT_KEY_ALIGNMENT)
             _require_multiple("a latent", op.latent.width, LATENT_KEY_ALIGNMENT)
             _require_multiple("a latent value", op.value_dim, LATENT_VALUE_ALIGNMENT)
+        case FusedLinearAttention(shape=shape):
+            _require_multiple("a state size" if shape.is_mamba else "a head size", shape.key_dim)
+            _require_multiple("a head size", shape.value_dim, STATE_COLUMN_ALIGNMENT)
+            _require_multiple("a norm size", shape.norm_size)
 
 
 def _matrices_of(op: Value) -> tuple[Tensor, ...]:

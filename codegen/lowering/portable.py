@@ -8,7 +8,7 @@ from luce.codegen.constants import pascal_case
 from luce.codegen.kernel_spec import FLOATS_IN, Access, Operand, PortableSpec
 from luce.codegen.lowering.context import StageContext
 from luce.codegen.plan import SCRATCH, Buffer, Call
-from luce.codegen.portable import CacheContents, Portable, RawWeights, Scratch
+from luce.codegen.portable import CacheContents, Portable, RawWeights, Scratch, TreeLog
 from luce.models.caches import Cache
 from luce.models.graph import Dtype, Value
 from luce.models.tensor import Tensor
@@ -55,7 +55,9 @@ def portable_call(
 
 
 def _bind_pointer(
-    operand: Value | Tensor | RawWeights | Scratch | Cache | CacheContents, owner: Value, context: StageContext
+    operand: Value | Tensor | RawWeights | Scratch | TreeLog | Cache | CacheContents,
+    owner: Value,
+    context: StageContext,
 ) -> Binding:
     plan = context.plan
     match operand:
@@ -67,6 +69,8 @@ def _bind_pointer(
             return Operand("const uint8_t*"), plan.raw(operand.tensor)
         case Cache():
             return Operand("float*", Access.UPDATE), context.cache(owner, operand)
+        case TreeLog():
+            return Operand("float*", Access.UPDATE), context.tree_log(owner, operand.token_bytes)
         case CacheContents():
             return FLOATS_IN, context.cache(owner, operand.cache)
         case Scratch():

@@ -197,7 +197,7 @@ class AttentionKernels:
 
 @dataclass
 class Recurrence:
-    """This is the recurrent form of Gated DeltaNet.
+    """This is the recurrent form of DeltaNet and Mamba-2.
 
     A lane holds an eighth of `columns` columns of the state. Tokens are staged in shared memory `chunk` at a time.
     """
@@ -211,7 +211,7 @@ class Recurrence:
 
 @dataclass
 class Chunks:
-    """This is the chunked form of Gated DeltaNet, for prefill. A warp takes 16 columns of the state."""
+    """This is the chunked form of DeltaNet and Mamba-2, for prefill. A warp takes 16 columns of the state."""
 
     # A sequence with more tokens than this in a pass uses it. Shorter ones round exactly as token-by-token decode does.
     threshold_tokens: Annotated[int, Field(ge=32)] = 64
@@ -228,7 +228,7 @@ class Fusion:
     # For one token, every block of a GEMM runs the op before it, if that op reads at most this much for the block.
     # If unset it is 128, or 32 with dependent launch, where the launch that this saves costs less.
     prologue_kib: NonNegativeInt | None = None
-    # DeltaNet's convolution and recurrence are one kernel, and with `gate_epilogue` so is its gated norm.
+    # DeltaNet's and Mamba-2's convolution and recurrence are one kernel. With `gate_epilogue`, so is DeltaNet's norm.
     delta_net: bool = True
     gate_epilogue: bool = True
     # SwiGLU is the epilogue of the gate and up GEMM. On an H100 its counters cost as much as the launch that they save.

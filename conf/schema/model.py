@@ -102,7 +102,7 @@ class ShapesConfig(DecoderShapes):
     # Whether the file has an MTP block after its layers.
     mtp: bool = False
     # Any other GGUF keys of the family, nested at their dots. They override the fields above.
-    # A list is repeated to cover all layers.
+    # A list is repeated to cover all layers, and then the MTP block.
     metadata: dict[str, Any] = field(default_factory=dict)
 
 

@@ -14,7 +14,7 @@ from luce.models.checkpoint import mxfp4
 from luce.models.checkpoint.config import read_json
 from luce.models.checkpoint.names import EXPERT_BLOCKS, WRAPPERS, is_ignored, names_of
 from luce.models.gguf.header import Header
-from luce.models.gguf.quant_mix import role_of
+from luce.models.gguf.quant_mix import FOLDED_VECTOR_ROLES, role_of
 from luce.models.modeling.family import Checkpoint, Floats, StoredPart
 from luce.models.modeling.reader import unsupported
 from luce.models.tensor import Tensor
@@ -122,10 +122,12 @@ class CheckpointTensors:
         # Only the tables with a row for each token are too large to hold as floats, and they keep their order.
         if role in ("token_embd", "output"):
             return [_Piece(name, tensor.shape, (rows,)) for rows in row_chunks(tensor.shape[0], tensor.size)]
-        return [_Piece(name, tensor.shape)]
+        return [_Piece(name, (tensor.size,) if role in FOLDED_VECTOR_ROLES else tensor.shape)]
 
     def _find_experts(self, layer: str, projection: str, experts: int, rows: int, columns: int) -> list[_Piece]:
         """`projection` is gate, up, gate_up or down."""
+        if numbered := names_of(f"ffn_{projection}_exps", self._checkpoint):
+            return [_Piece(layer + numbered[0].format(expert), (rows, columns)) for expert in range(experts)]
         is_half, parts = projection in ("gate", "up"), projection.split("_")
         for block in EXPERT_BLOCKS:
             if (name := f"{layer}{block}.{'gate_up' if is_half else projection}_proj") in self._stored:

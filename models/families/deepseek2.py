@@ -12,6 +12,7 @@ from luce.models.families import laguna
 from luce.models.graph import Value
 from luce.models.modeling.decoder import decoder, with_mtp
 from luce.models.modeling.family import Checkpoint, Family, Floats, StoredPart
+from luce.models.modeling.ffn import SIGMOID
 from luce.models.modeling.layer import LayerReader
 from luce.models.modeling.reader import ModelReader, inconsistent, unsupported
 from luce.models.network import Network
@@ -29,7 +30,7 @@ GLM_VOCAB = 154880
 
 
 def network(model: ModelReader) -> Network:
-    if model.setting("expert_gating_func", laguna.SIGMOID if model.vocab == GLM_VOCAB else 1) != laguna.SIGMOID:
+    if model.setting("expert_gating_func", SIGMOID if model.vocab == GLM_VOCAB else 1) != SIGMOID:
         raise unsupported("softmax routing, as in DeepSeek-V2")
     if not model.setting("expert_weights_norm", False):
         raise unsupported("routing weights that are not normalized")

@@ -9,16 +9,12 @@ from luce.models.graph import Value
 from luce.models.modeling.attention import apply_rope, attention_shape, project_qkv, read_yarn
 from luce.models.modeling.decoder import decoder
 from luce.models.modeling.family import Checkpoint, Family
-from luce.models.modeling.ffn import experts_per_token, gated_mlp, routed_experts, router_logits, shared_expert
+from luce.models.modeling.ffn import SIGMOID, gated_mlp, routed_experts, shared_expert, sigmoid_routes
 from luce.models.modeling.layer import LayerReader
 from luce.models.modeling.reader import ModelReader
 from luce.models.network import Network
 from luce.models.ops.attention import Attention
 from luce.models.ops.elementwise import softplus
-from luce.models.ops.moe import Route, Scoring
-
-# The value of `expert_gating_func` that means a sigmoid.
-SIGMOID = 2
 
 
 def network(model: ModelReader) -> Network:
@@ -46,15 +42,7 @@ def feed_forward(layer: LayerReader, x: Value, shared_size: int | None = None) -
     if layer.index < layer.model.count("leading_dense_block_count", minimum=0):
         return x + gated_mlp(layer, normed)
     shared = shared_expert(layer, normed, shared_size)
-    logits = router_logits(layer, normed)
-    routes = Route(
-        logits,
-        experts_per_token(layer),
-        Scoring.SIGMOID,
-        selection_bias=layer.tensor("exp_probs_b.bias", logits.width),
-        scaling_factor=layer.model.real("expert_weights_scale", minimum=1e-3, maximum=1e3, default=1.0),
-    )
-    return x + (shared + routed_experts(layer, normed, routes))
+    return x + (shared + routed_experts(layer, normed, sigmoid_routes(layer, normed)))
 
 
 def is_sliding(layer: LayerReader) -> bool:

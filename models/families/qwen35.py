@@ -4,6 +4,8 @@ The three sections of their M-RoPE share one position for text, which makes it o
 """
 
 from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -23,15 +25,15 @@ from luce.models.ops.delta_net import GatedDeltaNet
 from luce.models.ops.elementwise import sigmoid
 
 
-def hybrid_decoder(model: ModelReader, ffn: Sublayer | None = None) -> Network:
-    ffn = ffn or mlp
-    return with_mtp(decoder(model, [token_mixer, ffn]), model, [mtp_attention, ffn])
+def hybrid_decoder(model: ModelReader, ffn: Sublayer | None = None, delta_net: Sublayer | None = None) -> Network:
+    ffn, mixer = ffn or mlp, partial(token_mixer, delta_net=delta_net)
+    return with_mtp(decoder(model, [mixer, ffn]), model, [mtp_attention, ffn])
 
 
-def token_mixer(layer: LayerReader, x: Value) -> Value:
+def token_mixer(layer: LayerReader, x: Value, delta_net: Sublayer | None = None) -> Value:
     by_interval = (layer.index + 1) % layer.model.count("full_attention_interval", default=4) != 0
     is_recurrent = layer.model.setting("attention.recurrent_layers", by_interval, layer.index)
-    mixer = gated_delta_net if is_recurrent else gated_attention
+    mixer = (delta_net or gated_delta_net) if is_recurrent else gated_attention
     return x + mixer(layer, layer.rms_norm("attn_norm", x))
 
 
@@ -51,34 +53,57 @@ def gated_attention(layer: LayerReader, x: Value) -> Value:
     return layer.linear("attn_output", gated, x.width)
 
 
-def gated_delta_net(layer: LayerReader, x: Value) -> Value:
-    model = layer.model
-    key_heads, value_heads = model.count("ssm.group_count"), model.count("ssm.time_step_rank")
-    head_dim = model.count("ssm.state_size")
-    value_size = value_heads * head_dim
-    qkv_size = 2 * key_heads * head_dim + value_size
-    if value_heads % key_heads:
-        raise inconsistent(f"{value_heads} DeltaNet value heads cannot share {key_heads} key heads")
-    if model.count("ssm.inner_size", default=value_size) != value_size:
-        raise inconsistent("its DeltaNet key heads and value heads differ in size")
+@dataclass(frozen=True)
+class DeltaNetShape:
+    key_heads: int
+    value_heads: int
+    head_dim: int
 
-    qkv, z = layer.linears(x, {"attn_qkv": qkv_size, "attn_gate": value_size}, merged="attn_qkv_gate")
-    beta, alpha = layer.linears(x, {"ssm_beta": value_heads, "ssm_alpha": value_heads}, merged="ssm_beta_alpha")
-    mixed = GatedDeltaNet(
+    @property
+    def value_size(self) -> int:
+        return self.value_heads * self.head_dim
+
+    @property
+    def qkv_size(self) -> int:
+        return 2 * self.key_heads * self.head_dim + self.value_size
+
+
+def delta_net_shape(model: ModelReader) -> DeltaNetShape:
+    shape = DeltaNetShape(*(model.count(f"ssm.{key}") for key in ("group_count", "time_step_rank", "state_size")))
+    if shape.value_heads % shape.key_heads:
+        raise inconsistent(f"{shape.value_heads} DeltaNet value heads cannot share {shape.key_heads} key heads")
+    if model.count("ssm.inner_size", default=shape.value_size) != shape.value_size:
+        raise inconsistent("its DeltaNet key heads and value heads differ in size")
+    return shape
+
+
+def gated_delta_net(layer: LayerReader, x: Value) -> Value:
+    shape = delta_net_shape(layer.model)
+    qkv, z = layer.linears(x, {"attn_qkv": shape.qkv_size, "attn_gate": shape.value_size}, merged="attn_qkv_gate")
+    gates = dict.fromkeys(("ssm_beta", "ssm_alpha"), shape.value_heads)
+    beta, alpha = layer.linears(x, gates, merged="ssm_beta_alpha")
+    return layer.linear("ssm_out", delta_rule(layer, qkv, z, beta, alpha), x.width)
+
+
+def delta_rule(
+    layer: LayerReader, qkv: Value, z: Value, beta: Value, alpha: Value, *, grouped_heads: bool = False
+) -> Value:
+    model, shape = layer.model, delta_net_shape(layer.model)
+    return GatedDeltaNet(
         qkv,
         z,
         beta,
         alpha,
-        key_heads,
-        value_heads,
-        head_dim,
-        conv_weight=layer.weight("ssm_conv1d", qkv_size, model.count("ssm.conv_kernel", minimum=2)),
-        decay=layer.tensor("ssm_a", value_heads),
-        dt_bias=layer.tensor("ssm_dt.bias", value_heads),
-        norm_weight=layer.weight("ssm_norm", head_dim),
+        shape.key_heads,
+        shape.value_heads,
+        shape.head_dim,
+        conv_weight=layer.weight("ssm_conv1d", shape.qkv_size, model.count("ssm.conv_kernel", minimum=2)),
+        decay=layer.tensor("ssm_a", shape.value_heads),
+        dt_bias=layer.tensor("ssm_dt.bias", shape.value_heads),
+        norm_weight=layer.weight("ssm_norm", shape.head_dim),
         eps=model.eps,
+        grouped_heads=grouped_heads,
     )
-    return layer.linear("ssm_out", mixed, x.width)
 
 
 def mlp(layer: LayerReader, x: Value) -> Value:
@@ -131,16 +156,4 @@ CHECKPOINT = Checkpoint(
         "ssm_out": ("linear_attn.out_proj.weight",),
     },
 )
-FAMILY = Family(
-    "qwen35",
-    hybrid_decoder,
-    CHECKPOINT,
-    limits={
-        "full_attention_interval": 512,
-        "ssm.conv_kernel": 16,
-        "ssm.state_size": 512,
-        "ssm.group_count": 512,
-        "ssm.time_step_rank": 512,
-        "ssm.inner_size": 2**18,
-    },
-)
+FAMILY = Family("qwen35", hybrid_decoder, CHECKPOINT, limits={"full_attention_interval": 512})

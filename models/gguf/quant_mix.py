@@ -37,6 +37,9 @@ VALUE_ROLES = ("attn_v", "attn_qkv")
 # The tensors that stack a matrix for each head.
 PER_HEAD_ROLES = ("attn_k_b", "attn_v_b")
 DOWN_ROLES = ("ffn_down", "ffn_down_exps", "ffn_down_shexp")
+CONV_ROLES = ("ssm_conv1d", "shortconv.conv")
+# Mamba-2 stores these vectors with a row for each head or group.
+FOLDED_VECTOR_ROLES = ("ssm_a", "ssm_d", "ssm_norm")
 
 
 def role_of(tensor: Tensor) -> str:
@@ -53,12 +56,17 @@ def is_experts(tensor: Tensor) -> bool:
     return role_of(tensor).endswith("_exps")
 
 
+def is_vector(tensor: Tensor) -> bool:
+    """The biases of a layer's experts are stacked, and still count as a vector."""
+    return len(tensor.shape) == 1 or tensor.name.endswith(".bias") or role_of(tensor) in FOLDED_VECTOR_ROLES
+
+
 def is_matrix(tensor: Tensor) -> bool:
     """Returns whether the quant mix decides the tensor's type. Norms, biases, routers and convolutions stay floats."""
-    if tensor.name.endswith(".bias"):
+    if is_vector(tensor):
         return False
     rank = 3 if is_experts(tensor) or role_of(tensor) in PER_HEAD_ROLES else 2
-    return len(tensor.shape) == rank and role_of(tensor) != "ssm_conv1d" and not is_router(tensor)
+    return len(tensor.shape) == rank and role_of(tensor) not in CONV_ROLES and not is_router(tensor)
 
 
 def retype(header: Header, choose: Callable[[Tensor], Type]) -> Header:
@@ -133,8 +141,9 @@ def _sensitive_type(header: Header, base_type: Type, group: tuple[str, ...], ind
     if base_type in (Type.Q4_K, Type.Q5_K) and gets_more_bits:
         return Type.Q6_K
     if base_type in (Type.IQ4_NL, Type.IQ4_XS):
-        heads, kv_heads = (ModelReader(header).count(f"attention.head_count{kv}", layer=0) for kv in ("", "_kv"))
-        sensitive = (heads >= 4 * kv_heads) if group == VALUE_ROLES else (index < eighth)
+        model = ModelReader(header)
+        heads, kv_heads = (model.count(f"attention.head_count{kv}", layer=0, minimum=0) for kv in ("", "_kv"))
+        sensitive = (heads >= 4 * kv_heads > 0) if group == VALUE_ROLES else (index < eighth)
         return Type.Q5_K if sensitive else base_type
     return base_type
 

@@ -31,7 +31,7 @@ class AttentionShape:
         return self.kv_heads * self.head_dim
 
 
-def attention_shape(layer: LayerReader, *, sliding: bool = False) -> AttentionShape:
+def attention_shape(layer: LayerReader, *, sliding: bool = False, has_rope: bool = True) -> AttentionShape:
     """A layer with a sliding window may have a head size and a RoPE of its own, under keys that end in `_swa`."""
     model = layer.model
 
@@ -42,7 +42,7 @@ def attention_shape(layer: LayerReader, *, sliding: bool = False) -> AttentionSh
     heads = layer.count("attention.head_count")
     kv_heads = layer.count("attention.head_count_kv", default=heads)
     head_dim = count("attention.key_length", model.hidden_size // heads)
-    rope_dims = count("rope.dimension_count", head_dim)
+    rope_dims = count("rope.dimension_count", head_dim) if has_rope else 0
     rope_base = model.real("rope.freq_base", minimum=1.0, maximum=1e12, default=1e4)
     if sliding:
         rope_base = model.real("rope.freq_base_swa", minimum=1.0, maximum=1e12, default=rope_base)

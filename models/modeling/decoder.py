@@ -20,13 +20,18 @@ Sublayer = Callable[[LayerReader, Value], Value]
 
 
 def decoder(
-    model: ModelReader, sublayers: Sequence[Sublayer], *, embedding_scale: float = 1.0, logit_softcap: float = 0.0
+    model: ModelReader,
+    sublayers: Sequence[Sublayer],
+    *,
+    embedding_scale: float = 1.0,
+    logit_softcap: float = 0.0,
+    final_norm_role: str = "output_norm",
 ) -> Network:
     """Embeds the tokens, applies `sublayers` in every layer, and ends with an RMSNorm and the LM head."""
     table = model.tensor("token_embd.weight", model.vocab, model.hidden_size)
     layers = tuple(_layer(model, index, sublayers) for index in range(model.layers))
     lm_head = _lm_head(_own_or_tied(model, "output", table), logit_softcap)
-    final_norm = _final_norm(model, "output_norm")
+    final_norm = _final_norm(model, final_norm_role)
     return Network(embedding(table, embedding_scale), layers, final_norm, lm_head, model.count("context_length"))
 
 

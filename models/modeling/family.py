@@ -40,6 +40,7 @@ class Checkpoint:
     # What transformers assumes where config.json is silent.
     config_defaults: Mapping[str, Any] = field(default_factory=dict)
     # By role, the names to try before those of `models/checkpoint/names.py`. They follow `layers.N.`.
+    # The name of a routed expert's matrix has `{}` for the expert's number.
     tensor_names: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
     # The values of `hidden_act` that mean the activation which the family applies.
     activations: tuple[str, ...] = ("silu", "swish")

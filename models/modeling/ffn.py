@@ -7,9 +7,11 @@ from luce.models.modeling.layer import LayerReader
 from luce.models.modeling.reader import inconsistent
 from luce.models.ops.columns import split
 from luce.models.ops.elementwise import silu
-from luce.models.ops.moe import CombineExperts, ExpertLinear
+from luce.models.ops.moe import CombineExperts, ExpertLinear, Route, Scoring
 
 Activate = Callable[[Value], Value]
+# The value of `expert_gating_func` that means a sigmoid.
+SIGMOID = 2
 
 
 def gated_mlp(layer: LayerReader, x: Value, activation: Activate = silu) -> Value:
@@ -49,6 +51,18 @@ def expert_linear(
     experts = layer.model.count("expert_count")
     weight = layer.weight(role, experts, *shape)
     return ExpertLinear(x, routes, weight, layer.tensor(f"{role}.bias", experts, shape[0]) if bias else None)
+
+
+def sigmoid_routes(layer: LayerReader, x: Value) -> Value:
+    """DeepSeek-V3's routing: sigmoid scores, and a bias that takes part only in choosing the experts."""
+    logits = router_logits(layer, x)
+    return Route(
+        logits,
+        experts_per_token(layer),
+        Scoring.SIGMOID,
+        selection_bias=layer.tensor("exp_probs_b.bias", logits.width),
+        scaling_factor=layer.model.real("expert_weights_scale", minimum=1e-3, maximum=1e3, default=1.0),
+    )
 
 
 def routed_experts(

@@ -16,8 +16,8 @@ class LayerReader:
     model: ModelReader
     index: int
 
-    def count(self, key: str, *, default: int | None = None) -> int:
-        return self.model.count(key, default=default, layer=self.index)
+    def count(self, key: str, *, default: int | None = None, minimum: int = 1) -> int:
+        return self.model.count(key, default=default, layer=self.index, minimum=minimum)
 
     def has(self, role: str, *, usually: bool = False) -> bool:
         return self.model.has(f"blk.{self.index}.{role}.weight", usually=usually)

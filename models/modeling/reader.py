@@ -32,6 +32,11 @@ LIMITS = {
     "expert_used_count": 32,
     "expert_feed_forward_length": 2**16,
     "expert_shared_feed_forward_length": 2**16,
+    "ssm.conv_kernel": 16,
+    "ssm.state_size": 512,
+    "ssm.group_count": 512,
+    "ssm.time_step_rank": 512,
+    "ssm.inner_size": 2**18,
 }
 
 

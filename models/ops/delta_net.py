@@ -1,14 +1,15 @@
 """Gated DeltaNet, the linear attention of Qwen3.5."""
 
 from luce.conf.schema.context import KvType
-from luce.models.caches import Cache, CacheKind, Commit
-from luce.models.graph import Dtype, Value, op
+from luce.models.caches import Cache
+from luce.models.graph import Value, op
+from luce.models.ops.states import conv_state, recurrent_state
 from luce.models.tensor import Tensor
 
 
 @op
 class GatedDeltaNet(Value):
-    """The short convolution, the gated delta rule and the gated RMSNorm. Value head h reads key head h % key_heads.
+    """The short convolution, the gated delta rule and the gated RMSNorm.
 
     `qkv` passes through a causal depthwise convolution and SiLU.
     Then q and k are L2-normalized, and q is scaled by 1 / sqrt(head_dim).
@@ -31,18 +32,11 @@ class GatedDeltaNet(Value):
     dt_bias: Tensor
     norm_weight: Tensor
     eps: float
+    # Whether consecutive value heads share a key head. Otherwise value head h reads key head h % key_heads.
+    grouped_heads: bool = False
 
     def output_width(self) -> int:
         return self.z.width
 
     def caches(self, kv_types: tuple[KvType, KvType]) -> tuple[Cache, ...]:
-        return delta_net_caches(self.conv_weight, self.value_heads, self.head_dim)
-
-
-def delta_net_caches(conv_weight: Tensor, value_heads: int, head_dim: int) -> tuple[Cache, Cache]:
-    """Declares the convolution's last inputs, and the recurrent state."""
-    channels, kernel = conv_weight.shape
-    return (
-        Cache("conv state", CacheKind.STATE, Commit.REPLAY, Dtype.FLOAT.itemsize * (kernel - 1) * channels),
-        Cache("recurrent state", CacheKind.STATE, Commit.REPLAY, Dtype.FLOAT.itemsize * value_heads * head_dim**2),
-    )
+        return conv_state(self.conv_weight), recurrent_state(self.head_dim, self.width)

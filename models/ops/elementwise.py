@@ -12,6 +12,7 @@ class Nonlinearity(StrEnum):
     GELU_TANH = auto()
     SIGMOID = auto()
     SOFTPLUS = auto()
+    SQUARED_RELU = auto()
 
 
 @op
@@ -64,6 +65,10 @@ def silu(x: Value) -> Value:
 
 def gelu_tanh(x: Value) -> Value:
     return Activation(x, Nonlinearity.GELU_TANH)
+
+
+def squared_relu(x: Value) -> Value:
+    return Activation(x, Nonlinearity.SQUARED_RELU)
 
 
 def sigmoid(x: Value) -> Value:

@@ -16,6 +16,7 @@ NONLINEARITIES = {
     Nonlinearity.GELU_TANH: functions.gelu_tanh,
     Nonlinearity.SIGMOID: functions.sigmoid,
     Nonlinearity.SOFTPLUS: functions.softplus,
+    Nonlinearity.SQUARED_RELU: functions.squared_relu,
 }
 
 

@@ -31,6 +31,10 @@ def silu(x: Floats) -> Floats:
     return x * sigmoid(x)
 
 
+def squared_relu(x: Floats) -> Floats:
+    return np.square(np.maximum(x, 0))
+
+
 def gelu_tanh(x: Floats) -> Floats:
     return x * sigmoid(2 * (2 / np.pi) ** 0.5 * (x + 0.044715 * x**3))
 

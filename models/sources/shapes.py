@@ -74,5 +74,5 @@ def _settings(shapes: ShapesConfig) -> dict[str, Any]:
         del settings["feed_forward_length"]
     for key, value in dotted(shapes.metadata).items():
         if value not in (None, {}):
-            settings[key] = list(islice(cycle(value), shapes.layers)) if isinstance(value, list) else value
+            settings[key] = list(islice(cycle(value), settings["block_count"])) if isinstance(value, list) else value
     return settings

@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from luce.errors import LuceError
 from luce.models.families import network_of
 from luce.models.gguf.header import Header
+from luce.models.gguf.quant_mix import is_vector
 from luce.models.gguf.writing import Advance, Pieces, write_gguf
 from luce.models.network import Network
 from luce.models.ops.attention import Attention, Rope
@@ -141,11 +142,6 @@ def _random_blocks(rng: np.random.Generator, kind: Type, scales: NDArray[np.floa
 def _unit_deviation(kind: Type) -> float:
     """Returns the standard deviation of random blocks whose scale is 1."""
     return float(dequantize(_random_blocks(np.random.default_rng(0), kind, np.ones(64)), kind).std())
-
-
-def is_vector(tensor: Tensor) -> bool:
-    """The biases of a layer's experts are stacked, and still count as a vector."""
-    return len(tensor.shape) == 1 or tensor.name.endswith(".bias")
 
 
 def random_vector(rng: np.random.Generator, tensor: Tensor, factor: float = 1.0) -> NDArray[np.uint8]:

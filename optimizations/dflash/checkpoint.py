@@ -1,6 +1,7 @@
 """Imports a drafter's safetensors checkpoint, as z-lab, SpecForge or speculators save it, as a GGUF file.
 
-The import only converts names and types. The result is then validated like any other drafter's GGUF file.
+The import only converts names and types, NVFP4 among them.
+The result is then validated like any other drafter's GGUF file.
 """
 
 import re
@@ -17,6 +18,7 @@ from luce.errors import LuceError
 from luce.models.checkpoint import reading, require_importable
 from luce.models.checkpoint.config import read_json, require_unquantized
 from luce.models.checkpoint.names import USUAL_NAMES
+from luce.models.checkpoint.nvfp4 import Nvfp4Matrix, with_nvfp4_dequantized
 from luce.models.checkpoint.tensors import FLOAT_TYPES, row_chunks, stored_tensors
 from luce.models.gguf.file import ModelFile
 from luce.models.gguf.header import Header
@@ -68,7 +70,9 @@ def import_drafter(folder: Path, quant: str, path: Path) -> None:
         config, found = read_json(folder / "config.json"), stored_tensors(folder)
         if "fc.weight" not in found or "hidden_norm.weight" not in found:
             raise LuceError("the checkpoint holds no drafter; use a DFlash, DFlash2 or DSpark one")
-        require_unquantized(config)
+        found = with_nvfp4_dequantized(folder, found)
+        if not any(isinstance(values, Nvfp4Matrix) for values in found.values()):
+            require_unquantized(config)
         if not config.get("has_embed_tokens", True):  # the tensor of that name is then a placeholder
             found.pop("embed_tokens.weight", None)
         slices = {_gguf_name(name): values for name, values in found.items() if not IGNORED_TENSORS.fullmatch(name)}

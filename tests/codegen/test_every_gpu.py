@@ -28,7 +28,11 @@ INSTRUCTIONS = {
 }
 WARPGROUP_INSTRUCTIONS = ("IMMA.16832.S8.S8", "IGMMA.64x32x32.U8.S8", "HGMMA.64x16x16.F32")
 USES_MMA = r"\w+_gemm(_\d+)?_m(8|16|32)_kernel|(latent_)?attention(_\d+)?_(decode|prefill|q16)_kernel"
-PREFILL_ONLY = re.compile(r"\w+_gemm(_\d+)?_(mid|large)_m_kernel|attention(_\d+)?_prefill_kernel|delta_chunk_\w+")
+PREFILL_ONLY = re.compile(r"\w+_gemm(_\d+)?_(mid|large)_m_kernel|attention(_\d+)?_prefill_kernel|\w+_chunk_\w+")
+WITH_OTHER_OPS = [
+    *("gpt-oss-20b", "gpt-oss-120b", "glm-4.7-flash", "qwen3-coder-next", "lfm2.5-1.2b", "lfm2-8b-a1b"),
+    *("nemotron-3-nano-30b-a3b", "nemotron-3.5-lightning-30b-a3b", "nemotron-3-nano-4b"),
+]
 
 
 def built(*overrides):
@@ -58,8 +62,8 @@ def test_the_other_large_models_compile(model, hardware):
 
 @pytest.mark.every_gpu
 @pytest.mark.parametrize("hardware", ["rtx3090", "r9700"])
-@pytest.mark.parametrize("model", ["gpt-oss-20b", "gpt-oss-120b", "glm-4.7-flash"])
-def test_sinks_and_latent_attention_compile_without_spills_in_decode(model, hardware):
+@pytest.mark.parametrize("model", WITH_OTHER_OPS)
+def test_the_models_with_other_ops_compile_without_spills_in_decode(model, hardware):
     resources = built(f"model={model}", f"hardware={hardware}", "kv.type=q8_0")
     assert [name for name, used in resources.items() if used.spill_bytes and not PREFILL_ONLY.fullmatch(name)] == []
 

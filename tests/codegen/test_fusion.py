@@ -5,6 +5,8 @@ from itertools import combinations, product
 import pytest
 
 from luce.codegen.constants import Partials
+from luce.codegen.fusion import fuse
+from luce.codegen.fusion.fused import FusedLinearAttention, Gemm
 from luce.codegen.generate import plan_of
 from luce.codegen.gpu import specs
 from luce.codegen.kernel_spec import PortableSpec
@@ -12,9 +14,10 @@ from luce.codegen.liveness import live_ranges
 from luce.codegen.plan import KV, SCRATCH, STATE, Plan
 from luce.codegen.program import BODY, COMMIT, HEAD, Program
 from luce.models.families import network_of
+from luce.models.graph import schedule
 from luce.pipeline import generate, plan_manifest
 from support.targets import Target
-from support.tiny import SHAPES, tiny_header
+from support.tiny import SHAPES, tiny_header, with_early_layout
 
 
 def plan_for(family, hardware="sm_90", **shapes):
@@ -57,9 +60,16 @@ def test_no_family_leaves_a_small_op_unfused(family, hardware):
         "moe_reset",
         "moe_route",
         "moe_combine",
+        "gated_short_conv",
     }
-    # Latent attention has GEMMs that read the results of other GEMMs.
-    assert family == "deepseek2" or "quantize" not in {kernel.template for kernel in kernels}
+    # Latent attention has GEMMs that read the results of other GEMMs, and LFM2's convolution is a portable op.
+    assert family in ("deepseek2", "lfm2", "lfm2moe") or "quantize" not in {kernel.template for kernel in kernels}
+
+
+def test_delta_net_reads_the_interleaved_columns_of_an_early_qwen3next_file_in_place():
+    (sublayer, _) = network_of(with_early_layout(tiny_header("qwen3next"))).layers[0].sublayers
+    (fused,) = (op for op in schedule(fuse([sublayer.output]).values()) if isinstance(op, FusedLinearAttention))
+    assert isinstance(fused.x, Gemm)
 
 
 @pytest.mark.parametrize("hardware", ["cpu", "sm_90"])

@@ -28,8 +28,8 @@ FAULTS = {
     "attention's last keys": ("gpu/tiles/attention_work.h", "= keys_below(end);", "= keys_below(end - 1);"),
     "the chunked delta rule": (
         "gpu/ops/delta_chunk_scan.h",
-        "value *= chunk.decay_to_end[t]",
-        "value *= -chunk.decay_to_end[t]",
+        "value *= factors.decay_to_end[t]",
+        "value *= -factors.decay_to_end[t]",
     ),
     "a commit": ("gpu/ops/delta_recurrent.h", "Spec::COMMIT ? tokens[i].node : i", "i"),
     "the sampler's noise": ("common/sampling.h", "uint64_t(position) << 32", "uint64_t(position + 1) << 32"),
@@ -44,6 +44,8 @@ FAMILY_FAULTS = {
     "a sink": ("gpt-oss", "gpu/ops/attention_merge.h", "HAS_SINKS ? 1.f : 0.f", "HAS_SINKS ? 0.f : 0.f"),
     "an expert's bias": ("gpt-oss", "gpu/ops/grouped_gemm.h", "matrix.bias + m_tile.expert * matrix.n", "matrix.bias"),
     "partial scores": ("deepseek2", "gpu/ops/latent_attention.h", "others[1][i] + others[2][i]", "others[1][i]"),
+    "Mamba-2's skip": ("nemotron_h_moe", "gpu/ops/delta_chunk_prepare.h", "t == j ? head", "t == j + 1 ? head"),
+    "a short convolution's commit": ("lfm2", "portable/gated_short_conv.h", "+ tokens[of].node", "+ of"),
 }
 DRAFTERS = {
     "dflash": {"window": 40, "sliding": [0], "own_embedding": True, "output_vocab": 1100},
@@ -79,7 +81,7 @@ def test_models_with_experts_pass_unless_a_token_takes_the_wrong_ones(family):
 
 
 @pytest.mark.parametrize("fault", FAMILY_FAULTS)
-def test_sinks_biases_and_latent_attention_are_checked(fault):
+def test_the_ops_that_only_some_families_have_are_checked(fault):
     family, *change = FAMILY_FAULTS[fault]
     network = network_of(tiny_header(family, types="Q8_0"))
     project = generate(network, Target("sm_86").config())
@@ -141,6 +143,13 @@ def test_what_the_cache_loses_is_not_an_error():
 @pytest.mark.parametrize("target", GPUS)
 def test_a_gpu_passes(target):
     assert self_test.self_test(target.build(NETWORK), NETWORK, KV) < TOLERANCE / 2
+
+
+@pytest.mark.parametrize("family", ["nemotron_h", "nemotron_h_moe", "qwen3next", "lfm2moe"])
+@pytest.mark.parametrize("target", GPUS[:1])
+def test_a_gpu_passes_with_other_recurrent_states(target, family):
+    network = network_of(tiny_header(family, types="Q4_K"))
+    assert self_test.self_test(target.build(network), network, KV) < TOLERANCE / 2
 
 
 @pytest.mark.parametrize("kind", [*DRAFTERS, "mtp"])

@@ -105,6 +105,8 @@ QUANTIZED_SHAPES = {
     "smollm3": {"layers": 9, "kv_heads": 1, "ffn": 256},
     "qwen3moe": {"layers": 9, "kv_heads": 1},
     "deepseek2": {"layers": 3, "ffn": 256},
+    "nemotron_h_moe": {"layers": 11, "hidden_size": 96},
+    "lfm2": {"layers": 9, "ffn": 256},
 }
 
 

@@ -125,6 +125,34 @@ _GLM = {
     "scoring_func": "sigmoid",
 }
 _QWEN_YARN = {"rope_parameters": _USUAL_YARN}
+_NEMOTRON_H = {
+    "model_type": "nemotron_h",
+    "num_hidden_layers": 3,
+    "layers_block_type": ["linear_attention", "full_attention", "mlp"],
+    "mamba_num_heads": 8,
+    "mamba_head_dim": 80,
+    "n_groups": 2,
+    "ssm_state_size": 64,
+    "layer_norm_epsilon": 1e-6,
+}
+# As in Nemotron 3 Nano, 256 divides none of the FFNs' widths.
+_NEMOTRON_H_MOE = _NEMOTRON_H | {
+    "layers_block_type": ["linear_attention", "moe", "full_attention"],
+    "hidden_size": 320,
+    "mamba_head_dim": 64,
+    "ssm_state_size": 128,
+    "n_routed_experts": 12,
+    "num_experts_per_tok": 3,
+    "moe_intermediate_size": 192,
+    "moe_shared_expert_intermediate_size": 384,
+    "routed_scaling_factor": 2.5,
+}
+_QWEN3_NEXT = _qwen35(interval=2, value_heads=6, state_dim=64, rotated=0.5, sections=None, **_SHARED_EXPERT) | {
+    "model_type": "qwen3_next",
+    "rope_parameters": {"rope_type": "default", "rope_theta": 1e5, "partial_rotary_factor": 0.5},
+}
+_LFM2 = {"model_type": "lfm2", "layer_types": ["conv", "full_attention"], "tie_word_embeddings": True, "norm_eps": 1e-6}
+_LFM2_MOE = _LFM2 | _EXPERTS | {"model_type": "lfm2_moe", "num_dense_layers": 1, "num_experts_per_tok": 3}
 
 # name -> (transformers' config, how it is converted)
 RECIPES = {
@@ -154,6 +182,11 @@ RECIPES = {
         | {"model_type": "qwen3_5_moe_text"},
         {"options": ("--no-mtp",)},
     ),
+    "qwen3next": (_QWEN3_NEXT, {"pre_tokenizer": "qwen2", "options": ("--no-mtp",)}),
+    "nemotron_h": (_NEMOTRON_H, {"pre_tokenizer": "pixtral"}),
+    "nemotron_h_moe": (_NEMOTRON_H_MOE, {"pre_tokenizer": "pixtral"}),
+    "lfm2": (_LFM2, {"pre_tokenizer": "lfm2"}),
+    "lfm2moe": (_LFM2_MOE, {"pre_tokenizer": "lfm2"}),
     "gemma4": (_GEMMA4, {"pre_tokenizer": "gemma4"}),
     "gemma4-moe": (_GEMMA4 | _EXPERTS | {"enable_moe_block": True, "top_k_experts": 3}, {"pre_tokenizer": "gemma4"}),
     "laguna": (_LAGUNA | _SHARED_EXPERT, {"pre_tokenizer": "laguna"}),

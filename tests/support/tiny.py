@@ -70,6 +70,36 @@ SHAPES = {
     "laguna": replace(_COMMON, family="laguna", metadata=_LAGUNA | _SHARED_EXPERT),
 }
 SHAPES["qwen35moe"] = replace(SHAPES["qwen35"], family="qwen35moe", ffn=0, metadata=_SHARED_EXPERT)
+SHAPES["qwen3next"] = replace(SHAPES["qwen35moe"], family="qwen3next")
+
+
+def _nemotron_h(pattern, *, heads, head_dim, state_size):
+    """`pattern` has M for Mamba-2, * for attention, - for an FFN, and + for an MTP block, which has both."""
+    return {
+        "feed_forward_length": [256 * (letter in "-+") for letter in pattern],
+        "attention": {"head_count_kv": [2 * (letter in "*+") for letter in pattern], "layer_norm_epsilon": 1e-6},
+        "ssm": {
+            "inner_size": heads * head_dim,
+            "time_step_rank": heads,
+            "state_size": state_size,
+            "group_count": 2,
+            "conv_kernel": 4,
+        },
+    }
+
+
+# The dense models' heads of 80 make groups that straddle the GPU's segments. The MoE models' groups are two segments.
+SHAPES["nemotron_h"] = replace(
+    _COMMON, family="nemotron_h", layers=3, metadata=_nemotron_h("M*-", heads=16, head_dim=80, state_size=64)
+)
+_NEMOTRON_H_MOE = _nemotron_h("M*-+", heads=16, head_dim=64, state_size=128) | {"expert_weights_norm": True}
+SHAPES["nemotron_h_moe"] = replace(
+    _COMMON, family="nemotron_h_moe", layers=3, metadata=_NEMOTRON_H_MOE | _SHARED_EXPERT
+)
+_LFM2 = {"attention": {"head_count_kv": [0, 2]}, "shortconv": {"l_cache": 3}}
+_LFM2_MOE = _LFM2 | _EXPERTS | {"leading_dense_block_count": 1, "expert_gating_func": 2}
+SHAPES["lfm2"] = replace(_COMMON, family="lfm2", tied=True, metadata=_LFM2)
+SHAPES["lfm2moe"] = replace(SHAPES["lfm2"], family="lfm2moe", metadata=_LFM2_MOE)
 
 
 def tiny_header(family, *, types="F16", **shapes):
@@ -84,8 +114,21 @@ def tiny_header(family, *, types="F16", **shapes):
 
 def tiny_model(folder, family, *, types="F16", seed=0, **shapes):
     """Writes `tiny_header(...)` with random weights and the dummy tokenizer. Each model gets its own name."""
-    header = tiny_header(family, types=types, **shapes)
+    return random_model(folder, tiny_header(family, types=types, **shapes), seed)
+
+
+def with_early_layout(header):
+    """Early files of qwen3next have one matrix, `ssm_in`, in place of `attn_qkv` and `attn_gate`."""
+    tensors = dict(header.tensors)
+    for name in [name for name in tensors if name.endswith("attn_gate.weight")]:
+        gate, qkv = tensors.pop(name), tensors.pop(name.replace("attn_gate", "attn_qkv"))
+        merged = replace(qkv, name=name.replace("attn_gate", "ssm_in"), shape=(qkv.outputs + gate.outputs, qkv.inputs))
+        tensors[merged.name] = merged
+    return replace(header, tensors=tensors)
+
+
+def random_model(folder, header, seed=0):
     digest = hashlib.sha256(repr((header.metadata, header.tensors, seed)).encode()).hexdigest()
-    path = Path(folder) / f"tiny-{family}-{digest[:8]}.gguf"
+    path = Path(folder) / f"tiny-{header.architecture}-{digest[:8]}.gguf"
     write_synthetic(header, path, seed)
     return ModelFile(path)

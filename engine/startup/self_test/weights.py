@@ -13,11 +13,11 @@ from numpy.typing import NDArray
 
 from luce.conf.schema.context import KvConfig
 from luce.engine.runtime.runner import Runner
-from luce.models.gguf.quant_mix import is_router
+from luce.models.gguf.quant_mix import is_router, is_vector
 from luce.models.network import Network
 from luce.models.reference import Reference
 from luce.models.reference.functions import Floats
-from luce.models.sources.synthetic import is_vector, random_vector, random_weights, vector_factors
+from luce.models.sources.synthetic import random_vector, random_weights, vector_factors
 from luce.models.sublayers import unit_weights
 from luce.models.tensor import Tensor
 

@@ -12,7 +12,17 @@ SMALL = ("batch.tokens=24", "batch.outputs=24", "batch.tree_tokens=24")
 EVERY_FUSION = ("kernels.gpu.fusion.swiglu_epilogue=true", "kernels.gpu.fusion.prologue_kib=128")
 TYPES = ("Q4_K", "Q6_K", "F16", "Q8_0", "Q4_K")
 PARENTS = [-1, 0, 1, 0, 2, 3, 1, 4, 5]
-FAMILIES = ("qwen35", "qwen35moe", "gemma4", "gpt-oss", "deepseek2")
+FAMILIES = (
+    "qwen35",
+    "qwen35moe",
+    "gemma4",
+    "gpt-oss",
+    "deepseek2",
+    "nemotron_h",
+    "nemotron_h_moe",
+    "qwen3next",
+    "lfm2",
+)
 
 
 @pytest.fixture(

@@ -1,4 +1,4 @@
-"""A hybrid model with the 27B's head sizes and types: chains, ragged batches, trees and commits."""
+"""Chains, ragged batches, trees and commits, through each kind of recurrent state. qwen35 has the 27B's head sizes."""
 
 import numpy as np
 import pytest
@@ -6,8 +6,8 @@ import pytest
 from luce.engine.runtime.runner import Outputs, ScheduledSequence
 from luce.models.families import network_of
 from luce.models.reference import Reference
-from support.targets import CPU, EMULATED, GPUS, MEGAKERNELS, logits_of, row_errors
-from support.tiny import tiny_model
+from support.targets import CPU, EMULATED, GPUS, MEGAKERNELS, case, logits_of, row_errors
+from support.tiny import SHAPES, random_model, tiny_header, with_early_layout
 
 # One activation in a few thousand quantizes to another int8 than in the reference, and later layers amplify that.
 ROUNDING = 0.04
@@ -17,16 +17,44 @@ PARENTS = [-1, 0, 1, 0, 2, 3, 1, 4, 5, 8, *range(9, 33), 7, 20]
 NOT_SLOW = pytest.param(*EMULATED[0].values, id=EMULATED[0].id)
 
 
-@pytest.fixture(scope="module")
-def weights(tmp_path_factory):
-    types = ("Q4_K", "Q6_K", "Q4_K", "Q5_K", "Q4_K", "Q4_K", "F32")
-    shapes = {"heads": 3, "kv_heads": 1, "head_dim": 256, "rope_dims": 64, "ssm_head_dim": 128, "vocab": 603}
-    return tiny_model(tmp_path_factory.mktemp("model"), "qwen35", types=types, **shapes)
+TYPES = ("Q4_K", "Q6_K", "Q4_K", "Q5_K", "Q4_K", "Q4_K", "F32")
+VOCAB = 603
 
 
-@pytest.fixture(scope="module", params=[CPU, NOT_SLOW, *EMULATED[1:], *GPUS, *MEGAKERNELS])
-def target(request):
+def header_of(name):
+    if name == "qwen35":
+        shapes = {"heads": 3, "kv_heads": 1, "head_dim": 256, "rope_dims": 64, "ssm_head_dim": 128}
+        return tiny_header(name, types=TYPES, vocab=VOCAB, **shapes)
+    # Every token uses both experts, so no rounding can change its route.
+    experts = {"expert_count": 2} if "expert_count" in SHAPES[name].metadata else {}
+    header = tiny_header(name, types=TYPES, vocab=VOCAB, metadata=SHAPES[name].metadata | experts)
+    return with_early_layout(header) if name == "qwen3next" else header
+
+
+CASES = [
+    pytest.param((*target.values, "qwen35"), id=target.id, marks=target.marks)
+    for target in (CPU, NOT_SLOW, *EMULATED[1:], *GPUS, *MEGAKERNELS)
+]
+CASES += [
+    case(target, name, slow=name != "nemotron_h")
+    for name in ("nemotron_h", "nemotron_h_moe", "qwen3next", "lfm2")
+    for target in (CPU, EMULATED[0], EMULATED[4], MEGAKERNELS[0], GPUS[0], GPUS[2], MEGAKERNELS[2])
+]
+
+
+@pytest.fixture(scope="module", params=CASES)
+def target_and_name(request):
     return request.param
+
+
+@pytest.fixture(scope="module")
+def target(target_and_name):
+    return target_and_name[0]
+
+
+@pytest.fixture(scope="module")
+def weights(target_and_name, tmp_path_factory):
+    return random_model(tmp_path_factory.mktemp("model"), header_of(target_and_name[1]))
 
 
 @pytest.fixture(scope="module")
@@ -52,7 +80,7 @@ def fresh(opened):
 
 
 def text(count, seed):
-    return np.random.default_rng(seed).integers(603, size=count).tolist()
+    return np.random.default_rng(seed).integers(VOCAB, size=count).tolist()
 
 
 def path_to(node):

@@ -22,6 +22,7 @@ SHAPES = {"types": TYPES, "layers": 4, "vocab": 288}
 TOKENS, CHUNKS = np.random.default_rng(0).integers(288, size=14).tolist(), [1, 1, 11, 1]
 CASES = [case(target, "qwen35moe") for target in (CPU, EMULATED[0], GPUS[0], MEGAKERNELS[2])]
 CASES += [case(target, family, slow=True) for target in (CPU, GPUS[0]) for family in ("gemma4", "laguna", "gpt-oss")]
+CASES += [case(target, "nemotron_h_moe", slow=True) for target in (CPU, GPUS[0])]
 
 
 def logits_for(runner):

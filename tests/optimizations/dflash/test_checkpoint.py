@@ -3,11 +3,15 @@
 import numpy as np
 import pytest
 from gguf import GGMLQuantizationType as Type
+from gguf import dequantize
+from ml_dtypes import float8_e4m3fn
 
 from luce.errors import LuceError
+from luce.models.gguf.file import ModelFile
 from luce.optimizations.dflash import checkpoint
 from support.drafter_files import CONFIGS, OWN, checkpoint_target, converted_checkpoint, write_checkpoint
 from support.drafters import assert_same_weights, open_drafter
+from support.oracles import Conversion, llama_convert
 
 pytestmark = pytest.mark.slow
 
@@ -26,6 +30,30 @@ def test_an_import_is_what_llama_cpps_converter_makes(name, target, capsys):
     masks = {"dflash": [(12, True), (None, False)], "dflash2": [(12, False), (None, False)]}
     assert [(layer.window, layer.causal) for layer in ours.drafter.layers] == masks.get(name, [(None, False)] * 2)
     assert capsys.readouterr().err == ""
+
+
+def nvfp4_checkpoint(folder, blocks=16):
+    """Layer 0's up projection is stored as ModelOpt stores it, with random codes and scales."""
+    rng, module = np.random.default_rng(0), "layers.0.mlp.up_proj"
+    tensors = {
+        f"{module}.weight": rng.integers(256, size=(96, 128), dtype=np.uint8),
+        f"{module}.weight_scale": rng.uniform(0.1, 400, (96, blocks)).astype(float8_e4m3fn),
+        f"{module}.weight_scale_2": np.array(3e-4, np.float32),
+        f"{module}.input_scale": np.array(0.5, np.float32),
+    }
+    quantization = {"quant_method": "modelopt", "quant_algo": "NVFP4"}
+    return write_checkpoint(folder, "dflash", tensors, quantization_config=quantization)
+
+
+def test_an_nvfp4_matrix_imports_with_the_values_of_llama_cpps_converter(tmp_path, target):
+    folder, options = nvfp4_checkpoint(tmp_path / "nvfp4"), ("--target-model-dir", checkpoint_target().checkpoint)
+    llama_convert(Conversion(folder, tmp_path / "theirs.gguf", "f32", pre_tokenizer="gpt-2", options=options))
+    theirs, ours = ModelFile(tmp_path / "theirs.gguf"), open_drafter(folder, target, "draft.quant=F32").file
+    scale = theirs.data("blk.0.ffn_up.scale").view(np.float32)
+    expected = dequantize(theirs.data("blk.0.ffn_up.weight"), Type.NVFP4).ravel() * scale
+    np.testing.assert_array_equal(ours.data("blk.0.ffn_up.weight").view(np.float32).ravel(), expected)
+    with pytest.raises(LuceError, match="up_proj is no NVFP4 matrix"):
+        open_drafter(nvfp4_checkpoint(tmp_path / "damaged", blocks=8), target)
 
 
 def test_a_checkpoint_is_imported_once_at_q8_0(tmp_path, target, monkeypatch):

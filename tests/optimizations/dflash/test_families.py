@@ -68,6 +68,13 @@ def test_a_moe_model_and_its_drafter_fit_an_rtx3090_without_offload(model):
     assert plan.drafter and not plan.problem and plan.context >= 32768
 
 
+@pytest.mark.parametrize(("model", "depth"), [("qwen3-coder-next", 15), ("nemotron-3.5-lightning-30b-a3b", 7)])
+def test_the_drafters_of_the_other_hybrid_models_suit_them(model, depth, capsys):
+    config = load_config([f"model={model}", "hardware=h100"])
+    assert drafter_for(config, network_of(header_for(config.model))).depth == depth
+    assert "drafter" not in capsys.readouterr().err
+
+
 def laguna_checkpoint(folder):
     """Returns the folder, and its arrays as they are before Q, K and V are fused."""
     rng = np.random.default_rng(1)

@@ -10,6 +10,8 @@ from luce.engine.scheduling.requests import Request
 from luce.engine.speculation.trees import TreeInput, TreeLimits
 from luce.models.families import network_of
 from luce.models.gguf.file import ModelFile
+from luce.models.graph import Block
+from luce.models.ops.norms import LayerNorm, RmsNorm
 from luce.pipeline import open_scheduler
 from support.oracles import llama_mtp
 from support.oracles_models import oracle_model
@@ -21,6 +23,14 @@ DEPTH = 4
 CASES = [case(target, "qwen35") for target in (CPU, GPUS[0], MEGAKERNELS[2])] + [case(EMULATED[0], "qwen35moe")]
 CASES += [case(target, model, slow=True) for target in (CPU, GPUS[0]) for model in ("converted", "qwen35moe")]
 CASES += [case(target, "deepseek2", slow=True) for target in (CPU, EMULATED[0], GPUS[0])]
+CASES += [case(target, model, slow=True) for target in (CPU, GPUS[0]) for model in ("qwen3next", "nemotron_h_moe")]
+
+
+def with_llama_cpps_final_norm(network, family):
+    """llama.cpp ends Nemotron's MTP block with a LayerNorm. luce has an RMSNorm there, as SGLang does."""
+    (norm,) = network.mtp.final_norm.find(RmsNorm)
+    layer_norm = Block.trace(lambda x: LayerNorm(x, norm.eps, norm.weight), norm.width)
+    return replace(network, mtp=replace(network.mtp, final_norm=layer_norm)) if family == "nemotron_h_moe" else network
 
 
 @pytest.fixture(scope="module", params=CASES)
@@ -30,7 +40,7 @@ def drafting(request, tmp_path_factory):
         model = ModelFile(oracle_model("qwen35-merged-mtp").path)
     else:
         model = tiny_model(tmp_path_factory.mktemp("mtp"), name, vocab=288, mtp=True)
-    with target.runner(network_of(model.header), model, "draft=mtp") as runner:
+    with target.runner(with_llama_cpps_final_norm(network_of(model.header), name), model, "draft=mtp") as runner:
         runner.load_drafter(model)
         yield target, model, runner
 

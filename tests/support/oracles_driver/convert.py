@@ -1,6 +1,7 @@
 """Runs llama.cpp's converter on several checkpoints, importing PyTorch once: convert.py LLAMA_SOURCE JOBS_AS_JSON"""
 
 import json
+import re
 import runpy
 import sys
 from contextlib import ExitStack
@@ -8,6 +9,23 @@ from unittest.mock import patch
 
 source, jobs = sys.argv[1], json.loads(sys.argv[2])
 sys.path[:1] = [source, f"{source}/gguf-py"]
+
+from conversion.base import ModelBase  # noqa: E402
+
+load_hparams = ModelBase.load_hparams
+
+
+def without_default_experts(*arguments, **options):
+    """transformers gives a dense Nemotron-H default expert settings, which make the converter take it for an MoE."""
+    config = load_hparams(*arguments, **options)
+    if "mlp" in (layers := config.get("layers_block_type") or ()):
+        letters = {"linear_attention": "M", "full_attention": "*", "mlp": "-"}
+        config = {key: value for key, value in config.items() if not re.search("experts|_group$", key)}
+        config["hybrid_override_pattern"] = "".join(letters[layer] for layer in layers)
+    return config
+
+
+ModelBase.load_hparams = staticmethod(without_default_experts)
 
 for job in jobs:
     with ExitStack() as patches:

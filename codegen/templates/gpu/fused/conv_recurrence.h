@@ -1,4 +1,4 @@
-// Gated DeltaNet's convolution (ops/delta_conv.h) and recurrence (ops/delta_recurrent.h) as one op, with equal results.
+// The convolution (ops/delta_conv.h) and the recurrence (ops/delta_recurrent.h) as one op, with equal results.
 //
 // A block convolves the channels that it needs for all its sequence's tokens, which must fit one window. The blocks of
 // a key head repeat each other's work on q and k, and all read the same conv state. So they count themselves once they
@@ -18,11 +18,12 @@ struct ConvRecurrence {
     using Conv = typename Spec::First::Conv;
     using Rule = typename Spec::Second::Rule;
     using Shape = typename Rule::Shape;
+    using Layer = LinearAttention<Shape>;
     using Record = DeltaInputs<Shape>;
     using Token = typename Rule::StagedToken;
     using Values = typename Conv::Values;
     using Float4 = Pack<float, 4>;
-    static constexpr int DIM = Shape::HEAD_DIM, LENGTH = ConvState<Shape>::LENGTH;
+    static constexpr int DIM = Shape::KEY_DIM, LENGTH = ConvState<Shape>::LENGTH;
     static constexpr int THREADS = Rule::THREADS, WARPS = THREADS / 32;
     // A staged token's q, k and v, in chunks of four channels.
     static constexpr int CHUNKS = (2 * DIM + Rule::BLOCK_COLUMNS) / 4;
@@ -62,8 +63,8 @@ struct ConvRecurrence {
         load_conv_state(inputs.conv_state, rule, shared);
         Conv convs[3];
         UNROLL for (int part = 0; part < 3; part++)
-            convs[part].load(inputs.conv_weights, channel_of(rule, lane_offset(part)));
-        const float decay = inputs.decay[rule.head], dt_bias = inputs.dt_bias[rule.head];
+            convs[part].load(inputs, channel_of(rule, lane_offset(part)));
+        const GateWeights<Shape> gate_weights(inputs, rule.head);
         rule.prefetch(pass, operands.second.states);
         __syncthreads();  // the block has read the conv state
         uint32_t* counter = operands.counters + item / Rule::SEQUENCE_BLOCKS * Shape::KEY_HEADS + rule.key_head;
@@ -80,7 +81,7 @@ struct ConvRecurrence {
         if (!rule.is_tree) store_conv_state(inputs.conv_state, rule, shared);
         const int count = rule.sequence.token_count;
         _Pragma("unroll 1") for (int end = count; end > 0; end -= WARPS)
-            convolve(end - 1 - warp_index(), convs, decay, dt_bias, inputs.records, rule, shared);
+            convolve(end - 1 - warp_index(), convs, gate_weights, inputs.records, rule, shared);
         __syncthreads();
         rule.run_window(0, count, operands.second.out, [&](int node) { return rule.staged(node); });
         if (!rule.is_tree) rule.store_state(operands.second.states);
@@ -89,8 +90,8 @@ struct ConvRecurrence {
 private:
     // Maps a float of a staged token to its channel.
     static DEVICE int channel_of(const Rule& rule, int offset) {
-        if (offset >= 2 * DIM) return Record::VALUES_OFFSET + rule.block * Rule::BLOCK_COLUMNS + offset - 2 * DIM;
-        return offset / DIM * Record::KEYS_OFFSET + rule.key_head * DIM + offset % DIM;
+        if (offset >= 2 * DIM) return Layer::VALUES_OFFSET + rule.block * Rule::BLOCK_COLUMNS + offset - 2 * DIM;
+        return (offset < DIM ? Layer::QUERIES_OFFSET : Layer::KEYS_OFFSET) + rule.key_head * DIM + offset % DIM;
     }
 
     // Returns a lane's first float in q, k or v. The lanes beyond the block's columns of v repeat the others.
@@ -126,14 +127,15 @@ private:
         static_assert(Rule::WINDOW <= 32);
         const int first_token = rule.sequence.first_token, count = rule.sequence.token_count;
         const int gate_node = min(int(threadIdx.x), count - 1);
-        const float beta = x.template load<1>(pass, first_token + gate_node, Conv::BETA_COLUMN + rule.head)[0];
-        const float alpha = x.template load<1>(pass, first_token + gate_node, Conv::ALPHA_COLUMN + rule.head)[0];
+        const float beta = x.template load<1>(pass, first_token + gate_node, Layer::beta_column(rule.head))[0];
+        const float alpha = x.template load<1>(pass, first_token + gate_node, Layer::alpha_column(rule.head))[0];
         _Pragma("unroll 1") for (int start = threadIdx.x; start < count * CHUNKS; start += BATCH * THREADS) {
             Float4 values[BATCH];
             UNROLL for (int n = 0; n < BATCH; n++) {
                 // The load is unconditional, so that no branch keeps the batch from being in flight together.
                 const int i = min(start + n * THREADS, count * CHUNKS - 1);
-                values[n] = x.template load<4>(pass, first_token + i / CHUNKS, channel_of(rule, i % CHUNKS * 4));
+                const int column = Layer::channel_column(channel_of(rule, i % CHUNKS * 4));
+                values[n] = x.template load<4>(pass, first_token + i / CHUNKS, column);
             }
             UNROLL for (int n = 0; n < BATCH; n++)
                 if (const int i = start + n * THREADS; i < count * CHUNKS)
@@ -144,10 +146,11 @@ private:
 
     // One round of the convolution. A warp with a negative node only takes part in the barrier.
     template <class Records>
-    static DEVICE void convolve(int node, const Conv (&convs)[3], float decay, float dt_bias, const Records& records,
-                                const Rule& rule, Shared& shared) {
+    static DEVICE void convolve(int node, const Conv (&convs)[3], const GateWeights<Shape>& gate_weights,
+                                const Records& records, const Rule& rule, Shared& shared) {
         Values raw[3], out[3];
         Gates gates;
+        float diagonal;
         if (node >= 0) {
             int nodes[Conv::TAPS];
             Conv::find_taps(nodes, shared.rule.nodes, node, rule.is_tree);
@@ -157,26 +160,27 @@ private:
                     taps[tap] = Values::load(shared.raw(nodes[tap]) + lane_offset(part));
                 raw[part] = taps[Conv::TAPS - 1];
                 out[part] = convs[part].convolve(taps);
-                if (part < 2) Conv::normalize(out[part], part == 0);
+                if (!Shape::IS_MAMBA && part < 2) Conv::normalize(out[part], part == 0);
             }
             const auto beta_alpha = Pack<float, 2>::load(&shared.rule.window[node].gates);
-            gates = Conv::gates(beta_alpha[0], beta_alpha[1], decay, dt_bias);
-            gates.key_dot_query = Rule::key_dot_query(out[1], out[0]);
+            gates = gate_weights.gates(beta_alpha[0], beta_alpha[1]);
+            diagonal = Rule::diagonal(gates, out[1], out[0]);
         }
         __syncthreads();
         if (node < 0) return;
 
         float* record = records.of(rule.sequence) + size_t(node) * Record::FLOATS;
         const bool is_first_of_head = rule.block % Rule::HEAD_BLOCKS == 0;
+        const bool is_first_of_key_head = is_first_of_head && rule.head == Layer::first_head_of(rule.key_head);
         UNROLL for (int part = 0; part < 3; part++) {
             if (part == 2 && Conv::PER_LANE * lane_index() >= Rule::BLOCK_COLUMNS) break;
             out[part].store(shared.raw(node) + lane_offset(part));
-            if (!rule.is_tree || (part < 2 && !(is_first_of_head && rule.head == rule.key_head))) continue;
+            if (!rule.is_tree || (part < 2 && !is_first_of_key_head)) continue;
             out[part].store(record + channel_of(rule, lane_offset(part)));
             raw[part].store(record + Record::RAW_OFFSET + channel_of(rule, lane_offset(part)));
         }
         if (lane_index() > 0) return;
-        shared.rule.window[node].gates = gates;
+        shared.rule.window[node].gates = {gates.decay, gates.beta, gates.log_decay, diagonal};
         if (rule.is_tree && is_first_of_head)
             reinterpret_cast<Gates*>(record + Record::GATES_OFFSET)[rule.head] = gates;
     }

@@ -1,10 +1,10 @@
-// The recurrent form of Gated DeltaNet (delta_rule.h) over the tokens' records, for short chains, trees and commits.
+// The recurrence (delta_rule.h) over the tokens' records, for short chains, trees and commits.
 //
 // A chain writes back its recurrent state and conv state. A pending tree writes neither, and its commit replays a path
 // from the tree log as a chain. For a chain that takes the chunked form (delta_chunks.h), this op updates only the conv
 // state. The smallest passes run gpu/fused/conv_recurrence.h in its place.
 //
-// Layout: out is [token][VALUE_HEADS * HEAD_DIM] fp32. Records are copied to shared memory a window at a time.
+// Layout: out is [token][VALUE_HEADS * VALUE_DIM] fp32. Records are copied to shared memory a window at a time.
 // Work: see delta_rule.h.
 #pragma once
 #include "gpu/tiles/delta_rule.h"
@@ -12,10 +12,11 @@
 template <class Spec>
 struct DeltaRecurrent {
     using Shape = typename Spec::Shape;
+    using Layer = LinearAttention<Shape>;
     using Record = DeltaInputs<Shape>;
     using Rule = DeltaRule<Spec>;
     using Source = typename Rule::Source;
-    static constexpr int DIM = Shape::HEAD_DIM;
+    static constexpr int DIM = Shape::KEY_DIM;
     static constexpr int THREADS = 32 * Spec::WARPS, SHARED_BYTES = sizeof(typename Rule::Shared);
 
     using Operands = typename Spec::Operands;
@@ -70,8 +71,8 @@ struct DeltaRecurrent {
         };
         auto source_of = [&](int i) {
             const float* record = record_of(i);
-            return Source{record + Record::KEYS_OFFSET + rule.key_head * DIM,
-                          record + Record::VALUES_OFFSET + rule.block * Rule::BLOCK_COLUMNS,
+            return Source{record + Layer::KEYS_OFFSET + rule.key_head * DIM,
+                          record + Layer::VALUES_OFFSET + rule.block * Rule::BLOCK_COLUMNS,
                           reinterpret_cast<const Gates*>(record + Record::GATES_OFFSET) + rule.head};
         };
         if (is_chunked) return update_conv_state(operands, sequence, rule.block, record_of);
@@ -79,7 +80,8 @@ struct DeltaRecurrent {
             const int count = min(Rule::WINDOW, sequence.token_count - first);
             if (first > 0) __syncthreads();  // every warp is done with the previous window
             for (int i = warp_index(); i < count; i += Spec::WARPS)
-                stage(shared.window[i], record_of(first + i) + rule.key_head * DIM, source_of(first + i));
+                stage(shared.window[i], record_of(first + i) + Layer::QUERIES_OFFSET + rule.key_head * DIM,
+                      source_of(first + i));
             async_commit_group();
             if (first == 0 && !rule.is_tree) update_conv_state(operands, sequence, rule.block, record_of);
             async_wait_group<0>();
@@ -89,8 +91,9 @@ struct DeltaRecurrent {
                 for (int i = warp_index(); i < count; i += Spec::WARPS) {
                     auto& token = shared.window[i];
                     const int channel = DIM / 32 * lane_index();
-                    float dot = Rule::key_dot_query(Values::load(token.k + channel), Values::load(token.q + channel));
-                    if (lane_index() == 0) token.gates.key_dot_query = dot;
+                    const Values k = Values::load(token.k + channel), q = Values::load(token.q + channel);
+                    const float diagonal = Rule::diagonal(Gates(token.gates), k, q);
+                    if (lane_index() == 0) token.gates.diagonal = diagonal;
                 }
                 __syncthreads();
             }

@@ -1,8 +1,8 @@
-// The data that the ops of a Gated DeltaNet layer pass to each other, and the state that a sequence keeps.
+// The data that the ops of a Gated DeltaNet or Mamba-2 layer pass to each other, and the state that a sequence keeps.
 #pragma once
+#include "common/linear_attention.h"
 #include "gpu/op.h"
 
-// Shape gives KEY_HEADS, VALUE_HEADS, HEAD_DIM, CONV_KERNEL and CHUNKED_THRESHOLD.
 // A chain with more tokens than the threshold takes the chunked form.
 template <class Shape>
 DEVICE bool uses_chunked_form(const luce_sequence& sequence) {
@@ -11,20 +11,19 @@ DEVICE bool uses_chunked_form(const luce_sequence& sequence) {
 
 struct alignas(16) Gates {
     float decay, beta, log_decay;
-    float key_dot_query;  // only the recurrence computes it, in shared memory
+    // The weight of the token's own delta in its output, or in Mamba-2 that of its own v.
+    // A record holds only the part that needs no k and q: Mamba-2's skip.
+    float diagonal;
 };
 
 // A token's record holds all of its inputs to the delta rule, in fp32:
 //
-//     q | k | v after the convolution and the norm | the same channels before the convolution | each value head's Gates
+//     the channels after the convolution and the norm | the channels before the convolution | each value head's Gates
 //
 // A chain's records are scratch. A pending tree's go to the layer's tree log, from which a commit replays them.
 template <class Shape>
 struct DeltaInputs {
-    static constexpr int DIM = Shape::HEAD_DIM;
-    static constexpr int KEYS_OFFSET = Shape::KEY_HEADS * DIM;
-    static constexpr int VALUES_OFFSET = 2 * KEYS_OFFSET;
-    static constexpr int CHANNELS = VALUES_OFFSET + Shape::VALUE_HEADS * DIM;
+    static constexpr int CHANNELS = LinearAttention<Shape>::CHANNELS;
     static constexpr int RAW_OFFSET = CHANNELS;
     static constexpr int GATES_OFFSET = 2 * CHANNELS;
     static constexpr int FLOATS = GATES_OFFSET + 4 * Shape::VALUE_HEADS;
@@ -43,7 +42,7 @@ struct RecurrentState {
 
     // Columns are numbered consecutively across the heads.
     DEVICE float* column(const luce_sequence& sequence, int column) const {
-        return in_slot(floats, sequence.slot) + column * Shape::HEAD_DIM;
+        return in_slot(floats, sequence.slot) + column * Shape::KEY_DIM;
     }
 };
 

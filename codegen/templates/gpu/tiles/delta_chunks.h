@@ -13,28 +13,40 @@
 //
 // Only S depends on an earlier chunk. So delta_chunk_prepare.h computes T and P for all chunks in parallel, and the
 // sequential delta_chunk_scan.h is left with GEMMs.
+//
+// For Mamba-2 this is the SSD algorithm. There is no T, and U is v itself: beta(j) becomes a factor of P(t, j) and of
+// D(15, j), and the skip is added to P's diagonal. The heads of a group share their keys, their queries and q(t).k(j).
 #pragma once
 #include "gpu/tiles/delta.h"
 
 constexpr int CHUNK_TOKENS = 16;
 
-// What the scan needs of one chunk of one value head. The matrices are fp16.
-// Their strides are odd multiples of 16 bytes, which avoids bank conflicts.
+// The matrices below are fp16. Their strides are odd multiples of 16 bytes, which avoids bank conflicts.
 template <int DIM>
-struct alignas(16) PreparedChunk {
+struct alignas(16) ChunkVectors {
     static constexpr int STRIDE = 2 * DIM + 16;
-    static constexpr int SQUARE_STRIDE = 2 * CHUNK_TOKENS + 16;
-
     uint8_t keys[CHUNK_TOKENS * STRIDE], queries[CHUNK_TOKENS * STRIDE];
-    uint8_t t[CHUNK_TOKENS * SQUARE_STRIDE], p[CHUNK_TOKENS * SQUARE_STRIDE];
+};
+
+struct alignas(16) ChunkFactors {
+    static constexpr int STRIDE = 2 * CHUNK_TOKENS + 16;
+    uint8_t t[CHUNK_TOKENS * STRIDE], p[CHUNK_TOKENS * STRIDE];
     float decay_from_start[CHUNK_TOKENS], decay_to_end[CHUNK_TOKENS];  // G(t) and D(15, t)
 };
 
-// The prepared chunks, as [value head][chunk]. A sequence's first chunk is computed from its first token alone,
-// so no prefix sum is needed. The numbering leaves each chunked sequence one spare chunk, for its partial last one.
+// What the scan needs of one chunk, for CHUNK_HEADS consecutive value heads of one key head.
+template <class Shape>
+struct PreparedChunk {
+    ChunkVectors<Shape::KEY_DIM> vectors;
+    ChunkFactors factors[Shape::CHUNK_HEADS];
+};
+
+// The prepared chunks, as [value head / CHUNK_HEADS][chunk].
+// A sequence's first chunk is computed from its first token alone, so no prefix sum is needed.
+// The numbering leaves each chunked sequence one spare chunk, for its partial last one.
 template <class Shape>
 struct PreparedChunks {
-    PreparedChunk<Shape::HEAD_DIM>* all;
+    PreparedChunk<Shape>* all;
 
     static DEVICE int count(const luce_sequence& sequence) {
         return uses_chunked_form<Shape>(sequence) ? ceil_div(sequence.token_count, CHUNK_TOKENS) : 0;
@@ -47,7 +59,7 @@ struct PreparedChunks {
         return tokens > Shape::CHUNKED_THRESHOLD ? chunks_before(tokens) : 0;
     }
 
-    DEVICE PreparedChunk<Shape::HEAD_DIM>* of(int head, int chunk) const {
-        return all + head * max_chunks(MAX_TOKENS) + chunk;
+    DEVICE PreparedChunk<Shape>* of(int head, int chunk) const {
+        return all + head / Shape::CHUNK_HEADS * max_chunks(MAX_TOKENS) + chunk;
     }
 };

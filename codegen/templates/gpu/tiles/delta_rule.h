@@ -2,6 +2,8 @@
 //
 //     delta = beta (v - decay S^T k)        out = decay S^T q + (k . q) delta        S' = decay S + k delta^T
 //
+// Mamba-2 runs here too (common/linear_attention.h). Its delta is beta v, and its output also has skip v.
+//
 // A token's output needs only its parent's state. So a tree's nodes are visited in the order of their parents, and no
 // state is ever computed for a leaf. A parent that is no child of the previous one restarts from the committed state,
 // and replays its ancestors. Chains, trees and commits share this code, so their results are bit-identical.
@@ -18,11 +20,13 @@ template <class Spec>
 class DeltaRule {
 public:
     using Shape = typename Spec::Shape;
-    static constexpr int DIM = Shape::HEAD_DIM, COLUMNS = Spec::COLUMNS, WINDOW = Spec::WINDOW;
-    static constexpr int BLOCK_COLUMNS = Spec::ACTIVE_WARPS * 4 * COLUMNS, HEAD_BLOCKS = DIM / BLOCK_COLUMNS;
+    using Layer = LinearAttention<Shape>;
+    static constexpr int DIM = Shape::KEY_DIM, COLUMNS = Spec::COLUMNS, WINDOW = Spec::WINDOW;
+    static constexpr int BLOCK_COLUMNS = Spec::ACTIVE_WARPS * 4 * COLUMNS;
+    static constexpr int HEAD_BLOCKS = Shape::VALUE_DIM / BLOCK_COLUMNS;
     static constexpr int SEQUENCE_BLOCKS = Shape::VALUE_HEADS * HEAD_BLOCKS;
     static constexpr int THREADS = 32 * Spec::WARPS;
-    static_assert(DIM % BLOCK_COLUMNS == 0);
+    static_assert(Shape::VALUE_DIM % BLOCK_COLUMNS == 0);
 
     struct alignas(16) StagedToken {
         float q[DIM], k[DIM], v[BLOCK_COLUMNS];
@@ -51,7 +55,7 @@ public:
         : sequence(pass.sequences[item / SEQUENCE_BLOCKS]),
           block(item % SEQUENCE_BLOCKS),
           head(block / HEAD_BLOCKS),
-          key_head(head % Shape::KEY_HEADS),
+          key_head(Layer::key_head_of(head)),
           is_tree(!Spec::COMMIT && sequence.log_offset >= 0),
           shared_(shared) {}
 
@@ -73,11 +77,12 @@ public:
         }
     }
 
-    // Returns k . q from a warp's copy of both, in which a lane has adjacent values.
-    static DEVICE float key_dot_query(const Pack<float, DIM / 32>& k, const Pack<float, DIM / 32>& q) {
+    // Completes a record's diagonal with k . q, from a warp's copy of both, in which a lane has adjacent values.
+    static DEVICE float diagonal(const Gates& gates, const Pack<float, DIM / 32>& k, const Pack<float, DIM / 32>& q) {
         float sum = 0;
         UNROLL for (int i = 0; i < DIM / 32; i++) sum = fmaf(k[i], q[i], sum);
-        return warp_sum(sum);
+        sum = warp_sum(sum);
+        return Shape::IS_MAMBA ? fmaf(sum, gates.beta, gates.diagonal) : sum;
     }
 
     DEVICE Source staged(int index) const {
@@ -93,7 +98,7 @@ public:
             return branches() ? shared_.visits[min(i, end - 1)] : Pack<int16_t, 2>{{int16_t(i), int16_t(i - 1)}};
         };
         auto source_of = [&](int node) { return node < first ? unstaged(node) : staged(node - first); };
-        out += size_t(sequence.first_token) * Shape::VALUE_HEADS * DIM + block * BLOCK_COLUMNS + lane_column();
+        out += size_t(sequence.first_token) * Layer::VALUE_SIZE + block * BLOCK_COLUMNS + lane_column();
         if (WINDOW == 1) end = first + 1;  // which spares the registers of a loop
         Pack<int16_t, 2> visit = visit_at(first);
         _Pragma("unroll 2") for (int i = first; i < end; i++) {
@@ -107,12 +112,14 @@ public:
                 else replay(parent, source_of);
                 state_node_ = parent;
             }
+            [[maybe_unused]] const Columns v = update.delta;
             update.find_delta(state_);
             if constexpr (!Spec::COMMIT) {
+                const Columns own = Shape::IS_MAMBA ? v : update.delta;
                 Columns result = state_.dot(q);
                 UNROLL for (int c = 0; c < COLUMNS; c++)
-                    result[c] = fmaf(token.gates.key_dot_query, update.delta[c], __fmul_rn(update.decay, result[c]));
-                if (lane_index() < 4) result.store(out + size_t(node) * Shape::VALUE_HEADS * DIM);
+                    result[c] = fmaf(token.gates.diagonal, own[c], __fmul_rn(update.decay, result[c]));
+                if (lane_index() < 4) result.store(out + size_t(node) * Layer::VALUE_SIZE);
             }
             last_ = update;
             last_node_ = node;
@@ -171,8 +178,11 @@ private:
               beta(token.gates->beta) {}
 
         DEVICE void find_delta(const State& parent) {
-            const Columns state_dot_k = parent.dot(k);
-            UNROLL for (int c = 0; c < COLUMNS; c++) delta[c] = beta * fmaf(-decay, state_dot_k[c], delta[c]);
+            if constexpr (!Shape::IS_MAMBA) {
+                const Columns state_dot_k = parent.dot(k);
+                UNROLL for (int c = 0; c < COLUMNS; c++) delta[c] = fmaf(-decay, state_dot_k[c], delta[c]);
+            }
+            UNROLL for (int c = 0; c < COLUMNS; c++) delta[c] *= beta;
         }
     };
 
