@@ -7,6 +7,7 @@ import jsonschema
 import pytest
 
 from support.agent import READ, Agent, agent_weights
+from support.chat_formats import GPT_OSS, MINISTRAL
 from support.engine import SETTINGS
 from support.server import eventually, metrics_of, serving
 
@@ -52,6 +53,23 @@ def test_ten_turns_prefill_only_what_is_new_across_a_restart_and_equal_a_cold_se
         cold = [agent.turn(server.http) for _ in replies]
     assert list(map(content_of, cold)) == list(map(content_of, replies))
     assert not any(reply["timings"]["cache_n"] for reply in cold)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("template", [GPT_OSS, MINISTRAL])
+def test_control_tags_are_sampled_under_a_grammar_and_a_recurrent_state_resumes(tmp_path, settings, template):
+    agent, model = Agent(), f"model={agent_weights(tmp_path, template).path}"
+    with serving(tmp_path, model, *settings[1:], "ddtree.adaptive=false") as server:
+        replies = [agent.turn(server.http) for _ in range(4)]
+    for _, content, arguments in map(content_of, replies):
+        jsonschema.validate(json.loads(content or arguments[0]), READ)
+    cached = [reply["timings"]["cache_n"] for reply in replies]
+    totals = [reply["usage"]["total_tokens"] for reply in replies]
+    # These replies end with their call. The engine may have run its last token by then, to sample the stop token.
+    assert totals[0] - cached[1] in (0, 1) and totals[1] - cached[2] in (0, 1)
+    # Harmony drops the reasoning of a finished turn, so the next question resumes at the question before it.
+    first_prompt = replies[0]["usage"]["prompt_tokens"]
+    assert first_prompt - 32 < cached[3] < first_prompt if template == GPT_OSS else cached[3] == totals[2] - 1
 
 
 def test_what_was_saved_while_idle_outlives_a_killed_engine(tmp_path, settings):

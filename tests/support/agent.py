@@ -17,12 +17,11 @@ TOOLS = [{"type": "function", "function": {"name": "read", "description": "Reads
 
 
 @cache
-def agent_weights(folder):
+def agent_weights(folder, template_name="preserving"):
     header = tiny_header("qwen35", types="Q8_0", context=2**17)
-    write_synthetic(
-        replace(header, metadata={**header.metadata, **tokenizer_metadata_for("preserving")}), folder / "a.gguf"
-    )
-    return ModelFile(folder / "a.gguf")
+    path = folder / f"agent-{template_name}.gguf"
+    write_synthetic(replace(header, metadata={**header.metadata, **tokenizer_metadata_for(template_name)}), path)
+    return ModelFile(path)
 
 
 class Agent:
