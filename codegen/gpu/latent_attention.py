@@ -7,8 +7,9 @@ from luce.codegen.gpu import specs
 from luce.codegen.gpu.attention import PREFILL_WAVES, AttentionPlan, fp16_tile_bytes, staged_bytes
 from luce.codegen.gpu.functions import ANY_TOKENS, Function
 from luce.codegen.gpu.layout import SPLIT_TOKENS
-from luce.codegen.plan import PAGE_TOKENS, ceil_div
+from luce.codegen.plan import PAGE_TOKENS
 from luce.conf.schema import Config
+from luce.conf.schema.hardware import Matrix
 from luce.errors import LuceError
 from luce.models.kv_types import is_quantized
 from luce.models.ops.latent_attention import row_type
@@ -23,8 +24,10 @@ def plan_latent_attention(op: FusedLatentAttention, ring_pages: int, config: Con
     if config.megakernel.enabled and config.megakernel.warps < DIM_WARPS:
         raise LuceError(f"this model's latent attention needs {DIM_WARPS} warps; raise megakernel.warps")
     tuning, hardware, kind = config.kernels.gpu.attention, config.hardware, row_type(config.kv.types)
-    heads = specs.Heads(op.heads, 1, op.head_dim, kind, kind, 32, ring_pages, latent_value_dim=op.value_dim)
-    if _shared_bytes(heads, tuning.latent.query_warps, 1 + hardware.async_copy) > 1024 * hardware.shared_kib:
+    fp16_accumulators = tuning.latent.fp16_accumulators and is_quantized(kind) and hardware.matrix is Matrix.mma
+    heads = specs.Heads(op.heads, 1, op.head_dim, kind, kind, 32, ring_pages, fp16_accumulators, op.value_dim)
+    query_warps = max(tuning.latent.decode_query_warps, tuning.latent.prefill_query_warps)
+    if _shared_bytes(heads, query_warps, 1 + hardware.async_copy) > 1024 * hardware.shared_kib:
         heads = replace(heads, tile_tokens=16)
     # Without cp.async, a second block on each SM hides the first one's loads. One block is left for a token's tail.
     blocks = hardware.compute_units * (1 if hardware.async_copy else 2)
@@ -32,7 +35,7 @@ def plan_latent_attention(op: FusedLatentAttention, ring_pages: int, config: Con
         splits=tuning.latent.splits or max(1, min(MAX_AUTOMATIC_SPLITS, blocks - 1)),
         split_tokens=SPLIT_TOKENS,
         tile_tokens=heads.tile_tokens,
-        prefill_partials=PREFILL_WAVES * blocks * 16 * tuning.latent.query_warps // max(1, op.heads),
+        prefill_partials=PREFILL_WAVES * blocks * 16 * tuning.latent.prefill_query_warps // max(1, op.heads),
         causal=op.causal,
         exact_trees=tuning.exact_trees and op.causal,
         run_tiles=tuning.run_tiles * PAGE_TOKENS // heads.tile_tokens,
@@ -41,10 +44,10 @@ def plan_latent_attention(op: FusedLatentAttention, ring_pages: int, config: Con
 
 
 def latent_attention_functions(name: str, heads: specs.Heads, config: Config) -> list[Function]:
-    """One token gets a function of its own if its heads do not fill the usual thread block."""
-    usual, for_one_token = config.kernels.gpu.attention.latent.query_warps, ceil_div(heads.heads, 16)
-    decode = [_function(f"{name}_decode", 1, heads, for_one_token, config)] if for_one_token < usual else []
-    return [*decode, _function(name, ANY_TOKENS, heads, usual, config)]
+    tuning = config.kernels.gpu.attention
+    decode = _function(f"{name}_decode", tuning.decode_tokens, heads, tuning.latent.decode_query_warps, config)
+    prefill = _function(f"{name}_prefill", ANY_TOKENS, heads, tuning.latent.prefill_query_warps, config)
+    return [replace(decode, max_tokens=ANY_TOKENS)] if decode.constants == prefill.constants else [decode, prefill]
 
 
 def _shared_bytes(heads: specs.Heads, query_warps: int, stages: int) -> int:

@@ -26,3 +26,5 @@ kernels:
     attention:
       transposed:
         fp16_accumulators: true # a GeForce card's MMAs are twice as fast with them
+      latent:
+        fp16_accumulators: true

@@ -25,3 +25,5 @@ shapes:
       scaling: {type: yarn, factor: 32.0, original_context_length: 4096}
 sampler:
   temperature: 1.0
+thinking:
+  default: always

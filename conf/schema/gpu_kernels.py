@@ -169,12 +169,17 @@ class TransposedAttention:
 class LatentAttention:
     """This kernel serves multi-head latent attention (MLA)."""
 
-    # A thread block takes `query_warps` x 16 queries, and has four warps for each 16.
-    query_warps: Annotated[int, Field(ge=1, le=8)] = 3
+    # A thread block takes this many times 16 queries, and has four warps for each 16. Passes of up to
+    # `attention.decode_tokens` tokens use the first setting. With more than 2, a thread spills a few registers.
+    decode_query_warps: Annotated[int, Field(ge=1, le=8)] = 2
+    prefill_query_warps: Annotated[int, Field(ge=1, le=8)] = 3
     # The max pipeline stages. There are fewer where shared memory is short.
     stages: PositiveInt = 4
     # The KV splits in a pass of up to 64 tokens. If unset, there are about as many as fill the GPU for one token.
     splits: Annotated[int, Field(ge=1, le=256)] | None = None
+    # On Ampere and later, each tile of a quantized cache is summed in fp16 accumulators, and the tiles in fp32.
+    # Cached values then saturate at about 2,000.
+    fp16_accumulators: bool = False
 
 
 @dataclass

@@ -109,6 +109,7 @@ def _op_config(config: Config) -> Config:
     """
     settings, gpu = config.megakernel, config.kernels.gpu
     warps = settings.warps
+    query_warps = min(gpu.attention.latent.decode_query_warps, warps // DIM_WARPS)  # of latent attention
     small_m = replace(
         gpu.small_m,
         blocks_per_sm=1,
@@ -129,7 +130,7 @@ def _op_config(config: Config) -> Config:
             gpu.attention,
             decode=_attention_block(gpu.attention.decode, warps),
             prefill=_attention_block(gpu.attention.prefill, warps),
-            latent=replace(gpu.attention.latent, query_warps=min(gpu.attention.latent.query_warps, warps // DIM_WARPS)),
+            latent=replace(gpu.attention.latent, decode_query_warps=query_warps, prefill_query_warps=query_warps),
             # Its mbarriers would have to be invalidated before the next op reuses their memory.
             transposed=replace(gpu.attention.transposed, ping_pong=False),
         ),

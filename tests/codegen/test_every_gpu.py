@@ -28,7 +28,7 @@ INSTRUCTIONS = {
 }
 WARPGROUP_INSTRUCTIONS = ("IMMA.16832.S8.S8", "IGMMA.64x32x32.U8.S8", "HGMMA.64x16x16.F32")
 USES_MMA = r"\w+_gemm(_\d+)?_m(8|16|32)_kernel|(latent_)?attention(_\d+)?_(decode|prefill|q16)_kernel"
-PREFILL_ONLY = re.compile(r"\w+_gemm(_\d+)?_(mid|large)_m_kernel|attention(_\d+)?_prefill_kernel|\w+_chunk_\w+")
+PREFILL_ONLY = re.compile(r"\w+_gemm(_\d+)?_(mid|large)_m_kernel|\w*attention(_\d+)?_prefill_kernel|\w+_chunk_\w+")
 WITH_OTHER_OPS = [
     *("gpt-oss-20b", "gpt-oss-120b", "glm-4.7-flash", "qwen3-coder-next", "lfm2.5-1.2b", "lfm2-8b-a1b"),
     *("nemotron-3-nano-30b-a3b", "nemotron-3.5-lightning-30b-a3b", "nemotron-3-nano-4b"),

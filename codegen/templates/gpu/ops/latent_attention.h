@@ -22,6 +22,10 @@ struct LatentAttention {
     using Scores = typename Softmax::Scores;
     static constexpr int TILE_BYTES = STAGES * Rows::STAGED_BYTES + Rows::DEQUANTIZED_BYTES;
     static constexpr int SHARED_BYTES = TILE_BYTES + Spec::QUERY_WARPS * DIM_WARPS * 32 * sizeof(Scores);
+    // A quantized tile frees its stage once it is dequantized. Any other is multiplied in place, so its stage is
+    // refilled a tile later, or after a barrier of its own if it is the only one.
+    static constexpr bool REFILLS_LAST = STAGES == 1 && !Rows::Element::QUANTIZED;
+    static constexpr int PREFETCH_DEPTH = Rows::Element::QUANTIZED || STAGES == 1 ? STAGES : STAGES - 1;
 
     using Operands = typename Spec::Operands;
 
@@ -40,24 +44,23 @@ struct LatentAttention {
             async_commit_group();
         };
         int fetched = 0;
-        for (; fetched < STAGES && work.is_committed(fetched); fetched++) fetch(fetched, work.page(fetched));
+        for (; fetched < PREFETCH_DEPTH && work.is_committed(fetched); fetched++) fetch(fetched, work.page(fetched));
         wait();
-        for (; fetched < STAGES; fetched++) fetch(fetched, work.page(fetched));
+        for (; fetched < PREFETCH_DEPTH; fetched++) fetch(fetched, work.page(fetched));
 
         const int dim_warp = warp_index() % DIM_WARPS;
         Softmax softmax(work, work.first_query + warp_index() / DIM_WARPS * 16);
         if (softmax.has_work()) softmax.load_queries(operands.queries + dim_warp * QK_DIM);
         _Pragma("unroll 1") for (int tile = 0; tile < work.tiles; tile++) {
-            // The page table is read here, so that the tile's work hides its latency.
-            const int start = work.first_key(tile), next_page = work.page(tile + STAGES);
-            async_wait_group<STAGES - 1>();
+            // The page table is read here, so that the wait hides its latency.
+            const int start = work.first_key(tile), next_page = work.page(tile + PREFETCH_DEPTH);
+            async_wait_group<PREFETCH_DEPTH - 1>();
             __syncthreads();  // this tile has arrived, and every warp is done with the previous one and its scores
             work.template gather_ancestors<Rows>(stage(tile), false, start);
             const uint8_t* rows =
                 Rows::template dequantize<THREADS>(stage(tile), shared_memory() + STAGES * Rows::STAGED_BYTES);
             if constexpr (!Rows::IS_FP16) __syncthreads();
-            // A quantized tile has left its stage by now. Any other is multiplied in place.
-            if constexpr (Rows::Element::QUANTIZED) fetch(tile + STAGES, next_page);
+            if constexpr (!REFILLS_LAST) fetch(tile + PREFETCH_DEPTH, next_page);
 
             Scores scores = {};
             if (softmax.has_work()) {
@@ -69,9 +72,9 @@ struct LatentAttention {
                 add_partial_scores(scores);
                 softmax.add(scores, rows + 2 * dim_warp * OUT_DIM, start);
             }
-            if constexpr (!Rows::Element::QUANTIZED) {
+            if constexpr (REFILLS_LAST) {
                 __syncthreads();
-                fetch(tile + STAGES, next_page);
+                fetch(tile + 1, next_page);
             }
         }
         if (softmax.has_work()) softmax.store_results(operands.out, dim_warp * OUT_DIM);

@@ -13,9 +13,9 @@ struct KvCache {
     static constexpr int PLANES = (IS_LATENT ? 1 : 2) * Heads::KV_HEADS;
     static constexpr int TILE_TOKENS = Heads::TILE_TOKENS;
     static constexpr int TILES = PAGE_TOKENS / TILE_TOKENS;
-    using Keys = KvTile<typename Heads::Key, Heads::HEAD_DIM, TILE_TOKENS>;
     // Where attention sums a tile's values in fp16, they saturate early enough that the sum cannot overflow.
     static constexpr int MAX_VALUE = Heads::FP16_ACCUMULATORS ? 65000 / TILE_TOKENS : 65000;
+    using Keys = KvTile<typename Heads::Key, Heads::HEAD_DIM, TILE_TOKENS, IS_LATENT ? MAX_VALUE : 65000>;
     using Values = KvTile<typename Heads::Value, Heads::HEAD_DIM, TILE_TOKENS, MAX_VALUE>;
     static constexpr int VALUES_OFFSET = IS_LATENT ? 0 : Heads::KV_HEADS * TILES * Keys::BYTES;
     static constexpr int PAGE_BYTES = VALUES_OFFSET + Heads::KV_HEADS * TILES * Values::BYTES;

@@ -39,10 +39,11 @@ public:
     // Adds the tile whose first key is `start`: the mask, the softmax's update, and out += P V.
     DEVICE void add(Scores& scores, const uint8_t* values, int start) {
         if (work_.needs_mask(first_query_, first_query_ + 15, start)) mask(scores, start);
-        UNROLL for (int lane_row = 0; lane_row < LANE_ROWS; lane_row++) update_row(scores, lane_row);
-        soft_scheduling_barrier();
-        UNROLL for (int k_step = 0; k_step < Cache::TILE_TOKENS / 16; k_step++)
-            gemm_fp16_transposed(out_, accumulators_to_fragment_a(scores, k_step), values + 16 * k_step * STRIDE, STRIDE);
+        float rescales[LANE_ROWS];
+        UNROLL for (int lane_row = 0; lane_row < LANE_ROWS; lane_row++)
+            rescales[lane_row] = update_row(scores, lane_row);
+        if constexpr (Spec::Heads::FP16_ACCUMULATORS) accumulate_in_fp16(scores, values, rescales);
+        else accumulate(scores, values, rescales);
     }
 
     // The epilogue normalizes this split's output, and writes it with its LSE.
@@ -64,7 +65,7 @@ public:
     }
 
 private:
-    static constexpr int K_STEPS = QK_DIM / 16, STRIDE = Cache::Keys::STRIDE;
+    static constexpr int K_STEPS = QK_DIM / 16, KEY_STEPS = Cache::TILE_TOKENS / 16, STRIDE = Cache::Keys::STRIDE;
 
     // This is recomputed at each use, because the mainloops have no registers to spare.
     DEVICE int query_of(int lane_row) const { return min(first_query_ + Layout::row(lane_row), work_.end_query - 1); }
@@ -90,8 +91,8 @@ private:
                     scores[g][i] = -INFINITY;
     }
 
-    // Turns one query's scores into unnormalized probabilities, and rescales its output for the new maximum.
-    DEVICE void update_row(Scores& scores, int lane_row) {
+    // Turns one query's scores into unnormalized probabilities. Returns the factor for its earlier output.
+    DEVICE float update_row(Scores& scores, int lane_row) {
         float new_max = -INFINITY;
         UNROLL for (int g = 0; g < KEY_FRAGMENTS; g++)
             UNROLL for (int i = 0; i < ACC_SIZE; i++)
@@ -104,10 +105,35 @@ private:
                 scores[g][i] = exp2f(fmaf(scores[g][i], Spec::LOG2_SCALE, -new_max));
                 sum += scores[g][i];
             }
-            UNROLL for (int g = 0; g < OUT_DIM / COLUMNS; g++) out_[g][i] *= rescale;
         }
         row_max_[lane_row] = new_max;
         row_sum_[lane_row] = fmaf(row_sum_[lane_row], rescale, sum);
+        return rescale;
+    }
+
+    DEVICE void accumulate(const Scores& p, const uint8_t* values, const float (&rescales)[LANE_ROWS]) {
+        UNROLL for (int g = 0; g < OUT_DIM / COLUMNS; g++)
+            UNROLL for (int i = 0; i < ACC_SIZE; i++) out_[g][i] *= rescales[Layout::lane_row_of_acc(i)];
+        soft_scheduling_barrier();
+        UNROLL for (int step = 0; step < KEY_STEPS; step++)
+            gemm_fp16_transposed(out_, accumulators_to_fragment_a(p, step), values + 16 * step * STRIDE, STRIDE);
+    }
+
+    // The fp16 accumulators sum only this tile, which then joins the fp32 ones.
+    DEVICE void accumulate_in_fp16(const Scores& p, const uint8_t* values, const float (&rescales)[LANE_ROWS]) {
+        FragmentA a[KEY_STEPS];
+        UNROLL for (int step = 0; step < KEY_STEPS; step++) a[step] = accumulators_to_fragment_a(p, step);
+        UNROLL for (int g = 0; g < OUT_DIM / COLUMNS; g += 2) {
+            FragmentB b[KEY_STEPS][2];
+            UNROLL for (int step = 0; step < KEY_STEPS; step++)
+                load_fragments_b_transposed(b[step], values + 16 * step * STRIDE + 2 * g * COLUMNS, STRIDE);
+            UNROLL for (int n = 0; n < 2; n++) {
+                const auto sums = mma_fp16_in_fp16(a, b, n);
+                UNROLL for (int i = 0; i < ACC_SIZE; i++)
+                    out_[g + n][i] =
+                        fmaf(out_[g + n][i], rescales[Layout::lane_row_of_acc(i)], unpack_fp16(sums[i / 2], i % 2));
+            }
+        }
     }
 
     const Work& work_;
