@@ -1,6 +1,7 @@
 """`luce serve`: builds the models and serves them over HTTP."""
 
 import argparse
+import gc
 
 from luce.bench.host import host_for
 from luce.cli.arguments import add_overrides
@@ -23,6 +24,8 @@ def run(args: argparse.Namespace) -> None:
     models = resolve_models(args.overrides)
     with listen(models[0].config.serve) as listener:
         serve(listener, open_pool([_prepare(model) for model in models]))
+    # The interpreter's last garbage collections would take most of a second of the 10 s that `docker stop` allows.
+    gc.freeze()
 
 
 def _prepare(model: ResolvedModel) -> ModelToServe:

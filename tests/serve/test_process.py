@@ -10,6 +10,7 @@ from contextlib import ExitStack, contextmanager
 import pytest
 
 from luce.cli.main import main
+from luce.conf.schema import Config
 from support.engine import SETTINGS
 from support.server import LUCE, eventually, has_ended, metrics_of, serving
 
@@ -99,12 +100,24 @@ def test_a_dead_or_stuck_engine_fails_its_requests_and_is_restarted(server, fata
 
 @pytest.mark.parametrize("stop_signal", [signal.SIGTERM, signal.SIGINT])
 def test_a_signal_ends_streams_and_both_processes(tmp_path, settings, stop_signal):
-    with serving(tmp_path, *settings) as server, endless_stream(server) as last_frame:
+    with serving(tmp_path, *settings, "serve.drain_seconds=0.1") as server, endless_stream(server) as last_frame:
         engine = server.engine()
         server.process.send_signal(stop_signal)
         assert "shutting down" in last_frame()["error"]["message"]
         server.process.wait(10)
         assert has_ended(engine) and "Traceback" not in server.log.read_text()
+
+
+@pytest.mark.slow
+def test_sigterm_does_not_wait_for_an_engine_that_never_finishes_saving(tmp_path, settings):
+    """The suspended engine stands for a huge prefix cache. The default timeouts fit the 10 s of `docker stop`."""
+    defaults = Config()
+    assert defaults.serve.drain_seconds + defaults.prefix_cache.shutdown_seconds <= 8
+    timeouts = ["serve.drain_seconds=0.1", "prefix_cache.shutdown_seconds=0.1", "prefix_cache.unload_seconds=600"]
+    with serving(tmp_path, *settings, *timeouts) as server, endless_stream(server):
+        (engine := server.engine()).suspend()
+        server.process.terminate()
+        assert server.process.wait(10) == 0 and has_ended(engine)
 
 
 def test_the_engine_does_not_outlive_a_killed_server(tmp_path, settings):
