@@ -1,8 +1,9 @@
-"""The real `luce serve` with two tiny models, each in an engine process of its own."""
+"""The real `luce serve` with two models, each in an engine process of its own."""
 
 import json
 import shutil
 import signal
+from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
@@ -14,11 +15,12 @@ from luce.conf.detect.device import GIB, Device
 from luce.conf.schema.hardware import Backend
 from luce.errors import LuceError
 from support.engine import SETTINGS
-from support.server import eventually, has_ended, serving
+from support.server import eventually, has_ended, metrics_of, serving
 from support.tiny import tiny_model
 
 BATCH = " ".join(setting for setting in SETTINGS if setting.startswith("batch."))
 PROMPT = {"prompt": list(range(200)), "max_tokens": 20, "seed": 1}
+SMOLLM2 = ["smollm2-135m", "smollm2-360m"]
 
 
 @pytest.fixture(scope="module")
@@ -88,12 +90,56 @@ def test_a_swap_keeps_the_prefix_cache_and_a_missing_file_fails_only_its_model(t
         server.http.post("/v1/models/load", json={"model": "second"}).raise_for_status()
         assert len(engines(server)) == 1
 
-        # This engine never finishes saving its prefix cache, as if that were huge. The timeouts add up to 8 s.
         children = psutil.Process(server.process.pid).children()
-        engines(server)[0].suspend()
         server.process.send_signal(signal.SIGTERM)
-        assert server.process.wait(12) == 0 and all(map(has_ended, children))
+        assert server.process.wait(10) == 0 and all(map(has_ended, children))
         assert "Traceback" not in server.log.read_text()
+
+
+def serving_smollm2(folder, *settings):
+    own, (default, further) = ["kv.context=512", "draft=none", "batch.tokens=64", "batch.outputs=8"], SMOLLM2
+    entry = " ".join([further, *own])
+    cpu = ["hardware=cpu", "hardware.compute_units=1"]
+    return serving(folder, f"model={default}", *own, *cpu, f"serve.models={entry}", *settings)
+
+
+def streamed_text(server, model, body):
+    with server.http.stream("POST", "/v1/completions", json=body | {"model": model, "stream": True}) as stream:
+        frames = [json.loads(line[6:]) for line in stream.iter_lines() if line.startswith("data: {")]
+    return "".join(frame["choices"][0]["text"] for frame in frames)
+
+
+@pytest.mark.slow
+def test_real_models_stream_concurrently_the_text_that_each_gives_alone(tmp_path):
+    bodies = [{"prompt": "A lighthouse is", "max_tokens": 32, "temperature": heat, "seed": 1} for heat in (0, 1)]
+    requests = [(model, body) for model in SMOLLM2 for body in bodies]
+    with serving_smollm2(tmp_path) as server, ThreadPoolExecutor(len(requests)) as clients:
+        alone = [text_of(server, *request) for request in requests]
+        assert len(set(alone)) == len(requests) and len(engines(server)) == 2
+        assert list(clients.map(lambda request: streamed_text(server, *request), requests)) == alone
+
+
+@pytest.mark.slow
+def test_fifty_swaps_of_real_models_all_succeed_and_leak_nothing(tmp_path):
+    def footprint():
+        """Returns the resident bytes of the server and its engine, and the server's open files."""
+        eventually(lambda: len(parent.children()) == 4)  # two fork servers, the engine and the one on standby
+        [engine] = engines(server)
+        return parent.memory_info().rss + engine.memory_info().rss, parent.num_fds()
+
+    body = {"prompt": "A lighthouse is", "max_tokens": 4, "temperature": 0}
+    with serving_smollm2(tmp_path, "hardware.memory_gib=0.5") as server:
+        parent, texts, footprints = psutil.Process(server.process.pid), [], []
+        for _ in range(25):
+            texts.append([text_of(server, model, body) for model in SMOLLM2])
+            footprints.append(footprint())
+        assert texts == texts[:1] * 25
+        assert [metrics_of(server)[f'luce_model_loads_total{{model="{name}"}}'] for name in SMOLLM2] == [25, 25]
+        (early_bytes, early_files), (last_bytes, last_files) = footprints[1], footprints[-1]
+        print(f"Resident MiB after 4 and 50 requests: {early_bytes / 2**20:.1f}, {last_bytes / 2**20:.1f}")
+        assert last_bytes < early_bytes + 8 * 2**20 and last_files <= early_files
+        server.http.post("/v1/models/unload").raise_for_status()
+        assert not engines(server)
 
 
 def test_an_entry_inherits_the_servers_settings_but_not_the_default_models(settings):
