@@ -66,8 +66,10 @@ def _control(action: str, names: list[str], given: dict[str, str], *, as_json: b
     if not (server := (names and newest(port, names[0])) or newest(port)):
         raise LuceError(f"no server is running{f' on port {port}' if port else ''}; start one with `luce serve`")
     if change := {"load": control.load_model, "unload": control.unload_model}.get(action):
-        for name in names or [None]:
+        for name in names:
             change(server, name)
+        if not names:
+            change(server, None)
     models = control.list_models(server)
     if as_json:
         print_json({"url": server.url, "models": models})
