@@ -32,16 +32,16 @@ def program_of(network: Network, config: Config, passes: Passes) -> Program:
     program = Program.forward_pass(network, offloads_experts=bool(config.experts.offload))
     program.pools_slots = bool(config.memory.pool_slots)
     if config.memory.host_embedding and can_keep_embedding_on_host(network, config):
-        program.weight_groups[network.embedding_table] = HOST
+        program.weight_groups |= dict.fromkeys(network.lookup_tables, HOST)
     for extend in passes.program:
         extend(program, config)
     return program
 
 
 def can_keep_embedding_on_host(network: Network, config: Config) -> bool:
-    """A pass reads only a few rows of the table, unless it is also the LM head. Only a discrete GPU gains by it."""
+    """Only a discrete GPU gains by it."""
     is_discrete = config.hardware.backend is not Backend.cpu and not config.hardware.unified_memory
-    return is_discrete and network.embedding_table != network.lm_head_weight
+    return is_discrete and bool(network.lookup_tables)
 
 
 def plan_of(program: Program, config: Config) -> Plan:

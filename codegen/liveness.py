@@ -29,8 +29,8 @@ def live_ranges(calls: Iterable[Call]) -> dict[Buffer, range]:
     """
     ranges: dict[Buffer, range] = {}
     for index, call in enumerate(calls):
-        for buffer in call.pointers:
-            if buffer and buffer.transient:
+        for buffer in (pointer.whole for pointer in call.pointers if pointer):
+            if buffer.transient:
                 assert buffer in ranges or buffer in call.writes, f"{call.kernel.name} reads the unset {buffer.label}"
                 ranges[buffer] = range(ranges[buffer].start if buffer in ranges else index, index + 1)
     return ranges

@@ -55,6 +55,33 @@ class Buffer:
     alias_of: "Buffer | None" = None
     offset: int = 0
 
+    @property
+    def whole(self) -> "Buffer":
+        return self
+
+
+@dataclass(frozen=True)
+class Interior:
+    """A pointer into a buffer. Calls that read different columns of one buffer through these can share a kernel."""
+
+    whole: Buffer
+    skipped_bytes: int
+
+    @property
+    def region(self) -> Region:
+        return self.whole.region
+
+    @property
+    def label(self) -> str:
+        return f"{self.whole.label} + {self.skipped_bytes}"
+
+    @property
+    def offset(self) -> int:
+        return self.whole.offset + self.skipped_bytes
+
+
+Pointer = Buffer | Interior | None
+
 
 @dataclass(frozen=True)
 class SlotLayout:
@@ -79,14 +106,14 @@ class Kernel:
 
 
 # What a call passes for one operand: a buffer, a null pointer, the items of an array, or the members of a struct.
-Argument = Buffer | None | Sequence[Buffer | None] | Mapping[str, Buffer | None]
+Argument = Pointer | Sequence[Buffer | None] | Mapping[str, Buffer | None]
 
 
 @dataclass(frozen=True)
 class Call:
     kernel: Kernel
     # The pointers of the kernel's `Operands` struct, in order.
-    pointers: tuple[Buffer | None, ...]
+    pointers: tuple[Pointer, ...]
     reads: frozenset[Buffer]
     writes: frozenset[Buffer]
     # The share of its weights that the call reads for one token.
@@ -180,10 +207,11 @@ class Plan:
         """Binds each of the spec's operands by name. A new kernel is named `name`, or after its template."""
         operands = spec.operands()
         assert arguments.keys() == operands.keys(), f"{spec.template} takes {list(operands)}, not {list(arguments)}"
-        pointers: list[Buffer | None] = []
+        pointers: list[Pointer] = []
         used: dict[Access, set[Buffer]] = {Access.READ: set(), Access.WRITE: set()}
         for operand_name, operand in operands.items():
             argument = arguments[operand_name]
+            buffers: list[Pointer]
             if isinstance(argument, Mapping):
                 buffers = [argument[member] for member in operand.members]
             else:
@@ -191,7 +219,7 @@ class Plan:
             assert len(buffers) == operand.pointers, f"{spec.template} has another size of {operand_name}"
             pointers += buffers
             for access in operand.access:
-                used[access].update(filter(None, buffers))
+                used[access].update(pointer.whole for pointer in buffers if pointer)
         kernel = self._kernel(spec, name or spec.template)
         return Call(kernel, tuple(pointers), frozenset(used[Access.READ]), frozenset(used[Access.WRITE]))
 

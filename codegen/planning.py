@@ -57,7 +57,7 @@ def _kernel_entries(plan: Plan) -> tuple[KernelEntry, ...]:
     def weights_of(call: Call) -> int:
         if call.parts:
             return sum(map(weights_of, call.parts))
-        return int(call.weights_read * sum(resident_bytes.get(buffer, 0) for buffer in call.pointers if buffer))
+        return int(call.weights_read * sum(resident_bytes.get(each.whole, 0) for each in call.pointers if each))
 
     # A kernel that a fusion replaces in some passes counts the calls of a pass in which it runs.
     def calls_of(kernel: Kernel) -> list[Call]:

@@ -94,9 +94,8 @@ class Program:
         if takes_embeddings:
             program.inputs[EMBEDDINGS] = Input(network.hidden_size)
             hidden = MergeEmbeddings(hidden, program.inputs[EMBEDDINGS])
-        for layer in network.layers:
-            hidden = layer(hidden)
-            program.layer_outputs.append(hidden)
+        program.layer_outputs = network.layer_outputs(hidden)
+        hidden = program.layer_outputs[-1]
         program.stage(BODY).exports[LOGITS] = network.lm_head(network.final_norm(GatherOutputs(hidden)))
         return program
 

@@ -12,7 +12,7 @@ from typing import Any, ClassVar, TypeVar, cast, dataclass_transform
 
 from luce.conf.schema.context import KvType
 from luce.models.caches import Cache
-from luce.models.tensor import Tensor
+from luce.models.tensor import Tensor, with_scales
 
 T = TypeVar("T")
 
@@ -71,7 +71,7 @@ class Value:
 
     @property
     def weights(self) -> tuple[Tensor, ...]:
-        return tuple(value for value in self.arguments.values() if isinstance(value, Tensor))
+        return with_scales(value for value in self.arguments.values() if isinstance(value, Tensor))
 
     def with_inputs(self, inputs: Mapping[str, "Value"]) -> "Value":
         """Returns a new op that differs only in these inputs."""

@@ -1,14 +1,25 @@
 """A model at the first level of the IR: its embedding, its layers and its LM head, each made of small ops."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import TypeVar
 
-from luce.models.graph import Block, Value
+from luce.models.graph import Block, Value, op
+from luce.models.ops.columns import View
 from luce.models.ops.linear import Embed, Linear
 from luce.models.tensor import Tensor
 
 T = TypeVar("T")
+
+
+@op
+class PerLayerInput(Value):
+    """Stands for the current layer's part of the network's `per_layer_embedding`."""
+
+    size: int
+
+    def output_width(self) -> int:
+        return self.size
 
 
 @dataclass(frozen=True)
@@ -17,9 +28,9 @@ class Layer:
 
     sublayers: tuple[Block, ...]
 
-    def __call__(self, x: Value) -> Value:
+    def __call__(self, x: Value, rewrite: Callable[[Value], Value] | None = None) -> Value:
         for sublayer in self.sublayers:
-            x = sublayer(x)
+            x = sublayer(x, rewrite)
         return x
 
 
@@ -52,6 +63,22 @@ class Network:
     lm_head: Block
     trained_context: int
     mtp: Mtp | None = None
+    # Maps the embedding to the PerLayerInput of every layer, side by side.
+    per_layer_embedding: Block | None = None
+
+    def layer_outputs(self, embedded: Value, rewrite: Callable[[Value], Value] = lambda copy: copy) -> list[Value]:
+        """Inlines the layers, and returns the residual stream after each. `rewrite` is as for a Block."""
+        per_layer = self.per_layer_embedding(embedded) if self.per_layer_embedding else None
+        streams = [embedded]
+
+        def bind(copy: Value) -> Value:
+            if per_layer and isinstance(copy, PerLayerInput):
+                return View(per_layer, (len(streams) - 1) * copy.size, copy.size)
+            return rewrite(copy)
+
+        for layer in self.layers:
+            streams.append(layer(streams[-1], bind))
+        return streams[1:]
 
     @property
     def vocab(self) -> int:
@@ -67,6 +94,11 @@ class Network:
         return embed.table
 
     @property
+    def lookup_tables(self) -> list[Tensor]:
+        """The tables of which a pass reads only its tokens' rows. A table that is also the LM head is not one."""
+        return [embed.table for embed in self.find(Embed) if embed.table != self.lm_head_weight]
+
+    @property
     def lm_head_weight(self) -> Tensor:
         (linear,) = self.lm_head.find(Linear)
         return linear.weight
@@ -78,7 +110,8 @@ class Network:
     @property
     def blocks(self) -> list[Block]:
         """All that lies between a token and its logits, in order. The MTP block is not among them."""
-        return [self.embedding, *self.sublayers, self.final_norm, self.lm_head]
+        embeddings = filter(None, (self.embedding, self.per_layer_embedding))
+        return [*embeddings, *self.sublayers, self.final_norm, self.lm_head]
 
     @property
     def weights(self) -> frozenset[Tensor]:

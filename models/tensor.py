@@ -1,5 +1,6 @@
 """A weight tensor as a model file declares it: a name, a shape and a type, with no data."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from math import prod
 
@@ -17,6 +18,8 @@ class Tensor:
     name: str
     shape: tuple[int, ...]
     type: GGMLQuantizationType
+    # A factor for the whole matrix, or for each expert's, as NVFP4 has. The file keeps it as a tensor of its own.
+    scale: "Tensor | None" = None
 
     @property
     def size(self) -> int:
@@ -38,3 +41,8 @@ class Tensor:
     def nbytes(self) -> int:
         block, block_bytes = GGML_QUANT_SIZES[self.type]
         return self.size // block * block_bytes
+
+
+def with_scales(tensors: Iterable[Tensor]) -> tuple[Tensor, ...]:
+    """Lists the tensors, each followed by its scale if it has one."""
+    return tuple(each for tensor in tensors for each in (tensor, tensor.scale) if each)

@@ -9,6 +9,7 @@ from gguf import GGML_QUANT_SIZES
 from luce.codegen.constants import NO_CLAMP
 from luce.codegen.cpu import specs
 from luce.codegen.formats import Encoding, encoding_for, packed_block_bytes
+from luce.codegen.fusion.columns import as_view
 from luce.codegen.fusion.fused import (
     AddRmsNorm,
     AnyAttention,
@@ -47,8 +48,9 @@ class CpuLowering(Backend):
 
     def rms_norm(self, op: AddRmsNorm) -> list[Call]:
         context, floats = self.context, self.plan.floats
+        source = context.input_layout(op.x)
         call = self.plan.call(
-            specs.RmsNorm(op.width, op.eps, op.gathers_outputs, context.input_layout(op.x)),
+            specs.RmsNorm(op.width, op.eps, op.gathers_outputs, source, op.post_norm_eps, op.sublayer_scale),
             norm_name(op),
             out=context.output(op, "normed"),
             residual=context.residual_output(op),
@@ -62,12 +64,11 @@ class CpuLowering(Backend):
 
     def gemm(self, op: Gemm) -> list[Call]:
         matrices = self._matrix_specs(op.matrices, op.max_outputs)
-        spec = specs.Gemm(op.matrices[0].inputs, op.width, matrices[-1].end_tile, matrices, op.softcap)
+        spec = specs.Gemm(op.matrices[0].inputs, op.width, matrices[-1].end_tile, matrices, op.softcap, op.scale)
         if op.batch > 1:
             spec = specs.BatchedGemm(**vars(spec), batch=op.batch, source=self.context.input_layout(op.x))
         operands = self._gemm_operands(op, spec, rows=self.context.max_tokens(op) * op.batch)
-        biases = [self.plan.floats(bias) for bias in op.biases]
-        return [self.plan.call(spec, gemm_name(op.matrices), **operands, biases=biases)]
+        return [self.plan.call(spec, gemm_name(op.matrices), **operands)]
 
     def grouped_gemm(self, op: GroupedGemm) -> list[Call]:
         matrices, top_k = self._matrix_specs(op.matrices), op.routes.width
@@ -84,7 +85,6 @@ class CpuLowering(Backend):
             spec,
             gemm_name(op.matrices),
             **self._gemm_operands(op, spec, rows=self.context.max_tokens(op) * top_k),
-            biases=[self.plan.floats(bias) for bias in op.biases],
             dispatch=self.context.dispatch_tables[op.routes],
         )
         return [replace(call, weights_read=top_k / spec.dispatch.experts)]
@@ -92,8 +92,9 @@ class CpuLowering(Backend):
     def gated_activation(self, op: GatedActivation) -> list[Call]:
         gelu = op.function is Nonlinearity.GELU_TANH
         name = activation_name(op)
-        spec = specs.Swiglu(op.size, op.groups, op.x.width, gelu, op.clamp or NO_CLAMP, op.is_squared_relu)
-        return [self.plan.call(spec, name, out=self.context.output(op, name), x=self.context.buffer(op.x))]
+        up, up_stride = (self.context.first_column(op.up), as_view(op.up).x.width) if op.up else (None, 0)
+        spec = specs.Swiglu(op.size, op.groups, op.x.width, gelu, op.clamp or NO_CLAMP, op.is_squared_relu, up_stride)
+        return [self.plan.call(spec, name, out=self.context.output(op, name), x=self.context.buffer(op.x), up=up)]
 
     def attention(self, op: FusedAttention) -> list[Call]:
         context, floats = self.context, self.plan.floats
@@ -110,6 +111,8 @@ class CpuLowering(Backend):
             window=op.window or 0,
             causal=op.causal,
             sparse_block=op.block_tokens,
+            temperature=op.temperature,
+            writes_kv=op.writes_kv,
         )
         (cache,) = context.caches(op)
         call = self.plan.call(
@@ -196,6 +199,8 @@ class CpuLowering(Backend):
             "x": self.context.buffer(op.x),
             "panels": panels,
             "matrices": [self._packed(matrix) for matrix in op.matrices],
+            "biases": [self.plan.floats(bias) for bias in op.biases],
+            "weight_scales": [self.plan.floats(matrix.scale) for matrix in op.matrices],
         }
 
     def _kv_shape(self, op: AnyAttention) -> specs.KvShape:

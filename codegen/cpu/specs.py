@@ -10,6 +10,7 @@ from luce.codegen.fusion.fused import LinearAttentionShape, OutputGate, QkvColum
 from luce.codegen.kernel_spec import FLOATS_IN, FLOATS_OUT, PACKED_MATRIX, Access, KernelSpec, Operand
 from luce.codegen.lowering.moe import DispatchShape
 from luce.conf.schema.context import KvType
+from luce.models.ops.attention import Temperature
 from luce.models.ops.elementwise import SwigluClamp
 
 Operands = Mapping[str, Operand]
@@ -39,6 +40,8 @@ class RmsNorm(KernelSpec):
     eps: float
     gathers_outputs: bool
     source: InputLayout
+    post_norm_eps: float
+    sublayer_scale: float
 
     def operands(self) -> Operands:
         inputs = dict.fromkeys(("x", "sublayer", "weight", "post_norm_weight", "scale"), FLOATS_IN)
@@ -57,9 +60,10 @@ class Swiglu(KernelSpec):
     gelu: bool
     clamp: SwigluClamp
     squared_relu: bool
+    up_stride: int
 
     def operands(self) -> Operands:
-        return {"out": FLOATS_OUT, "x": FLOATS_IN}
+        return {"out": FLOATS_OUT, "x": FLOATS_IN, "up": FLOATS_IN}
 
     def __str__(self) -> str:
         return str(self.width)
@@ -87,6 +91,7 @@ class Gemm(KernelSpec):
     tiles: int
     matrices: tuple[Matrix, ...]
     softcap: float = 0.0
+    scale: float = 1.0
 
     def operands(self) -> Operands:
         count = len(self.matrices)
@@ -96,6 +101,7 @@ class Gemm(KernelSpec):
             "panels": Operand("void*", Access.UPDATE, length=sum(each.fills_panels for each in self.matrices)),
             "matrices": Operand("const uint8_t*", length=count),
             "biases": Operand("const float*", length=count),
+            "weight_scales": Operand("const float*", length=count),
         }
 
     def __str__(self) -> str:
@@ -153,6 +159,8 @@ class Attention(KernelSpec):
     window: int
     causal: bool
     sparse_block: int
+    temperature: Temperature
+    writes_kv: bool
 
     def operands(self) -> Operands:
         inputs = dict.fromkeys(("x", "q_norm", "k_norm", "frequency_factors", "sinks"), FLOATS_IN)

@@ -25,6 +25,7 @@ PATTERNS: tuple[Pattern, ...] = (
     moe.routing,
     moe.combine,
     norms.residual_add_and_norm,
+    norms.residual_add,
     norms.rms_norm,
     ffn.gated_activation,
     ffn.clamped_swiglu,

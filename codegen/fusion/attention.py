@@ -3,12 +3,12 @@
 from dataclasses import dataclass, replace
 
 from luce.codegen.constants import NO_ROTARY, Rotary
-from luce.codegen.fusion.columns import COLUMN_ALIGNMENT, as_view, in_one_buffer
+from luce.codegen.fusion.columns import COLUMN_ALIGNMENT, as_view, dense, in_one_buffer
 from luce.codegen.fusion.context import Fusion
 from luce.codegen.fusion.fused import FusedAttention, OutputGate, QkvColumns
 from luce.codegen.portable import Portable
 from luce.models.graph import Mul, Value
-from luce.models.ops.attention import Attention, Rope, StoreKv
+from luce.models.ops.attention import Attention, Rope, StoredKv, StoreKv
 from luce.models.ops.columns import View
 from luce.models.ops.elementwise import Activation, Nonlinearity
 from luce.models.ops.norms import RmsNorm
@@ -33,14 +33,17 @@ class AttentionInputs:
     def of(cls, op: Attention | StoreKv) -> "AttentionInputs":
         """Looks back through RoPE and the head norms, as far as the kernels can apply them."""
         q_and_k = {"q": op.q, "k": op.k} if isinstance(op, Attention) else {"k": op.k}
+        if isinstance(op.k, StoredKv):
+            del q_and_k["k"]
         rotary, factors = NO_ROTARY, None
         ropes = {name: x for name, x in q_and_k.items() if isinstance(x, Rope) and x.head_dim == op.head_dim}
         if len(ropes) == len(q_and_k) and len({(x.config, x.frequency_factors) for x in ropes.values()}) == 1:
-            rotary, factors = Rotary.of(ropes["k"]), ropes["k"].frequency_factors
+            rope = next(iter(ropes.values()))
+            rotary, factors = Rotary.of(rope), rope.frequency_factors
             q_and_k = {name: x.x for name, x in ropes.items()}
 
         # The kernels apply one epsilon, a weight to q and k, and none to v.
-        inputs = {**q_and_k, "v": op.v}
+        inputs = {"k": op.k, **q_and_k, "v": op.v}
         norms: dict[str, RmsNorm] = {}
         eps = 0.0
         for name, x in inputs.items():
@@ -60,13 +63,15 @@ def attention(op: Value, fusion: Fusion) -> Value | None:
     inputs = AttentionInputs.of(op)
     # An op that only stores has no queries, and their columns are never read.
     q, k, v = (as_view(fusion[x]) for x in (inputs.q or inputs.k, inputs.k, inputs.v))
-    if not (q.x is k.x is v.x and _head_stride(q, op.head_dim) and k.groups == v.groups == 1):
+    if isinstance(op.k, StoredKv):  # Likewise for the keys and values of an op that only reads.
+        k = v = q = q if _head_stride(q, op.head_dim) else as_view(dense(q))
+    elif not (q.x is k.x is v.x and _head_stride(q, op.head_dim) and k.groups == v.groups == 1):
         q, k, v = in_one_buffer([q, k, v])
     fused = FusedAttention(
         qkv=k.x,
         columns=QkvColumns(q.offset, _head_stride(q, op.head_dim), k.offset, v.offset),
         heads=0,
-        kv_heads=k.width // op.head_dim,
+        kv_heads=op.k.width // op.head_dim,
         head_dim=op.head_dim,
         q_norm=inputs.q_norm,
         k_norm=inputs.k_norm,
@@ -88,6 +93,8 @@ def attention(op: Value, fusion: Fusion) -> Value | None:
         block_mask=op.block_mask and fusion[op.block_mask],
         block_tokens=op.block_tokens,
         sinks=op.sinks,
+        temperature=op.temperature,
+        writes_kv=op.writes_kv,
     )
 
 

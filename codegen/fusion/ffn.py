@@ -2,7 +2,7 @@
 
 from luce.codegen.fusion.columns import COLUMN_ALIGNMENT, as_view
 from luce.codegen.fusion.context import Fusion
-from luce.codegen.fusion.fused import GatedActivation
+from luce.codegen.fusion.fused import GatedActivation, Gemm
 from luce.models.graph import Mul, Value
 from luce.models.ops.elementwise import Activation, ClampedSwiglu, Nonlinearity, SwigluClamp
 from luce.models.ops.moe import ExpertLinear
@@ -13,7 +13,8 @@ def gated_activation(op: Value, fusion: Fusion) -> Value | None:
         return None
     if op.x.function not in (Nonlinearity.SILU, Nonlinearity.GELU_TANH):
         return None
-    return _on_merged_gate_and_up(fusion[op.x.x], fusion[op.y], op.x.function)
+    gate, up, function = fusion[op.x.x], fusion[op.y], op.x.function
+    return _on_merged_gate_and_up(gate, up, function) or _on_separate_up(gate, up, function)
 
 
 def clamped_swiglu(op: Value, fusion: Fusion) -> Value | None:
@@ -33,6 +34,15 @@ def _on_merged_gate_and_up(
     if found != expected or size % COLUMN_ALIGNMENT:
         return None
     return GatedActivation(gate.x, size, groups, function, clamp)
+
+
+def _on_separate_up(gate: Value, up: Value, function: Nonlinearity) -> GatedActivation | None:
+    """Gemma 4's per-layer input is such an `up`."""
+    columns = as_view(up)
+    is_aligned = all(each % COLUMN_ALIGNMENT == 0 for each in (gate.width, columns.offset, columns.x.width))
+    if not isinstance(gate, Gemm) or up.width != gate.width or columns.groups > 1 or not is_aligned:
+        return None
+    return GatedActivation(gate, gate.width, 1, function, up=up)
 
 
 def squared_relu(op: Value, fusion: Fusion) -> Value | None:

@@ -6,12 +6,12 @@ from luce.codegen.constants import NO_ROTARY, Rotary
 from luce.conf.schema.context import KvType
 from luce.models.caches import Cache
 from luce.models.graph import Dtype, Value, op
-from luce.models.ops.attention import kv_cache
+from luce.models.ops.attention import Temperature, kv_cache
 from luce.models.ops.elementwise import Nonlinearity, SwigluClamp
 from luce.models.ops.latent_attention import LatentAttention
 from luce.models.ops.moe import Scoring
 from luce.models.ops.states import conv_state, recurrent_state
-from luce.models.tensor import Tensor
+from luce.models.tensor import Tensor, with_scales
 
 
 @op
@@ -28,16 +28,20 @@ class AddRmsNorm(Value):
     """Computes RMSNorm(residual; weight), where residual = (x + RMSNorm(sublayer; post_norm_weight)) * residual_scale.
 
     Each part of the residual that has no operand is left out. With no sublayer, x may be a view.
+    With no weight, the result is the residual itself.
     """
 
     x: Value
-    weight: Tensor
+    weight: Tensor | None
     eps: float
     sublayer: Value | None = None
     post_norm_weight: Tensor | None = None
     residual_scale: Tensor | None = None
     # Whether it computes only the tokens that need logits.
     gathers_outputs: bool = False
+    post_norm_eps: float = 0.0
+    # Multiplies the sublayer's output as it is added.
+    sublayer_scale: float = 1.0
 
 
 @op
@@ -61,6 +65,8 @@ class Gemm(Value):
     softcap: float = 0.0
     # If set, only this many leading rows of a matrix are read.
     max_outputs: int | None = None
+    # The epilogue multiplies by this before any softcap.
+    scale: float = 1.0
 
     def output_width(self) -> int:
         return self.batch * sum(min(matrix.outputs, self.max_outputs or matrix.outputs) for matrix in self.matrices)
@@ -71,7 +77,7 @@ class Gemm(Value):
 
     @property
     def weights(self) -> tuple[Tensor, ...]:
-        return (*self.matrices, *filter(None, self.biases))
+        return (*with_scales(self.matrices), *filter(None, self.biases))
 
 
 @op
@@ -88,7 +94,7 @@ class GroupedGemm(Value):
 
     @property
     def weights(self) -> tuple[Tensor, ...]:
-        return (*self.matrices, *filter(None, self.biases))
+        return (*with_scales(self.matrices), *filter(None, self.biases))
 
     @property
     def input_groups(self) -> int:
@@ -109,6 +115,8 @@ class GatedActivation(Value):
     function: Nonlinearity
     # With this it is the small op ClampedSwiglu.
     clamp: SwigluClamp | None = None
+    # With this, x starts with one gate. It may be a view of consecutive columns.
+    up: Value | None = None
 
     def output_width(self) -> int:
         return self.groups * self.size
@@ -166,6 +174,8 @@ class FusedAttention(Value):
     block_tokens: int = 0
     gate: OutputGate = OutputGate()
     sinks: Tensor | None = None
+    temperature: Temperature = Temperature()
+    writes_kv: bool = True
 
     def output_width(self) -> int:
         return self.heads * self.head_dim

@@ -1,6 +1,7 @@
 """Matrices that read the same input become one GEMM, and each Linear becomes a view of its result."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import TypeVar
 
 from luce.codegen.fusion.columns import COLUMN_ALIGNMENT, dense, in_runs_of, view
@@ -30,10 +31,10 @@ def merged_linears(op: Value, fusion: Fusion) -> Value | None:
     if not isinstance(op, Linear):
         return None
     x = dense(fusion[op.x])
-    if isinstance(softcap := fusion.sole_user(op), Softcap):
-        fusion.fused[softcap] = Gemm(x, (op.weight,), (op.bias,), softcap.cap, op.max_outputs)
+    alone = Gemm(x, (op.weight,), (op.bias,), max_outputs=op.max_outputs)
+    _fuse_epilogue(alone, op, fusion)
     if not _may_merge(op, fusion):
-        return Gemm(x, (op.weight,), (op.bias,), max_outputs=op.max_outputs)
+        return alone
     siblings = [user for user in fusion.users[op.x] if isinstance(user, Linear) and _may_merge(user, fusion)]
     linears = _next_group(siblings, fusion)
     gemm = Gemm(x, tuple(each.weight for each in linears), tuple(each.bias for each in linears))
@@ -57,6 +58,16 @@ def batched_linear(op: Value, fusion: Fusion) -> Value | None:
         return None
     x = in_runs_of(fusion[op.x], op.weight.inputs) if op.weight.matrices > 1 else dense(fusion[op.x])
     return Gemm(x, (op.weight,), (None,))
+
+
+def _fuse_epilogue(gemm: Gemm, linear: Linear, fusion: Fusion) -> None:
+    """Enters the GEMM with a scale, a softcap or both. A scale is not worth giving up a merged GEMM for."""
+    user = fusion.sole_user(linear)
+    if isinstance(user, Scale) and sum(isinstance(each, Linear) for each in fusion.users[linear.x]) == 1:
+        gemm = fusion.fused[user] = replace(gemm, scale=user.factor)
+        user = fusion.sole_user(user)
+    if isinstance(user, Softcap):
+        fusion.fused[user] = replace(gemm, softcap=user.cap)
 
 
 def _may_merge(linear: Linear, fusion: Fusion) -> bool:

@@ -8,7 +8,8 @@ from luce.codegen.fusion.context import Fusion
 from luce.codegen.fusion.fused import AddRmsNorm, Residual
 from luce.codegen.program import GatherOutputs
 from luce.models.graph import Add, Value
-from luce.models.ops.elementwise import LearnedScale
+from luce.models.ops.elementwise import LearnedScale, Scale
+from luce.models.ops.linear import Linear
 from luce.models.ops.norms import RmsNorm
 
 
@@ -28,6 +29,13 @@ def residual_add_and_norm(op: Value, fusion: Fusion) -> Value | None:
     return Residual(fused)
 
 
+def residual_add(op: Value, fusion: Fusion) -> Value | None:
+    """The norm's kernel also serves a residual that a GEMM reads as it is, since it quantizes its result."""
+    if op.width % COLUMN_ALIGNMENT or not any(isinstance(user, Linear) for user in fusion.users[op]):
+        return None
+    return _with_residual_add(op, None, fusion) if isinstance(op, Add) and is_token_norm(op.y) else None
+
+
 def rms_norm(op: Value, fusion: Fusion) -> Value | None:
     if not is_token_norm(op):
         return None
@@ -40,14 +48,16 @@ def rms_norm(op: Value, fusion: Fusion) -> Value | None:
     return replace(fused or AddRmsNorm(dense(fusion[residual]), op.weight, op.eps), gathers_outputs=True)
 
 
-def _with_residual_add(residual: Value, norm: RmsNorm, fusion: Fusion) -> AddRmsNorm | None:
+def _with_residual_add(residual: Value, norm: RmsNorm | None, fusion: Fusion) -> AddRmsNorm | None:
     scale = None
     if isinstance(residual, LearnedScale):
         scale, residual = residual.weight, residual.x
     if not isinstance(residual, Add):
         return None
-    sublayer, post_norm = residual.y, None
-    if is_token_norm(sublayer) and sublayer.eps == norm.eps:
-        post_norm, sublayer = sublayer.weight, sublayer.x
-    assert norm.weight
-    return AddRmsNorm(dense(fusion[residual.x]), norm.weight, norm.eps, dense(fusion[sublayer]), post_norm, scale)
+    weight, eps = (norm.weight, norm.eps) if norm else (None, 0.0)
+    fused, sublayer = AddRmsNorm(dense(fusion[residual.x]), weight, eps, residual_scale=scale), residual.y
+    if isinstance(sublayer, Scale):
+        fused, sublayer = replace(fused, sublayer_scale=sublayer.factor), sublayer.x
+    if is_token_norm(sublayer):
+        fused, sublayer = replace(fused, post_norm_weight=sublayer.weight, post_norm_eps=sublayer.eps), sublayer.x
+    return replace(fused, sublayer=dense(fusion[sublayer]))

@@ -10,6 +10,7 @@ from math import e, log2
 from typing import Any
 
 from luce.codegen.constants import NO_CLAMP, Partials
+from luce.codegen.fusion.columns import as_view
 from luce.codegen.fusion.fused import (
     AddRmsNorm,
     AnyAttention,
@@ -66,7 +67,10 @@ class GpuLowering(Backend):
             sublayer=context.layout(op.sublayer) if op.sublayer else specs.ABSENT,
             outputs_only=op in context.on_outputs,
             gathers_outputs=op.gathers_outputs,
+            normalizes=op.weight is not None,
             post_norm=op.post_norm_weight is not None,
+            post_norm_eps=op.post_norm_eps,
+            sublayer_scale=op.sublayer_scale,
             scaled=op.residual_scale is not None,
             writes_residual=residual is not None,
             writes_fp32=result["out_fp32"] is not None,
@@ -101,8 +105,9 @@ class GpuLowering(Backend):
         inputs = op.matrices[0].inputs
         spec = specs.Gemm(matrices, inputs, result, outputs_only, op.softcap, has_bias=any(op.biases), batch=op.batch)
         packed = [self._packed(matrix) for matrix in op.matrices]
+        spec = replace(spec, scale=op.scale, has_weight_scales=any(matrix.scale for matrix in op.matrices))
         spec = replace(spec, w8a8_matrices=count_w8a8_matrices(op, context))
-        calls.append(self.plan.call(spec, name, out=out, x=x, matrices=packed, **self._biases(op)))
+        calls.append(self.plan.call(spec, name, out=out, x=x, matrices=packed, **self._epilogue_operands(op)))
         if spec.w8a8_matrices:
             calls += w8a8_calls(self.plan, name, spec, self.config, out=out, x=x["tiled"], packed=packed)
         return calls
@@ -114,6 +119,7 @@ class GpuLowering(Backend):
             op.matrices[0].inputs,
             Partials(op.width),
             has_bias=any(op.biases),
+            has_weight_scales=any(matrix.scale for matrix in op.matrices),
             dispatch=DispatchShape.of(op.routes, self.dispatch_block_m()),
             per_expert_inputs=op.input_groups > 1,
             indirect=op.matrices[0] in self.plan.offloaded,
@@ -126,7 +132,7 @@ class GpuLowering(Backend):
             x=x,
             dispatch=self.context.dispatch_tables[op.routes],
             matrices=[self._packed(matrix) for matrix in op.matrices],
-            **self._biases(op),
+            **self._epilogue_operands(op),
         )
         return [*calls, replace(call, weights_read=spec.dispatch.top_k / spec.dispatch.experts)]
 
@@ -141,10 +147,12 @@ class GpuLowering(Backend):
             gelu=gelu,
             clamp=op.clamp or NO_CLAMP,
             squared_relu=op.is_squared_relu,
+            up=self.context.layout(as_view(op.up).x) if op.up else specs.ABSENT,
             outputs_only=op in self.context.on_outputs,
             writes_fp32=result["out_fp32"] is not None,
         )
-        return [self.plan.call(spec, name, **result, x=self.context.buffer(op.x))]
+        up = self.context.first_column(op.up) if op.up else None
+        return [self.plan.call(spec, name, **result, x=self.context.buffer(op.x), up=up)]
 
     def attention(self, op: FusedAttention) -> list[Call]:
         _require_head_size("attention", op.head_dim, [*range(32, SEGMENT + 1, 32), 384, 512])
@@ -153,10 +161,12 @@ class GpuLowering(Backend):
         source, qkv = context.layout(op.qkv), context.buffer(op.qkv)
         queries = plan.transient("queries", FP16_BYTES * tokens * op.width) if op.heads else None
         prepare = plan.call(
-            specs.QkNormRope(planned.heads, source, op.columns, op.rotary, op.eps, op.value_norm),
+            specs.QkNormRope(
+                planned.heads, source, op.columns, op.rotary, op.eps, op.value_norm, op.temperature, op.writes_kv
+            ),
             "qk_norm_rope" if op.heads else "store_kv",
             queries=queries,
-            cache=cache,
+            cache=cache if op.writes_kv else None,
             x=qkv,
             q_norm=plan.floats(op.q_norm),
             k_norm=plan.floats(op.k_norm),
@@ -247,8 +257,9 @@ class GpuLowering(Backend):
             return plan_latent_attention(op, self.context.ring_pages(cache), self.config)
         return plan_attention(op, self.context.ring_pages(cache), self.config)
 
-    def _biases(self, op: Gemm | GroupedGemm) -> dict[str, list[Buffer | None]]:
-        return {"biases": [self.plan.floats(bias) for bias in op.biases]} if any(op.biases) else {}
+    def _epilogue_operands(self, op: Gemm | GroupedGemm) -> dict[str, list[Buffer | None]]:
+        tensors = {"biases": op.biases, "weight_scales": tuple(matrix.scale for matrix in op.matrices)}
+        return {name: list(map(self.plan.floats, each)) for name, each in tensors.items() if any(each)}
 
     def _packed(self, matrix: Tensor) -> Buffer:
         return self.plan.matrix(matrix, packed_bytes(matrix))

@@ -10,6 +10,7 @@ from luce.codegen.fusion.fused import LinearAttentionShape, OutputGate, QkvColum
 from luce.codegen.kernel_spec import FLOATS_IN, FLOATS_OUT, PACKED_MATRIX, Access, KernelSpec, Operand
 from luce.codegen.lowering.moe import DispatchShape
 from luce.conf.schema.context import KvType
+from luce.models.ops.attention import Temperature
 from luce.models.ops.elementwise import SwigluClamp
 from luce.models.tensor import Tensor
 
@@ -48,7 +49,10 @@ class RmsNorm(KernelSpec):
     sublayer: Partials
     outputs_only: bool
     gathers_outputs: bool
+    normalizes: bool
     post_norm: bool
+    post_norm_eps: float
+    sublayer_scale: float
     scaled: bool
     writes_residual: bool
     writes_fp32: bool
@@ -86,11 +90,12 @@ class Swiglu(KernelSpec):
     gelu: bool
     clamp: SwigluClamp
     squared_relu: bool
+    up: Partials
     outputs_only: bool
     writes_fp32: bool
 
     def operands(self) -> Operands:
-        return {**_RESULT, "x": _SOURCE}
+        return {**_RESULT, "x": _SOURCE, "up": Operand("Partials<Up>")}
 
     @property
     def inputs(self) -> int:
@@ -131,6 +136,9 @@ class Gemm(KernelSpec):
     w8a8_matrices: int = 0
     # Above 1, `matrices` describes one of this many, each of which multiplies its own group of the input.
     batch: int = 1
+    # Whether any matrix has a scale of its own.
+    has_weight_scales: bool = False
+    scale: float = 1.0
 
     def __post_init__(self) -> None:
         if self.softcap and self.result.split_k > 1:
@@ -143,6 +151,7 @@ class Gemm(KernelSpec):
             "x": Operand("Activations", members=_ENCODINGS),
             "matrices": Operand("const uint8_t*", length=count),
             **({"biases": Operand("const float*", length=count)} if self.has_bias else {}),
+            **({"weight_scales": Operand("const float*", length=count)} if self.has_weight_scales else {}),
         }
 
     def __str__(self) -> str:
@@ -252,6 +261,8 @@ class QkNormRope(AttentionKernel):
     rotary: Rotary
     eps: float
     value_norm: bool
+    temperature: Temperature
+    writes_kv: bool
 
     def operands(self) -> Operands:
         weights = dict.fromkeys(("q_norm", "k_norm", "frequency_factors"), FLOATS_IN)

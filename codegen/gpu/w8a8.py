@@ -31,12 +31,12 @@ def count_w8a8_matrices(op: Gemm, context: StageContext) -> int:
     """Returns how many of the GEMM's matrices, from the first on, take the W8A8 form."""
     config = context.config
     is_available = config.hardware.matrix is Matrix.mma and config.kernels.gpu.w8a8.enabled
-    is_special = op.softcap or any(op.biases) or op.max_outputs or op.batch > 1
+    is_special = op.softcap or any(op.biases) or op.max_outputs or op.batch > 1 or op.scale != 1
     if not is_available or is_special or op in context.on_outputs or context.max_tokens(op) < min_tokens(config):
         return 0
 
     def has_superblock_tiles(matrix: Tensor) -> bool:
-        return is_superblock(matrix.type) and matrix.outputs % TILE_N == 0
+        return is_superblock(matrix.type) and matrix.outputs % TILE_N == 0 and not matrix.scale
 
     return len(list(takewhile(has_superblock_tiles, op.matrices)))
 

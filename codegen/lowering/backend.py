@@ -104,6 +104,8 @@ def activation_name(op: GatedActivation) -> str:
 def norm_name(op: AddRmsNorm) -> str:
     if op.gathers_outputs:
         return "final_rms_norm"
+    if not op.weight:
+        return "residual_add"
     return "add_rms_norm" if op.sublayer else "rms_norm"
 
 

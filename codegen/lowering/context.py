@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from luce.codegen.constants import InputLayout, Partials
 from luce.codegen.fusion.columns import as_view
 from luce.codegen.fusion.fused import AddRmsNorm, Residual
-from luce.codegen.plan import KV, PAGE_TOKENS, SCRATCH, STATE, Buffer, Export, Plan, ceil_div
+from luce.codegen.plan import KV, PAGE_TOKENS, SCRATCH, STATE, Buffer, Export, Interior, Plan, ceil_div
 from luce.codegen.portable import Portable
 from luce.conf.schema import Config
 from luce.models.caches import Cache, CacheKind
@@ -49,6 +49,10 @@ class StageContext:
 
     def optional_buffer(self, value: Value | None) -> Buffer | None:
         return self.buffer(value) if value else None
+
+    def first_column(self, value: Value) -> Interior:
+        """Points at the first column of a value that may be a view."""
+        return Interior(self.buffer(value), value.dtype.itemsize * as_view(value).offset)
 
     def layout(self, value: Value) -> Partials:
         return self._layouts.get(value, Partials(value.width))

@@ -30,6 +30,8 @@ def require_runnable(op: Value, *, on_outputs: bool) -> None:
     matrices = _matrices_of(op)
     for tensor in op.weights:
         require_supported(tensor, packed=tensor in matrices)
+        if tensor.scale and not _applies_weight_scales(op):
+            raise LuceError(f"luce cannot apply the tensor {tensor.scale.name!r}; use a file of another quant")
     match op:
         case Gemm():
             _require_multiple("a width", op.matrices[0].inputs)
@@ -49,6 +51,11 @@ def require_runnable(op: Value, *, on_outputs: bool) -> None:
             _require_multiple("a state size" if shape.is_mamba else "a head size", shape.key_dim)
             _require_multiple("a head size", shape.value_dim, STATE_COLUMN_ALIGNMENT)
             _require_multiple("a norm size", shape.norm_size)
+
+
+def _applies_weight_scales(op: Value) -> bool:
+    """A grouped GEMM's accumulators start from its biases, which its epilogue would scale too."""
+    return (isinstance(op, Gemm) and op.batch == 1) or (isinstance(op, GroupedGemm) and not any(op.biases))
 
 
 def _matrices_of(op: Value) -> tuple[Tensor, ...]:

@@ -15,6 +15,6 @@ class MemoryConfig:
     # Lays the state slots out in the KV cache, so that an unused slot can hold KV pages.
     # If unset, it is true when the context would not fit otherwise.
     pool_slots: bool | None = None
-    # Keeps the input embedding in pinned host memory, unless it is also the LM head.
+    # Keeps the embedding tables in pinned host memory, except one that is also the LM head.
     # If unset, it is true when the context would not fit otherwise.
     host_embedding: bool | None = None

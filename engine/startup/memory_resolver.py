@@ -79,7 +79,8 @@ class MemoryResolver:
 
     def _suits_the_host(self, config: Config) -> bool:
         """The plan must not count on pinned memory that WSL2 may refuse."""
-        may_be_refused = "microsoft" in platform.release().lower() and self.network.embedding_table.nbytes > WSL_PINNED
+        pinned = sum(table.nbytes for table in self.network.lookup_tables)
+        may_be_refused = "microsoft" in platform.release().lower() and pinned > WSL_PINNED
         return can_keep_embedding_on_host(self.network, config) and not may_be_refused
 
     def _plan(self, config: Config) -> _Candidate:

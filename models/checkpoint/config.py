@@ -39,7 +39,9 @@ YARN_KEYS: dict[str, tuple[str, type]] = {
 # Settings for which GGUF has no key, and the values at which they change nothing for text.
 NEUTRAL = {
     "use_sliding_window": (False,),
-    "use_bidirectional_attention": ("vision",),
+    "use_bidirectional_attention": ("vision", False),
+    "is_causal": (True,),
+    "attn_logit_softcapping": (0,),
     "moe_router_logit_softcapping": (0,),
     "moe_apply_router_weight_on_input": (False,),
 }

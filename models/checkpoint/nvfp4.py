@@ -4,7 +4,6 @@
 16 weights, and `name.weight_scale_2` multiplies them all. `name.input_scale` is only for FP4 activations.
 """
 
-import json
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,7 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from luce.models.checkpoint.names import WRAPPERS
+from luce.models.checkpoint.fp8 import stored_bytes
 from luce.models.checkpoint.tensors import weight_files
 from luce.models.modeling.family import Floats
 
@@ -52,18 +51,6 @@ def with_nvfp4_dequantized(folder: Path, stored: dict[str, Any]) -> dict[str, An
             raise ValueError(f"{module} is no NVFP4 matrix")
         global_scale = tensors.pop(f"{module}.weight_scale_2")[...].item()
         tensors.pop(f"{module}.input_scale", None)
-        scale_bytes = _stored_bytes(folder, f"{module}.weight_scale").reshape(rows, blocks)
+        scale_bytes = stored_bytes(weight_files(folder), f"{module}.weight_scale").reshape(rows, blocks)
         tensors[f"{module}.weight"] = Nvfp4Matrix(codes, scale_bytes, global_scale)
     return tensors
-
-
-def _stored_bytes(folder: Path, name: str) -> NDArray[np.uint8]:
-    """safetensors cannot give FP8 to NumPy. It has already validated the files."""
-    for path in weight_files(folder):
-        data = np.memmap(path, np.uint8, "r")
-        start = 8 + int.from_bytes(data[:8].tobytes(), "little")
-        for stored_name, entry in json.loads(data[8:start].tobytes()).items():
-            if WRAPPERS.sub("", stored_name) == name:
-                first, end = entry["data_offsets"]
-                return data[start + first : start + end]
-    raise KeyError(name)

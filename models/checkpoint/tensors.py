@@ -12,6 +12,7 @@ from safetensors import safe_open
 
 from luce.models.checkpoint import mxfp4
 from luce.models.checkpoint.config import read_json
+from luce.models.checkpoint.fp8 import with_fp8_dequantized
 from luce.models.checkpoint.names import EXPERT_BLOCKS, WRAPPERS, is_ignored, names_of
 from luce.models.gguf.header import Header
 from luce.models.gguf.quant_mix import FOLDED_VECTOR_ROLES, role_of
@@ -70,13 +71,16 @@ class CheckpointTensors:
         find_part: Callable[[Tensor], StoredPart | None] = lambda tensor: None,
     ) -> None:
         self._find_part = find_part
-        self._stored = stored_tensors(folder)
+        self._stored = with_fp8_dequantized(weight_files(folder), stored_tensors(folder))
         self._convert, self._computed, self._checkpoint = convert, computed, checkpoint
 
     def check(self, header: Header) -> None:
         """Checks that the checkpoint holds the header's tensors, and nothing else that matters."""
         if unread := self._computed.keys() - header.tensors.keys():
             raise unsupported(f"RoPE frequency factors ({min(unread)})")
+        for name, values in self._computed.items():
+            if values.shape != header.tensors[name].shape:
+                raise ValueError(f"config.json gives {values.size} values for {name}, not {header.tensors[name].size}")
         sought = (tensor for tensor in header.tensors.values() if tensor.name not in self._computed)
         wanted: dict[str, tuple[tuple[int, ...], tuple[str, ...]]] = {}
         for tensor in sought:
@@ -120,7 +124,7 @@ class CheckpointTensors:
         names = [layer + name for name in names_of(role, self._checkpoint)] or [tensor.name]
         name = next((name for name in names if name in self._stored), names[-1])
         # Only the tables with a row for each token are too large to hold as floats, and they keep their order.
-        if role in ("token_embd", "output"):
+        if role in ("token_embd", "per_layer_token_embd", "output"):
             return [_Piece(name, tensor.shape, (rows,)) for rows in row_chunks(tensor.shape[0], tensor.size)]
         return [_Piece(name, (tensor.size,) if role in FOLDED_VECTOR_ROLES else tensor.shape)]
 

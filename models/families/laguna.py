@@ -73,5 +73,5 @@ FAMILY = Family(
         },
     ),
     applied_settings=("expert_count", "attention.sliding_window", "rope.scaling.type", "rope.scaling.factor"),
-    limits={"attention.sliding_window_pattern": 512, "leading_dense_block_count": 512},
+    limits={"leading_dense_block_count": 512},
 )

@@ -81,8 +81,8 @@ def has_quant_mix(quant: str, overrides: Mapping[str, str] | None = None) -> boo
 
 
 def _mix_of(quant: str) -> str:
-    """Files of gpt-oss are called MXFP4, although only their experts are."""
-    return "MXFP4_MOE" if quant == "MXFP4" else quant.removeprefix("UD-")
+    """Files of gpt-oss are called MXFP4, although only their experts are. unsloth's mixes depart from llama.cpp's."""
+    return "MXFP4_MOE" if quant == "MXFP4" else re.sub(r"^UD-(\w+)_XL$", r"\1_M", quant).removeprefix("UD-")
 
 
 def with_mxfp4_experts(header: Header) -> Header:
@@ -111,6 +111,9 @@ def with_quant_mix(
         base_type, types = Type.Q8_0, {matrix.name: Type.MXFP4 for matrix in matrices if is_experts(matrix)}
     if base_type not in UNIFORM:
         types["output.weight" if "output.weight" in header.tensors else "token_embd.weight"] = Type.Q6_K
+        types["per_layer_token_embd.weight"] = types.get("token_embd.weight", base_type)
+    if GGML_QUANT_SIZES[base_type][0] > 1:
+        types["per_layer_model_proj.weight"] = Type.BF16  # llama-quantize leaves it as the converter wrote it.
     for group in (VALUE_ROLES, DOWN_ROLES):
         members = [matrix for matrix in matrices if role_of(matrix) in group]
         by_layer = group == DOWN_ROLES and "ffn_down_exps" in roles

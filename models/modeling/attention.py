@@ -56,6 +56,16 @@ def attention_shape(layer: LayerReader, *, sliding: bool = False, has_rope: bool
     return AttentionShape(heads, kv_heads, head_dim, rope_base, rope_dims, window)
 
 
+def is_sliding(layer: LayerReader, usual_period: int) -> bool:
+    """The file's pattern either lists the sliding layers, or is a period that ends with the one global layer."""
+    model, key = layer.model, "attention.sliding_window_pattern"
+    if not model.count("attention.sliding_window", default=0, minimum=0):
+        return False
+    if isinstance(model.setting(key, usual_period), list):
+        return bool(model.setting(key, layer=layer.index))
+    return (layer.index + 1) % model.count(key, default=usual_period) != 0
+
+
 def project_qkv(
     layer: LayerReader, x: Value, shape: AttentionShape, *, bias: bool = False, usually_merged: bool = False
 ) -> list[Value]:
@@ -106,3 +116,11 @@ def read_yarn(
     if reads_magnitude:
         magnitude = model.real("rope.scaling.yarn_attn_factor", minimum=1e-3, maximum=1e3, default=magnitude)
     return Yarn(factor, first, last if last > first else first + 1, magnitude)
+
+
+def read_rope_scaling(model: ModelReader, shape: AttentionShape) -> Yarn | None:
+    """Reads YaRN or linear scaling, which is YaRN with its ramp before the first pair."""
+    if model.setting("rope.scaling.type", "linear") != "linear":
+        return read_yarn(model, shape)
+    factor = model.real("rope.scaling.factor", minimum=0.0, maximum=1e6, default=1.0)
+    return None if factor in (0, 1) else Yarn(factor, first=-1, last=0)

@@ -26,11 +26,12 @@ def decoder(
     embedding_scale: float = 1.0,
     logit_softcap: float = 0.0,
     final_norm_role: str = "output_norm",
+    logit_scale: float = 1.0,
 ) -> Network:
     """Embeds the tokens, applies `sublayers` in every layer, and ends with an RMSNorm and the LM head."""
     table = model.tensor("token_embd.weight", model.vocab, model.hidden_size)
     layers = tuple(_layer(model, index, sublayers) for index in range(model.layers))
-    lm_head = _lm_head(_own_or_tied(model, "output", table), logit_softcap)
+    lm_head = _lm_head(_own_or_tied(model, "output", table), logit_softcap, logit_scale)
     final_norm = _final_norm(model, final_norm_role)
     return Network(embedding(table, embedding_scale), layers, final_norm, lm_head, model.count("context_length"))
 
@@ -47,13 +48,17 @@ def embedding(table: Tensor, scale: float = 1.0) -> Block:
     return Block.trace(lambda _: Embed(table) if scale == 1 else Scale(Embed(table), scale), width=0)
 
 
-def lm_head(hidden: Value, weight: Tensor, softcap: float = 0.0, max_vocab: int | None = None) -> Value:
-    logits = Linear(hidden, weight, max_outputs=max_vocab)
+def lm_head(
+    hidden: Value, weight: Tensor, softcap: float = 0.0, max_vocab: int | None = None, scale: float = 1.0
+) -> Value:
+    logits: Value = Linear(hidden, weight, max_outputs=max_vocab)
+    if scale != 1:
+        logits = Scale(logits, scale)
     return Softcap(logits, softcap) if softcap else logits
 
 
-def _lm_head(weight: Tensor, softcap: float = 0.0) -> Block:
-    return Block.trace(lambda hidden: lm_head(hidden, weight, softcap), weight.inputs)
+def _lm_head(weight: Tensor, softcap: float = 0.0, scale: float = 1.0) -> Block:
+    return Block.trace(lambda hidden: lm_head(hidden, weight, softcap, scale=scale), weight.inputs)
 
 
 def _layer(model: ModelReader, index: int, sublayers: Sequence[Sublayer]) -> Layer:

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from itertools import product
 
 from luce.models.graph import Value
 from luce.models.modeling.reader import ModelReader
@@ -28,6 +29,11 @@ class LayerReader:
 
     def weight(self, role: str, *shape: int) -> Tensor:
         return self.model.weight(self.index, role, *shape)
+
+    def ignore(self, *roles: str) -> None:
+        """Accepts the weights of these roles, which no logit depends on, if the file has them."""
+        for role, part in product(roles, ("weight", "scale", "input_scale")):
+            self.model.ignore(f"blk.{self.index}.{role}.{part}")
 
     def rms_norm(self, role: str, x: Value, head_dim: int | None = None) -> Value:
         """Normalizes each token, or with a `head_dim` each head."""

@@ -2,6 +2,7 @@
 
 import reprlib
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -25,6 +26,7 @@ LIMITS = {
     "attention.key_length_swa": 512,
     "attention.value_length_swa": 512,
     "attention.sliding_window": 2**20,
+    "attention.sliding_window_pattern": 512,
     "rope.dimension_count": 512,
     "rope.dimension_count_swa": 512,
     "rope.scaling.original_context_length": 2**30,
@@ -107,12 +109,29 @@ class ModelReader:
     def tensor(self, name: str, *shape: int) -> Tensor:
         if not self.has(name):
             raise self.fault(f"it lacks the tensor {name}")
-        tensor = self.used_tensors[name] = self.header.tensors[name]
+        if name not in self.used_tensors:
+            self.used_tensors[name] = self._with_scale(self.header.tensors[name])
+        tensor = self.used_tensors[name]
         # Some converters store a vector as a matrix of one row.
         accepted = (shape, (1, *shape)) if len(shape) == 1 else (shape,)
         if tensor.shape not in accepted:
             raise self.fault(f"tensor {name} has shape {tensor.shape} where the metadata implies {shape}")
         return tensor
+
+    def _with_scale(self, tensor: Tensor) -> Tensor:
+        """Attaches `X.scale` to the matrix `X.weight`, unless the family has already read it for a use of its own."""
+        stem = tensor.name.removesuffix(".weight")
+        if len(tensor.shape) < 2 or stem == tensor.name:
+            return tensor
+        self.ignore(f"{stem}.input_scale")  # It is for FP4 activations, and luce's are int8.
+        if not self.has(f"{stem}.scale") or f"{stem}.scale" in self.used_tensors:
+            return tensor
+        return replace(tensor, scale=self.tensor(f"{stem}.scale", tensor.matrices))
+
+    def ignore(self, name: str) -> None:
+        """Accepts a tensor that no logit depends on, if the file has it."""
+        if self.has(name):
+            self.used_tensors[name] = self.header.tensors[name]
 
     def weight(self, layer: int, role: str, *shape: int) -> Tensor:
         return self.tensor(f"blk.{layer}.{role}.weight", *shape)

@@ -47,6 +47,30 @@ class Rope(Value):
     frequency_factors: Tensor | None = None
 
 
+@dataclass(frozen=True)
+class Temperature:
+    """Llama 4's attention temperature tuning, which keeps the softmax sharp in a long context.
+
+    The query at position p is multiplied by 1 + beta * ln(1 + floor(p / interval)). The defaults change nothing.
+    """
+
+    beta: float = 0.0
+    interval: int = 1
+
+
+@op
+class StoredKv(Value):
+    """Stands for keys or values that an earlier op of the same pass has appended to a shared KV cache.
+
+    An Attention with these as its `k` and `v` only reads that cache, as in cross-layer KV sharing.
+    """
+
+    size: int
+
+    def output_width(self) -> int:
+        return self.size
+
+
 @op
 class Attention(Value):
     """Appends `k` and `v` to a KV cache, and computes grouped-query attention over that cache."""
@@ -71,6 +95,7 @@ class Attention(Value):
     shared_ring: bool = False
     # Attention sinks: for each head, one more logit that joins the softmax's denominator and has no value.
     sinks: Tensor | None = None
+    temperature: Temperature = Temperature()
 
     @property
     def heads(self) -> int:
@@ -79,6 +104,10 @@ class Attention(Value):
     @property
     def kv_heads(self) -> int:
         return self.k.width // self.head_dim
+
+    @property
+    def writes_kv(self) -> bool:
+        return not isinstance(self.k, StoredKv)
 
     @property
     def ring_window(self) -> int | None:

@@ -1,8 +1,10 @@
 """Every op in plain NumPy. It is slow, and it defines what the kernels must compute."""
 
-from collections.abc import Sequence
+from collections import deque
+from collections.abc import Iterator, Sequence
 from typing import Any
 
+import numpy as np
 from numpy.typing import NDArray
 
 from luce.conf.schema.context import KvType
@@ -43,30 +45,45 @@ class Reference(WeightReader):
 
     def logits(self, tokens: Sequence[int], positions: Sequence[int] | None = None) -> Floats:
         """Returns the logits after every token, or after those at `positions`."""
-        hidden = self.run(self.network.embedding, tokens)
-        for sublayer in self.network.sublayers:
-            hidden = self.run(sublayer, tokens, hidden)
+        (hidden,) = deque(self._residual_streams(tokens), maxlen=1)
         if positions is not None:
             hidden = hidden[list(positions)]
         return self.run(self.network.lm_head, tokens, self.run(self.network.final_norm, tokens, hidden))
 
     def layer_outputs(self, tokens: Sequence[int]) -> list[Floats]:
         """Returns the residual stream after each layer."""
-        hidden = self.run(self.network.embedding, tokens)
-        outputs = []
-        for layer in self.network.layers:
+        return list(self._residual_streams(tokens))[1:]
+
+    def _residual_streams(self, tokens: Sequence[int]) -> Iterator[Floats]:
+        """Yields the embedding, and then each layer's output."""
+        network, hidden = self.network, self.run(self.network.embedding, tokens)
+        yield hidden
+        per_layer: Sequence[Floats | None] = [None] * len(network.layers)
+        if network.per_layer_embedding:
+            per_layer = np.hsplit(self.run(network.per_layer_embedding, tokens, hidden), len(network.layers))
+        shared_caches: dict[str, tuple[Floats, Floats]] = {}
+        for layer, per_layer_input in zip(network.layers, per_layer, strict=True):
             for sublayer in layer.sublayers:
-                hidden = self.run(sublayer, tokens, hidden)
-            outputs.append(hidden)
-        return outputs
+                forward = self.forward(sublayer, tokens, hidden, shared_caches, per_layer_input)
+                hidden = forward[sublayer.output]
+            yield hidden
 
     def run(self, block: Block, tokens: Sequence[int], x: Floats | None = None) -> Floats:
         return self.forward(block, tokens, x)[block.output]
 
-    def forward(self, block: Block, tokens: Sequence[int], x: Floats | None = None) -> Forward:
-        """Returns the values of all the block's ops."""
+    def forward(
+        self,
+        block: Block,
+        tokens: Sequence[int],
+        x: Floats | None = None,
+        shared_caches: dict[str, tuple[Floats, Floats]] | None = None,
+        per_layer_input: Floats | None = None,
+    ) -> Forward:
+        """Returns the values of all the block's ops. The last two arguments are as in Forward."""
         forward = Forward(self, tokens, self.kv_types, values={} if x is None else {block.input: x})
-        forward.int8_queries = self.int8_queries
+        forward.int8_queries, forward.per_layer_input = self.int8_queries, per_layer_input
+        if shared_caches is not None:
+            forward.shared_caches = shared_caches
         forward.run(block.ops, self.evaluate)
         return forward
 

@@ -4,7 +4,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from luce.models.kv_types import as_cached, hadamard_rotation, is_quantized
-from luce.models.ops.attention import Attention, Rope, StoreKv
+from luce.models.ops.attention import Attention, Rope, StoredKv, StoreKv
 from luce.models.ops.latent_attention import LatentAttention, row_type
 from luce.models.reference.forward import Forward, evaluate
 from luce.models.reference.functions import Floats, rotate, round_to_fp16, round_to_int8
@@ -27,9 +27,14 @@ def store_kv(op: StoreKv, forward: Forward) -> Floats:
 
 
 @evaluate.register
+def stored_kv(op: StoredKv, forward: Forward) -> Floats:
+    return np.empty((0, op.width), np.float32)
+
+
+@evaluate.register
 def attention(op: Attention, forward: Forward) -> Floats:
     rounded = forward.weights.as_mma_operand
-    q = _split_heads(forward[op.q], op.head_dim)
+    q = _split_heads(forward[op.q] * _temperature(op, forward), op.head_dim)
     has_quantized_keys = forward.kv_types is not None and is_quantized(forward.kv_types[0])
     q = _as_int8_queries(q) if forward.int8_queries and has_quantized_keys else rounded(q)
     k, v = map(rounded, _append_to_cache(op, forward))
@@ -68,6 +73,11 @@ def _attend(op: Attention | LatentAttention, forward: Forward, q: Floats, k: Flo
     return _merge_heads(result)
 
 
+def _temperature(op: Attention, forward: Forward) -> Floats:
+    positions = forward.first_position + np.arange(len(forward[op.q]))[:, None]
+    return np.asarray(1 + op.temperature.beta * np.log1p(positions // op.temperature.interval), np.float32)
+
+
 def _as_int8_queries(q: Floats) -> Floats:
     """Quantizes each query with one scale, in the rotated basis of the keys."""
     head_dim = q.shape[-1]
@@ -78,6 +88,9 @@ def _as_int8_queries(q: Floats) -> Floats:
 
 def _append_to_cache(op: Attention | StoreKv, forward: Forward) -> tuple[Floats, Floats]:
     """Returns all the keys and values that the cache then holds."""
+    if isinstance(op.k, StoredKv):
+        assert op.shared_cache
+        return forward.shared_caches[op.shared_cache]
     k, v = (_split_heads(forward[x], op.head_dim) for x in (op.k, op.v))
     if forward.kv_types:
         k, v = map(as_cached, (k, v), forward.kv_types)

@@ -3,6 +3,7 @@
 import numpy as np
 
 from luce.models.graph import Add, Mul
+from luce.models.network import PerLayerInput
 from luce.models.ops.columns import Concat, View
 from luce.models.ops.elementwise import Activation, ClampedSwiglu, LearnedScale, Nonlinearity, Scale, Softcap
 from luce.models.ops.linear import BatchedLinear, Embed, Linear
@@ -23,6 +24,12 @@ NONLINEARITIES = {
 @evaluate.register
 def embed(op: Embed, forward: Forward) -> Floats:
     return forward.weights.rows(op.table, list(forward.tokens))
+
+
+@evaluate.register
+def per_layer_input(op: PerLayerInput, forward: Forward) -> Floats:
+    assert forward.per_layer_input is not None
+    return forward.per_layer_input
 
 
 @evaluate.register

@@ -27,6 +27,8 @@ class Forward:
     values: dict[Value, NDArray[Any]] = field(default_factory=dict)
     # Whether queries are quantized to int8 where the keys are quantized.
     int8_queries: bool = False
+    # The value of a PerLayerInput.
+    per_layer_input: Floats | None = None
 
     def __getitem__(self, value: Value) -> NDArray[Any]:
         return self.values[value]

@@ -49,7 +49,11 @@ class WeightReader:
             if block == SUPERBLOCK and matrix in self.requantized:
                 chunk = round_to_int8(chunk, SUPERBLOCK)
             result[:, start:end] = x @ (chunk if is_quantized else self.as_mma_operand(chunk)).T
-        return result
+        return result * self.scale_of(matrix, expert)
+
+    def scale_of(self, matrix: Tensor, expert: int = 0) -> float:
+        """Returns the factor that `floats` and `rows` leave out."""
+        return float(self.floats(matrix.scale).ravel()[expert]) if matrix.scale else 1.0
 
     def as_mma_operand(self, x: Floats) -> Floats:
         """A GPU's tensor cores take floats as fp16."""

@@ -40,6 +40,8 @@ GGUF_NAMES = {
     "fc.weight": "fc.weight",
     **{f"aux_hidden_norms.{index}.weight": FEATURE_NORM.format(index) for index in range(MAX_FEATURE_LAYERS)},
     "hidden_norm.weight": "enc.output_norm.weight",
+    "encoder.fc.weight": "fc.weight",
+    "encoder.output_norm_enc.weight": "enc.output_norm.weight",
     "attention_conv.base_kernel": "attn_conv_base",
     "attention_conv.kernel_projection.weight": "attn_conv_proj.weight",
     "mlp_conv.base_kernel": "ffn_conv_base",
@@ -68,7 +70,7 @@ def imported(folder: Path, quant: str) -> ModelFile:
 def import_drafter(folder: Path, quant: str, path: Path) -> None:
     with reading(folder):
         config, found = read_json(folder / "config.json"), stored_tensors(folder)
-        if "fc.weight" not in found or "hidden_norm.weight" not in found:
+        if not {"fc.weight", "enc.output_norm.weight"} <= set(map(GGUF_NAMES.get, found)):
             raise LuceError("the checkpoint holds no drafter; use a DFlash, DFlash2 or DSpark one")
         found = with_nvfp4_dequantized(folder, found)
         if not any(isinstance(values, Nvfp4Matrix) for values in found.values()):

@@ -55,6 +55,8 @@ def metadata_of(nested: dict[str, Any], *, dspark: bool) -> dict[str, Any]:
         settings["target_layers"] = [layer + 1 for layer in config["target_layer_ids"]]
     from_speculators = "aux_hidden_state_layer_ids" in config or "transformer_layer_config" in config
     settings.setdefault("sample_from_anchor", dspark and not from_speculators)
+    if config.get("model_type") == "muse_glimmer_assistant":  # Its sliding layers are bidirectional too.
+        settings.setdefault("attention.causal", False)
     metadata = {f"{ARCHITECTURE}.{key}": value for key, value in (settings | _window(config)).items()}
     metadata |= _picked(config, {MASK_TOKEN: ("mask_token_id",), TARGET_LAYERS: ("num_target_layers",)})
     for key, value in metadata.items():

@@ -37,6 +37,8 @@ DEFAULT_BLOCK = 16
 # The Qwen3.5-27B and Qwen3.6-27B drafters have this layer count and hidden size. Only Qwen3.6's has a sliding window.
 QWEN_27B = (5, 5120)
 QWEN_36_WINDOW = {WINDOW: 2048, PATTERN: [True, True, True, True, False]}
+# The Muse Glimmer drafter has this layer count and hidden size.
+MUSE_GLIMMER = (5, 6656)
 
 
 def corrected(header: Header, config: Config, target: Target, label: str) -> tuple[Header, list[str]]:
@@ -51,6 +53,8 @@ def corrected(header: Header, config: Config, target: Target, label: str) -> tup
             findings += _rope_base(metadata, target)
         if draft.window is None:
             findings += _window(metadata, header, label)
+        if draft.causal is None:
+            findings += _causal(metadata, header)
         findings += _block(metadata, header, draft)
     return replace(header, metadata=metadata | _overrides(draft, metadata)), findings
 
@@ -136,6 +140,14 @@ def _window(metadata: Metadata, header: Header, label: str) -> Iterator[str]:
         yield f"lacks the sliding window of the Qwen3.6 drafter; using {settings}"
     else:
         yield f"has no sliding window; for Qwen3.5 that is right (draft.window=0), but Qwen3.6 needs {settings}"
+
+
+def _causal(metadata: Metadata, header: Header) -> Iterator[str]:
+    """z-lab's sliding layers are causal unless the file says otherwise. Meta's are not, and its files are silent."""
+    shapes = (metadata.get("dflash.block_count"), metadata.get("dflash.embedding_length"))
+    if CAUSAL not in metadata and shapes == MUSE_GLIMMER and "selector_hidden.weight" not in header.tensors:
+        metadata[CAUSAL] = False
+        yield "does not say that it is bidirectional, as the Muse Glimmer drafter is; using draft.causal=false"
 
 
 def _block(metadata: Metadata, header: Header, draft: DraftConfig) -> Iterator[str]:

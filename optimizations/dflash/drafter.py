@@ -121,6 +121,8 @@ class Drafter:
     # Laguna has an RMSNorm for each feature layer. Its context also passes through each layer's `attention_norm`.
     feature_norms: tuple[Tensor, ...] = ()
     yarn: Yarn | None = None
+    # Multiplies the logits, before their softcap.
+    logit_scale: float = 1.0
 
     @property
     def rope(self) -> RopeConfig:

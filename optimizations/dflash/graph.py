@@ -62,8 +62,9 @@ class DrafterGraph:
         return x
 
     def logits(self, normed: Value) -> Value:
-        weight = self._drafter.output or self._target.lm_head_weight
-        return lm_head(normed, weight, self._drafter.logit_softcap, self._config.draft.vocab)
+        drafter = self._drafter
+        weight = drafter.output or self._target.lm_head_weight
+        return lm_head(normed, weight, drafter.logit_softcap, self._config.draft.vocab, drafter.logit_scale)
 
     def draft(self) -> tuple[list[Value], DraftLogits]:
         """Returns the effects that fill the candidates, and the logits that they come from."""

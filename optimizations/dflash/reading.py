@@ -11,7 +11,7 @@ from luce.models.families import NEUTRAL_SETTINGS
 from luce.models.gguf.header import Header
 from luce.models.modeling.attention import YARN_SETTINGS, AttentionShape, read_yarn
 from luce.models.modeling.reader import LIMITS, ModelReader
-from luce.models.tensor import Tensor
+from luce.models.tensor import Tensor, with_scales
 from luce.optimizations.dflash.drafter import PREFIX, Confidence, Convolution, Drafter, Layer, Markov, Selector
 from luce.optimizations.dflash.lucebox import is_list_of
 from luce.optimizations.dflash.shapes import FEATURE_NORM, MASK_TOKEN, MAX_LAYERS
@@ -32,7 +32,6 @@ DRAFT_LIMITS = LIMITS | {
 APPLIED = ("attention.causal", "attention.sliding_window", *YARN_SETTINGS)
 NEUTRAL = {
     **{key: values for key, values in NEUTRAL_SETTINGS.items() if key not in APPLIED},
-    "logit_scale": (0, 1),
     "attention.value_scale": (0, 1),
     "attn_logit_softcapping": (0,),
     "hidden_activation": ("silu",),
@@ -115,7 +114,7 @@ def read_drafter(header: Header, target: Target) -> tuple[Drafter, dict[str, Ten
 def tensors_in(part: object) -> list[Tensor]:
     """Returns all tensors of a Drafter, or of any part of one."""
     if isinstance(part, Tensor):
-        return [part]
+        return list(with_scales([part]))
     members = part if isinstance(part, tuple) else getattr(part, "__dict__", {}).values()
     return [tensor for member in members for tensor in tensors_in(member)]
 
@@ -125,17 +124,20 @@ def _is_laguna(reader: DrafterReader) -> bool:
 
 
 def _with_scales(drafter: Drafter, reader: DrafterReader, target: Target) -> Drafter:
-    """A shared embedding or LM head keeps the target's scale or softcap, unless the file sets one.
+    """A shared embedding or LM head keeps the target's scales and softcap, unless the file sets one.
 
-    DSpark's logits have no softcap.
+    DSpark's logits have neither a scale nor a softcap.
     """
-    scale, softcap = (
+    scale, logit_scale, softcap = (
         reader.real(key, minimum=0.0, maximum=1e6, default=0.0)
-        for key in ("embedding_scale", "final_logit_softcapping")
+        for key in ("embedding_scale", "logit_scale", "final_logit_softcapping")
     )
     scale = scale or (1.0 if drafter.embedding else target.embedding_scale)
+    if drafter.markov:
+        return replace(drafter, embedding_scale=scale)
+    logit_scale = logit_scale or (1.0 if drafter.output else target.logit_scale)
     softcap = softcap or (0.0 if drafter.output else target.logit_cap)
-    return replace(drafter, embedding_scale=scale, logit_softcap=0.0 if drafter.markov else softcap)
+    return replace(drafter, embedding_scale=scale, logit_scale=logit_scale, logit_softcap=softcap)
 
 
 def _with_yarn(drafter: Drafter, reader: DrafterReader) -> Drafter:

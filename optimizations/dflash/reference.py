@@ -78,7 +78,7 @@ class DraftReference:
         for layer in drafter.layers:
             x = self._layer(layer, x, context)
         hidden = self._norm(x, drafter.output_norm)
-        logits = ops.multiply(hidden, drafter.output or self.target.lm_head_weight)
+        logits = ops.multiply(hidden, drafter.output or self.target.lm_head_weight) * np.float32(drafter.logit_scale)
         if cap := drafter.logit_softcap:
             logits = cap * np.tanh(logits / cap)
         listed = ops.floats(drafter.target_tokens) if drafter.target_tokens else np.arange(self.target.vocab)

@@ -20,13 +20,15 @@ class Target:
     rope_base: float | None
     embedding_scale: float = 1.0
     logit_cap: float = 0.0
+    logit_scale: float = 1.0
 
     @classmethod
     def of(cls, network: Network) -> "Target":
         rope_base = next((rope.config.base for rope in network.find(Rope)), None)
         scale = next((op.factor for op in network.embedding.find(Scale)), 1.0)
         softcap = next((op.cap for op in network.lm_head.find(Softcap)), 0.0)
-        return cls(len(network.layers), network.hidden_size, network.vocab, rope_base, scale, softcap)
+        logit_scale = next((op.factor for op in network.lm_head.find(Scale)), 1.0)
+        return cls(len(network.layers), network.hidden_size, network.vocab, rope_base, scale, softcap, logit_scale)
 
     def default_feature_layers(self, count: int) -> list[int]:
         """Spreads the feature layers as z-lab does: evenly from layer 1 to the third last, or one in the middle."""

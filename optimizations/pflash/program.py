@@ -70,7 +70,7 @@ def scorer_program(network: Network, config: Config) -> Program:
         )
     if any(network.find(LatentAttention)):
         raise LuceError("a scorer cannot have latent attention, whose heads have no keys; choose another pflash.scorer")
-    global_layers = [op for op in network.find(Attention) if not op.window]
+    global_layers = [op for op in network.find(Attention) if _can_score(op)]
     if not global_layers:
         raise LuceError("the scorer has no attention layer that sees all of a text; choose another pflash.scorer")
     scored = ceil(settings.layers * len(global_layers))
@@ -82,7 +82,7 @@ def scorer_program(network: Network, config: Config) -> Program:
     body, layers = program.stage(BODY), count()
 
     def score_attention(op: Value) -> Value:
-        if not isinstance(op, Attention) or op.window or (layer := next(layers)) >= scored:
+        if not isinstance(op, Attention) or not _can_score(op) or (layer := next(layers)) >= scored:
             return op
         body.effects += _scoring_ops(op, layer, settings)
         if not settings.alpha or layer == scored - 1:
@@ -92,12 +92,14 @@ def scorer_program(network: Network, config: Config) -> Program:
         return replace(op, block_mask=block_mask, block_tokens=_block_tokens(settings))
 
     # Only the scoring ops have effects, so whatever follows the last of them is never computed.
-    hidden = network.embedding()
-    for sublayer in network.sublayers:
-        hidden = sublayer(hidden, rewrite=score_attention)
+    network.layer_outputs(network.embedding(), rewrite=score_attention)
     pooling, body.exports[ORDER] = _ranking(head_counts.pop(), config)
     body.effects.append(pooling)
     return program
+
+
+def _can_score(op: Attention) -> bool:
+    return op.writes_kv and not op.window
 
 
 def _block_tokens(settings: PflashConfig) -> int:

@@ -32,6 +32,8 @@ PREFILL_ONLY = re.compile(r"\w+_gemm(_\d+)?_(mid|large)_m_kernel|\w*attention(_\
 WITH_OTHER_OPS = [
     *("gpt-oss-20b", "gpt-oss-120b", "glm-4.7-flash", "qwen3-coder-next", "lfm2.5-1.2b", "lfm2-8b-a1b"),
     *("nemotron-3-nano-30b-a3b", "nemotron-3.5-lightning-30b-a3b", "nemotron-3-nano-4b"),
+    *("devstral-small-2-24b", "gemma-3-27b", "gemma-4-e2b", "gemma-4-e4b", "granite-4.1-8b", "muse-glimmer-30b"),
+    "phi-4-mini",
 ]
 
 

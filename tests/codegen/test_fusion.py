@@ -53,7 +53,26 @@ def test_a_hybrid_model_becomes_kernels_that_are_named_by_their_role():
 
 
 @pytest.mark.parametrize("hardware", ["cpu", "sm_90"])
-@pytest.mark.parametrize("family", SHAPES)
+@pytest.mark.parametrize("family", ["gemma4-e", "muse-glimmer"])
+def test_the_portable_ops_of_an_embedding_run_once_and_more_layers_need_no_more_kernels(family, hardware):
+    few, many = (plan_for(family, hardware, layers=layers) for layers in (6, 10))
+
+    def unfused(plan):
+        parts = (part for call in calls_for(plan, 100) for part in parts_of(call))
+        return names(part for part in parts if isinstance(part.kernel.spec, PortableSpec | specs.Quantize))
+
+    assert unfused(few) == unfused(many) and len(unfused(many)) <= 4
+    assert len(few.kernels) == len(many.kernels)
+
+
+@pytest.mark.parametrize("family", ["mistral3", "granite"])
+def test_the_multipliers_of_mistral_and_granite_cost_no_call(family):
+    plain, scaled = (plan_for(each, tied=False) for each in ("llama", family))
+    assert names(scaled.all_calls()) == names(plain.all_calls())
+
+
+@pytest.mark.parametrize("hardware", ["cpu", "sm_90"])
+@pytest.mark.parametrize("family", [family for family in SHAPES if family not in ("gemma4-e", "muse-glimmer")])
 def test_no_family_leaves_a_small_op_unfused(family, hardware):
     kernels = plan_for(family, hardware).kernels
     assert {kernel.template for kernel in kernels if isinstance(kernel.spec, PortableSpec)} <= {

@@ -4,12 +4,22 @@ from dataclasses import replace
 
 import pytest
 
+from luce.codegen.generate import plan_of
+from luce.codegen.gpu.specs import Quantize
+from luce.codegen.kernel_spec import PortableSpec
+from luce.codegen.program import Program
 from luce.conf.compose import load_config
 from luce.errors import LuceError
 from luce.models.families import network_of
 from luce.models.sources.resolve import header_for
-from luce.pipeline import generate
+from luce.pipeline import generate, plan_memory, resolve_memory
 from support.tiny import tiny_header
+
+# Each with the unfused calls that its embeddings need.
+DENSE_MODELS = {
+    **dict.fromkeys(("devstral-small-2-24b", "gemma-3-27b", "granite-4.1-8b", "phi-4-mini"), 0),
+    **{"muse-glimmer-30b": 1, "gemma-4-e2b": 4, "gemma-4-e4b": 4},
+}
 
 
 @pytest.mark.parametrize(
@@ -28,6 +38,20 @@ def test_a_plan_beyond_the_hardware_is_refused(settings, cause):
     config = load_config(["model=qwen3.6-27b", "draft=none", *settings.split()])
     with pytest.raises(LuceError, match=cause):
         generate(network_of(header_for(config.model)), config)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("hardware", ["rtx3090", "r9700"])
+@pytest.mark.parametrize("model", DENSE_MODELS)
+def test_a_dense_model_fits_and_renders_with_no_portable_op_in_a_layer(model, hardware):
+    config = load_config([f"model={model}", f"hardware={hardware}"])
+    network = network_of(header_for(config.model))
+    config = resolve_memory(network, config)
+    plan = plan_memory(generate(network, config).manifest, config)
+    assert not plan.problem and plan.context >= 32768
+    calls = plan_of(Program.forward_pass(network), config).forward_calls
+    unfused = [call for call in calls if call.serves(100) and isinstance(call.kernel.spec, PortableSpec | Quantize)]
+    assert len(unfused) == DENSE_MODELS[model]
 
 
 @pytest.mark.parametrize("hardware", ["cpu", "rtx3090", "r9700"])

@@ -41,6 +41,13 @@ EXPERT_FAULTS = {
     "laguna": ("portable/moe_route.h", "logits.at(group, token, expert)", "logits.at(group, 0, expert)"),
 }
 FAMILY_FAULTS = {
+    "a shared cache's queries": (
+        "gemma4-e",
+        "gpu/ops/qk_norm_rope.h",
+        "scale * factor",
+        "scale * Spec::WRITES_KV",
+    ),
+    "a per-layer input": ("gemma4-e", "gpu/ops/swiglu.h", "load<8>(pass, token, column)", "load<8>(pass, 0, column)"),
     "a sink": ("gpt-oss", "gpu/ops/attention_merge.h", "HAS_SINKS ? 1.f : 0.f", "HAS_SINKS ? 0.f : 0.f"),
     "an expert's bias": ("gpt-oss", "gpu/ops/grouped_gemm.h", "matrix.bias + m_tile.expert * matrix.n", "matrix.bias"),
     "partial scores": ("deepseek2", "gpu/ops/latent_attention.h", "others[1][i] + others[2][i]", "others[1][i]"),

@@ -184,7 +184,7 @@ def test_a_checkpoint_that_is_damaged_or_unlike_its_family_is_refused(tmp_path, 
 @pytest.mark.parametrize(
     ("name", "changes", "cause"),
     [
-        ("gemma4", {"hidden_size_per_layer_input": 256}, "embedding_length_per_layer_input = 256"),
+        ("phi4-mini", {"rope_scaling": {"long_factor": [1.0]}}, "1 values for rope_factors_long"),
         ("gemma4", {"use_bidirectional_attention": "all"}, "use_bidirectional_attention"),
         ("gemma4", {"hidden_activation": "silu"}, "activation 'silu'"),
         ("laguna", {"moe_router_logit_softcapping": 30.0}, "moe_router_logit_softcapping"),

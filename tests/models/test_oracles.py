@@ -22,7 +22,7 @@ def logits_of(file, tokens):
 
 def llama_error(name):
     """On a CPU, llama.cpp looks GELU up in an fp16 table, which takes it this far from transformers too."""
-    return 2e-3 if name.startswith("gemma4") else 2e-4
+    return 2e-3 if name.startswith("gemma") else 2e-4
 
 
 @pytest.mark.parametrize("name", NAMES)

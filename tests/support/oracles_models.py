@@ -4,6 +4,7 @@ import hashlib
 import inspect
 import json
 import tempfile
+from copy import deepcopy
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -153,8 +154,76 @@ _QWEN3_NEXT = _qwen35(interval=2, value_heads=6, state_dim=64, rotated=0.5, sect
 }
 _LFM2 = {"model_type": "lfm2", "layer_types": ["conv", "full_attention"], "tie_word_embeddings": True, "norm_eps": 1e-6}
 _LFM2_MOE = _LFM2 | _EXPERTS | {"model_type": "lfm2_moe", "num_dense_layers": 1, "num_experts_per_tok": 3}
+_NO_TOKEN_IDS = dict.fromkeys(("pad_token_id", "bos_token_id", "eos_token_id"))
+_VISION_TOWER = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
+# The queries' scale takes five values within the prompt.
+_MINISTRAL3_ROPE = {"original_max_position_embeddings": 32, "beta_fast": 2.0, "llama_4_scaling_beta": 0.3}
+_MINISTRAL3 = {
+    "model_type": "ministral3",
+    "rope_parameters": _YARN | _MINISTRAL3_ROPE | {"rope_theta": 1e4, "mscale": 1.0, "mscale_all_dim": 1.0},
+    "wrapper": {"model_type": "mistral3", "vision_config": _VISION_TOWER | {"model_type": "pixtral", "head_dim": 16}},
+}
+# llama.cpp's converter records no pattern of sliding layers, so a global layer needs five before it.
+_GEMMA3 = {
+    "model_type": "gemma3_text",
+    "num_hidden_layers": 6,
+    "intermediate_size": 128,
+    "sliding_window": 40,
+    "query_pre_attn_scalar": 64,
+    "tie_word_embeddings": True,
+    "rope_parameters": {
+        "full_attention": {"rope_type": "linear", "factor": 8.0, "rope_theta": 1e6},
+        "sliding_attention": {"rope_type": "default", "rope_theta": 1e4},
+    },
+    "wrapper": {"model_type": "gemma3", "vision_config": _VISION_TOWER},
+}
+_GEMMA4_E = _GEMMA4 | {
+    "num_hidden_layers": 4,
+    "intermediate_size": 128,
+    "layer_types": ["sliding_attention", "full_attention"] * 2,
+    "num_kv_shared_layers": 2,
+    "use_double_wide_mlp": True,
+    "attention_k_eq_v": False,
+    "hidden_size_per_layer_input": 64,
+    "vocab_size_per_layer_input": VOCAB,
+}
+_GRANITE = {
+    "model_type": "granite",
+    "embedding_multiplier": 6.0,
+    "attention_multiplier": 0.1,
+    "residual_multiplier": 0.4,
+    "logits_scaling": 1.5,
+}
+_MUSE_GLIMMER = {
+    "model_type": "muse_glimmer_text",
+    **_NO_TOKEN_IDS,
+    "rms_norm_eps": 1e-2,  # So large a value tells it from the post-norms' own.
+    "sliding_window": 40,
+    "qk_scale_factor": 1.5,
+    "output_multiplier": 0.75,
+    "final_logit_softcapping": 3.0,
+    "wrapper": {
+        "model_type": "muse_glimmer",
+        "vision_config": _VISION_TOWER,
+        "out_hidden_size": 128,
+        "projector_hidden_size": 32,
+    },
+}
+# The prompt is longer than the original context, so both oracles use the long factors.
+_PHI4_MINI = {
+    "model_type": "phi3",
+    **_NO_TOKEN_IDS,
+    "tie_word_embeddings": True,
+    "original_max_position_embeddings": 64,
+    "rope_parameters": {
+        "rope_type": "longrope",
+        "partial_rotary_factor": 0.75,
+        "short_factor": [1.0] * 24,
+        "long_factor": [1 + pair / 2 for pair in range(24)],
+    },
+}
 
-# name -> (transformers' config, how it is converted)
+# name -> (transformers' config, how it is converted). A config with a `wrapper` is that multimodal model's text_config.
 RECIPES = {
     "llama": ({"model_type": "llama", "tie_word_embeddings": True}, {}),
     "llama3.1": ({"model_type": "llama", "rope_parameters": _LLAMA3_ROPE}, {"pre_tokenizer": "llama-bpe"}),
@@ -190,6 +259,12 @@ RECIPES = {
     "gemma4": (_GEMMA4, {"pre_tokenizer": "gemma4"}),
     "gemma4-moe": (_GEMMA4 | _EXPERTS | {"enable_moe_block": True, "top_k_experts": 3}, {"pre_tokenizer": "gemma4"}),
     "laguna": (_LAGUNA | _SHARED_EXPERT, {"pre_tokenizer": "laguna"}),
+    "ministral3": (_MINISTRAL3, {"pre_tokenizer": "tekken"}),
+    "gemma3": (_GEMMA3, {"pre_tokenizer": "gemma3"}),
+    "gemma4-e": (_GEMMA4_E, {"pre_tokenizer": "gemma4"}),
+    "granite": (_GRANITE, {"pre_tokenizer": "dbrx"}),
+    "muse-glimmer": (_MUSE_GLIMMER, {"pre_tokenizer": "llama4"}),
+    "phi4-mini": (_PHI4_MINI, {"pre_tokenizer": "gpt-4o"}),
     "phi4": ({"model_type": "phi3", "pad_token_id": None, "eos_token_id": None}, {"pre_tokenizer": "dbrx"}),
 }
 NAMES = tuple(RECIPES)
@@ -269,10 +344,14 @@ def _write_checkpoint(folder, settings, tokens):
     """Returns transformers' logits for `tokens`."""
     import torch
     from safetensors.torch import load_file, save_file
-    from transformers import AutoConfig, AutoModelForCausalLM
+    from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
     torch.manual_seed(0)
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**settings), dtype=torch.float32).eval()
+    kind, config = AutoModelForCausalLM, deepcopy(settings)
+    if wrapper := config.pop("wrapper", None):
+        kind = AutoModelForImageTextToText
+        config = wrapper | {"text_config": config, "tie_word_embeddings": settings["tie_word_embeddings"]}
+    model = kind.from_config(AutoConfig.for_model(**config), dtype=torch.float32).eval()
     with torch.no_grad():
         # The stock initialisation is too faint, and its norms too even, to show a misread convention.
         for name, weight in model.state_dict().items():

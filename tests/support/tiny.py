@@ -52,6 +52,21 @@ _DEEPSEEK2 = {
     "attention.key_length_mla": 320,
     "attention.value_length_mla": 64,
 }
+_GEMMA4_E = {
+    **_GEMMA4,
+    "embedding_length_per_layer_input": 256,
+    "attention": _GEMMA4["attention"] | {"shared_kv_layers": 1, "k_eq_v": False},
+}
+_GEMMA3 = {
+    "attention": {"sliding_window": 24, "sliding_window_pattern": 2},
+    "rope": {"scaling": {"type": "linear", "factor": 8.0}},
+}
+_GRANITE = {"embedding_scale": 6.0, "residual_scale": 0.4, "logit_scale": 1.5, "attention": {"scale": 0.1}}
+_MISTRAL3 = {
+    "attention": {"temperature_scale": 0.3},
+    "rope": {"scaling": {"type": "yarn", "factor": 8.0, "original_context_length": 24, "yarn_log_multiplier": 1.0}},
+}
+_MUSE_GLIMMER = {"logit_scale": 0.75, "final_logit_softcapping": 20.0, "attention": _GEMMA3["attention"]}
 SHAPES = {
     "llama": replace(_COMMON, family="llama", tied=True, eps=1e-5),
     "smollm3": replace(_COMMON, family="smollm3", layers=4, tied=True),
@@ -67,6 +82,11 @@ SHAPES = {
         _COMMON, family="qwen35", rope_dims=32, attention_interval=2, key_heads=2, value_heads=4, ssm_head_dim=64
     ),
     "gemma4": replace(_COMMON, family="gemma4", tied=True, head_dim=128, metadata=_GEMMA4 | _EXPERTS),
+    "gemma4-e": replace(_COMMON, family="gemma4", tied=True, head_dim=128, layers=3, ffn=256, metadata=_GEMMA4_E),
+    "gemma3": replace(_COMMON, family="gemma3", tied=True, rope_base=1e6, metadata=_GEMMA3),
+    "granite": replace(_COMMON, family="granite", metadata=_GRANITE),
+    "mistral3": replace(_COMMON, family="mistral3", metadata=_MISTRAL3),
+    "muse-glimmer": replace(_COMMON, family="muse-glimmer", metadata=_MUSE_GLIMMER),
     "laguna": replace(_COMMON, family="laguna", metadata=_LAGUNA | _SHARED_EXPERT),
 }
 SHAPES["qwen35moe"] = replace(SHAPES["qwen35"], family="qwen35moe", ffn=0, metadata=_SHARED_EXPERT)

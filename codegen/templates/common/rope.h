@@ -30,6 +30,13 @@ struct RotaryPairs {
     }
 };
 
+// Returns the factor of the query at this position (Temperature, in models/ops/attention.py).
+template <class Temperature>
+LUCE_INLINE float query_factor(int position) {
+    if constexpr (Temperature::BETA == 0) return 1;
+    else return fmaf(Temperature::BETA, logf(float(1 + position / Temperature::INTERVAL)), 1.f);
+}
+
 LUCE_INLINE int rope_position(const luce_token& token, const luce_sequence& sequence) {
     return token.position + sequence.rope_offset;
 }

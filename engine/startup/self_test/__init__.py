@@ -25,7 +25,7 @@ from luce.engine.startup.self_test.sublayers import PASS_TOKENS, PATH, TREE, che
 from luce.engine.startup.self_test.weights import PERIOD, PeriodicReference, WeightLoader
 from luce.errors import LuceError
 from luce.models.network import Layer, Network
-from luce.models.sublayers import kind_of
+from luce.models.sublayers import kind_of, kv_writers_of
 from luce.progress import notice
 
 __all__ = ["PASS_TOKENS", "PATH", "PERIOD", "TOLERANCE", "TREE", "require_self_test", "self_test", "worst_result"]
@@ -114,8 +114,11 @@ def _results(
 
 
 def _each_kind_of_sublayer_alone(network: Network) -> Iterator[Network]:
+    """A sublayer keeps its layer's index, and one that only reads a KV cache comes with the one that writes it."""
     kinds = set()
     for sublayer in network.sublayers:
         if (kind := kind_of(sublayer)) not in kinds:
             kinds.add(kind)
-            yield replace(network, layers=(Layer((sublayer,)),))
+            kept = {id(each) for each in (*kv_writers_of(sublayer, network), sublayer)}
+            layers = (tuple(each for each in layer.sublayers if id(each) in kept) for layer in network.layers)
+            yield replace(network, layers=tuple(map(Layer, layers)))

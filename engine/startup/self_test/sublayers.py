@@ -24,7 +24,7 @@ _CANDIDATE_TOKENS = 96
 
 
 def check_sublayer(runner: Runner, slots: int, reference: Reference) -> abc.Iterator[Result]:
-    """`reference` has a network of that one sublayer."""
+    """`reference` has a network of that sublayer, after any that it depends on."""
     limits = runner.manifest.limits
     max_outputs = min(limits.tokens, limits.outputs)
     max_tree_tokens = min(max_outputs, limits.tree_tokens)
@@ -41,7 +41,7 @@ def check_sublayer(runner: Runner, slots: int, reference: Reference) -> abc.Iter
             run.feed(sequences, 1)
     yield exact("greedy sampling", run.is_greedy)
 
-    (sublayer,) = reference.network.sublayers
+    sublayer = reference.network.sublayers[-1]
     layer = min(tensor.name for tensor in sublayer.weights)
     part = f"{'the experts and their routing' if any(sublayer.find(Route)) else 'the sublayer'} of {layer}"
     for sequence in sequences:
@@ -57,7 +57,7 @@ def check_sublayer(runner: Runner, slots: int, reference: Reference) -> abc.Iter
 def _input_tokens(reference: Reference) -> list[int]:
     """Returns distinct tokens to feed. For none of them can rounding change which experts a router chooses."""
     network = reference.network
-    (sublayer,) = network.sublayers
+    sublayer = network.sublayers[-1]
     count = min(_CANDIDATE_TOKENS, network.vocab)
     tokens: list[int] = np.random.default_rng(0).choice(network.vocab, count, replace=False).tolist()
     routes = [route for route in sublayer.find(Route) if route.top_k < route.experts]

@@ -87,7 +87,7 @@ class PeriodicReference(Reference):
         if distinct is matrix:
             return super().multiply(x, matrix, expert)
         rows = self._row_map(matrix, expert * matrix.outputs, matrix.outputs)
-        return super().multiply(x, distinct).take(rows, axis=1)
+        return super().multiply(x, distinct).take(rows, axis=1) * self.scale_of(matrix, expert)
 
     def _is_periodic(self, tensor: Tensor) -> bool:
         is_matrix = not is_vector(tensor) and tensor.inputs >= _MIN_PERIODIC_INPUTS
@@ -107,7 +107,7 @@ class PeriodicReference(Reference):
         is_periodic, outliers = self._is_periodic(tensor), len(self.outlier_rows(tensor))
         if tensor.name not in self._data:
             self._data[tensor.name] = self._random(tensor, is_periodic, outliers)
-        return replace(tensor, shape=(PERIOD + outliers, tensor.inputs)) if is_periodic else tensor
+        return replace(tensor, shape=(PERIOD + outliers, tensor.inputs), scale=None) if is_periodic else tensor
 
     def _random(self, tensor: Tensor, is_periodic: bool, outliers: int) -> NDArray[np.uint8]:
         rng = np.random.default_rng(list(tensor.name.encode()))

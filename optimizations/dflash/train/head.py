@@ -32,7 +32,7 @@ class Head:
         # This is fp16 because bf16 would round a logit of 30 to a multiple of 0.125.
         dtype = torch.float16 if device.type == "cuda" else torch.float32
         self.embedding = _matrix(reference, network.embedding_table, device, dtype).mul_(shapes.embedding_scale)
-        self._output = _matrix(reference, network.lm_head_weight, device, dtype)
+        self._output = _matrix(reference, network.lm_head_weight, device, dtype).mul_(shapes.logit_scale)
         self._cap, self._temperature = shapes.logit_cap, temperature
         if not self._cap:  # softmax ignores a shift of all logits, and centred weights round more accurately
             self._output -= self._output.mean(0)
@@ -72,4 +72,4 @@ def _matrix(reference: WeightReader, matrix: FileTensor, device: torch.device, d
     for start in range(0, len(result), step):
         rows = slice(start, start + step)
         result[rows] = torch.from_numpy(np.array(reference.rows(matrix, rows)))
-    return result
+    return result.mul_(reference.scale_of(matrix))

@@ -16,6 +16,8 @@ FAMILIES = (
     "qwen35",
     "qwen35moe",
     "gemma4",
+    "gemma4-e",
+    "granite",
     "gpt-oss",
     "deepseek2",
     "nemotron_h",

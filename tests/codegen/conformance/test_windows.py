@@ -15,11 +15,15 @@ from support.targets import EACH_KIND, logits_of, row_errors
 from support.tiny import SHAPES as MODELS
 from support.tiny import tiny_header, tiny_model
 
-# Neither model has a choice of experts that rounding could tip.
+# No model has a choice of experts that rounding could tip.
 METADATA = {
     "gemma4": MODELS["gemma4"].metadata | {"expert_count": 0},
     "gpt-oss": MODELS["gpt-oss"].metadata | {"expert_count": 2},
+    "gemma4-e": MODELS["gemma4-e"].metadata | {"attention.shared_kv_layers": 2},
+    # Mistral has no window, but the scale of its queries changes at the same positions.
+    **{family: MODELS[family].metadata for family in ("gemma3", "muse-glimmer", "mistral3")},
 }
+FAMILIES = [pytest.param(name, marks=() if name == "gemma4" else pytest.mark.slow) for name in METADATA]
 # With a window of 24, the ring buffer has three pages.
 SETTINGS = ("batch.tokens=48", "batch.outputs=48", "ddtree.adaptive=false")
 
@@ -28,10 +32,11 @@ def text(count, seed=0):
     return np.random.default_rng(seed).integers(288, size=count).tolist()
 
 
-@pytest.fixture(scope="module", params=["gemma4", pytest.param("gpt-oss", marks=pytest.mark.slow)])
+@pytest.fixture(scope="module", params=FAMILIES)
 def files(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp("windows")
-    model = tiny_model(folder, request.param, vocab=288, ffn=256, metadata=METADATA[request.param])
+    layers = 4 if request.param == "gemma4-e" else 2  # Each kind of layer shares a cache.
+    model = tiny_model(folder, request.param, layers=layers, vocab=288, ffn=256, metadata=METADATA[request.param])
     return model, random_drafter(folder / "drafter.gguf", model, layers=1, feature_layers=[0, 1])
 
 
@@ -73,7 +78,7 @@ def test_a_drafters_features_are_each_layers_whole_output(runner, files):
     model, tokens = files[0], text(9)
     outputs = Reference(network_of(model.header), model).layer_outputs(tokens)
     logits_of(runner, sequence := runner.new_sequence(), tokens, [9])
-    assert row_errors(runner.read("features", 9), np.hstack(outputs)).max() < 5e-3
+    assert row_errors(runner.read("features", 9), np.hstack(outputs[:2])).max() < 5e-3
     runner.release(sequence)
 
 

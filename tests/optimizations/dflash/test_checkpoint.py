@@ -69,7 +69,7 @@ def test_a_checkpoint_is_imported_once_at_q8_0(tmp_path, target, monkeypatch):
     ("changes", "cause"),
     [
         ({"num_target_layers": 64}, "one with 64 layers, and this has 4"),
-        ({"dflash_config": OWN | {"output_multiplier": 16}}, "logit_scale = 16"),
+        ({"dflash_config": OWN | {"attention_value_scale": 16}}, "value_scale = 16"),
         ({"dflash_config": OWN | {"target_layer_ids": "0,2"}}, "cannot read the checkpoint"),
         ({"dflash_config": {"target_layer_ids": [0, 2]}}, "set draft.mask_token"),
         ({"dflash_config": [1]}, "cannot read the checkpoint"),

@@ -1,5 +1,6 @@
-"""Gemma's drafters against llama.cpp, and those of Laguna and gpt-oss against transformers' layers."""
+"""Gemma's drafters against llama.cpp, and those of Laguna, gpt-oss and Muse Glimmer against transformers' layers."""
 
+from dataclasses import replace
 from itertools import product
 
 import numpy as np
@@ -10,8 +11,11 @@ from luce.conf.compose import load_config
 from luce.models.families import network_of
 from luce.models.gguf.file import ModelFile
 from luce.models.sources.resolve import header_for
+from luce.optimizations.dflash.corrections import CAUSAL, corrected
 from luce.optimizations.dflash.reading import tensors_in
+from luce.optimizations.dflash.shapes import float_header
 from luce.optimizations.dflash.sources import drafter_for
+from luce.optimizations.dflash.target import Target
 from luce.pipeline import generate, plan_memory, resolve_memory
 from support.drafter_files import BACKBONE, HIDDEN_SIZE, OWN, as_lucebox, checkpoint_target, rewrite, write_checkpoint
 from support.drafters import draft_reference, open_drafter, random_drafter
@@ -30,7 +34,7 @@ def gemma(tmp_path_factory):
 @pytest.mark.slow
 def test_a_scaled_embedding_and_capped_logits_are_llama_cpp_s(tmp_path, gemma):
     plain = random_drafter(tmp_path / "plain.gguf", gemma, "dflash2", quant="F32")
-    settings = {"dflash.embedding_scale": 5.0, "dflash.final_logit_softcapping": 2.0}
+    settings = {"dflash.embedding_scale": 5.0, "dflash.logit_scale": 0.5, "dflash.final_logit_softcapping": 2.0}
     path = rewrite(plain, tmp_path / "scaled.gguf", settings)
     ours = draft_reference(gemma, open_drafter(path, gemma)).draft(CONTEXT, ANCHOR)
     theirs = llama_draft(gemma.path, path, CONTEXT, ANCHOR)
@@ -51,7 +55,8 @@ def test_a_shared_embedding_and_lm_head_keep_gemma_s_scale_and_softcap(tmp_path,
 
 
 @pytest.mark.parametrize(
-    "model", ["gemma-4-31b", "gemma-4-26b-a4b", "laguna-xs-2.1", "qwen3.6-35b-a3b", "qwen3-coder-30b-a3b"]
+    "model",
+    ["gemma-4-31b", "gemma-4-26b-a4b", "laguna-xs-2.1", "muse-glimmer-30b", "qwen3.6-35b-a3b", "qwen3-coder-30b-a3b"],
 )
 def test_the_usual_drafter_suits_its_model(model, capsys):
     config = load_config([f"model={model}", "hardware=rtx3090"])
@@ -179,3 +184,36 @@ def test_a_drafter_with_biases_and_yarn_computes_what_transformers_layers_do(tmp
         x = x + layer.self_attn(rows, cos_sin, None)[0][0, len(context) :]
         x = x + layer.mlp(layer.post_attention_layernorm(x))
     assert row_errors(ours.hidden, norm(x, "norm").numpy()).max() < 1e-4
+
+
+@pytest.mark.slow
+def test_an_imported_muse_glimmer_drafter_computes_what_transformers_does(tmp_path):
+    import torch
+    from transformers import AutoConfig, AutoModel
+    from transformers.cache_utils import DFlashCache
+
+    target = tiny_model(tmp_path, "muse-glimmer", types="F32")
+    sizes = {"hidden_size": 256, "intermediate_size": 256, "num_attention_heads": 4, "num_key_value_heads": 2}
+    own = {"head_dim": 32, "num_hidden_layers": 2, "sliding_window": 20, "target_layer_ids": [0, 1], "mask_token_id": 5}
+    torch.manual_seed(0)
+    config = AutoConfig.for_model("muse_glimmer_assistant", **sizes, **own, initializer_range=0.06)
+    model = AutoModel.from_config(config, dtype=torch.float32).eval().requires_grad_(False)
+    model.save_pretrained(tmp_path / "assistant")
+
+    # transformers' bidirectional window has one more key than llama.cpp's, which luce follows.
+    opened = open_drafter(tmp_path / "assistant", target, "draft.quant=F32", "draft.window=21")
+    ours = draft_reference(target, opened).draft(CONTEXT, ANCHOR)
+    # The drafter reads the target's embedding without its norm.
+    block = target.data("token_embd.weight").view(np.float32).reshape(-1, 256)[[ANCHOR] + [5] * 15]
+    cache = DFlashCache(config=config)
+    cache.set_previous_accepted_tokens(len(CONTEXT))
+    theirs = model(torch.tensor(block)[None], torch.tensor(ours.features)[None], cache=cache).last_hidden_state[0]
+    assert row_errors(ours.hidden, theirs.numpy()).max() < 1e-4
+    assert (opened.drafter.logit_scale, opened.drafter.logit_softcap) == (0.75, 20)
+
+
+def test_the_muse_glimmer_drafter_is_bidirectional_although_its_gguf_file_is_silent():
+    config = load_config(["model=muse-glimmer-30b", "hardware=rtx3090"])
+    silent = float_header(replace(config.draft.shapes, causal=None))
+    header, (notice,) = corrected(silent, config, Target.of(network_of(header_for(config.model))), "dflash-kquant.gguf")
+    assert header.metadata[CAUSAL] is False and "draft.causal=false" in notice

@@ -161,7 +161,7 @@ FLOATS = np.ones(256, np.float32)
         ("dflash", {VERSION_KEY: 2}, {}, "upgrade luce"),
         ("dflash", {"general.architecture": "eagle3"}, {}, "its architecture is"),
         ("dflash", {"dflash.embedding_scale": -16.0}, {}, "embedding_scale is -16"),
-        ("dflash", {"dflash.logit_scale": 0.5}, {}, "logit_scale"),
+        ("dflash", {"dflash.logit_scale": -0.5}, {}, "logit_scale is -0.5"),
         ("dflash", {"dflash.attn_logit_softcapping": 30.0}, {}, "softcapping"),
         ("dflash", {"dflash.rope.dimension_count": 32}, {}, "dimension_count = 32"),
         ("dflash", {"dflash.rope.dimension_sections": [11, 11, 10, 0]}, {}, "several sections"),

@@ -9,6 +9,7 @@ struct QkvInputs {
     using Columns = typename Spec::Columns;
     using Gate = typename Spec::Gate;
     static constexpr int DIM = Spec::Kv::DIM;
+    static constexpr bool WRITES_KV = Spec::WRITES_KV;
     const typename Spec::Operands& operands;
     const Pass& pass;
 
@@ -25,6 +26,11 @@ struct QkvInputs {
 
     void load_query(size_t token, int head, float* to) const {
         normalize_and_rope(row_of(token) + Columns::Q_OFFSET + head * Columns::Q_STRIDE, operands.q_norm, token, to);
+        if constexpr (Spec::Temperature::BETA != 0) {
+            int position = rope_position(pass.batch.tokens[token], pass.sequence_of(token));
+            float factor = query_factor<typename Spec::Temperature>(position);
+            for (int d = 0; d < DIM; d++) to[d] *= factor;
+        }
     }
 
     void store_output(const Floats* result, float factor, size_t token, int head, float* to) const {

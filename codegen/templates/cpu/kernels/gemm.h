@@ -146,7 +146,7 @@ LUCE_INLINE void add_bias(TileAccumulators& acc, const float* bias, int columns)
 struct Matrix {
     const uint8_t* tiles;
     int n, first_column;
-    const float* bias;  // may be null
+    const float *bias, *scale;  // each may be null; the scale multiplies the whole matrix
 };
 
 // N and K bound only the outer loops, so they are run-time values, and all GEMMs share one microkernel for each format.
@@ -155,7 +155,7 @@ struct DenseTasks {
     int k, n;
     const float* x;
     float* out;
-    float softcap = 0;
+    float softcap = 0, scale = 1;
 
     int rows_of(int panel) const { return std::min(PANEL_M, pass.token_count - panel * PANEL_M); }
 
@@ -214,7 +214,11 @@ struct DenseTasks {
             accumulate_block<F>(weights + b * tile_bytes<F>(WIDTH), panel + b * rows, rows, acc);
         }
         for (int row = 0; row < rows; row++) {
+            if (matrix.scale)
+                for (Floats& sum : acc[row]) sum *= *matrix.scale;
             if (matrix.bias) add_bias(acc[row], matrix.bias + tile * TILE, columns);
+            if (scale != 1)
+                for (Floats& sum : acc[row]) sum *= scale;
             if (softcap > 0)
                 for (Floats& sum : acc[row]) sum = softcap * (2.f * sigmoid(sum * (2 / softcap)) - 1.f);
             if (columns == TILE) memcpy(results + out_rows[row] * stride, acc[row], sizeof(TileAccumulators));
@@ -239,7 +243,8 @@ void run_gemm(const Tasks& tasks, const typename Spec::Operands& operands) {
         Spec::Matrices::for_each([&](auto matrix, int index) {
             using Placed = decltype(matrix);
             if (tile < Placed::FIRST_TILE || tile >= Placed::END_TILE) return;
-            Matrix weights = {operands.matrices[index], Placed::OUTPUTS, Placed::FIRST_COLUMN, operands.biases[index]};
+            Matrix weights = {operands.matrices[index], Placed::OUTPUTS, Placed::FIRST_COLUMN, operands.biases[index],
+                              operands.weight_scales[index]};
             tasks.multiply(weights, tile - Placed::FIRST_TILE, panels_of(matrix), panel);
         });
     });
@@ -250,6 +255,7 @@ struct Gemm : Spec::Operands {
     const Pass& pass;
 
     void run() const {
-        run_gemm<Spec>(DenseTasks{pass, Spec::INPUTS, Spec::OUTPUTS, this->x, this->out, Spec::SOFTCAP}, *this);
+        DenseTasks tasks = {pass, Spec::INPUTS, Spec::OUTPUTS, this->x, this->out, Spec::SOFTCAP, Spec::SCALE};
+        run_gemm<Spec>(tasks, *this);
     }
 };

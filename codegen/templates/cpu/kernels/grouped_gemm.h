@@ -51,6 +51,7 @@ struct ExpertTasks {
         const int expert = dispatch.m_tiles[false][m_tile].expert;
         matrix.tiles = expert_matrix<INDIRECT>(expert, matrix.tiles, matrix.n / TILE * tile_bytes<F>(gemm.k));
         if (matrix.bias) matrix.bias += expert * matrix.n;
+        if (matrix.scale) matrix.scale += expert;
         gemm.multiply_panel<F>(matrix, tile, gemm.panel_at<F>(panels, starts[m_tile]), rows_of(m_tile),
                                pairs_of(m_tile));
     }

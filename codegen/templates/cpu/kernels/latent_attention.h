@@ -8,6 +8,7 @@
 template <class Spec>
 struct LatentInputs {
     static constexpr int DIM = Spec::Kv::DIM, RANK = Spec::Latent::WIDTH;
+    static constexpr bool WRITES_KV = true;
     const typename Spec::Operands& operands;
     const Pass& pass;
 

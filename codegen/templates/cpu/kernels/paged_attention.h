@@ -1,5 +1,6 @@
 // Attention over the paged KV cache (kv_cache.h). `Inputs` (attention.h, latent_attention.h) reads the op's operands:
 //
+//   WRITES_KV                                       is false if another op has written this batch's K and V
 //   store_kv(head, token, key, kv_head)             writes a token's K and V at the cache index `key`
 //   load_query(token, head, to)                     gives a query after its norm and RoPE
 //   store_output(result, factor, token, head, to)   writes result * factor
@@ -110,6 +111,11 @@ struct PagedAttention : Spec::Operands {
 
     void run() const {
         if constexpr (ROPE_PAIRS > 0) fill_rope_table();
+        if constexpr (Inputs::WRITES_KV) store_all();
+        if constexpr (HEADS > 0) attend_all();
+    }
+
+    void store_all() const {
         // The pages are dealt out among the tasks, so no two threads write to one KV tile.
         int partitions = std::min(ceil_div(pass.token_count, PAGE_TOKENS), 2 * pass.pool.threads());
         pass.pool.run(KV_HEADS * partitions, [&](int task, int) {
@@ -120,7 +126,6 @@ struct PagedAttention : Spec::Operands {
                 inputs().store_kv(Head(cache, pass.batch, pass.sequence_of(token), kv_head), token, key, kv_head);
             }
         });
-        if constexpr (HEADS > 0) attend_all();
     }
 
     void attend_all() const {

@@ -1,5 +1,6 @@
 // SwiGLU or GeGLU. The tokens of x lie STRIDE apart, and each starts with GROUPS copies of [gate | up].
 // With Spec::SQUARED_RELU there is no gate, and out = relu(up)^2.
+// With an UP_STRIDE, `up` is an operand of its own, and x holds only the gate.
 #pragma once
 #include "cpu/pass.h"
 #include "cpu/tiles.h"
@@ -22,7 +23,7 @@ struct Swiglu : Spec::Operands {
         pass.for_each_token(Spec::STRIDE, [&](size_t token) {
             for (int group = 0; group < Spec::GROUPS; group++) {
                 const float* gate = this->x + token * Spec::STRIDE + group * INPUTS * WIDTH;
-                const float* up = gate + (INPUTS - 1) * WIDTH;
+                const float* up = Spec::UP_STRIDE ? this->up + token * Spec::UP_STRIDE : gate + (INPUTS - 1) * WIDTH;
                 float* out = this->out + (token * Spec::GROUPS + group) * WIDTH;
                 for (int i = 0; i < WIDTH; i += LANES)
                     store(out + i, activate(load<Floats>(gate + i), load<Floats>(up + i)));

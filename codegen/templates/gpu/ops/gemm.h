@@ -105,8 +105,11 @@ struct Gemm {
         float* out = operands.out.at(row_count<Spec>(pass.bound), item.split, item.first_m) + matrix.first_column;
         // The partial sums are added later, so only the first of them gets the bias.
         const float* bias = Spec::HAS_BIAS && item.split == 0 ? matrix.bias : nullptr;
+        const float weight_scale = Spec::HAS_WEIGHT_SCALES && matrix.scale ? *matrix.scale : 1.f;
         return [=](int m, int n, float value) {
+            if constexpr (Spec::HAS_WEIGHT_SCALES) value = __fmul_rn(value, weight_scale);
             if (bias) value += bias[n];
+            if constexpr (Spec::SCALE != 1) value *= Spec::SCALE;
             if constexpr (Spec::SOFTCAP > 0) value = Spec::SOFTCAP * tanhf(value * (1 / Spec::SOFTCAP));
             out[m * Spec::Result::STRIDE + n] = value;
         };

@@ -91,7 +91,8 @@ struct GroupedGemm {
             if (!block.run(weights, activations, Block::K_TILES, rows)) return;
         }
         float* out = operands.out + matrix.first_column;
-        block.for_each_accumulator(matrix, rows,
-                                   [&](int m, int n, float value) { out[size_t(pair_of(m)) * N + n] = value; });
+        const float scale = Spec::HAS_WEIGHT_SCALES && matrix.scale ? matrix.scale[m_tile.expert] : 1.f;
+        auto store = [&](int m, int n, float value) { out[size_t(pair_of(m)) * N + n] = value * scale; };
+        block.for_each_accumulator(matrix, rows, store);
     }
 };

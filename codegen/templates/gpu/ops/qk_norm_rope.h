@@ -1,6 +1,7 @@
 // Prepares the q, k and v in x for attention: QK-norm, RoPE and the KV cache write, fused so that x is read once.
 //
 // Layout: q is written as [token][head][HEAD_DIM] fp16. k and v are appended to the paged cache (kv_cache.h).
+// Without WRITES_KV there is only q, since the layer attends to another's cache.
 // Work: a warp takes one head of one token, and a lane takes every 32nd value of the head.
 #pragma once
 #include "gpu/rotary.h"
@@ -14,7 +15,7 @@ struct QkNormRope {
     using Rotary = typename Spec::Rotary;
     using Mixing = RopeMixing<Rotary>;
     using Cache = KvCache<Heads>;
-    using Task = WarpTask<Spec::WARPS, Heads::HEADS + Cache::PLANES>;
+    using Task = WarpTask<Spec::WARPS, Heads::HEADS + (Spec::WRITES_KV ? Cache::PLANES : 0)>;
     static constexpr int THREADS = 32 * Spec::WARPS, SHARED_BYTES = 0;
     static constexpr int DIM = Heads::HEAD_DIM;
     static constexpr int PER_LANE = DIM / 32;
@@ -30,7 +31,7 @@ struct QkNormRope {
         Task task(item);
         bool has_work = task.token < pass.counts().tokens;
         int plane = task.index - Heads::HEADS, lane = lane_index();
-        bool is_query = plane < 0, is_value = plane >= Heads::KV_HEADS;
+        bool is_query = !Spec::WRITES_KV || plane < 0, is_value = !is_query && plane >= Heads::KV_HEADS;
         const float* norm = is_value ? nullptr : is_query ? operands.q_norm : operands.k_norm;
         const luce_token& token = pass.tokens[has_work ? task.token : 0];
         const luce_sequence& sequence = pass.sequences[token.sequence];
@@ -51,6 +52,7 @@ struct QkNormRope {
                 mixings[i].sine *= norm ? norm[mixings[i].partner] : 1.f;
             }
         }
+        const float factor = is_query ? query_factor<typename Spec::Temperature>(rope_position(token, sequence)) : 1.f;
         wait();
         if (!has_work) return;
 
@@ -67,7 +69,7 @@ struct QkNormRope {
             values[i] = fmaf(input(mixings[i].partner), mixings[i].sine, values[i]);
         float scale =
             norm || (Spec::VALUE_NORM && is_value) ? rsqrtf(fmaf(warp_sum(squares), 1.f / DIM, Spec::EPS)) : 1.f;
-        UNROLL for (int i = 0; i < PER_LANE; i++) values[i] *= scale;
+        UNROLL for (int i = 0; i < PER_LANE; i++) values[i] *= scale * factor;
         if (is_value) return Cache::Values::write(tile, index % Cache::TILE_TOKENS, values);
         if (!is_query) return Cache::Keys::write(tile, index % Cache::TILE_TOKENS, values);
         // Queries are rotated into the basis of the quantized keys.

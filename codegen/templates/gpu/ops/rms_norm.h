@@ -1,7 +1,7 @@
 // Fused residual add + RMSNorm + activation quantization, so the residual stream is read once between two GEMMs:
 //
-//     residual = (x + sublayer) * scale       with POST_NORM, the sublayer's output passes its own RMSNorm first
-//     out      = RMSNorm(residual) * weight
+//     residual = (x + sublayer * SUBLAYER_SCALE) * scale    with POST_NORM, the sublayer has its own RMSNorm first
+//     out      = RMSNorm(residual) * weight                 without NORMALIZES, the residual itself
 //
 // Layout: `residual` is [token][WIDTH] fp32. Split-K partials are summed as they are loaded.
 // With GATHERS_OUTPUTS (before the LM head), row i of the result is the batch's i-th output.
@@ -25,7 +25,7 @@ struct RmsNorm {
     static DEVICE int column(int it) { return segment(it) * SEGMENT + 8 * lane_index(); }
 
     // x = RMSNorm(x) * weight, by the whole block. Each call has its own `buffer` of shared memory, to save a barrier.
-    static DEVICE void normalize(Float8 (&x)[ITERATIONS], const Float8 (&weight)[ITERATIONS], int buffer) {
+    static DEVICE void normalize(Float8 (&x)[ITERATIONS], const Float8 (&weight)[ITERATIONS], float eps, int buffer) {
         float* squares = reinterpret_cast<float*>(shared_memory()) + buffer * SEGMENTS;
         UNROLL for (int it = 0; it < ITERATIONS; it++) {
             float sum = 0;
@@ -36,7 +36,7 @@ struct RmsNorm {
         __syncthreads();
         float total = 0;
         UNROLL for (int i = 0; i < SEGMENTS; i++) total += squares[i];
-        float scale = rsqrtf(fmaf(total, 1.f / Spec::WIDTH, Spec::EPS));
+        float scale = rsqrtf(fmaf(total, 1.f / Spec::WIDTH, eps));
         UNROLL for (int it = 0; it < ITERATIONS; it++)
             UNROLL for (int i = 0; i < 8; i++) x[it][i] *= scale * weight[it][i];
     }
@@ -64,7 +64,7 @@ struct RmsNorm {
         Float8 x[ITERATIONS];
         Float8 sublayer[ITERATIONS] = {};
         UNROLL for (int it = 0; it < ITERATIONS; it++) {
-            if (column(it) < Spec::WIDTH) weight[it] = Float8::load(operands.weight + column(it));
+            if (Spec::NORMALIZES && column(it) < Spec::WIDTH) weight[it] = Float8::load(operands.weight + column(it));
             if (Spec::POST_NORM && column(it) < Spec::WIDTH)
                 post_norm_weight[it] = Float8::load(operands.post_norm_weight + column(it));
         }
@@ -82,15 +82,16 @@ struct RmsNorm {
                 UNROLL for (int i = 0; i < 8; i++) sublayer[it][i] = column(it) < Spec::WIDTH ? sublayer[it][i] : 0.f;
             }
         }
-        if constexpr (Spec::POST_NORM) normalize(sublayer, post_norm_weight, 1);
+        if constexpr (Spec::POST_NORM) normalize(sublayer, post_norm_weight, Spec::POST_NORM_EPS, 1);
         UNROLL for (int it = 0; it < ITERATIONS; it++) {
             UNROLL for (int i = 0; i < 8; i++)
-                x[it][i] = column(it) < Spec::WIDTH ? (x[it][i] + sublayer[it][i]) * scale : 0.f;
+                x[it][i] =
+                    column(it) < Spec::WIDTH ? fmaf(sublayer[it][i], Spec::SUBLAYER_SCALE, x[it][i]) * scale : 0.f;
             if (Spec::WRITES_RESIDUAL && writes && column(it) < Spec::WIDTH)
                 x[it].store(operands.residual + item * Spec::WIDTH + column(it));
         }
 
-        normalize(x, weight, 0);
+        if constexpr (Spec::NORMALIZES) normalize(x, weight, Spec::EPS, 0);
         UNROLL for (int it = 0; it < ITERATIONS; it++) {
             if (Spec::WRITES_FP32 && writes && column(it) < Spec::WIDTH)
                 x[it].store(operands.out_fp32 + item * Spec::WIDTH + column(it));

@@ -2,6 +2,7 @@
 // With Spec::SQUARED_RELU there is no gate, and out = relu(up)^2.
 //
 // Layout: a token's x is GROUPS copies of [gate | up], one for each routed expert, or one in a dense MLP.
+// If `up` is an operand of its own, x holds only the gate.
 // Each group of the output is padded to whole segments.
 // Work: see segment_op.h.
 #pragma once
@@ -36,7 +37,9 @@ struct SwigluSegment {
         Float8 out = {};
         if (!is_within<WIDTH>(column)) return out;
         Float8 gate = operands.x.template load<8>(pass, token, INPUTS * group * WIDTH + column);
-        Float8 up = operands.x.template load<8>(pass, token, (INPUTS * (group + 1) - 1) * WIDTH + column);
+        Float8 up;
+        if constexpr (Spec::Up::STRIDE > 0) up = operands.up.template load<8>(pass, token, column);
+        else up = operands.x.template load<8>(pass, token, (INPUTS * (group + 1) - 1) * WIDTH + column);
         UNROLL for (int i = 0; i < 8; i++) out[i] = activate(gate[i], up[i]);
         if constexpr (Spec::WRITES_FP32)
             out.store(operands.out_fp32 + size_t(token * Spec::GROUPS + group) * WIDTH + column);

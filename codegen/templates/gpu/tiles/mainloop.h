@@ -19,6 +19,7 @@ struct Matrix {
     int n, stored_n;  // the GEMM reads the first n of the matrix's stored_n rows
     int first_column, first_block;
     const float* bias = nullptr;
+    const float* scale = nullptr;  // multiplies the whole matrix, or each expert's
 };
 
 template <class Spec, class Format, int BLOCK_TILES, int WARP_TILES, int STAGES, int CODEBOOK_COPIES>

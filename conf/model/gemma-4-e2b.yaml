@@ -1,0 +1,39 @@
+name: gemma-4-e2b
+hub:
+  repo: bartowski/google_gemma-4-E2B-it-GGUF
+  file: google_gemma-4-E2B-it-{quant}.gguf
+quant: Q4_K_M
+shapes:
+  family: gemma4
+  layers: 35
+  hidden_size: 1536
+  ffn: 6144
+  heads: 8
+  kv_heads: 1
+  head_dim: 512
+  vocab: 262144
+  tied: true
+  context: 131072
+  rope_base: 1.0e+6
+  metadata:
+    final_logit_softcapping: 30.0
+    embedding_length_per_layer_input: 256
+    # The layers that share a KV cache have MLPs of twice the size.
+    feed_forward_length: [
+      6144, 6144, 6144, 6144, 6144, 6144, 6144, 6144, 6144, 6144, 6144, 6144, 6144, 6144, 6144,
+      12288, 12288, 12288, 12288, 12288, 12288, 12288, 12288, 12288, 12288,
+      12288, 12288, 12288, 12288, 12288, 12288, 12288, 12288, 12288, 12288,
+    ]
+    attention:
+      shared_kv_layers: 20
+      k_eq_v: false
+      sliding_window: 512
+      sliding_window_pattern: [true, true, true, true, false]
+      key_length_swa: 256
+      value_length_swa: 256
+    rope: {freq_base_swa: 1.0e+4, dimension_count_swa: 256}
+# No separate values for replies without thinking are known, so both modes use these.
+sampler:
+  temperature: 1.0
+  top_p: 0.95
+  top_k: 64
