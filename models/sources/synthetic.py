@@ -148,6 +148,8 @@ def random_vector(rng: np.random.Generator, tensor: Tensor, factor: float = 1.0)
     """Returns the bytes of a vector whose values suit its role."""
     if tensor.name.endswith("ssm_a"):  # decay rates: some heads remember hundreds of tokens, others one
         values = -rng.permutation(np.geomspace(0.005, 1.0, tensor.size))
+    elif tensor.name.endswith("ssm_d"):  # Mamba-2's skip: near 1, it would vanish beside the sum over a long state
+        values = rng.uniform(25.0, 75.0, tensor.size)
     elif tensor.name.endswith(("exp_probs_b.bias", "ffn_gate_inp_shexp.weight")):
         # Larger values would decide the routing.
         values = rng.normal(0.0, 0.02, tensor.size)
