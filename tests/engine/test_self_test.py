@@ -31,7 +31,7 @@ FAULTS = {
         "value *= factors.decay_to_end[t]",
         "value *= -factors.decay_to_end[t]",
     ),
-    "a commit": ("gpu/ops/delta_recurrent.h", "Spec::COMMIT ? tokens[i].node : i", "i"),
+    "a commit": ("gpu/ops/delta_recurrent.h", "node = Spec::COMMIT ?", "node = false ?"),
     "the sampler's noise": ("common/sampling.h", "uint64_t(position) << 32", "uint64_t(position + 1) << 32"),
     "the sampler": ("gpu/ops/sample.h", "VOCAB - 1 - int(", "VOCAB - 1 - 0 * int("),
 }
