@@ -5,7 +5,6 @@
 #include <nlohmann/json.hpp>
 #include <stdexcept>
 #include <string>
-#include <thread>
 #include <vector>
 
 #include "jinja/lexer.h"
@@ -30,7 +29,8 @@ static llama_context* context_for(llama_model* model, size_t rows, bool exact, l
                                   llama_context_type type = LLAMA_CONTEXT_TYPE_DEFAULT) {
     llama_context_params params = llama_context_default_params();
     params.n_ctx = params.n_batch = rows;
-    params.n_threads = params.n_threads_batch = std::thread::hardware_concurrency();
+    // ggml's barriers spin, so parallel tests would stall each other if each took every core.
+    params.n_threads = params.n_threads_batch = 2;
     params.ctx_other = target;
     params.ctx_type = type;
     if (exact) {
