@@ -54,7 +54,7 @@ def opened(request):
 
 def test_the_runner_up_is_seldom_a_tie(opened):
     for plain in opened[2]:
-        assert [sample(*plain.sampler_inputs(index)) for index in range(49)] == plain.tokens
+        assert [sample(*plain.sampler_inputs(index), plain.request.prompt) for index in range(49)] == plain.tokens
         runners_up = [
             next(t for t in (-row).argsort() if t != own) for row, own in zip(plain.logits, plain.tokens, strict=True)
         ]
