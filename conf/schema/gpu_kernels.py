@@ -233,10 +233,11 @@ class Fusion:
     # For one token, every block of a GEMM runs the op before it, if that op reads at most this much for the block.
     # If unset it is 128, or 32 with dependent launch, where the launch that this saves costs less.
     prologue_kib: NonNegativeInt | None = None
-    # DeltaNet's and Mamba-2's convolution and recurrence are one kernel. With `gate_epilogue`, so is DeltaNet's norm.
+    # The convolution and recurrence of DeltaNet or Mamba-2 are one kernel.
     delta_net: bool = True
-    gate_epilogue: bool = True
-    # SwiGLU is the epilogue of the gate and up GEMM. On an H100 its counters cost as much as the launch that they save.
+    # DeltaNet's gated norm is that kernel's epilogue, and SwiGLU that of the gate and up GEMM.
+    # On an H100, an epilogue's counters cost more than the launch that it saves.
+    gate_epilogue: bool = False
     swiglu_epilogue: bool = False
     # The shared expert's down projection runs in one grid with the routed experts'.
     shared_expert: bool = True

@@ -9,7 +9,9 @@ from support.targets import EMULATED_SM_86, GPUS, MEGAKERNELS, Target, case, log
 from support.tiny import tiny_model
 
 SMALL = ("batch.tokens=24", "batch.outputs=24", "batch.tree_tokens=24")
-EVERY_FUSION = ("kernels.gpu.fusion.swiglu_epilogue=true", "kernels.gpu.fusion.prologue_kib=128")
+EVERY_FUSION = [
+    f"kernels.gpu.fusion.{each}" for each in ("gate_epilogue=true", "swiglu_epilogue=true", "prologue_kib=128")
+]
 TYPES = ("Q4_K", "Q6_K", "F16", "Q8_0", "Q4_K")
 PARENTS = [-1, 0, 1, 0, 2, 3, 1, 4, 5]
 FAMILIES = (
