@@ -32,8 +32,10 @@ PREFILL_ONLY = re.compile(r"\w+_gemm(_\d+)?_(mid|large)_m_kernel|\w*attention(_\
 WITH_OTHER_OPS = [
     *("gpt-oss-20b", "gpt-oss-120b", "glm-4.7-flash", "qwen3-coder-next", "lfm2.5-1.2b", "lfm2-8b-a1b"),
     *("nemotron-3-nano-30b-a3b", "nemotron-3.5-lightning-30b-a3b", "nemotron-3-nano-4b"),
-    *("devstral-small-2-24b", "gemma-3-27b", "gemma-4-e2b", "gemma-4-e4b", "granite-4.1-8b", "muse-glimmer-30b"),
-    "phi-4-mini",
+]
+WITH_THE_SAME_OPS = [
+    *("qwen3.8-27b", "qwen3.6-35b-a3b", "gemma-4-31b", "gemma-4-26b-a4b", "laguna-xs-2.1", "devstral-small-2-24b"),
+    *("gemma-3-27b", "gemma-4-e2b", "gemma-4-e4b", "granite-4.1-8b", "muse-glimmer-30b", "phi-4-mini"),
 ]
 
 
@@ -57,7 +59,7 @@ def test_the_27b_compiles_without_spills_in_decode(hardware):
 
 @pytest.mark.every_gpu
 @pytest.mark.parametrize("hardware", ["rtx3090", "rtx5090", "r9700"])
-@pytest.mark.parametrize("model", ["qwen3.8-27b", "qwen3.6-35b-a3b", "gemma-4-31b", "gemma-4-26b-a4b", "laguna-xs-2.1"])
+@pytest.mark.parametrize("model", WITH_THE_SAME_OPS)
 def test_the_other_large_models_compile(model, hardware):
     assert all(used.registers > 0 for used in built(f"model={model}", f"hardware={hardware}").values())
 

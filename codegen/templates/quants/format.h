@@ -23,7 +23,7 @@ struct Quantized {
 
 // An unquantized type of BYTES bytes, which value() converts to fp32.
 struct Floating {
-    static constexpr bool FLOAT = true;
+    static constexpr bool FLOAT = true, E4M3_SCALES = false;
     static constexpr int BLOCK = 1;
 };
 

@@ -51,7 +51,9 @@ private:
             UNROLL for (int t = 0; t < TILES; t++)
                 UNROLL for (int n = 0; n < 2; n++) a[t][n] = make_fragment_a(tiles[t].unpack(k_step + n));
             UNROLL for (int f = 0; f < FRAGMENTS; f++) {
-                if (FRAGMENTS >= 8 && f == FRAGMENTS / 2) limit_load_hoisting();
+                // NVFP4 has two MMAs' results in flight for each K step.
+                const bool needs_more_barriers = Format::E4M3_SCALES && FRAGMENTS > 4 && f % 2 == 0;
+                if ((FRAGMENTS >= 8 && f == FRAGMENTS / 2) || needs_more_barriers) limit_load_hoisting();
                 FragmentB b[2];
                 load_fragments_b(b, fragment_start(activations, f) + 32 * k_step, STRIDE);
                 UNROLL for (int t = 0; t < TILES; t++)
