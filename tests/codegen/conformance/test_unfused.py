@@ -77,9 +77,9 @@ def softcap_and_bias(model, x):
 def test_a_gemm_with_a_softcap_is_not_split_although_its_twin_is():
     model = Model()
     network = model.network(lambda x: softcap_and_bias(model, x))
-    headers = [
-        text for text in generate(network, Target("sm_90").config(SPLITTING)).files.values() if "INPUTS = 2048" in text
-    ]
+    # A fused kernel's header would repeat its GEMM's constants.
+    config = Target("sm_90").config(SPLITTING, "kernels.gpu.fusion.max_tokens=0")
+    headers = [text for text in generate(network, config).files.values() if "INPUTS = 2048" in text]
     assert sorted(("SOFTCAP = 0.5" in text, "SPLIT_K = 1;" in text) for text in headers) == [
         (False, False),
         (True, True),
