@@ -143,3 +143,10 @@ def test_a_window_beyond_the_scorers_training_is_refused(weights):
     config = scorer_config(CPU.values[0].config(f"pflash.scorer={weights.path}"))
     with pytest.raises(LuceError, match=r"trained on 4096 tokens; set pflash.window=3968 or less"):
         scorer_project(network_of(weights.header), config)
+
+
+def test_a_scorer_with_latent_attention_is_refused(tmp_path):
+    weights = tiny_model(tmp_path, "deepseek2")
+    config = scorer_config(CPU.values[0].config(f"pflash.scorer={weights.path}", *SETTINGS))
+    with pytest.raises(LuceError, match="a scorer cannot have latent attention"):
+        scorer_project(network_of(weights.header), config)
