@@ -88,6 +88,5 @@ class Update(NamedTuple):
     accepted: int = 0
     # The prompt tokens that came from a cache, and so needed no prefill.
     cached: int = 0
+    # With `Request.prompt_logprobs`, the prompt's come before those of the first update's tokens.
     logprobs: Sequence[Logprobs] = ()
-    # Only a request's first update has these.
-    prompt_logprobs: Sequence[Logprobs] = ()

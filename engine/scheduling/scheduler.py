@@ -265,6 +265,6 @@ class Scheduler:
                 self.cancel(job.key)
             times = (job.prompt_seconds * 1e3, (now - job.first_token_at) * 1e3)
             counts = (job.drafted, job.accepted, job.cached)
-            updates.append(Update(job.key, tokens, finish, *times, *counts, logprobs, job.prompt_logprobs))
+            updates.append(Update(job.key, tokens, finish, *times, *counts, job.prompt_logprobs + logprobs))
             job.prompt_logprobs = []
         return updates

@@ -84,7 +84,9 @@ class Generation:
         reported = len(self._logprobs)
         if self.request.prompt_logprobs is not None and not self._logprobs:
             self._logprobs.append(TokenLogprob(self._tokenizer.piece(self._prompt.tokens[0], control=True), None))
-            self._logprobs += map(self._token_logprob, update.prompt_logprobs)
+            scored = len(self.request.prompt) - 1
+            self._logprobs += map(self._token_logprob, update.logprobs[:scored])
+            update = update._replace(logprobs=update.logprobs[scored:])
         if not self._requested_tokens:
             self._sampled = len(update.tokens)
             self._update_timings(update)

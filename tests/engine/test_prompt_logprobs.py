@@ -43,9 +43,8 @@ def test_prompt_logprobs_do_not_depend_on_the_batch_or_the_cache(weights, pages)
         while scheduler.busy:
             updates += scheduler.step()
     for key in range(len(requests)):
-        first, *rest = own = [update for update in updates if update.key == key]
-        assert first.prompt_logprobs == expected[key] and not any(update.prompt_logprobs for update in rest)
-        assert [update.logprobs for update in own] == [update.logprobs for update in plain[key]]
+        first, *rest = (update.logprobs for update in plain[key])
+        assert [update.logprobs for update in updates if update.key == key] == [expected[key] + first, *rest]
 
 
 @pytest.mark.parametrize(("min_tokens", "continues"), [(0, 0), (5, 0), (5, 2)])

@@ -196,7 +196,7 @@ class ScriptedEngine:
         if request.logprobs is not None:
             updates = [update._replace(logprobs=scored(update.tokens)) for update in updates]
         if request.prompt_logprobs is not None:
-            updates[0] = updates[0]._replace(prompt_logprobs=scored(request.prompt[1:]))
+            updates[0] = updates[0]._replace(logprobs=[*scored(request.prompt[1:]), *updates[0].logprobs])
         return [*updates, self.failure] if self.failure else [*updates[:-1], updates[-1]._replace(finish=finish)]
 
     def _play(self, key, updates):
