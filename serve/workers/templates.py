@@ -53,7 +53,8 @@ class _Workers:
     def __init__(self, settings: ServeConfig) -> None:
         self._pool, self._loop = WorkerPool(settings, _no_state), asyncio.new_event_loop()
         threading.Thread(target=self._loop.run_forever, name="template workers", daemon=True).start()
-        self.submit(repr)  # the first worker starts while the caller loads its model
+        # The first worker starts while the caller loads its model. The loop holds only a weak reference to the task.
+        self._warm_up = self.submit(repr)
 
     def submit(self, job: Callable[[None], str]) -> Future[str]:
         return asyncio.run_coroutine_threadsafe(self._pool.run(job), self._loop)
