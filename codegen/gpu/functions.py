@@ -57,6 +57,9 @@ class Function:
         """The suffix keeps a kernel such as `add` or `scale` apart from the functions of the C library and of CUDA."""
         return f"{self.name}_kernel"
 
+    def fits_shared_memory(self, config: Config) -> bool:
+        return self.shared_bytes <= 1024 * config.hardware.shared_kib
+
     def require_fit(self, config: Config) -> None:
         max_registers = min(255, SM_REGISTERS // 4 // 32 // ceil_div(self.warps, 4))
         for what, needed, limit in [
@@ -102,6 +105,8 @@ def functions_of(kernel: Kernel, config: Config) -> list[Function]:
 
 def _recurrences(name: str, shape: specs.DeltaShape, config: Config) -> list[Function]:
     tuning = config.kernels.gpu.recurrence
+    while tuning.chunk > 1 and not recurrence_function(name, shape, tuning).fits_shared_memory(config):
+        tuning = replace(tuning, chunk=tuning.chunk // 2)
     function = recurrence_function(name, shape, tuning)
     batch_columns = min(tuning.batch_columns or 0, MAX_LANE_STATE * 8 // shape.key_dim)
     if batch_columns <= tuning.columns or config.batch.tokens <= shape.chunked_threshold:

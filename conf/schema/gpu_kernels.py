@@ -204,7 +204,7 @@ class AttentionKernels:
 class Recurrence:
     """This is the recurrent form of DeltaNet and Mamba-2.
 
-    A lane holds an eighth of `columns` columns of the state. Tokens are staged in shared memory `chunk` at a time.
+    A lane holds an eighth of `columns` columns of the state. Shared memory stages up to `chunk` tokens at a time.
     """
 
     warps: PowerOfTwo = 8

@@ -119,6 +119,12 @@ def test_the_residual_stream_stays_in_one_buffer_unless_a_norm_may_be_a_prologue
     assert len(updated) == 7 and len(set(updated)) == 1 and len(updated[0]) == (prologue_kib == "0")
 
 
+@pytest.mark.parametrize("ssm_head_dim", [128, 256])
+def test_the_recurrence_fits_the_smallest_shared_memory(ssm_head_dim):
+    network = network_of(tiny_header("qwen35", types="Q4_K", ssm_head_dim=ssm_head_dim))
+    assert "kernels/delta_recurrent.h" in generate(network, Target("sm_61").config()).files
+
+
 def test_one_token_of_a_dense_layer_takes_six_calls():
     layer = names(calls_for(plan_for("llama", "sm_86", layers=2), 1))[-6:]
     assert [name.removesuffix("_2") for name in layer] == [
