@@ -13,7 +13,7 @@ from luce.conf.detect.device import GIB
 from luce.conf.schema import Config
 from luce.errors import LuceError
 from luce.pipeline import fetch_with_usable_drafter
-from luce.progress import notice
+from luce.progress import bar, notice
 from luce.serve.chat.conversation import Json
 from luce.serve.clients import control
 from luce.serve.clients.discovery import newest, running
@@ -96,7 +96,11 @@ def _list(names: list[str], overrides: list[str], *, as_json: bool) -> None:
     # Reading every configured model's header would download hundreds of megabytes, so only named ones are looked up.
     online = bool(names)
     load = partial(_config, overrides=overrides, online=online)
-    entries = [entry_for(name, partial(load, name), online=online) for name in names or files.names("model")]
+    listed, entries = names or files.names("model"), []
+    with bar("Planning", len(listed)) as advance:
+        for name in listed:
+            entries.append(entry_for(name, partial(load, name), online=online))
+            advance(1)
     entries += [] if names else other_entries(entries, load)
     if as_json:
         print_json({"hardware": hardware.name, "memory_gib": hardware.memory_gib, "models": list(map(asdict, entries))})
