@@ -3,11 +3,12 @@
 import re
 import signal
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import settings
 
-from luce.conf import detect
+from luce.conf import detect, files
 from luce.models.sources import resolve
 from luce.progress import notice_once
 from support.hub import standing_in
@@ -71,6 +72,15 @@ def luce_home(caches, tmp_path_factory, monkeypatch):
     monkeypatch.setenv("OLLAMA_MODELS", str(home / "ollama"))
     notice_once.cache_clear()
     return home
+
+
+@pytest.fixture
+def short_catalog(monkeypatch):
+    """`luce models` plans two of the packaged models, and not all of them, which would take half a minute."""
+    packaged = {path.stem for path in Path(files.__file__).with_name("model").glob("*.yaml")}
+    hidden = packaged - {"smollm2-135m", "qwen3.6-27b"}
+    listing = SimpleNamespace(names=lambda group: [name for name in files.names(group) if name not in hidden])
+    monkeypatch.setattr("luce.cli.models.files", listing)
 
 
 @pytest.fixture

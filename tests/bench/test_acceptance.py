@@ -2,6 +2,8 @@
 
 import json
 
+import pytest
+
 from luce.bench.acceptance import AcceptanceResult, Category, Drafting, acceptance_report, summarize
 from luce.bench.host import host_for
 from luce.conf.compose import load_config
@@ -15,6 +17,7 @@ def test_the_prefills_token_and_repetitive_replies_are_not_counted():
     assert summarize(replies[2:]).tokens_per_step is None
 
 
+@pytest.mark.slow
 def test_the_configured_tree_and_a_chain_are_measured(luce_bench, tmp_path):
     model = tiny_weights(tmp_path)
     drafter = random_drafter(tmp_path / "drafter.gguf", model)

@@ -50,6 +50,7 @@ def test_the_weights_error_dominates_and_every_implementation_has_it(luce_bench,
     assert [kl["build"], kl["gpu_rounding"]] == pytest.approx([kl["weights_only"]] * 2, rel=0.1)
 
 
+@pytest.mark.slow
 def test_a_float_model_is_its_own_reference_and_only_the_kv_type_loses(luce_bench, reference, tmp_path):
     (tmp_path / "text").write_text("A short text of the user's own.")
     settings = [f"model={reference.path}", *SETTINGS, "kv.type=q4_0", f"bench.accuracy.text_file={tmp_path}/text"]

@@ -14,6 +14,7 @@ from luce.conf.compose import load_config
 from support.tiny import tiny_model
 
 
+@pytest.mark.slow
 def test_each_lossy_setting_is_in_force_in_its_line(tmp_path, capsys):
     model = tiny_model(tmp_path, "llama", types="Q8_0", layers=1, context=8192).path
     words = [

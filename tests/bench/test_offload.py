@@ -29,6 +29,7 @@ def test_the_skewed_routers_have_the_miss_rate_on_random_inputs(tmp_path, miss_r
     assert np.mean(np.argsort(logits)[:, -4:] >= 16) == pytest.approx(miss_rate, abs=0.02)
 
 
+@pytest.mark.slow
 def test_a_stronger_skew_misses_less_and_the_tokens_stay_the_same(luce_bench, command):
     skewed, even = (
         json.loads(luce_bench(*command, f"bench.offload.miss_rate={rate}", "--json")) for rate in (0.25, 0.5)

@@ -88,6 +88,7 @@ def test_the_report_says_what_is_random_measured_or_left_out(bench):
 
 
 @pytest.mark.parametrize(("words", "nodes", "tokens"), [((), 22, 4), (("bench.users=2", "ddtree.budget=5"), 10, 8)])
+@pytest.mark.slow
 def test_a_whole_step_of_speculation_is_timed_with_a_forced_path(bench, model, tmp_path, words, nodes, tokens):
     words = (RATED, f"draft={random_drafter(tmp_path / 'drafter.gguf', model)}", "bench.accepted=3", *words)
     step = result_of(bench, *words).speculation

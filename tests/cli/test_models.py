@@ -20,7 +20,7 @@ def cached(hub):
     return sorted(path.name for path in hub.cache.glob("*/snapshots/*/*"))
 
 
-def test_the_list_says_what_fits_this_machine(luce, fake_hub, luce_home, monkeypatch):
+def test_the_list_says_what_fits_this_machine(luce, short_catalog, fake_hub, luce_home, monkeypatch):
     fit(monkeypatch, nvidia("NVIDIA GeForce RTX 3060", compute_units=28, total_bytes=12 * 2**30))
     write_tree(luce_home / "conf/model", {"broken.yaml": "\nquant: [1"})
     result = luce("models", "--json")
@@ -32,6 +32,7 @@ def test_the_list_says_what_fits_this_machine(luce, fake_hub, luce_home, monkeyp
     assert not fake_hub.downloads
 
 
+@pytest.mark.slow
 def test_the_largest_context_is_the_last_that_fits(luce, fake_hub):
     card = ("hardware=rtx3090", "hardware.memory_gib=20.5")
 

@@ -255,7 +255,7 @@ def test_an_unsupported_checkpoint_is_refused_from_its_config(refusal, fake_hub,
     assert fake_hub.downloads == ["config.json"]
 
 
-def test_the_list_has_everything_on_disk_under_a_name_that_works(luce, fake_hub, gguf):
+def test_the_list_has_everything_on_disk_under_a_name_that_works(luce, short_catalog, fake_hub, gguf):
     fake_hub.files = dict.fromkeys(["Tiny-Q8_0.gguf", "Tiny-UD-Q4_K_XL.gguf", "odd.gguf", "d.gguf"], gguf())
     others = ["maker/Tiny-2.5-1M-GGUF:UD-Q4_K_XL", "a/b/odd.gguf", f"hf.co/a/c/tree/{'c' * 40}/odd.gguf"]
     for name in ("tiny-2.5-1m", *others, "maker/drafter/d.gguf"):

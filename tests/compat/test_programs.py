@@ -32,6 +32,7 @@ def test_a_program_builds_loads_and_runs_a_model(example):
     assert found == expected
 
 
+@pytest.mark.slow
 def test_the_example_family_computes_what_phi3_does(example):
     shapes = "layers: 2, width: 256, ffn: 512, heads: 4, kv_heads: 2, head_dim: 64, vocab: 608, context: 4096"
     Path("tiny-phi.yaml").write_text(f"shapes: {{family: phi3, {shapes}}}")

@@ -65,6 +65,7 @@ def test_a_profiles_values_apply(example, name, overrides):
     assert {key: reduce(getattr, key.split("."), config) for key in stored["values"]} == stored["values"]
 
 
+@pytest.mark.slow
 def test_a_study_resumes_with_its_trials(example, luce_home):
     """A study is named after its conditions. Those include the kernels' source, so the stored ones stand in here."""
 

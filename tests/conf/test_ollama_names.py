@@ -77,7 +77,7 @@ def test_each_spelling_of_a_name_finds_the_blob(store, place, spellings):
     assert ollama_names() == ["another:latest", spellings[0]]
 
 
-def test_the_blob_is_opened_in_place_and_listed_but_never_removed(store, tmp_path, capsys):
+def test_the_blob_is_opened_in_place_and_listed_but_never_removed(store, short_catalog, tmp_path, capsys):
     blob = store.add(f"{LIBRARY}/tiny/1b", tiny_model(tmp_path, "llama").path.read_bytes())
     remember_model("tiny:1b")
     model = load_config(["hardware=cpu"]).model

@@ -72,6 +72,7 @@ def test_control_tags_are_sampled_under_a_grammar_and_a_recurrent_state_resumes(
     assert first_prompt - 32 < cached[3] < first_prompt if template == GPT_OSS else cached[3] == totals[2] - 1
 
 
+@pytest.mark.slow
 def test_what_was_saved_while_idle_outlives_a_killed_engine(tmp_path, settings):
     agent = Agent()
     with serving(tmp_path, *settings, "prefix_cache.idle_seconds=0.1") as server:

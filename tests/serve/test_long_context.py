@@ -42,6 +42,7 @@ def compressing(tmp_path_factory, settings, scorer):
         yield server
 
 
+@pytest.mark.slow
 def test_a_prompt_beyond_the_context_is_compressed_once_and_its_next_turn_hits_the_cache(compressing):
     first = ask(compressing, user(document(1000))).json()
     kept, timings = first["usage"]["prompt_tokens"], first["timings"]

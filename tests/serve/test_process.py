@@ -120,6 +120,7 @@ def test_sigterm_does_not_wait_for_an_engine_that_never_finishes_saving(tmp_path
         assert server.process.wait(10) == 0 and has_ended(engine)
 
 
+@pytest.mark.slow
 def test_the_engine_does_not_outlive_a_killed_server(tmp_path, settings):
     with serving(tmp_path, *settings) as server, endless_stream(server):
         engine = server.engine()

@@ -49,6 +49,7 @@ def engines(server):
     return [child for child in children if any("/builds/" in mapped.path for mapped in child.memory_maps())]
 
 
+@pytest.mark.slow
 def test_two_models_run_together_and_one_survives_the_others_death(tmp_path, settings, capsys):
     long = PROMPT | {"max_tokens": 300, "ignore_eos": True}
     with serving(tmp_path, *settings) as server:

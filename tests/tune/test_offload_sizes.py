@@ -107,6 +107,7 @@ def test_a_wrong_relative_entry_is_reported(tmp_path, entry, cause):
         Declarations(config).space(config, {}, {RESIDENT: 1})
 
 
+@pytest.mark.slow
 def test_a_profile_holds_the_fastest_size_and_the_counts_of_use(model, tmp_path, luce_home, monkeypatch, capsys):
     serve, served = ServingEvaluator.time, {}
 

@@ -13,8 +13,8 @@ from luce.pipeline import generate, open_decoder
 from luce.tune.trials.reference_logits import TrialOutputs, record_outputs, worst_error
 from support.tiny import tiny_model
 
-ATTENTION, FACTOR = "cpu/kernels/attention.h", "float factor = 1 / row_sums[q];"
-PLANTED = 'if (head_of(q) == 0) factor *= atof(getenv("FIRST_HEAD"));'
+ATTENTION, FACTOR = "cpu/kernels/paged_attention.h", "float factor, size_t token, int head) const {"
+PLANTED = 'if (head == 0) factor *= atof(getenv("FIRST_HEAD"));'
 TOLERANCE = 0.05
 
 

@@ -90,6 +90,7 @@ def test_the_fastest_right_candidate_is_saved_and_then_used(settings, planted, c
     assert (bench["profile"], bench["model"]) == ("coding", config.model.name)
 
 
+@pytest.mark.slow
 def test_from_a_poor_start_the_defaults_are_saved_when_nothing_beats_them(settings, planted, default_units, capsys):
     result, _ = tuned(capsys, [*settings({"hardware.compute_units": [SLOWER]}), f"hardware.compute_units={SLOWER}"])
     assert with_current_keys(result["values"]) == {"hardware.compute_units": default_units}
@@ -124,6 +125,7 @@ def test_a_winner_that_loses_the_ab_test_is_not_saved(settings, planted, default
 
 
 @pytest.mark.parametrize("ahead", [0, 3])
+@pytest.mark.slow
 def test_candidates_with_the_same_source_cost_no_trial(settings, monkeypatch, capsys, ahead):
     runs = []
     run_trial = kernel_evaluator.run_trial
@@ -148,6 +150,7 @@ def test_a_drafter_s_step_is_timed_and_counts_in_the_score(settings, tmp_path, c
     assert speed.score(ObjectiveWeights(0, 1, 0, 1)) == pytest.approx(speed.at_workload_context.speculation_ms)
 
 
+@pytest.mark.slow
 def test_a_killed_study_resumes_with_its_finished_trials(settings, capsys):
     words = [*settings({"hardware.compute_units": [1, 2, 3, 4, 5]}), "tune.trials=4"]
     command = [sys.executable, "-c", "from luce.cli.main import main; main()", *words]

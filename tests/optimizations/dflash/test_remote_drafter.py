@@ -53,6 +53,7 @@ def recorded_drafts(executor):
     return drafts
 
 
+@pytest.mark.slow
 def test_the_text_is_that_of_plain_decoding_and_the_model_s_device_holds_no_drafter(rig):
     target, opened = rig
     request = Request(PROMPT[:58], 7 if target.emulated else 40)
@@ -66,6 +67,7 @@ def test_the_text_is_that_of_plain_decoding_and_the_model_s_device_holds_no_draf
     assert runner.manifest.sizes.drafter == 0
 
 
+@pytest.mark.slow
 def test_it_drafts_as_it_does_beside_the_model_even_from_a_cached_prefix(rig):
     target, opened = rig
     request, drafts = Request(PROMPT, 7 if target.emulated else 20), []

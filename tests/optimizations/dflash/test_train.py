@@ -76,6 +76,7 @@ def kill():
     raise Killed
 
 
+@pytest.mark.slow
 def test_it_learns_a_text_and_trains_further_from_its_file(train, luce_home):
     _, untrained = train("train.output=untrained.gguf", "train.steps=1")
     _, trained = train("train.steps=80", "train.temperature=0.05")
