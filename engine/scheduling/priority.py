@@ -5,6 +5,7 @@ If the two simply alternated, a short reply would wait for one chunk between eve
 """
 
 from collections.abc import Collection, Iterator, Sequence
+from typing import NamedTuple
 
 from luce.engine.scheduling.jobs import Job
 
@@ -17,6 +18,11 @@ MIN_LENGTH_RATIO = 4
 MAX_DEFERRED_STEPS = 32
 
 
+class Deferred(NamedTuple):
+    prefills: list[Job]
+    scoring: bool
+
+
 class ShortRequestPriority:
     """A prefill that fits in one pass of `pass_tokens` is never deferred."""
 
@@ -24,22 +30,20 @@ class ShortRequestPriority:
         self._pass_tokens = pass_tokens
         self._deferred_steps = 0
 
-    def defer(self, running: Collection[Job], prefilling: Collection[Job], *, is_compressing: bool) -> list[Job] | None:
-        """Returns the long prefills that this step leaves out, or None if the step defers nothing.
-
-        PFlash's scoring pass is deferred too, so with `is_compressing` the list may be empty.
-        """
-        if not (prefilling or is_compressing) or self._deferred_steps >= MAX_DEFERRED_STEPS:
+    def defer(self, running: Collection[Job], prefilling: Collection[Job], compressing_tokens: int) -> Deferred | None:
+        """Returns what this step leaves out, if anything. PFlash's scoring counts as a prefill of its text."""
+        if not (prefilling or compressing_tokens) or self._deferred_steps >= MAX_DEFERRED_STEPS:
             return None
         short = [job.prefill_tokens for job in running if _is_short(job) and (job.decoding or job in prefilling)]
         if not short:
             return None
         min_long_tokens = max(self._pass_tokens + 1, MIN_LENGTH_RATIO * min(short))
-        deferred = [job for job in prefilling if job.prefill_tokens >= min_long_tokens]
-        if not (deferred or is_compressing):
+        prefills = [job for job in prefilling if job.prefill_tokens >= min_long_tokens]
+        scoring = compressing_tokens >= min_long_tokens
+        if not (prefills or scoring):
             return None
         self._deferred_steps += 1
-        return deferred
+        return Deferred(prefills, scoring)
 
     def reset(self) -> None:
         """The scheduler calls this after a prefill pass that deferred nothing."""

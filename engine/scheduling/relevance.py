@@ -5,6 +5,8 @@ from typing import NamedTuple, Protocol
 
 from luce.errors import LuceError
 
+_CHARACTERS_PER_TOKEN = 4
+
 
 class Ranking(NamedTuple):
     """Cell i is the characters from edges[i] to edges[i + 1]. `order` lists the cells, the best first."""
@@ -20,12 +22,17 @@ class Scorer(Protocol):
     def close(self) -> None: ...
 
 
+class _Work(NamedTuple):
+    passes: Generator[None, None, Ranking]
+    characters: int
+
+
 class Rankings:
     """The FIFO queue of texts that wait for the scorer."""
 
     def __init__(self, scorer: Scorer) -> None:
         self.scorer = scorer
-        self._waiting: dict[object, Generator[None, None, Ranking]] = {}
+        self._waiting: dict[object, _Work] = {}
         self.done: dict[object, Ranking | LuceError] = {}
 
     @property
@@ -33,23 +40,27 @@ class Rankings:
         return bool(self._waiting)
 
     @property
-    def is_compressing(self) -> bool:
-        """Whether the next text is PFlash's, whose keys are integers. A running request may wait for any other."""
-        return isinstance(next(iter(self._waiting), None), int)
+    def compressing_tokens(self) -> int:
+        """Estimates the next text's length if it is PFlash's, whose keys are integers, and is otherwise 0.
+
+        A running request may be waiting for any other text.
+        """
+        key = next(iter(self._waiting), None)
+        return self._waiting[key].characters // _CHARACTERS_PER_TOKEN if isinstance(key, int) else 0
 
     def submit(self, key: object, text: str, question: str) -> None:
         """The result will appear in `done` under `key`, and the caller removes it from there."""
-        self._waiting[key] = self.scorer.rank(text, question)
+        self._waiting[key] = _Work(self.scorer.rank(text, question), len(text))
 
     def cancel(self, key: object) -> None:
         self.done.pop(key, None)
         if work := self._waiting.pop(key, None):
-            work.close()
+            work.passes.close()
 
     def step(self) -> None:
         key, work = next(iter(self._waiting.items()))
         try:
-            return next(work)
+            return next(work.passes)
         except StopIteration as end:
             self.done[key] = end.value
         except LuceError as error:

@@ -108,11 +108,10 @@ class Scheduler:
         prefilling = [job for job in self._running if job.can_prefill()]
         any_decoding = any(job.decoding for job in self._running)
         rankings = self.rankings if self.rankings and self.rankings.busy else None
-        is_compressing = bool(rankings and rankings.is_compressing)
-        deferred = self._priority.defer(self._running, prefilling, is_compressing=is_compressing)
+        deferred = self._priority.defer(self._running, prefilling, rankings.compressing_tokens if rankings else 0)
         if deferred is not None:
-            prefilling = [job for job in prefilling if job not in deferred]
-            rankings = None if is_compressing else rankings
+            prefilling = [job for job in prefilling if job not in deferred.prefills]
+            rankings = None if deferred.scoring else rankings
         if (prefilling or rankings) and (self._prefill_is_next or not any_decoding):
             self._prefill_is_next = False
             if deferred is None:

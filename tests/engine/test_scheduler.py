@@ -119,7 +119,8 @@ def test_an_endless_stream_of_short_requests_does_not_starve_a_long_prefill(weig
     assert finished.index(0) > 10
 
 
-def test_pflash_scoring_waits_for_a_short_request(weights):
+@pytest.mark.parametrize(("words", "waits"), [(10_000, True), (10, False)])
+def test_pflash_scoring_waits_for_a_short_request_if_its_text_is_long(weights, words, waits):
     class EndlessScorer:
         passes = 0
 
@@ -130,12 +131,14 @@ def test_pflash_scoring_waits_for_a_short_request(weights):
 
     with tiny_runner(weights) as runner:
         scheduler = Scheduler(runner, rankings=Rankings(scorer := EndlessScorer()))
-        scheduler.rankings.submit(7, "text", "question")
+        scheduler.rankings.submit(7, "text " * words, "question")
         scheduler.submit(0, request(5, 10))
-        updates = [update for _ in range(10) for update in scheduler.step()]
-        assert (updates[-1].finish, scorer.passes) == (Finish.LENGTH, 0)
+        while not any(update.finish for update in scheduler.step()):
+            pass
+        assert (scorer.passes == 0) == waits
+        before = scorer.passes
         scheduler.step()
-        assert scorer.passes == 1
+        assert scorer.passes == before + 1
 
 
 def test_a_short_request_is_backfilled_only_while_older_requests_block_the_head_of_the_queue(weights):
