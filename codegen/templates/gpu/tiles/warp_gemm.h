@@ -27,10 +27,14 @@ private:
     // With many accumulators, loads that the compiler hoists far ahead would make it spill them.
     static DEVICE void limit_load_hoisting() {
         constexpr bool MANY_SCALES = Format::BLOCK < 256 && FRAGMENTS >= 4;
-        if constexpr (!Format::FLOAT &&
-                      (TILES * FRAGMENTS * ACC_SIZE >= BARRIER_ACCUMULATORS || (MANY_SCALES && TILES == 1)))
+        constexpr int ACCUMULATORS = TILES * FRAGMENTS * ACC_SIZE;
+        if constexpr (Format::FLOAT) {
+            if constexpr (TILES == 1 && FRAGMENTS >= 8) hard_scheduling_barrier();
+        } else if constexpr (ACCUMULATORS >= BARRIER_ACCUMULATORS || (MANY_SCALES && TILES == 1)) {
             hard_scheduling_barrier();
-        else if constexpr (!Format::FLOAT && TILES * FRAGMENTS * ACC_SIZE > 8) soft_scheduling_barrier();
+        } else if constexpr (ACCUMULATORS > 8) {
+            soft_scheduling_barrier();
+        }
     }
 
     static DEVICE const uint8_t* fragment_start(const uint8_t* activations, int f) {
