@@ -197,6 +197,7 @@ def test_heads_with_quantized_tables_give_the_references_chain(tmp_path, kind):
     with Target("cpu").runner(network_of(model.header), model, f"draft={path}") as runner:
         runner.load_drafter(weights)
         drafting = Drafting(runner, weights.drafter, draft_reference(model, weights, gpu_rounding=True))
-        sequence, anchor, draft = drafting.sequence(30, seed=3)
+        # With this text, each token of the chain leads the runner-up by 0.1, which is more than rounding moves it.
+        sequence, anchor, draft = drafting.sequence(30, seed=1)
         (outcome,) = drafting.grow(drafting.proposal(sequence, anchor, weights.drafter.depth, max_children=1))
     assert outcome.tokens == [anchor, *draft.chain]
