@@ -19,7 +19,7 @@ kernels:
     small_m: # memory is slow, so the GEMM stays memory-bound up to a larger M
       balanced_tokens: 56
       barrier_accumulators: 24 # a higher value makes the compiler spill registers
-      min_stages: 2 # with three, a tree's GEMMs would need two waves of thread blocks
+      min_stages: 2 # a block may then have more tiles; measured through PTX on an H100
     large_m: # N = 128, M = 64 is the largest thread block of which two fit in 99 KiB
       warp_m: 32
       stages: 2

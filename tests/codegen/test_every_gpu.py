@@ -46,6 +46,7 @@ def built(*overrides):
     expected = WARPGROUP_INSTRUCTIONS if config.hardware.has_warpgroup_mma else INSTRUCTIONS[config.hardware.matrix]
     assert [name for name in expected if name not in code] == []
     assert config.hardware.backend is Backend.hip or ("LDGSTS" in code) == config.hardware.async_copy
+    assert not re.search(r"LDGSTS.*desc\[UR\d*[13579]\]", code)  # an illegal instruction; see vendor/ptx.h
     return build.manifest.resources
 
 
