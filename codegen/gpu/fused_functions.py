@@ -56,7 +56,7 @@ def _function(
         case Epilogue() if isinstance(first, GemmFunction):
             first = replace(first, has_epilogue=True)
         case ConvRecurrence(second=specs.DeltaRecurrent(shape=shape)):
-            main = second = conv_recurrence_function(shape, spec.max_tokens, config)
+            main, second = conv_recurrence_functions(shape, spec.max_tokens, config)
         case Concurrent():
             warps, shared_bytes = max(first.warps, second.warps), max(first.shared_bytes, second.shared_bytes)
             resident_blocks = max(1, CONCURRENT_WARPS_PER_SM // warps) if tokens > 1 else 1
@@ -74,12 +74,13 @@ def _function(
     )
 
 
-def conv_recurrence_function(shape: specs.DeltaShape, max_tokens: int, config: Config) -> Function:
-    """Returns the recurrence with a window for a whole pass. The conv state precedes that window, after one flag."""
+def conv_recurrence_functions(shape: specs.DeltaShape, max_tokens: int, config: Config) -> tuple[Function, Function]:
+    """Returns the fused function, and its recurrence, whose window holds a whole pass."""
     tuning = replace(config.kernels.gpu.recurrence, chunk=max_tokens)
-    function = recurrence_function("part", shape, tuning, may_branch=max_tokens > 1)
+    recurrence = recurrence_function("part", shape, tuning, may_branch=max_tokens > 1)
+    # The conv state precedes the window, and one flag precedes that.
     extra_bytes = 16 + (shape.conv_kernel - 1) * staged_token_bytes(shape, tuning)
-    return replace(function, shared_bytes=function.shared_bytes + extra_bytes)
+    return replace(recurrence, shared_bytes=recurrence.shared_bytes + extra_bytes), recurrence
 
 
 def produced_segments(producer: KernelSpec, gemm: specs.Gemm) -> int:

@@ -12,7 +12,7 @@ from itertools import groupby
 
 from luce.codegen.gpu import specs
 from luce.codegen.gpu.functions import recurrence_columns
-from luce.codegen.gpu.fused_functions import conv_recurrence_function, produced_segments
+from luce.codegen.gpu.fused_functions import conv_recurrence_functions, produced_segments
 from luce.codegen.gpu.fused_specs import Concurrent, ConvRecurrence, Epilogue, Fused, Prologue
 from luce.codegen.gpu.gemm import max_small_m
 from luce.codegen.gpu.layout import SEGMENT
@@ -90,7 +90,8 @@ class _Rewrite:
         # A lane of the convolution must not have channels of two blocks of the recurrence.
         if recurrence_columns(conv.shape, self._config.kernels.gpu.recurrence) % (conv.shape.key_dim // 32):
             return
-        if not conv_recurrence_function(conv.shape, self._max_tokens, self._config).fits_shared_memory(self._config):
+        fused, _ = conv_recurrence_functions(conv.shape, self._max_tokens, self._config)
+        if not fused.fits_shared_memory(self._config):
             return
         (recurrence,) = self._readers(position)
         # These counters are used before wait(), so two layers may use theirs at the same time.
