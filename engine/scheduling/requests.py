@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from enum import StrEnum
 from typing import NamedTuple
 
+from luce.engine.images.inputs import Image
 from luce.engine.runtime.sampling import GREEDY, Sampling
 
 
@@ -56,6 +57,8 @@ class Request:
     min_tokens: int = 0
     # Asks for the log-probability of each prompt token but the first, and for this many alternatives.
     prompt_logprobs: int | None = None
+    # Every image of the prompt, in order. The prompt has a placeholder, of any id, for each of their tokens.
+    images: tuple[Image, ...] = ()
 
 
 class Finish(StrEnum):
