@@ -36,3 +36,5 @@ class Cache:
     window: int = 0
     # Ops that declare a shared cache of one name use the same memory. Any other cache belongs to a single op.
     shared: bool = False
+    # The size of a ring buffer whose op keeps a long pass elsewhere. Any other ring holds its window and a whole pass.
+    ring_entries: int = 0

@@ -23,10 +23,12 @@ class Dtype(StrEnum):
     ROUTE = auto()
     # 64 bits, each of which says whether a token attends to one block of keys.
     BLOCK_MASK = auto()
+    # The 32-bit index of an entry of a cache.
+    INDEX = auto()
 
     @property
     def itemsize(self) -> int:
-        return 4 if self is Dtype.FLOAT else 8
+        return 4 if self in (Dtype.FLOAT, Dtype.INDEX) else 8
 
 
 @dataclass_transform(frozen_default=True, eq_default=False, field_specifiers=(field,))

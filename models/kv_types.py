@@ -12,6 +12,7 @@ from gguf import GGMLQuantizationType, dequantize, quantize
 from numpy.typing import NDArray
 
 from luce.conf.schema.context import KvType
+from luce.errors import LuceError
 
 Floats = NDArray[np.float32]
 
@@ -25,6 +26,8 @@ def is_quantized(kind: KvType) -> bool:
 
 
 def head_bytes(kind: KvType, head_dim: int) -> int:
+    if kind not in BITS:
+        raise LuceError(f"only DeepSeek V4's compressed attention has a cache of type {kind}; choose another kv.type")
     scales = head_dim // _group_size(kind, head_dim) if is_quantized(kind) else 0
     return head_dim * BITS[kind] // 8 + 2 * scales
 

@@ -12,13 +12,15 @@ Share = Annotated[float, Field(gt=0, le=1)]
 
 
 class KvType(StrEnum):
-    """The KV cache types are ordered from the most precise to the least."""
+    """The general KV cache types are ordered from the most precise to the least."""
 
     f16 = "f16"
     bf16 = "bf16"
     q8_0 = "q8_0"
     q4_0 = "q4_0"
     tq3_0 = "tq3_0"
+    # The FP8 and FP4 rounding that DeepSeek V4's caches were trained with. No other cache has this type.
+    fp8_fp4 = "fp8_fp4"
 
 
 @dataclass

@@ -7,8 +7,7 @@ from luce.codegen.manifest import Manifest
 from luce.codegen.plan import ceil_div
 from luce.conf.detect.device import GIB
 from luce.conf.schema import Config
-from luce.conf.schema.context import KvType
-from luce.models.kv_types import head_bytes
+from luce.models.kv_types import BITS, head_bytes
 
 MAX_REMEDIES = 3
 # A remedy must leave room for at least this many tokens.
@@ -88,7 +87,7 @@ def _changes(demand: Demand) -> Iterator[list[tuple[str, Demand]]]:
         yield [("pflash.device=cpu", replace(demand, scorer_bytes=0))]
     if sizes.kv_page and not (config.kv.key_type or config.kv.value_type):
         current = head_bytes(config.kv.types[0], _HEAD_DIM)
-        smaller = {kind: size for kind in KvType if (size := head_bytes(kind, _HEAD_DIM)) < current}
+        smaller = {kind: size for kind in BITS if (size := head_bytes(kind, _HEAD_DIM)) < current}
         yield [
             (f"kv.type={kind} (lossy)", _with_smaller_pages(demand, size / current).with_setting("kv", type=kind))
             for kind, size in smaller.items()

@@ -11,7 +11,7 @@ from luce.conf.schema.context import KvType
 from luce.models.graph import Block, Value
 from luce.models.network import Network
 from luce.models.ops.linear import Linear
-from luce.models.reference import attention, dense, moe, recurrent  # noqa: F401 (each registers its ops)
+from luce.models.reference import attention, compressed_attention, dense, moe, recurrent  # noqa: F401 (each registers its ops)
 from luce.models.reference.forward import Forward, evaluate
 from luce.models.reference.functions import Floats
 from luce.models.reference.weights import WeightReader, Weights
