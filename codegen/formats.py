@@ -58,7 +58,8 @@ def codebook_of(kind: GGMLQuantizationType) -> tuple[int, ...]:
 
 @cache
 def supported_types() -> tuple[GGMLQuantizationType, ...]:
-    return tuple(kind for kind in GGMLQuantizationType if (TEMPLATES / header_of(kind)).exists())
+    weight_types = (kind for kind in GGMLQuantizationType if kind is not GGMLQuantizationType.I32)
+    return tuple(kind for kind in weight_types if (TEMPLATES / header_of(kind)).exists())
 
 
 def header_of(kind: GGMLQuantizationType) -> str:

@@ -65,11 +65,15 @@ class Network:
     mtp: Mtp | None = None
     # Maps the embedding to the PerLayerInput of every layer, side by side.
     per_layer_embedding: Block | None = None
+    # With hyper-connections, the residual is wider than the embedding. This block maps the embedding to it.
+    residual_start: Block | None = None
+    # This one maps such a residual to the hidden state that a drafter reads.
+    hidden_state: Block | None = None
 
     def layer_outputs(self, embedded: Value, rewrite: Callable[[Value], Value] = lambda copy: copy) -> list[Value]:
         """Inlines the layers, and returns the residual stream after each. `rewrite` is as for a Block."""
         per_layer = self.per_layer_embedding(embedded) if self.per_layer_embedding else None
-        streams = [embedded]
+        streams = [self.residual_start(embedded) if self.residual_start else embedded]
 
         def bind(copy: Value) -> Value:
             if per_layer and isinstance(copy, PerLayerInput):
@@ -87,6 +91,10 @@ class Network:
     @property
     def hidden_size(self) -> int:
         return self.embedding.output.width
+
+    @property
+    def residual_width(self) -> int:
+        return self.final_norm.input.width
 
     @property
     def embedding_table(self) -> Tensor:
@@ -110,7 +118,7 @@ class Network:
     @property
     def blocks(self) -> list[Block]:
         """All that lies between a token and its logits, in order. The MTP block is not among them."""
-        embeddings = filter(None, (self.embedding, self.per_layer_embedding))
+        embeddings = filter(None, (self.embedding, self.per_layer_embedding, self.residual_start))
         return [*embeddings, *self.sublayers, self.final_norm, self.lm_head]
 
     @property

@@ -271,6 +271,8 @@ class MoeRoute(Value):
     scaling_factor: float
     expert_scales: Tensor | None
     logit_scale: float
+    token_table: Tensor | None = None
+    image_bias: Tensor | None = None
 
     def output_width(self) -> int:
         return self.top_k

@@ -14,9 +14,7 @@ def routing(op: Value, fusion: Fusion) -> Value | None:
     if not isinstance(op, Route):
         return None
     logits, logit_scale = (op.logits.x, op.logits.factor) if isinstance(op.logits, Scale) else (op.logits, 1.0)
-    return MoeRoute(
-        fusion[logits], op.top_k, op.scoring, op.selection_bias, op.scaling_factor, op.expert_scales, logit_scale
-    )
+    return MoeRoute(**op.arguments | {"logits": fusion[logits], "logit_scale": logit_scale})
 
 
 def combine(op: Value, fusion: Fusion) -> Value | None:

@@ -10,6 +10,7 @@ from luce.codegen.fusion.fused import (
     FusedLinearAttention,
     Gemm,
     GroupedGemm,
+    MoeRoute,
 )
 from luce.codegen.portable import Portable, RawWeights
 from luce.errors import LuceError
@@ -29,7 +30,8 @@ def require_runnable(op: Value, *, on_outputs: bool) -> None:
         raise TypeError(f"{op} needs every token of the batch, so it cannot be part of the head")
     matrices = _matrices_of(op)
     for tensor in op.weights:
-        require_supported(tensor, packed=tensor in matrices)
+        if not (isinstance(op, MoeRoute) and tensor is op.token_table):  # It holds integers, not weights.
+            require_supported(tensor, packed=tensor in matrices)
         if tensor.scale and not _applies_weight_scales(op):
             raise LuceError(f"luce cannot apply the tensor {tensor.scale.name!r}; use a file of another quant")
     match op:

@@ -85,6 +85,8 @@ class MoeLowering:
             operands={
                 "logits": op.logits,
                 "selection_bias": op.selection_bias,
+                "image_bias": op.image_bias,
+                "token_table": op.token_table,
                 "expert_scales": op.expert_scales,
                 "usage_counts": usage_counts,
             },

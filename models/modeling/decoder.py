@@ -29,11 +29,20 @@ def decoder(
     logit_scale: float = 1.0,
 ) -> Network:
     """Embeds the tokens, applies `sublayers` in every layer, and ends with an RMSNorm and the LM head."""
-    table = model.tensor("token_embd.weight", model.vocab, model.hidden_size)
+    table = embedding_table(model)
     layers = tuple(_layer(model, index, sublayers) for index in range(model.layers))
-    lm_head = _lm_head(_own_or_tied(model, "output", table), logit_softcap, logit_scale)
+    head = lm_head_block(model, table, logit_softcap, logit_scale)
     final_norm = _final_norm(model, final_norm_role)
-    return Network(embedding(table, embedding_scale), layers, final_norm, lm_head, model.count("context_length"))
+    return Network(embedding(table, embedding_scale), layers, final_norm, head, model.count("context_length"))
+
+
+def embedding_table(model: ModelReader) -> Tensor:
+    return model.tensor("token_embd.weight", model.vocab, model.hidden_size)
+
+
+def lm_head_block(model: ModelReader, table: Tensor, softcap: float = 0.0, scale: float = 1.0) -> Block:
+    """A file with no LM head of its own ties it to the embedding table."""
+    return _lm_head(_own_or_tied(model, "output", table), softcap, scale)
 
 
 def with_mtp(network: Network, model: ModelReader, sublayers: Sequence[Sublayer]) -> Network:

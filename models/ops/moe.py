@@ -9,6 +9,7 @@ from luce.models.tensor import Tensor
 class Scoring(StrEnum):
     SOFTMAX = auto()
     SIGMOID = auto()
+    SQRT_SOFTPLUS = auto()
 
 
 @op
@@ -25,6 +26,10 @@ class Route(Value):
     selection_bias: Tensor | None = None
     scaling_factor: float = 1.0
     expert_scales: Tensor | None = None
+    # Hash routing: a token's experts are its row of this (vocab, top_k) table of integers, and scores only weigh them.
+    token_table: Tensor | None = None
+    # A token that stands for a given embedding has no row in the table. This takes the place of its `selection_bias`.
+    image_bias: Tensor | None = None
 
     def output_width(self) -> int:
         return self.top_k

@@ -11,7 +11,15 @@ from luce.conf.schema.context import KvType
 from luce.models.graph import Block, Value
 from luce.models.network import Network
 from luce.models.ops.linear import Linear
-from luce.models.reference import attention, compressed_attention, dense, moe, recurrent  # noqa: F401 (each registers its ops)
+from luce.models.reference import (  # noqa: F401 (each registers its ops)
+    attention,
+    compressed_attention,
+    dense,
+    engram,
+    hyper_connections,
+    moe,
+    recurrent,
+)
 from luce.models.reference.forward import Forward, evaluate
 from luce.models.reference.functions import Floats
 from luce.models.reference.weights import WeightReader, Weights
@@ -61,6 +69,8 @@ class Reference(WeightReader):
         per_layer: Sequence[Floats | None] = [None] * len(network.layers)
         if network.per_layer_embedding:
             per_layer = np.hsplit(self.run(network.per_layer_embedding, tokens, hidden), len(network.layers))
+        if network.residual_start:
+            hidden = self.run(network.residual_start, tokens, hidden)
         shared_caches: dict[str, tuple[Floats, Floats]] = {}
         for layer, per_layer_input in zip(network.layers, per_layer, strict=True):
             for sublayer in layer.sublayers:

@@ -5,19 +5,32 @@ from numpy.typing import NDArray
 
 from luce.models.ops.moe import CombineExperts, ExpertLinear, Route, Scoring
 from luce.models.reference.forward import Forward, evaluate
-from luce.models.reference.functions import Floats, sigmoid
+from luce.models.reference.functions import Floats, sigmoid, softplus
 
 ROUTE = np.dtype([("expert", np.int32), ("weight", np.float32)])
 
 
 def routing_scores(op: Route, forward: Forward) -> tuple[Floats, Floats]:
     """Returns each expert's score, and the biased score by which it is chosen."""
-    logits = forward[op.logits]
+    floats, logits = forward.weights.floats, forward[op.logits]
     if op.scoring is Scoring.SIGMOID:
         scores = sigmoid(logits)
+    elif op.scoring is Scoring.SQRT_SOFTPLUS:
+        scores = np.sqrt(softplus(logits))
     else:
         scores = np.exp(logits - np.logaddexp.reduce(logits, axis=1, keepdims=True))
-    return scores, scores + forward.weights.floats(op.selection_bias) if op.selection_bias else scores
+    biased = scores + (floats(op.selection_bias) if op.selection_bias else 0)
+    if op.image_bias or op.token_table:
+        tokens = np.array(forward.tokens)
+        is_text = tokens >= 0
+        if op.image_bias:
+            biased[~is_text] = scores[~is_text] + floats(op.image_bias)
+        if op.token_table:
+            # An expert that a row lists twice is chosen once, with twice the weight.
+            listed = forward.weights.rows(op.token_table, tokens[is_text].tolist())
+            biased[is_text] = (listed[:, :, None] == np.arange(op.experts)).sum(axis=1)
+            scores[is_text] *= biased[is_text]
+    return scores, biased
 
 
 @evaluate.register
@@ -25,7 +38,7 @@ def route(op: Route, forward: Forward) -> NDArray[np.void]:
     scores, biased = routing_scores(op, forward)
     chosen = np.argsort(-biased, axis=1, kind="stable")[:, : op.top_k]
     weights = np.take_along_axis(scores, chosen, axis=1)
-    weights *= op.scaling_factor / weights.sum(axis=1, keepdims=True)
+    weights *= op.scaling_factor / (weights.sum(axis=1, keepdims=True) + 1e-20)
     if op.expert_scales:
         weights *= forward.weights.floats(op.expert_scales)[chosen]
     routes = np.empty(chosen.shape, ROUTE)

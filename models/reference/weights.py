@@ -4,9 +4,10 @@ from collections.abc import Container
 from typing import Protocol
 
 import numpy as np
-from gguf import GGML_QUANT_SIZES, dequantize
+from gguf import GGML_QUANT_SIZES, GGMLQuantizationType, dequantize
 from numpy.typing import NDArray
 
+from luce.models.ngrams import dequantize_fp8_rows
 from luce.models.reference.functions import Floats, round_to_fp16, round_to_int8
 from luce.models.tensor import Tensor
 
@@ -17,6 +18,13 @@ SUPERBLOCK = 256
 
 class Weights(Protocol):
     def data(self, name: str) -> NDArray[np.uint8]: ...
+
+
+def dequantize_rows(stored: NDArray[np.uint8], kind: GGMLQuantizationType) -> Floats:
+    """Beside the weight types, this reads the two types of lookup tables: integers, and NgramEmbed's FP8."""
+    if kind is GGMLQuantizationType.I32:
+        return stored.view(np.int32).astype(np.float32)
+    return dequantize_fp8_rows(stored) if kind is GGMLQuantizationType.I8 else dequantize(stored, kind)
 
 
 class WeightReader:
@@ -32,7 +40,7 @@ class WeightReader:
     def rows(self, matrix: Tensor, which: slice | list[int]) -> Floats:
         """Dequantizes some rows. The rows of stacked experts are numbered through, expert after expert."""
         stored = self.weights.data(matrix.name).reshape(matrix.size // matrix.inputs, -1)
-        return dequantize(stored[which], matrix.type)
+        return dequantize_rows(stored[which], matrix.type)
 
     def multiply(self, x: Floats, matrix: Tensor, expert: int = 0) -> Floats:
         """Computes x @ matrix.T."""

@@ -4,6 +4,7 @@
 // Layout: the output is an ExpertChoice for each [token][TOP_K].
 // Work: a thread group takes one token. The experts fall into TOP_K groups, and the lowest of the groups' maxima is
 // a lower bound on the chosen scores. Each of the few experts that reach it gets its rank by counting those above it.
+// Hash routing ranks the experts by how often the token's row lists them, so they are distinct whatever a file holds.
 #pragma once
 #include "common/routing.h"
 #include "common/work.h"
@@ -30,19 +31,27 @@ struct MoeRoute {
     template <class ThreadGroup>
     static GROUP_FUNCTION void run(const ThreadGroup& group, const Operands& operands, int token) {
         Shared& shared = group.shared;
+        // A negative id stands for a given embedding.
+        const int id = Spec::HAS_TOKEN_TABLE || Spec::HAS_IMAGE_BIAS ? group.batch.tokens[token].id : 0;
         group.for_each(EXPERTS, [&](int expert) {
-            float logit = Spec::LOGIT_SCALE * operands.logits.at(group, token, expert);
-            shared.scores[expert] = Spec::Scoring::SIGMOID ? logistic(logit) : logit;
-            float bias = Spec::HAS_SELECTION_BIAS ? operands.selection_bias[expert] : 0;
-            shared.keys[expert] = ScoredIndex::pack(shared.scores[expert] + bias, expert);
+            float score = score_of(Spec::LOGIT_SCALE * operands.logits.at(group, token, expert));
+            float key = score + (Spec::HAS_SELECTION_BIAS ? operands.selection_bias[expert] : 0);
+            if (Spec::HAS_IMAGE_BIAS && id < 0) key = score + operands.image_bias[expert];
+            if (Spec::HAS_TOKEN_TABLE && id >= 0) {
+                key = 0;
+                for (int i = 0; i < TOP_K; i++) key += operands.token_table[id * TOP_K + i] == expert;
+                score *= key;
+            }
+            shared.scores[expert] = score;
+            shared.keys[expert] = ScoredIndex::pack(key, expert);
         });
         choose_experts(group);
 
         auto weight = [&](int choice) {
             float score = shared.scores[shared.chosen[choice]];
-            return Spec::Scoring::SIGMOID ? score : expf(score - shared.scores[shared.chosen[0]]);
+            return Spec::Scoring::SOFTMAX ? expf(score - shared.scores[shared.chosen[0]]) : score;
         };
-        float total = 0;
+        float total = Spec::Scoring::SQRT_SOFTPLUS ? 1e-20f : 0;
         for (int choice = 0; choice < TOP_K; choice++) total += weight(choice);
         group.for_each(TOP_K, [&](int choice) {
             int expert = shared.chosen[choice];
@@ -53,6 +62,11 @@ struct MoeRoute {
             // The host decides from these counts which experts to offload.
             if constexpr (Spec::HAS_USAGE_COUNTS) group.atomic_increment(operands.usage_counts[expert]);
         });
+    }
+
+    static LUCE_INLINE float score_of(float logit) {
+        if constexpr (Spec::Scoring::SQRT_SOFTPLUS) return sqrtf(logit > 20 ? logit : log1pf(expf(logit)));
+        else return Spec::Scoring::SIGMOID ? logistic(logit) : logit;
     }
 
     // Fills `chosen` from `keys`, in descending order.
