@@ -6,7 +6,8 @@ from dataclasses import dataclass
 
 from luce.conf import files
 from luce.conf.compose import parse_overrides
-from luce.conf.other_device import hardware_overrides, index_of
+from luce.conf.devices import find_device
+from luce.conf.other_device import hardware_overrides
 from luce.conf.schema import Config
 from luce.errors import LuceError
 
@@ -59,7 +60,8 @@ def parse_entry(text: str, default: Config, overrides: Sequence[str], profiles: 
     if device is not None and is_elsewhere:
         detected = hardware_overrides(device, "device")
         inherited |= {} if "hardware" in own else detected
-    return ModelEntry([f"{key}={value}" for key, value in (inherited | own).items()], index_of(device))
+    index = find_device(device, "device").index if device else 0
+    return ModelEntry([f"{key}={value}" for key, value in (inherited | own).items()], index)
 
 
 def _section(key: str) -> str:

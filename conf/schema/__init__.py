@@ -16,6 +16,7 @@ from luce.conf.schema.hardware import HardwareConfig
 from luce.conf.schema.memory import MemoryConfig
 from luce.conf.schema.model import ModelConfig
 from luce.conf.schema.serve import PrefixCacheConfig, ServeConfig
+from luce.conf.schema.split import SplitConfig
 from luce.conf.schema.train import TrainConfig
 from luce.conf.schema.tune import TuneConfig
 
@@ -98,6 +99,7 @@ class Config:
     # The config chosen for each group, in a form that is valid from any working directory. `load_config` fills it in.
     choices: dict[str, str] = field(default_factory=dict)
     memory: MemoryConfig = field(default_factory=MemoryConfig)
+    split: SplitConfig = field(default_factory=SplitConfig)
 
     @property
     def needs_scorer(self) -> bool:

@@ -9,7 +9,8 @@ from pydantic import Field, NonNegativeInt
 
 Amount = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 Fraction = Annotated[float, Field(ge=0, le=1)]
-DeviceName = Annotated[str, Field(pattern=r"^(cpu|(cuda|hip):[0-9]{1,3})$")]
+# cpu, cuda:N, hip:N, or the name of a hardware config (conf/devices.py).
+DeviceName = Annotated[str, Field(pattern=r"^((cuda|hip):[0-9]{1,3}|\w[\w.-]*)$", coerce_numbers_to_str=True)]
 Release = Annotated[str, Field(pattern=r"^[0-9]+\.[0-9]+$", coerce_numbers_to_str=True)]
 
 

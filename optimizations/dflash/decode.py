@@ -2,7 +2,8 @@
 
 from luce.build.builder import build
 from luce.build.checks import require_working
-from luce.conf.other_device import index_of, on_device
+from luce.conf.devices import NamedDevice
+from luce.conf.other_device import other_device, with_hardware_of
 from luce.conf.schema import Config
 from luce.conf.schema.draft import DraftKind
 from luce.engine.runtime.executor import Executor
@@ -18,8 +19,9 @@ from luce.optimizations.dflash.sources import fetch_drafter
 
 def check(config: Config, target: Network) -> None:
     """Raises if `draft.device` names no working device of this machine."""
-    if remote := _remote_config(config):
-        require_working(remote, index_of(config.draft.device))
+    if device := _remote_device(config):
+        device.require_present()
+        require_working(with_hardware_of(config, device), device.index)
 
 
 def fetch(config: Config, target: Network) -> None:
@@ -29,11 +31,11 @@ def fetch(config: Config, target: Network) -> None:
 
 def open_draft_executor(config: Config, weights: Weights, pages: int, slots: int) -> Executor | None:
     """Builds the drafter for `draft.device`, and loads the target's embedding and head there."""
-    remote = _remote_config(config)
-    if remote is None:
+    if not (device := _remote_device(config)):
         return None
+    remote = with_hardware_of(config, device)
     drafter_build = build(drafter_project(network_of(weights.header), remote), remote)
-    return open_auxiliary_executor(drafter_build, remote, weights, config.draft.device, pages, slots)
+    return open_auxiliary_executor(drafter_build, remote, weights, device.label, pages, slots)
 
 
 def open_decoder(runner: Runner, config: Config) -> Speculator | None:
@@ -45,7 +47,7 @@ def open_decoder(runner: Runner, config: Config) -> Speculator | None:
     return BlockSpeculator(runner, config, weights, drafter.depth, [drafter.mask_token] * (drafter.block - 1))
 
 
-def _remote_config(config: Config) -> Config | None:
-    """Returns the config of the drafter's own build, or None if the drafter shares the target's device."""
-    device = config.draft.device if config.draft.kind is DraftKind.dflash else None
-    return on_device(config, device, "draft.device") if device else None
+def _remote_device(config: Config) -> NamedDevice | None:
+    """Returns None if the drafter shares the target's device."""
+    name = config.draft.device if config.draft.kind is DraftKind.dflash else None
+    return other_device(config, name, "draft.device") if name else None

@@ -5,7 +5,7 @@ from luce.build.checks import require_working
 from luce.codegen.generate import program_manifest
 from luce.codegen.plan import ceil_div
 from luce.codegen.project import Project
-from luce.conf.other_device import index_of
+from luce.conf.other_device import other_device
 from luce.conf.schema import Config
 from luce.models.families import network_of
 from luce.models.gguf.file import ModelFile
@@ -21,7 +21,9 @@ def check(config: Config, target: Network) -> None:
     if config.needs_scorer:
         scorer = scorer_config(config)
         if config.pflash.device:
-            require_working(scorer, index_of(config.pflash.device))
+            device = other_device(config, config.pflash.device, "pflash.device")
+            device.require_present()
+            require_working(scorer, device.index)
         _project(scorer)
 
 

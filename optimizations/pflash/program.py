@@ -12,7 +12,7 @@ from luce.codegen.portable import Portable, Scratch
 from luce.codegen.program import BODY, Program
 from luce.codegen.project import Project, verbatim
 from luce.conf.compose import load_config
-from luce.conf.other_device import on_device
+from luce.conf.other_device import other_device, with_hardware_of
 from luce.conf.schema import BatchConfig, Config
 from luce.conf.schema.context import KvConfig, KvFlashConfig, PflashConfig
 from luce.errors import LuceError
@@ -53,7 +53,10 @@ def scorer_config(config: Config) -> Config:
         pflash=config.pflash,
         choices={},  # Otherwise it would be remembered as the user's model
     )
-    return on_device(own, config.pflash.device, "pflash.device") if config.pflash.device else own
+    if not config.pflash.device:
+        return own
+    device = other_device(config, config.pflash.device, "pflash.device")
+    return with_hardware_of(replace(own, pflash=replace(own.pflash, device=device.label)), device)
 
 
 def scorer_project(network: Network, config: Config) -> Project:
