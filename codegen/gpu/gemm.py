@@ -18,7 +18,16 @@ from luce.codegen.gpu.layout import (
     mma_tokens,
     tile_bytes,
 )
-from luce.codegen.gpu.partition import BlockTiles, blocks_of, partition, pipeline_bytes, stage_bytes, warp_tiles_for
+from luce.codegen.gpu.partition import (
+    SCHEDULERS,
+    TYPICAL_M,
+    BlockTiles,
+    blocks_of,
+    partition,
+    pipeline_bytes,
+    stage_bytes,
+    warp_tiles_for,
+)
 from luce.codegen.plan import ceil_div, round_up
 from luce.conf.schema import Config
 from luce.conf.schema.gpu_kernels import LargeMGemm
@@ -230,6 +239,10 @@ def _warpgroup_tiling(spec: specs.Gemm, m: int, config: Config) -> Tiling:
 
 def _small_m_tiling(spec: specs.Gemm, m: int, config: Config) -> Tiling:
     block_tiles = partition(spec.matrices, spec.inputs, [spec.result.split_k], m, config).block_tiles
+    barrier_accumulators = config.kernels.gpu.small_m.barrier_accumulators
+    if m > TYPICAL_M and max(block_tiles.values(), default=0) > 3 * SCHEDULERS:
+        # A fourth warp on a scheduler leaves each thread only 128 registers. A thread has m / 2 accumulators a tile.
+        barrier_accumulators = min(barrier_accumulators, m // 2)
     return Tiling(
         block_tiles=block_tiles,
         warp_tiles={kind: warp_tiles_for(tiles, config) for kind, tiles in block_tiles.items()},
@@ -237,7 +250,7 @@ def _small_m_tiling(spec: specs.Gemm, m: int, config: Config) -> Tiling:
         warp_m=m,
         max_stages=ANY_TOKENS,  # only shared memory limits the stages
         pipeline_bytes=pipeline_bytes(config),
-        barrier_accumulators=config.kernels.gpu.small_m.barrier_accumulators,
+        barrier_accumulators=barrier_accumulators,
         is_small_m=True,
     )
 

@@ -26,5 +26,6 @@ kernels:
       m_warps: 2
       warp_tiles: 1
       warp_m: 32
-    attention: # a warp has registers for half of a head's dimensions
+    attention: # a warp has registers for half of a head's dimensions, if eight warps share the dequantization
+      decode: {query_warps: 4, dim_warps: 2}
       prefill: {query_warps: 4, dim_warps: 2}

@@ -32,7 +32,11 @@ public:
 
     // scores += Q K^T. `keys` points to the warp's first dimension in the tile.
     DEVICE void score(Scores& scores, const uint8_t* keys) const {
-        UNROLL for (int k_step = 0; k_step + 1 < K_STEPS; k_step += 2) score_steps<2>(scores, keys, k_step);
+        UNROLL for (int k_step = 0; k_step + 1 < K_STEPS; k_step += 2) {
+            score_steps<2>(scores, keys, k_step);
+            if (k_step % 4 == 2)
+                UNROLL for (int g = 0; g < KEY_FRAGMENTS; g++) compute_before_later_loads(scores[g][0]);
+        }
         if constexpr (K_STEPS % 2) score_steps<1>(scores, keys, K_STEPS - 1);
     }
 
@@ -82,12 +86,14 @@ private:
     }
 
     DEVICE void mask(Scores& scores, int start) const {
+        // Shifting by the lane's first column leaves constant bit positions, which then need no registers.
+        const int first_column = Layout::column_of_acc(0);
         uint32_t masks[LANE_ROWS];
         UNROLL for (int lane_row = 0; lane_row < LANE_ROWS; lane_row++)
-            masks[lane_row] = uint32_t(work_.visible_keys(query_of(lane_row), start));
+            masks[lane_row] = uint32_t(work_.visible_keys(query_of(lane_row), start)) >> first_column;
         UNROLL for (int g = 0; g < KEY_FRAGMENTS; g++)
             UNROLL for (int i = 0; i < ACC_SIZE; i++)
-                if (!(masks[Layout::lane_row_of_acc(i)] >> (g * COLUMNS + Layout::column_of_acc(i)) & 1))
+                if (!(masks[Layout::lane_row_of_acc(i)] >> (g * COLUMNS + Layout::column_of_acc(i) - first_column) & 1))
                     scores[g][i] = -INFINITY;
     }
 
