@@ -44,11 +44,16 @@ class Rotary:
     log2_base: float
     yarn: Yarn
     has_frequency_factors: bool
+    # M-RoPE's sections for height and width. Both are 0 for ordinary RoPE.
+    height_pairs: int = 0
+    width_pairs: int = 0
 
     @classmethod
     def of(cls, op: Rope) -> "Rotary":
         rope = op.config
-        return cls(rope.dims, rope.interleaved, rope.base, log2(rope.base), rope.yarn, bool(op.frequency_factors))
+        _, *sections = rope.sections or (0, 0, 0)
+        has_factors = bool(op.frequency_factors)
+        return cls(rope.dims, rope.interleaved, rope.base, log2(rope.base), rope.yarn, has_factors, *sections)
 
 
 # For a layer with no position embedding.

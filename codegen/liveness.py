@@ -32,7 +32,8 @@ def live_ranges(calls: Iterable[Call]) -> dict[Buffer, range]:
         for buffer in (pointer.whole for pointer in call.pointers if pointer):
             if buffer.transient:
                 assert buffer in ranges or buffer in call.writes, f"{call.kernel.name} reads the unset {buffer.label}"
-                ranges[buffer] = range(ranges[buffer].start if buffer in ranges else index, index + 1)
+                first = ranges[buffer].start if buffer in ranges else 0 if buffer.is_prewritten else index
+                ranges[buffer] = range(first, index + 1)
     return ranges
 
 

@@ -9,7 +9,7 @@ from luce.codegen.program import DRAFTER, MODEL
 from luce.conf.schema.hardware import Backend
 from luce.models.tensor import Tensor
 
-ABI_VERSION = 5
+ABI_VERSION = 6
 # This export has a row for each of `expert_layers`. In place of floats it holds int32 counts, which wrap around.
 EXPERT_USAGE = "uses"
 
@@ -102,3 +102,9 @@ class Manifest(BaseModel, frozen=True):
     speculates: bool = False
     # The NVIDIA archs beside `arch` whose SASS the build holds, so that they need no PTX.
     extra_sass: tuple[str, ...] = ()
+    # How many layers the body has, between any two of which a pass can be suspended.
+    layers: int = 1
+    # Whether RoPE has three axes, so that an image's tokens need positions of their own.
+    mrope: bool = False
+    # Whether some layer lets an image's tokens see each other, so that an image must be in one pass.
+    bidirectional_images: bool = False

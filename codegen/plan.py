@@ -54,6 +54,8 @@ class Buffer:
     # The buffer whose memory it lies in, if it has none of its own.
     alias_of: "Buffer | None" = None
     offset: int = 0
+    # Whether the host writes to a transient buffer before the body, so that it is live from the body's first call.
+    is_prewritten: bool = False
 
     @property
     def whole(self) -> "Buffer":
@@ -154,6 +156,15 @@ class Export:
     max_rows: int
 
 
+@dataclass(frozen=True)
+class LayerCut:
+    """A place in the body at which a pass can be suspended, as in templates/common/program.h."""
+
+    call: int
+    routing_callbacks: int
+    live: tuple[Buffer, ...] = ()
+
+
 @dataclass
 class Plan:
     # The group of each weight that is not in MODEL.
@@ -170,6 +181,8 @@ class Plan:
     # Set when the buffers get their offsets (codegen/liveness.py).
     region_bytes: dict[Region, int] = field(default_factory=dict)
     slot_layout: SlotLayout = SlotLayout()
+    # The start of each layer, and then the body's end (codegen/layer_cuts.py).
+    layer_cuts: list[LayerCut] = field(default_factory=list)
     _kernels: dict[KernelSpec, Kernel] = field(default_factory=dict)
     _placements: dict[str, Placement] = field(default_factory=dict)
     _named: dict[tuple[Region, str], Buffer] = field(default_factory=dict)

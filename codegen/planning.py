@@ -7,6 +7,7 @@ from luce.codegen.plan import KV, PAGE_TOKENS, SCRATCH, STATE, Call, Kernel, Pla
 from luce.codegen.program import ACCEPT, DRAFTER, HOST
 from luce.conf.schema import Config
 from luce.models.network import Network
+from luce.models.ops.attention import Rope
 
 
 def manifest_of(plan: Plan, network: Network, config: Config) -> Manifest:
@@ -37,6 +38,9 @@ def manifest_of(plan: Plan, network: Network, config: Config) -> Manifest:
         exports={name: export.width for name, export in plan.exports.items()},
         expert_layers=tuple(tuple(indices[tensor] for tensor in layer) for layer in plan.offloaded_layers),
         speculates=bool(plan.stages[ACCEPT]),
+        layers=len(plan.layer_cuts) - 1,
+        mrope=any(rope.config.sections for rope in network.find(Rope)),
+        bidirectional_images=network.has_bidirectional_images,
     )
 
 

@@ -4,10 +4,11 @@ A program starts as a network's forward pass. Optimizations add ops to its stage
 """
 
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from luce.models.graph import Input, Value, op, schedule
 from luce.models.network import Network
+from luce.models.ops.linear import Embed
 from luce.models.ops.moe import ExpertLinear
 from luce.models.tensor import Tensor
 
@@ -26,7 +27,7 @@ HOST = "host"
 LOGITS = "logits"
 # The export of a drafter's logits.
 DRAFTED = "drafted"
-# The input whose rows tokens with negative ids stand for (templates/common/luce.h).
+# The export to which the host writes given embeddings. It is the result of the body's embedding lookup.
 EMBEDDINGS = "embeddings"
 
 
@@ -37,12 +38,9 @@ class GatherOutputs(Value):
     x: Value
 
 
-@op
-class MergeEmbeddings(Value):
-    """Replaces the embedding of each token that has a negative id with a row of `given`."""
-
-    x: Value
-    given: Value
+def input_embedding(network: Network) -> Value:
+    """Inlines the network's embedding, as the one lookup whose rows the host may give."""
+    return network.embedding(rewrite=lambda copy: replace(copy, takes_given=True) if isinstance(copy, Embed) else copy)
 
 
 @dataclass
@@ -86,15 +84,9 @@ class Program:
     pools_slots: bool = False
 
     @classmethod
-    def forward_pass(
-        cls, network: Network, *, offloads_experts: bool = False, takes_embeddings: bool = False
-    ) -> "Program":
+    def forward_pass(cls, network: Network, *, offloads_experts: bool = False) -> "Program":
         program = cls(network, offloads_experts=offloads_experts)
-        hidden = network.embedding()
-        if takes_embeddings:
-            program.inputs[EMBEDDINGS] = Input(network.hidden_size)
-            hidden = MergeEmbeddings(hidden, program.inputs[EMBEDDINGS])
-        program.layer_outputs = network.layer_outputs(hidden)
+        program.layer_outputs = network.layer_outputs(input_embedding(network))
         hidden = program.layer_outputs[-1]
         program.stage(BODY).exports[LOGITS] = network.lm_head(network.final_norm(GatherOutputs(hidden)))
         return program

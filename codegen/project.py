@@ -11,7 +11,7 @@ from luce.codegen.constants import pascal_case
 from luce.codegen.formats import TEMPLATES, TERNARY_TYPES, codebook_of, header_of
 from luce.codegen.manifest import ABI_VERSION, Manifest
 from luce.codegen.plan import Plan
-from luce.codegen.program import EMBEDDINGS, HOST, LOGITS
+from luce.codegen.program import HOST, LOGITS
 
 
 @dataclass(frozen=True)
@@ -62,7 +62,6 @@ def common_files(plan: Plan, manifest: Manifest) -> dict[str, str]:
         headers=headers,
         host_region=plan.weight_regions[HOST].index if HOST in plan.weight_regions else -1,
         logits_export=list(plan.exports).index(LOGITS) if LOGITS in plan.exports else -1,
-        given_embeddings=plan.exports[EMBEDDINGS].max_rows if EMBEDDINGS in plan.exports else 0,
     )
     for kind in filter(codebook_of, types):
         codebook = render("quants/codebook_table.h.j2", name=kind.name, words=codebook_of(kind))

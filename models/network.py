@@ -125,6 +125,11 @@ class Network:
     def weights(self) -> frozenset[Tensor]:
         return frozenset(tensor for block in self.blocks for tensor in block.weights)
 
+    @property
+    def has_bidirectional_images(self) -> bool:
+        """Any kind of attention op asks for this with a field of that name."""
+        return any(op.arguments.get("bidirectional_images") for sublayer in self.sublayers for op in sublayer.ops)
+
     def find(self, kind: type[T]) -> Iterator[T]:
         for block in self.blocks:
             yield from block.find(kind)

@@ -42,7 +42,7 @@ class CpuLowering(Backend):
         self._tile = tile
 
     def embedding(self, op: Embedding) -> list[Call]:
-        spec = specs.Embed(op.table.type, op.width, op.scale)
+        spec = specs.Embed(op.table.type, op.width, op.scale, op.takes_given)
         call = self.plan.call(spec, out=self.context.output(op, "embedding"), table=self._packed(op.table))
         return [replace(call, weights_read=0)]  # It reads only one row of its table.
 
@@ -113,6 +113,7 @@ class CpuLowering(Backend):
             sparse_block=op.block_tokens,
             temperature=op.temperature,
             writes_kv=op.writes_kv,
+            bidirectional_images=op.bidirectional_images,
         )
         (cache,) = context.caches(op)
         call = self.plan.call(

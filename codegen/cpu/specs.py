@@ -25,6 +25,7 @@ class Embed(KernelSpec):
     format: GGMLQuantizationType
     width: int
     scale: float
+    takes_given: bool
 
     def operands(self) -> Operands:
         return {"out": FLOATS_OUT, "table": PACKED_MATRIX}
@@ -161,6 +162,7 @@ class Attention(KernelSpec):
     sparse_block: int
     temperature: Temperature
     writes_kv: bool
+    bidirectional_images: bool
 
     def operands(self) -> Operands:
         inputs = dict.fromkeys(("x", "q_norm", "k_norm", "frequency_factors", "sinks"), FLOATS_IN)
@@ -185,6 +187,7 @@ class LatentAttention(KernelSpec):
     window: int
     causal: bool
     sparse_block: int = 0
+    bidirectional_images: bool = False
 
     def operands(self) -> Operands:
         inputs = dict.fromkeys(("q", "q_rope", "latent", "k_rope", "norm", "sinks"), FLOATS_IN)

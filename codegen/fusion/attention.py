@@ -95,6 +95,7 @@ def attention(op: Value, fusion: Fusion) -> Value | None:
         sinks=op.sinks,
         temperature=op.temperature,
         writes_kv=op.writes_kv,
+        bidirectional_images=op.bidirectional_images,
     )
 
 

@@ -18,6 +18,8 @@ from luce.models.tensor import Tensor, with_scales
 class Embedding(Value):
     table: Tensor
     scale: float = 1.0
+    # As in Embed. A given embedding is not scaled.
+    takes_given: bool = False
 
     def output_width(self) -> int:
         return self.table.inputs
@@ -176,6 +178,7 @@ class FusedAttention(Value):
     sinks: Tensor | None = None
     temperature: Temperature = Temperature()
     writes_kv: bool = True
+    bidirectional_images: bool = False
 
     def output_width(self) -> int:
         return self.heads * self.head_dim

@@ -21,9 +21,9 @@ AnyLinear = TypeVar("AnyLinear", Linear, ExpertLinear)
 def embedding(op: Value, fusion: Fusion) -> Value | None:
     match op:
         case Embed():
-            return Embedding(op.table)
+            return Embedding(op.table, takes_given=op.takes_given)
         case Scale(x=Embed() as embed):
-            return Embedding(embed.table, op.factor)
+            return Embedding(embed.table, op.factor, embed.takes_given)
     return None
 
 

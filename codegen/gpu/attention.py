@@ -42,12 +42,11 @@ def plan_attention(op: FusedAttention, ring_pages: int, config: Config) -> Atten
     tuning = config.kernels.gpu.attention
     key, value = config.kv.types
     exact_trees = tuning.exact_trees and op.causal and not op.block_tokens
+    split_settings = (op.causal, exact_trees, tuning.run_tiles, op.bidirectional_images)
     if not _is_transposed(op, config):
         heads = specs.Heads(op.heads, op.kv_heads, op.head_dim, key, value, tile_tokens(op.head_dim), ring_pages)
         partials = tuning.splits * SPLIT_TOKENS // 2
-        kv_split = specs.KvSplit(
-            tuning.splits, SPLIT_TOKENS, heads.tile_tokens, partials, op.causal, exact_trees, tuning.run_tiles
-        )
+        kv_split = specs.KvSplit(tuning.splits, SPLIT_TOKENS, heads.tile_tokens, partials, *split_settings)
         return AttentionPlan(specs.Attention, heads, kv_split)
 
     units = config.hardware.compute_units
@@ -57,7 +56,7 @@ def plan_attention(op: FusedAttention, ring_pages: int, config: Config) -> Atten
     heads = specs.Heads(op.heads, op.kv_heads, op.head_dim, key, value, PAGE_TOKENS, ring_pages, fp16_accumulators)
     splits = tuning.transposed.splits or max(1, min(MAX_AUTOMATIC_SPLITS, units // op.kv_heads))
     partials = PREFILL_WAVES * units * _max_queries(heads, config) // max(1, op.heads)
-    kv_split = specs.KvSplit(splits, SPLIT_TOKENS, PAGE_TOKENS, partials, op.causal, exact_trees, tuning.run_tiles)
+    kv_split = specs.KvSplit(splits, SPLIT_TOKENS, PAGE_TOKENS, partials, *split_settings)
     return AttentionPlan(specs.AttentionTransposed, heads, kv_split)
 
 

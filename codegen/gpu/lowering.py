@@ -51,7 +51,7 @@ class GpuLowering(Backend):
         self._split_k: dict[tuple[tuple[specs.Matrix, ...], int], int] = {}
 
     def embedding(self, op: Embedding) -> list[Call]:
-        spec = specs.Embed(op.table.type, op.table.outputs, op.width, op.scale)
+        spec = specs.Embed(op.table.type, op.table.outputs, op.width, op.scale, op.takes_given)
         call = self.plan.call(spec, out=self.context.output(op, "embedding"), table=self._packed(op.table))
         return [replace(call, weights_read=0)]  # It reads only one row of its table.
 

@@ -32,6 +32,7 @@ class Embed(KernelSpec):
     vocab_size: int
     width: int
     scale: float
+    takes_given: bool
 
     def operands(self) -> Operands:
         return {"out": FLOATS_OUT, "table": PACKED_MATRIX}
@@ -239,6 +240,7 @@ class KvSplit:
     causal: bool
     exact_trees: bool
     run_tiles: int
+    bidirectional_images: bool = False
 
 
 _SPLIT_RESULTS = ("partial_out", "lse")

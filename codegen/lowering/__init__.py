@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 
 from luce.codegen.fusion import fuse
 from luce.codegen.fusion.fused import (
+    Embedding,
     FusedAttention,
     FusedLatentAttention,
     FusedLinearAttention,
@@ -11,6 +12,7 @@ from luce.codegen.fusion.fused import (
     MoeRoute,
     NativeOp,
 )
+from luce.codegen.layer_cuts import layer_cuts
 from luce.codegen.liveness import assign_offsets
 from luce.codegen.lowering.backend import Backend
 from luce.codegen.lowering.context import StageContext
@@ -19,7 +21,7 @@ from luce.codegen.lowering.moe import MoeLowering, export_usage_counts
 from luce.codegen.lowering.portable import portable_call
 from luce.codegen.plan import SCRATCH, Buffer, Call, Export, Plan
 from luce.codegen.portable import Portable
-from luce.codegen.program import ACCEPT, BODY, BUILD_TREE, COMMIT, DRAFT, HEAD, LOGITS, Program
+from luce.codegen.program import ACCEPT, BODY, BUILD_TREE, COMMIT, DRAFT, EMBEDDINGS, HEAD, LOGITS, Program
 from luce.conf.schema import Config
 from luce.models.caches import Commit
 from luce.models.graph import Value
@@ -62,9 +64,13 @@ def lower(
             plan.stages[HEAD] += kernels.sampler(exports[LOGITS])
         for export_name, root in exports.items():
             plan.exports[export_name] = context.export(root, program.export_aliases.get(export_name, export_name))
+        for op in context.ops:
+            if isinstance(op, Embedding) and op.takes_given:
+                plan.exports[EMBEDDINGS] = context.prewritten(op)
     if rewrite:
         rewrite(plan, config)
     plan.region_bytes = assign_offsets(plan, pools_slots=program.pools_slots)
+    plan.layer_cuts = layer_cuts(plan, program.network.layers)
     return plan
 
 

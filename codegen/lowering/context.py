@@ -124,6 +124,12 @@ class StageContext:
             buffer.transient, buffer.alias_of = False, self.plan.named(SCRATCH, memory, buffer.nbytes)
         return Export(buffer, value.width, layout.stride, self.max_tokens(value))
 
+    def prewritten(self, value: Value) -> Export:
+        """Lets the host write rows of the value's own buffer before the body, which takes no further memory."""
+        buffer = self.buffer(value)
+        buffer.is_prewritten = True
+        return Export(buffer, value.width, value.width, self.max_tokens(value))
+
     def _last_reader(self, value: Value) -> Value:
         users = self.users[value]
         through_views = [reader for user in users if isinstance(user, View) for reader in self.users[user]]

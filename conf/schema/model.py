@@ -104,6 +104,8 @@ class ShapesConfig(DecoderShapes):
     # Any other GGUF keys of the family, nested at their dots. They override the fields above.
     # A list is repeated to cover all layers, and then the MTP block.
     metadata: dict[str, Any] = field(default_factory=dict)
+    # For Qwen3.5's M-RoPE: how many pairs take time, height and width. If empty, the pairs are dealt evenly.
+    rope_sections: list[int] = field(default_factory=list)
 
 
 @dataclass

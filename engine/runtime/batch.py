@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from luce.codegen.manifest import Manifest
 from luce.codegen.plan import ceil_div
-from luce.engine.runtime.library import ADJUSTMENT, BATCH, MAX_TREE_TOKENS, SEQUENCE, TOKEN
+from luce.engine.runtime.library import ADJUSTMENT, BATCH, GIVEN_EMBEDDING, MAX_TREE_TOKENS, SEQUENCE, TOKEN
 from luce.engine.runtime.sampling import GREEDY, LogitAdjustments, Sampling
 
 # The log offset of a chain, which its own pass commits.
@@ -18,6 +18,8 @@ CHAIN = -1
 NO_MASK = -1
 _TREE_MASK_BYTES = MAX_TREE_TOKENS // 8
 _TOKEN_WORDS = TOKEN.size // 4
+_ROPE_OFFSET_WORDS = slice(5, 8)
+_NO_IMAGE = range(0)
 _CHAIN_PARENTS = tuple(range(-1, MAX_TREE_TOKENS - 1))
 
 
@@ -41,7 +43,7 @@ class Sequence:
     adjustments: LogitAdjustments | None = None
     # How many of the tokens are not in its pages, and so are not attended to.
     skipped: int = 0
-    # It is added to each token's position for RoPE alone.
+    # M-RoPE adds it to each token's position, since an image takes fewer positions than it has tokens.
     rope_offset: int = 0
 
     @property
@@ -61,12 +63,25 @@ class Outputs(Enum):
 _LAST, _ALL = Outputs.LAST, Outputs.ALL
 
 
+@dataclass(frozen=True)
+class ChainImages:
+    """What a pass needs to know of the images in or after a chain. Indices count the chain's tokens."""
+
+    # The embeddings of each run of image tokens, by the index of its first.
+    embeddings: abc.Mapping[int, NDArray[np.float32]]
+    # [tokens, 3]: what M-RoPE adds for time, height and width, beside the sequence's `rope_offset`.
+    rope_offsets: NDArray[np.int32] | None = None
+    # The tokens of one whole image, which attend to each other in the layers that are bidirectional.
+    bidirectional: range = _NO_IMAGE
+
+
 @dataclass(slots=True)
 class ScheduledSequence:
     """A sequence's tokens in one pass. The pass commits a chain. With `parents` they are a tree, which stays pending.
 
     A parent is the index of an earlier token, and -1 for the root.
     In a tree, each token's penalties count its own path. In a chain, all tokens get the last token's penalties.
+    In a chain, any id up to GIVEN_EMBEDDING is an image token, whose embedding is in `images`.
     """
 
     sequence: Sequence
@@ -76,6 +91,7 @@ class ScheduledSequence:
     sampling: Sampling = GREEDY
     # Bitmasks of the tokens that may be sampled: one for a chain, or one for each node of a tree.
     masks: NDArray[np.uint32] | None = None
+    images: ChainImages | None = None
 
 
 # A sequence, its pending tree, and the nodes to commit, from the root down.
@@ -89,7 +105,8 @@ class BatchWriter:
         self._limits = limits = manifest.limits
         self._tokens, tokens = _buffer(limits.tokens * TOKEN.size)
         self._token_words = self._tokens.cast("i")
-        self._chain_template = memoryview(b"".join(map(_chain_token, range(limits.tokens))))
+        self._chain_template = _linear_tokens(limits.tokens, is_tree=False)
+        self._linear_tree_template = _linear_tokens(MAX_TREE_TOKENS, is_tree=True)
         self._indices = memoryview(array("i", range(limits.tokens)))
         self._sequences, sequences = _buffer(slots * SEQUENCE.size)
         outputs_view, outputs = _buffer(limits.tokens * 4)
@@ -122,9 +139,10 @@ class BatchWriter:
             if tree and tree.parents != _CHAIN_PARENTS[:count]:
                 self._write_tree(first, index, cached, tree)
             elif count == 1 and not tree:
-                pack_token(buffer, first * TOKEN.size, tokens[0], cached, index, 0, -1, b"")
+                pack_token(buffer, first * TOKEN.size, max(tokens[0], GIVEN_EMBEDDING), cached, index, 0, -1, b"")
             else:
-                self._write_chain(first, index, cached, tokens)
+                self._write_chain(first, index, cached, tokens, is_tree=bool(tree))
+            image = self._write_images(first, scheduled.images) if scheduled.images else _NO_IMAGE
 
             first_output = output
             if scheduled.outputs is _LAST:
@@ -145,7 +163,7 @@ class BatchWriter:
             SEQUENCE.pack_into(
                 self._sequences, index * SEQUENCE.size,
                 first, count, cached - skipped, skipped, sequence.slot, page, log_offset, sequence.rope_offset,
-                sampling.packed, adjustment, adjustments, first_mask,
+                image.start, image.stop, sampling.packed, adjustment, adjustments, first_mask,
             )  # fmt: skip
             self._pages[page : page + len(sequence.pages)] = sequence.pages
             page += len(sequence.pages)
@@ -161,7 +179,7 @@ class BatchWriter:
             SEQUENCE.pack_into(
                 self._sequences, index * SEQUENCE.size,
                 first, len(path), cached - skipped, skipped, sequence.slot, page, tree.log_offset, 0,
-                GREEDY.packed, 0, 0, NO_MASK,
+                0, 0, GREEDY.packed, 0, 0, NO_MASK,
             )  # fmt: skip
             self._pages[page : page + len(sequence.pages)] = sequence.pages
             page += len(sequence.pages)
@@ -176,15 +194,22 @@ class BatchWriter:
         tokens = self._sampled[: self.output_count].tolist()
         return [tokens[outputs] for outputs in self.output_ranges]
 
-    def _write_chain(self, first: int, index: int, cached: int, tokens: abc.Sequence[int]) -> None:
+    def _write_chain(self, first: int, index: int, cached: int, tokens: abc.Sequence[int], *, is_tree: bool) -> None:
         """Copies the nodes, parents and tree masks that all chains share, and then writes each other field's column."""
-        count = len(tokens)
-        self._tokens[first * TOKEN.size : (first + count) * TOKEN.size] = self._chain_template[: count * TOKEN.size]
+        count, template = len(tokens), self._linear_tree_template if is_tree else self._chain_template
+        self._tokens[first * TOKEN.size : (first + count) * TOKEN.size] = template[: count * TOKEN.size]
         words = self._token_words[first * _TOKEN_WORDS : (first + count) * _TOKEN_WORDS]
-        words[::_TOKEN_WORDS] = array("i", tokens)
+        words[::_TOKEN_WORDS] = int32_ids(tokens)
         words[1::_TOKEN_WORDS] = array("i", range(cached, cached + count))
         if index:
             words[2::_TOKEN_WORDS] = array("i", [index]) * count
+
+    def _write_images(self, first: int, images: ChainImages) -> range:
+        """Returns the nodes that are bidirectional."""
+        if images.rope_offsets is not None:
+            words = np.frombuffer(self._tokens, np.int32).reshape(-1, _TOKEN_WORDS)
+            words[first : first + len(images.rope_offsets), _ROPE_OFFSET_WORDS] = images.rope_offsets
+        return images.bidirectional
 
     def _write_tree(self, first: int, index: int, cached: int, tree: PendingTree) -> None:
         """A node's tree mask has a bit for the node and for each ancestor, so it also gives the node's depth."""
@@ -211,10 +236,18 @@ class BatchWriter:
         return len(table) // ADJUSTMENT.size
 
 
-def _chain_token(node: int) -> bytes:
-    """Returns a chain's `luce_token`, with zeros for its id, position and sequence."""
-    tree_mask = (1 << min(node + 1, MAX_TREE_TOKENS)) - 1
-    return TOKEN.pack(0, 0, 0, node, node - 1, tree_mask.to_bytes(_TREE_MASK_BYTES, "little"))
+def int32_ids(tokens: abc.Sequence[int]) -> "array[int]":
+    """An image token's id holds its image's digest (images/layout.py), and becomes GIVEN_EMBEDDING here."""
+    try:
+        return array("i", tokens)
+    except OverflowError:
+        return array("i", [max(token, GIVEN_EMBEDDING) for token in tokens])
+
+
+def _linear_tokens(count: int, *, is_tree: bool) -> memoryview:
+    """Returns `luce_token` structs that each follow the one before, with zeros for the id, position and sequence."""
+    masks = (((2 << node) - 1 if is_tree else 0).to_bytes(_TREE_MASK_BYTES, "little") for node in range(count))
+    return memoryview(b"".join(TOKEN.pack(0, 0, 0, node, node - 1, mask) for node, mask in enumerate(masks)))
 
 
 def _buffer(nbytes: int) -> tuple[memoryview, int]:

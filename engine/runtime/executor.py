@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from luce.build.builder import Build
 from luce.codegen.manifest import Manifest
-from luce.codegen.program import DRAFTER
+from luce.codegen.program import DRAFTER, EMBEDDINGS
 from luce.conf.detect.amd import hide_unusable_gpus
 from luce.conf.schema.hardware import Backend
 from luce.engine.experts.offload import ExpertOffload, PolicyFactory
@@ -119,9 +119,24 @@ class Executor:
     def forward(self, batch: abc.Sequence[ScheduledSequence]) -> list[list[int]]:
         """Runs one forward pass, and returns the tokens that it sampled for each sequence."""
         self._write_batch(batch)
+        self._write_inputs(batch)
         self._model.forward(self._batch.address, self._batch.sampled_address)
-        self._output_count, self._trees = self._batch.output_count, []
-        return self._batch.sampled()
+        return self._sampled()
+
+    def forward_layers(
+        self, batch: abc.Sequence[ScheduledSequence], layers_per_step: abc.Callable[[], int]
+    ) -> abc.Generator[None, None, list[list[int]]]:
+        """Runs the same pass as `forward`, a few layers in each step. Other sequences may run between the steps."""
+        end = 0
+        while True:
+            layers = range(end, end := min(end + layers_per_step(), self.manifest.layers))
+            self._write_batch(batch)
+            if not layers.start:
+                self._write_inputs(batch)
+            self._model.forward_layers(self._batch.address, layers, self._batch.sampled_address)
+            if end == self.manifest.layers:
+                return self._sampled()
+            yield
 
     def run_stage(self, stage: str, batch: abc.Sequence[ScheduledSequence]) -> None:
         """Runs a stage that the program has added, such as a range of layers. Its results are its exports."""
@@ -169,10 +184,10 @@ class Executor:
         """Returns rows of one of the manifest's exports, as the last call left it."""
         return self._model.read(self._export_indices[export], first, rows, self.manifest.exports[export])
 
-    def write(self, export: str, rows: NDArray[np.float32]) -> None:
-        """Fills the first rows of an export that the next pass takes as an input."""
+    def write(self, export: str, rows: NDArray[np.float32], first: int = 0) -> None:
+        """Fills rows of an export that the next pass takes as an input."""
         shaped = np.ascontiguousarray(rows, np.float32).reshape(-1, self.manifest.exports[export])
-        self._model.write(self._export_indices[export], shaped)
+        self._model.write(self._export_indices[export], shaped, first)
 
     def copy(self, to: CacheLocation, source: CacheLocation, *, is_state: bool) -> None:
         """Copies a state slot, or else a KV page. Another thread may call this during a pass."""
@@ -194,6 +209,19 @@ class Executor:
         self._batch.write_pass(batch)
         if self.experts:
             self.experts.before_pass()
+
+    def _write_inputs(self, batch: abc.Sequence[ScheduledSequence]) -> None:
+        """Only a build that starts with the model's embedding takes the images' embeddings."""
+        first = 0
+        for scheduled in batch:
+            if scheduled.images and EMBEDDINGS in self._export_indices:
+                for index, embeddings in scheduled.images.embeddings.items():
+                    self.write(EMBEDDINGS, embeddings, first + index)
+            first += len(scheduled.tokens)
+
+    def _sampled(self) -> list[list[int]]:
+        self._output_count, self._trees = self._batch.output_count, []
+        return self._batch.sampled()
 
 
 def check_tensors(manifest: Manifest, header: Header, *, drafter: bool = False) -> list[str]:

@@ -14,17 +14,18 @@ from luce.errors import LuceError
 
 MAX_TREE_TOKENS = 128
 MAX_STOPS = 16
+GIVEN_EMBEDDING = -(2**31)
 
 # Each layout is that of the struct which its comment names.
 # Those that every step writes are packed by `struct`, which is several times faster than ctypes' fields.
 
-# luce_token: id, position, sequence, node, parent, tree_mask
+# luce_token: id, position, sequence, node, parent, and tree_mask or rope_offsets
 TOKEN = Struct("=5i16s")
 # The start of luce_sampler: seed, temperature, top_k, top_p, min_p and the three penalties
 SAMPLER = Struct("=Qfi5f")
-# luce_sequence: first_token, token_count, cached, skipped, slot, first_page, log_offset, rope_offset, SAMPLER,
-# and the rest of luce_sampler: first_adjustment, adjustment_count, first_mask
-SEQUENCE = Struct(f"=8i{SAMPLER.size}s3i")
+# luce_sequence: first_token, token_count, cached, skipped, slot, first_page, log_offset, rope_offset, image_start,
+# image_end, SAMPLER, and the rest of luce_sampler: first_adjustment, adjustment_count, first_mask
+SEQUENCE = Struct(f"=10i{SAMPLER.size}s3i")
 # luce_logit_adjustment: token_id, occurrences, bias
 ADJUSTMENT = Struct("=2if")
 # luce_batch: the addresses of the tokens, sequences, outputs, pages, adjustments and masks, then the count of each
@@ -59,6 +60,7 @@ _ARGUMENTS: dict[str, list[type]] = {
     "luce_close": [c_void_p],
     "luce_load_tensor": [c_void_p, c_int32, c_void_p, c_uint64],
     "luce_forward": [c_void_p, c_void_p, c_void_p],
+    "luce_forward_layers": [c_void_p, c_void_p, c_int32, c_int32, c_void_p],
     "luce_commit": [c_void_p, c_void_p],
     "luce_speculate": [c_void_p, c_void_p],
     "luce_run_stage": [c_void_p, c_int32, c_void_p],
@@ -102,6 +104,9 @@ class NativeModel:
 
     def forward(self, batch: int, tokens: int) -> None:
         self._check(self._api.luce_forward(self._open(), batch, tokens))
+
+    def forward_layers(self, batch: int, layers: range, tokens: int) -> None:
+        self._check(self._api.luce_forward_layers(self._open(), batch, layers.start, layers.stop, tokens))
 
     def commit(self, batch: int) -> None:
         self._check(self._api.luce_commit(self._open(), batch))
@@ -151,8 +156,8 @@ class NativeModel:
         self._check(self._api.luce_read(self._open(), export, first, rows, floats.ctypes.data))
         return floats
 
-    def write(self, export: int, floats: NDArray[np.float32]) -> None:
-        self._check(self._api.luce_write(self._open(), export, 0, len(floats), floats.ctypes.data))
+    def write(self, export: int, floats: NDArray[np.float32], first: int = 0) -> None:
+        self._check(self._api.luce_write(self._open(), export, first, len(floats), floats.ctypes.data))
 
     def time_kernels(self, batch: int, kernels: int) -> list[float]:
         milliseconds = (c_float * kernels)()

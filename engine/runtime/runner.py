@@ -136,12 +136,20 @@ class Runner:
         except BaseException:
             _drop_trees(batch)
             raise
-        end, committed = 0, []
-        for scheduled in batch:
-            start, end = end, end + len(scheduled.tokens)
-            if scheduled.parents is None:
-                committed.append(CommittedTokens(scheduled.sequence, scheduled.tokens, range(start, end)))
-        self._append(committed)
+        self._append_chains(batch)
+        return sampled
+
+    def forward_layers(
+        self, batch: abc.Sequence[ScheduledSequence], layers_per_step: abc.Callable[[], int]
+    ) -> abc.Generator[None, None, list[list[int]]]:
+        """Runs a pass of chains as `forward` does, but a few layers in each step of the generator.
+
+        Other sequences may run between the steps, but no second pass of this kind.
+        A pass that is abandoned spoils its sequences' state.
+        """
+        self._allocate(batch)
+        sampled = yield from self.executor.forward_layers(batch, layers_per_step)
+        self._append_chains(batch)
         return sampled
 
     def speculate(self, trees: abc.Sequence[TreeInput], *, verify: bool = True) -> list[TreeResult]:
@@ -246,6 +254,14 @@ class Runner:
             self.reserve(sequence, len(sequence.tokens) + len(tokens))
             if scheduled.parents is not None:
                 sequence.pending = PendingTree(tuple(tokens), tuple(scheduled.parents), self._log_offset(len(tokens)))
+
+    def _append_chains(self, batch: abc.Sequence[ScheduledSequence]) -> None:
+        end, committed = 0, []
+        for scheduled in batch:
+            start, end = end, end + len(scheduled.tokens)
+            if scheduled.parents is None:
+                committed.append(CommittedTokens(scheduled.sequence, scheduled.tokens, range(start, end)))
+        self._append(committed)
 
     def _append(self, committed: abc.Sequence[CommittedTokens]) -> None:
         if self.remote_drafter and committed:

@@ -29,10 +29,15 @@ from luce.models.ops.norms import RmsNorm
 def network(model: ModelReader) -> Network:
     softcap = model.real("final_logit_softcapping", minimum=0.0, maximum=1e6, default=30.0)
     frame = partial(decoder, model, embedding_scale=model.hidden_size**0.5, logit_softcap=softcap)
-    if not model.count("embedding_length_per_layer_input", default=0, minimum=0):
+    if not has_per_layer_input(model):
         return frame([attention, lambda layer, x: scale_output(layer, feed_forward(layer, x))])
     embedding = Block.trace(partial(per_layer_embedding, model), model.hidden_size)
     return replace(frame([attention, feed_forward, add_per_layer_input]), per_layer_embedding=embedding)
+
+
+def has_per_layer_input(model: ModelReader) -> bool:
+    """It marks E2B and E4B, which are also the models whose images are causal. No key of a GGUF records the mask."""
+    return bool(model.count("embedding_length_per_layer_input", default=0, minimum=0))
 
 
 def attention(layer: LayerReader, x: Value) -> Value:
@@ -51,6 +56,7 @@ def attention(layer: LayerReader, x: Value) -> Value:
         window=shape.window,
         shared_cache=shared_cache(layer, shape),
         shared_ring=True,
+        bidirectional_images=bool(shape.window) and not has_per_layer_input(layer.model),
     )
     return x + layer.rms_norm("post_attention_norm", layer.linear("attn_output", attended, x.width))
 

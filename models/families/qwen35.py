@@ -1,6 +1,6 @@
 """Qwen3.5 and its successors: Gated DeltaNet layers, with a gated attention layer after every few.
 
-The three sections of their M-RoPE share one position for text, which makes it ordinary partial RoPE.
+Their RoPE is partial, and is M-RoPE: an image's tokens have positions on three axes.
 """
 
 from collections.abc import Mapping
@@ -48,9 +48,19 @@ def gated_attention(layer: LayerReader, x: Value) -> Value:
     q, gate = split(q_and_gate, [shape.head_dim, shape.head_dim])  # Each query head is followed by its gate.
     q = layer.rms_norm("attn_q_norm", q, shape.head_dim)
     k = layer.rms_norm("attn_k_norm", k, shape.head_dim)
-    q, k = apply_rope(q, k, shape)
+    q, k = apply_rope(q, k, shape, sections=mrope_sections(layer.model))
     gated = Attention(q, k, v, shape.head_dim) * sigmoid(gate)
     return layer.linear("attn_output", gated, x.width)
+
+
+def mrope_sections(model: ModelReader) -> tuple[int, int, int] | None:
+    """A file lists a fourth section, which is empty. A model that reads no images may list none."""
+    match model.setting("rope.dimension_sections", []):
+        case []:
+            return None
+        case [int(time), int(height), int(width), *_] if all(0 <= size <= 256 for size in (time, height, width)):
+            return time, height, width
+    raise inconsistent("rope.dimension_sections does not list the sections of three axes")
 
 
 @dataclass(frozen=True)
@@ -137,6 +147,8 @@ def read_delta_net_shapes(config: Mapping[str, Any], shapes: ShapesConfig) -> No
     shapes.value_heads = config["linear_num_value_heads"]
     shapes.ssm_head_dim = config["linear_key_head_dim"]
     shapes.conv_kernel = config["linear_conv_kernel_dim"]
+    rope = config.get("rope_scaling") or config.get("rope_parameters", {})
+    shapes.rope_sections = list(rope.get("mrope_section", ()))
 
 
 CHECKPOINT = Checkpoint(

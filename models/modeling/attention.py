@@ -81,8 +81,9 @@ def apply_rope(
     interleaved: bool = False,
     yarn: Yarn | None = None,
     frequency_factors: Tensor | None = None,
+    sections: tuple[int, int, int] | None = None,
 ) -> tuple[Value, Value]:
-    config = RopeConfig(shape.rope_base, shape.rope_dims, interleaved, yarn or Yarn())
+    config = RopeConfig(shape.rope_base, shape.rope_dims, interleaved, yarn or Yarn(), sections)
     return Rope(q, shape.head_dim, config, frequency_factors), Rope(k, shape.head_dim, config, frequency_factors)
 
 

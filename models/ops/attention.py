@@ -35,6 +35,9 @@ class RopeConfig:
     dims: int
     interleaved: bool = False
     yarn: Yarn = Yarn()
+    # With M-RoPE, how many pairs take an image token's time, height and width. The axes alternate from pair to pair,
+    # and time also takes the pairs that are left. Text has one position on all three, which makes it ordinary RoPE.
+    sections: tuple[int, int, int] | None = None
 
 
 @op
@@ -96,6 +99,8 @@ class Attention(Value):
     # Attention sinks: for each head, one more logit that joins the softmax's denominator and has no value.
     sinks: Tensor | None = None
     temperature: Temperature = Temperature()
+    # Whether an image's token also attends to the later tokens of that image. The window still limits the earlier ones.
+    bidirectional_images: bool = False
 
     @property
     def heads(self) -> int:

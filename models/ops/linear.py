@@ -9,6 +9,8 @@ class Embed(Value):
     """Looks up each token's row of `table`."""
 
     table: Tensor
+    # Whether the host may give a token's embedding instead, as it does for an image. A program sets this on one op.
+    takes_given: bool = False
 
     def output_width(self) -> int:
         return self.table.inputs

@@ -22,6 +22,7 @@ from luce.models.reference import (  # noqa: F401 (each registers its ops)
 )
 from luce.models.reference.forward import Forward, evaluate
 from luce.models.reference.functions import Floats
+from luce.models.reference.images import GivenImage
 from luce.models.reference.weights import WeightReader, Weights
 
 
@@ -42,11 +43,13 @@ class Reference(WeightReader):
         kv_types: tuple[KvType, KvType] | None = None,
         w8a8: bool = False,
         int8_queries: bool = False,
+        images: Sequence[GivenImage] = (),
     ) -> None:
         super().__init__(weights, gpu_rounding=gpu_rounding)
         self.network = network
         self.kv_types = kv_types
         self.int8_queries = int8_queries
+        self.images = images
         if w8a8:
             ops = (op for sublayer in network.sublayers for op in sublayer.ops)
             self.requantized = {op.weight for op in ops if isinstance(op, Linear)}
@@ -65,6 +68,8 @@ class Reference(WeightReader):
     def _residual_streams(self, tokens: Sequence[int]) -> Iterator[Floats]:
         """Yields the embedding, and then each layer's output."""
         network, hidden = self.network, self.run(self.network.embedding, tokens)
+        for image in self.images:
+            hidden[image.tokens] = image.embeddings
         yield hidden
         per_layer: Sequence[Floats | None] = [None] * len(network.layers)
         if network.per_layer_embedding:
@@ -90,7 +95,7 @@ class Reference(WeightReader):
         per_layer_input: Floats | None = None,
     ) -> Forward:
         """Returns the values of all the block's ops. The last two arguments are as in Forward."""
-        forward = Forward(self, tokens, self.kv_types, values={} if x is None else {block.input: x})
+        forward = Forward(self, tokens, self.kv_types, values={} if x is None else {block.input: x}, images=self.images)
         forward.int8_queries, forward.per_layer_input = self.int8_queries, per_layer_input
         if shared_caches is not None:
             forward.shared_caches = shared_caches

@@ -8,6 +8,7 @@ from luce.models.ops.attention import Attention, Rope, StoredKv, StoreKv
 from luce.models.ops.latent_attention import LatentAttention, row_type
 from luce.models.reference.forward import Forward, evaluate
 from luce.models.reference.functions import Floats, rotate, round_to_fp16, round_to_int8
+from luce.models.reference.images import last_visible_tokens, mrope_positions
 
 # The scores of this many queries are held at a time, so that memory grows only linearly with the context.
 QUERY_CHUNK = 512
@@ -17,7 +18,10 @@ QUERY_CHUNK = 512
 def rope(op: Rope, forward: Forward) -> Floats:
     factors = forward.weights.floats(op.frequency_factors) if op.frequency_factors else 1.0
     heads = _split_heads(forward[op.x], op.head_dim)
-    return _merge_heads(rotate(heads, op.config, factors, forward.first_position))
+    positions = None
+    if op.config.sections:
+        positions = mrope_positions(heads.shape[1], forward.images, op.config.sections, op.config.dims // 2)
+    return _merge_heads(rotate(heads, op.config, factors, forward.first_position, positions))
 
 
 @evaluate.register
@@ -110,11 +114,13 @@ def _mask(
 ) -> NDArray[np.bool_]:
     """Says which keys these queries attend to, up to the last that any does. `indices` are the pass's in the cache."""
     query_indices, keys = np.array(indices[queries], np.int32), indices.stop
-    key_indices = np.arange(query_indices[-1] + 1 if op.causal else keys, dtype=np.int32)
+    images = forward.images if isinstance(op, Attention) and op.bidirectional_images else ()
+    last_keys = last_visible_tokens(keys, images)[query_indices]
+    key_indices = np.arange(last_keys[-1] + 1 if op.causal else keys, dtype=np.int32)
     distance = query_indices[:, None] - key_indices
     mask: NDArray[np.bool_] = distance < (op.window or keys)
     if op.causal:
-        mask &= distance >= 0
+        mask &= key_indices <= last_keys[:, None]
     if isinstance(op, Attention) and op.block_mask:
         bits = np.minimum(key_indices // op.block_tokens, 63).astype(np.uint64)
         mask &= (forward[op.block_mask][queries, kv_head, None] >> bits) % 2 == 1

@@ -23,7 +23,7 @@ NONLINEARITIES = {
 
 @evaluate.register
 def embed(op: Embed, forward: Forward) -> Floats:
-    return forward.weights.rows(op.table, list(forward.tokens))
+    return forward.weights.rows(op.table, [max(token, 0) for token in forward.tokens])  # as table_row() does
 
 
 @evaluate.register

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from luce.conf.schema.context import KvType
 from luce.models.graph import Value
 from luce.models.reference.functions import Floats
+from luce.models.reference.images import GivenImage
 from luce.models.reference.weights import WeightReader
 
 
@@ -29,6 +30,7 @@ class Forward:
     int8_queries: bool = False
     # The value of a PerLayerInput.
     per_layer_input: Floats | None = None
+    images: Sequence[GivenImage] = ()
 
     def __getitem__(self, value: Value) -> NDArray[Any]:
         return self.values[value]

@@ -39,13 +39,19 @@ def gelu_tanh(x: Floats) -> Floats:
     return x * sigmoid(2 * (2 / np.pi) ** 0.5 * (x + 0.044715 * x**3))
 
 
-def rotate(x: Floats, rope: RopeConfig, frequency_factors: Floats | float = 1.0, first_position: int = 0) -> Floats:
-    """Applies RoPE to `x`, whose shape is (heads, tokens, head_dim)."""
+def rotate(
+    x: Floats,
+    rope: RopeConfig,
+    frequency_factors: Floats | float = 1.0,
+    first_position: int = 0,
+    positions: NDArray[np.intp] | None = None,
+) -> Floats:
+    """Applies RoPE to `x`, whose shape is (heads, tokens, head_dim). `positions` are by [token, pair]."""
     pair, yarn = np.arange(rope.dims // 2), rope.yarn
     first, second = (2 * pair, 2 * pair + 1) if rope.interleaved else (pair, pair + len(pair))
     yarn_ramp = np.interp(pair, (yarn.first, yarn.last), (1, 1 / yarn.factor))
     frequencies = rope.base ** (-2 * pair / rope.dims) * yarn_ramp / frequency_factors
-    angles = np.outer(first_position + np.arange(x.shape[1]), frequencies)
+    angles = (first_position + (np.arange(x.shape[1])[:, None] if positions is None else positions)) * frequencies
     rotated = x.copy()
     rotated[..., first] = x[..., first] * np.cos(angles) - x[..., second] * np.sin(angles)
     rotated[..., second] = x[..., first] * np.sin(angles) + x[..., second] * np.cos(angles)

@@ -65,9 +65,11 @@ def _settings(shapes: ShapesConfig) -> dict[str, Any]:
             "ssm.group_count": shapes.key_heads,
             "ssm.time_step_rank": shapes.value_heads,
             "ssm.inner_size": shapes.value_heads * shapes.ssm_head_dim,
-            # M-RoPE interleaves a head's pairs among time, height and width.
-            "rope.dimension_sections": [*(len(range(axis, rope_dims // 2, 3)) for axis in range(3)), 0],
         }
+    if shapes.value_heads and shapes.family != "qwen3next":
+        # By default, M-RoPE deals a head's pairs evenly among time, height and width.
+        sections = shapes.rope_sections or [len(range(axis, rope_dims // 2, 3)) for axis in range(3)]
+        settings["rope.dimension_sections"] = [*sections, 0]
     if shapes.mtp:
         settings |= {"block_count": shapes.layers + 1, "nextn_predict_layers": 1}
     if not shapes.ffn:

@@ -18,7 +18,8 @@ PACKED = {
     "luce_token": (library.TOKEN.format.replace("16s", "4I"), "id position sequence node parent tree_mask"),
     "luce_sequence": (
         library.SEQUENCE.format.replace(f"{library.SAMPLER.size}s", library.SAMPLER.format.removeprefix("=")),
-        "first_token token_count cached skipped slot first_page log_offset rope_offset " + " ".join(SAMPLER),
+        "first_token token_count cached skipped slot first_page log_offset rope_offset image_start image_end "
+        + " ".join(SAMPLER),
     ),
     "luce_logit_adjustment": (library.ADJUSTMENT.format, "token_id occurrences bias"),
     "luce_batch": (
@@ -63,7 +64,7 @@ def compiled(tmp_path_factory):
     """Maps each struct to its size and its scalars, as the compiler lays them out."""
     calls = [f"FIELD({name}, {field})" for name, fields in FIELDS.items() for field in fields.split()]
     limits = f"LUCE_MAX_TREE_TOKENS == {library.MAX_TREE_TOKENS} && LUCE_MAX_STOPS == {library.MAX_STOPS}"
-    limits += f" && LUCE_IN_PROMPT == {IN_PROMPT}"
+    limits += f" && LUCE_IN_PROMPT == {IN_PROMPT} && LUCE_GIVEN_EMBEDDING == {library.GIVEN_EMBEDDING}"
     source = "\n".join([PROBE, f"static_assert({limits});", "int main() {", *calls, "}"])
     probe = tmp_path_factory.mktemp("abi") / "probe"
     subprocess.run(["g++", "-std=c++17", "-I", TEMPLATES, "-xc++", "-", "-o", probe], input=source.encode(), check=True)

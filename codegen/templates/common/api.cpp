@@ -13,6 +13,7 @@ struct luce_model {
     std::set<Region> freed;  // the weight groups that are not resident
     uint64_t device_expert_bytes = 0, host_expert_bytes = 0;
     std::set<std::pair<int, int>> unplaced;  // the (tensor, expert) pairs that have no address yet
+    int next_layer = 0;                      // of the pass that luce_forward_layers has left unfinished
 };
 
 namespace {
@@ -56,6 +57,9 @@ void check_sequences(const luce_options& options, const luce_batch& batch) {
         require(in_range(sequence.slot, options.slots), "no such state slot");
         require(sequence.cached >= 0 && sequence.skipped >= 0 && sequence.log_offset >= -1,
                 "a sequence has a negative length or log offset");
+        int chain_tokens = sequence.log_offset < 0 ? sequence.token_count : 0;
+        require(range_within(sequence.image_start, int64_t(sequence.image_end) - sequence.image_start, chain_tokens),
+                "an image is not within a chain's tokens");
         for (int i = 0; i < sequence.token_count; i++) {
             const luce_token& token = batch.tokens[next_token++];
             require(token.sequence == s && token.node >= i, "a token has the wrong sequence or node index");
@@ -83,7 +87,7 @@ void check_pass(const luce_model& model, const luce_batch& batch) {
     for (int t = 0; t < batch.token_count; t++) {
         const luce_token& token = batch.tokens[t];
         const luce_sequence& sequence = batch.sequences[token.sequence];
-        require(in_range(int64_t(token.id) + GIVEN_EMBEDDINGS, GIVEN_EMBEDDINGS + VOCAB), "a token is outside the vocabulary");
+        require(in_range(token.id, VOCAB) || token.id == LUCE_GIVEN_EMBEDDING, "a token is outside the vocabulary");
         require(token.node == t - sequence.first_token, "a token's node is not its index within its tree");
         bool has_tree_parent = sequence.log_offset >= 0 && in_range(token.parent, token.node);
         require(has_tree_parent || token.parent == token.node - 1,
@@ -193,6 +197,18 @@ int luce_forward(luce_model* model, const luce_batch* batch, int32_t* sampled) {
         check_weights(*model, {BODY, HEAD});
         check_pass(*model, *batch);
         model->backend->forward(*batch, sampled);
+    });
+}
+
+int luce_forward_layers(luce_model* model, const luce_batch* batch, int32_t first, int32_t end, int32_t* sampled) {
+    return guarded([&] {
+        require(first < end && range_within(first, int64_t(end) - first, LAYER_CUTS.size() - 1), "no such layers");
+        require(first == 0 || first == model->next_layer, "the pass did not leave off at this layer");
+        check_weights(*model, {BODY, HEAD});
+        check_pass(*model, *batch);
+        model->next_layer = 0;
+        model->backend->forward_layers(*batch, LAYER_CUTS[first], LAYER_CUTS[end], sampled);
+        model->next_layer = end;
     });
 }
 

@@ -22,6 +22,9 @@ struct Backend {
     virtual ~Backend() = default;
     virtual void load_tensor(const TensorInfo& tensor, const uint8_t* data) = 0;
     virtual void forward(const luce_batch& batch, int32_t* sampled) = 0;
+    // Restores the buffers that are live at `from`, runs the body up to `to`, and saves those that are live there.
+    // At the body's end it runs the head too.
+    virtual void forward_layers(const luce_batch& batch, const LayerCut& from, const LayerCut& to, int32_t* sampled) = 0;
     virtual void commit(const luce_batch& paths) = 0;
     virtual void speculate(const luce_step& step) = 0;
     virtual void run_stage(const Stage& stage, const luce_batch& batch) = 0;

@@ -9,15 +9,23 @@
 
 enum { LUCE_MAX_TREE_TOKENS = 128, LUCE_MAX_STOPS = 16 };
 
+// The id of a token whose embedding is given, as an image's is. Before the pass, the host writes the embedding to the
+// row of the export `embeddings` that has the token's index in the batch. No other id is negative.
+enum { LUCE_GIVEN_EMBEDDING = INT32_MIN };
+
 // One token of a sequence's token tree. A chain is the tree in which each token's parent is the token before it.
 struct luce_token {
-    int32_t id;        // in a build with the input `embeddings`, a negative id stands for row -1 - id of that input
+    int32_t id;        // in the vocabulary, or LUCE_GIVEN_EMBEDDING
     int32_t position;  // in the text: the sequence's `skipped` + `cached` + the token's depth
     int32_t sequence;  // index into the batch's sequences
     int32_t node;      // index within its tree; the token's K and V go to cache index `cached + node`
     int32_t parent;    // the parent's node, which is always lower; -1 for the root
-    // The tree attention mask: a bit for this node and for each ancestor. It is read for pending trees only.
-    uint32_t tree_mask[LUCE_MAX_TREE_TOKENS / 32];
+    union {
+        // In a pending tree, the tree attention mask: a bit for this node and for each ancestor.
+        uint32_t tree_mask[LUCE_MAX_TREE_TOKENS / 32];
+        // In a chain, what M-RoPE adds for time, height and width, beside the sequence's `rope_offset`.
+        int32_t rope_offsets[3];
+    };
 };
 
 // Logit bias, penalties and a token mask apply first. Then come temperature, top-k, top-p and min-p, in this order.
@@ -51,7 +59,9 @@ struct luce_sequence {
     // With -1 the tokens are a chain, which the pass commits. Otherwise they are a pending tree: the pass leaves the
     // recurrent state unchanged, and saves what luce_commit needs in the tree log, from this entry on.
     int32_t log_offset;
-    int32_t rope_offset;  // added to a token's position for RoPE alone
+    int32_t rope_offset;  // M-RoPE adds it to each token's position
+    // The nodes of a chain that are one whole image. In a layer with bidirectional images, each of them sees them all.
+    int32_t image_start, image_end;
     luce_sampler sampler;
 };
 
@@ -140,6 +150,12 @@ LUCE_API int luce_load_tensor(luce_model* model, int32_t index, const void* data
 
 // Runs a forward pass, and writes a sampled token for each of the batch's outputs.
 LUCE_API int luce_forward(luce_model* model, const luce_batch* batch, int32_t* sampled);
+
+// Runs layers `first` to `end` of a forward pass, counted among the manifest's `layers`. The results are luce_forward's.
+// A pass starts at layer 0, goes on with the same batch where it left off, and writes `sampled` after the last layer.
+// Other calls may come between its parts, for other sequences, but only one pass can be unfinished at a time.
+LUCE_API int luce_forward_layers(luce_model* model, const luce_batch* batch, int32_t first, int32_t end,
+                                 int32_t* sampled);
 
 // Commits one path of each pending tree, exactly as if the path had been run as a chain. Each sequence is as it was in
 // luce_forward, except that its tokens are the path from the root. Only their `node` and `sequence` are read.

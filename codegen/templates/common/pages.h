@@ -15,6 +15,11 @@ LUCE_INLINE int page_number(const int32_t* pages, const luce_sequence& sequence,
     else return pages[sequence.first_page + index / PAGE_TOKENS];
 }
 
+// Returns how many later tokens a node sees in a layer with bidirectional images. It is 0 for text.
+LUCE_INLINE int image_tokens_after(const luce_sequence& sequence, int node) {
+    return node >= sequence.image_start && node < sequence.image_end ? sequence.image_end - 1 - node : 0;
+}
+
 template <int RING_PAGES, size_t PAGE_BYTES>
 LUCE_INLINE uint8_t* page_address(uint8_t* cache, const luce_sequence& sequence, int number) {
     return (RING_PAGES > 0 ? in_slot(cache, sequence.slot) : cache) + unsigned(number) * PAGE_BYTES;

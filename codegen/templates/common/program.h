@@ -62,6 +62,21 @@ struct CacheBuffer {
     uint64_t bytes;
 };
 
+// A place in the body at which a pass can be suspended. Any other pass overwrites the buffers that are `live` there.
+struct LayerCut {
+    int call;
+    int routing_callbacks;  // how many the calls before it make
+    std::vector<CacheBuffer> live;
+
+    uint64_t live_bytes() const {
+        uint64_t bytes = 0;
+        for (const CacheBuffer& buffer : live) bytes += buffer.bytes;
+        return bytes;
+    }
+};
+
+// One for the start of each layer, and one for the body's end.
+extern const std::vector<LayerCut> LAYER_CUTS;
 extern const std::vector<CacheBuffer> CACHE_BUFFERS;
 // The counters of fused kernels, in scratch memory. They are zero between passes.
 extern const CacheBuffer COUNTERS;
@@ -108,6 +123,15 @@ struct Regions {
             };
             move(part(to), part(from), buffer.bytes);
             host_offset += buffer.bytes;
+        }
+    }
+
+    // Calls visit(start, saved, bytes) for each buffer that is live at the cut. Their saved copies are in order.
+    template <class Visit>
+    void for_each_live_buffer(const LayerCut& cut, uint8_t* saved, Visit visit) const {
+        for (const CacheBuffer& buffer : cut.live) {
+            visit(resolve(buffer.address), saved, buffer.bytes);
+            saved += buffer.bytes;
         }
     }
 

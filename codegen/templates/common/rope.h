@@ -21,6 +21,16 @@ struct RotaryPairs {
     static LUCE_INLINE int pair_of(int dim) { return Rotary::INTERLEAVED ? dim / 2 : dim % PAIRS; }
     static LUCE_INLINE bool is_second(int dim) { return Rotary::INTERLEAVED ? dim % 2 : dim >= PAIRS; }
 
+    // Returns the position by which a token's pair is rotated. Ordinary RoPE has no offsets, even in a drafter whose
+    // target has M-RoPE.
+    static LUCE_INLINE int position(const luce_token& token, const luce_sequence& sequence, int pair) {
+        if constexpr (Rotary::HEIGHT_PAIRS + Rotary::WIDTH_PAIRS == 0) return token.position;
+        const int axis = pair % 3;
+        const bool is_spatial = pair / 3 < (axis == 1 ? Rotary::HEIGHT_PAIRS : Rotary::WIDTH_PAIRS);
+        const int offset = token.rope_offsets[is_spatial ? axis : 0];
+        return token.position + sequence.rope_offset + (sequence.log_offset < 0 ? offset : 0);
+    }
+
     static LUCE_INLINE void rotate(float* head, int pair, Rotation rotation) {
         float* first = head + first_dim(pair);
         float a = first[0];
@@ -35,8 +45,4 @@ template <class Temperature>
 LUCE_INLINE float query_factor(int position) {
     if constexpr (Temperature::BETA == 0) return 1;
     else return fmaf(Temperature::BETA, logf(float(1 + position / Temperature::INTERVAL)), 1.f);
-}
-
-LUCE_INLINE int rope_position(const luce_token& token, const luce_sequence& sequence) {
-    return token.position + sequence.rope_offset;
 }

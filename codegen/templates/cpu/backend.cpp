@@ -61,9 +61,19 @@ public:
     void forward(const luce_batch& given, int32_t* sampled) override {
         luce_batch batch = given;
         run(STAGES[BODY], begin(batch, batch.token_count));
-        Pass head = begin(batch, batch.output_count);
-        run(STAGES[HEAD], head);
-        if (LOGITS_EXPORT >= 0) sample(head, floats_of(EXPORTS[LOGITS_EXPORT]), sampled);
+        run_head(batch, sampled);
+    }
+
+    void forward_layers(const luce_batch& given, const LayerCut& from, const LayerCut& to, int32_t* sampled) override {
+        luce_batch batch = given;
+        const Call* body = STAGES[BODY].calls.data();
+        regions.for_each_live_buffer(from, suspended.data(), memcpy);
+        run(body + from.call, body + to.call, begin(batch, batch.token_count),
+            {routing_callback, from.routing_callbacks});
+        suspended.resize(to.live_bytes());
+        regions.for_each_live_buffer(to, suspended.data(),
+                                     [](void* buffer, void* saved, size_t bytes) { memcpy(saved, buffer, bytes); });
+        if (&to == &LAYER_CUTS.back()) run_head(batch, sampled);
     }
 
     void commit(const luce_batch& given) override {
@@ -163,10 +173,21 @@ private:
         return {batch, token_count, pool, workspace, rope_table, sampled, trees};
     }
 
+    void run_head(luce_batch& batch, int32_t* sampled) {
+        Pass head = begin(batch, batch.output_count);
+        run(STAGES[HEAD], head);
+        if (LOGITS_EXPORT >= 0) sample(head, floats_of(EXPORTS[LOGITS_EXPORT]), sampled);
+    }
+
     void run(const Stage& stage, const Pass& pass, float* milliseconds = nullptr) {
+        run(stage.calls.data(), stage.calls.data() + stage.calls.size(), pass, {routing_callback}, milliseconds);
+    }
+
+    void run(const Call* next, const Call* end, const Pass& pass, RoutingCallbacks callbacks,
+             float* milliseconds = nullptr) {
         if (pass.token_count == 0) return;
-        RoutingCallbacks callbacks = {routing_callback};
-        for (const Call& call : stage.calls) {
+        for (; next != end; next++) {
+            const Call& call = *next;
             void* pointers[MAX_OPERANDS];
             for (int i = 0; i < MAX_OPERANDS; i++) pointers[i] = regions.resolve(call.operands[i]);
             Clock::time_point start = milliseconds ? Clock::now() : Clock::time_point();
@@ -179,6 +200,7 @@ private:
 
     Regions regions;
     std::unique_ptr<Mapping> mappings[REGION_COUNT], experts;
+    std::vector<uint8_t> suspended;  // the live buffers of an unfinished pass
     Workspace workspace;
     RopeTable rope_table;
     Pool pool;

@@ -34,6 +34,10 @@ struct RopeMixing {
     int partner;
     float cosine, sine;
 
+    static DEVICE int position(const luce_token& token, const luce_sequence& sequence, int dim) {
+        return Embedding::position(token, sequence, Embedding::pair_of(dim));
+    }
+
     static DEVICE RopeMixing of(int dim, int position, const float* frequency_factors,
                                 float magnitude = Rotary::Yarn::MAGNITUDE) {
         if constexpr (Rotary::DIMS > 0) {

@@ -12,7 +12,7 @@ struct Rope : Elementwise<Rope<Spec>, Spec> {
         int dim = column % Spec::HEAD_DIM;
         if (dim >= Spec::Rotary::DIMS) return operands.x.at(group, token, column);
         const luce_token& entry = group.batch.tokens[token];
-        int position = rope_position(entry, group.batch.sequences[entry.sequence]);
+        int position = Embedding::position(entry, group.batch.sequences[entry.sequence], Embedding::pair_of(dim));
         auto frequency = Embedding::frequency(Embedding::pair_of(dim), operands.frequency_factors);
         Rotation rotation = Embedding::rotation(position, frequency);
         int first = Embedding::is_second(dim) ? column - Embedding::DISTANCE : column;

@@ -1,10 +1,10 @@
-"""A program's own stages and weight groups, given embeddings, and RoPE positions apart from cache indices."""
+"""A program's own stages and weight groups."""
 
 import numpy as np
 import pytest
 
 from luce.codegen.generate import generate_program
-from luce.codegen.program import BODY, EMBEDDINGS, LOGITS, GatherOutputs, Program
+from luce.codegen.program import BODY, LOGITS, GatherOutputs, Program
 from luce.engine.runtime.runner import Outputs, Runner, ScheduledSequence
 from luce.errors import LuceError
 from luce.models.families import network_of
@@ -45,26 +45,3 @@ def test_a_range_of_layers_runs_as_a_stage_with_a_weight_group_of_its_own(target
         runner.forward([ScheduledSequence(sequence, [1])])
         with pytest.raises(LuceError, match="weights of this pass are not loaded"):
             runner.executor.run_stage("first layer", [ScheduledSequence(sequence, [1])])
-
-
-@pytest.mark.parametrize("target", EACH_KIND)
-def test_a_token_may_be_a_given_embedding_and_have_a_rope_offset(target, tmp_path):
-    weights = tiny_model(tmp_path, "qwen3", layers=1)
-    network = network_of(weights.header)
-    reference = Reference(network, weights)
-    with open_runner(target, Program.forward_pass(network, takes_embeddings=True), weights) as runner:
-        runner.write(EMBEDDINGS, reference.run(network.embedding, [TOKENS[9], TOKENS[3]]))
-        mixed = [{3: -2, 9: -1}.get(index, token) for index, token in enumerate(TOKENS)]
-        found = logits_of(runner, sequence := runner.new_sequence(), mixed, [len(mixed)])
-        assert row_errors(found, reference.logits(TOKENS)).max() < 5e-3
-        with pytest.raises(LuceError, match="outside the vocabulary"):
-            runner.forward([ScheduledSequence(sequence, [-1 - runner.manifest.limits.tokens])])
-
-        # Skipped tokens move the position of the next one without filling the cache, which is what the offset does.
-        sequence.rope_offset = 500
-        shifted = logits_of(runner, sequence, [7], [1])
-        other = runner.new_sequence()
-        logits_of(runner, other, TOKENS, [len(TOKENS)])
-        other.tokens, other.skipped = [0] * 500 + other.tokens, 500
-        assert row_errors(shifted, logits_of(runner, other, [7], [1])).max() < 1e-3
-        assert row_errors(shifted, reference.logits([*TOKENS, 7])[-1:]).max() > 0.02

@@ -27,8 +27,7 @@ struct QkvInputs {
     void load_query(size_t token, int head, float* to) const {
         normalize_and_rope(row_of(token) + Columns::Q_OFFSET + head * Columns::Q_STRIDE, operands.q_norm, token, to);
         if constexpr (Spec::Temperature::BETA != 0) {
-            int position = rope_position(pass.batch.tokens[token], pass.sequence_of(token));
-            float factor = query_factor<typename Spec::Temperature>(position);
+            float factor = query_factor<typename Spec::Temperature>(pass.batch.tokens[token].position);
             for (int d = 0; d < DIM; d++) to[d] *= factor;
         }
     }

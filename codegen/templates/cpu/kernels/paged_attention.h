@@ -159,9 +159,10 @@ struct PagedAttention : Spec::Operands {
         double frequencies[DIM / 2];
         for (int pair = 0; pair < ROPE_PAIRS; pair++) frequencies[pair] = Embedding::frequency(pair, frequency_factors);
         pass.for_each_token(32 * DIM, [&](size_t token) {
-            int position = rope_position(pass.batch.tokens[token], pass.sequence_of(token));
-            for (int pair = 0; pair < ROPE_PAIRS; pair++)
+            for (int pair = 0; pair < ROPE_PAIRS; pair++) {
+                int position = Embedding::position(pass.batch.tokens[token], pass.sequence_of(token), pair);
                 table.rotations[token * ROPE_PAIRS + pair] = Embedding::rotation(position, frequencies[pair]);
+            }
         });
     }
 
@@ -174,7 +175,9 @@ struct PagedAttention : Spec::Operands {
         auto head_of = [&](int q) { return kv_head * GQA_RATIO + (task.first + q) % GQA_RATIO; };
         Head head(cache, pass.batch, sequence, kv_head);
         auto end_of = [&](int q) {
-            return sequence.cached + (Spec::CAUSAL ? pass.batch.tokens[token_of(q)].node + 1 : sequence.token_count);
+            const int node = pass.batch.tokens[token_of(q)].node;
+            const int ahead = Spec::BIDIRECTIONAL_IMAGES ? image_tokens_after(sequence, node) : 0;
+            return sequence.cached + (Spec::CAUSAL ? node + 1 + ahead : sequence.token_count);
         };
         auto window_start_of = [&](int q) {
             return Spec::WINDOW

@@ -1,4 +1,5 @@
 // The embedding lookup: x[token] = table[token id] * SCALE, as [token][WIDTH] fp32.
+// With TAKES_GIVEN it skips a token whose embedding is given, since the host has already written that row of x.
 //
 // Layout: the table is repacked like any GEMM weight (weights.h), so a tied LM head shares it.
 // Work: a warp dequantizes one K tile of the 16 rows that include the token's. The lanes that hold that row write it.
@@ -40,6 +41,7 @@ struct Embed {
         Task task(item);
         wait();
         if (task.token >= pass.counts().tokens) return;
+        if (Spec::TAKES_GIVEN && pass.tokens[task.token].id < 0) return;
         int token_id = table_row(pass.tokens[task.token]);
         Weights tile;
         tile.open(

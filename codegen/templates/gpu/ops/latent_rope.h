@@ -36,7 +36,7 @@ struct LatentRope {
             weights[i] = Spec::NORM_EPS > 0 && is_row ? operands.norm[32 * i + lane] : 1.f;
         RopeMixing<Rotary> mixings[ROTATED];
         UNROLL for (int i = 0; i < ROTATED; i++)
-            mixings[i] = RopeMixing<Rotary>::of(32 * i + lane, rope_position(token, sequence), nullptr);
+            mixings[i] = RopeMixing<Rotary>::of(32 * i + lane, token.position, nullptr);
         wait();
         if (!has_work) return;
 

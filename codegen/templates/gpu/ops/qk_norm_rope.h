@@ -44,15 +44,15 @@ struct QkNormRope {
         UNROLL for (int i = 0; i < PER_LANE; i++) weight[i] = norm ? norm[32 * i + lane] : 1.f;
         if constexpr (ROTATED > 0) {
             // Values pass through the same code, with a rotation that changes nothing.
-            int position = is_value ? 0 : rope_position(token, sequence);
             float magnitude = is_value ? 1.f : Rotary::Yarn::MAGNITUDE;
             UNROLL for (int i = 0; i < ROTATED; i++) {
-                mixings[i] = Mixing::of(32 * i + lane, position, operands.frequency_factors, magnitude);
+                const int dim = 32 * i + lane, position = Mixing::position(token, sequence, dim);
+                mixings[i] = Mixing::of(dim, is_value ? 0 : position, operands.frequency_factors, magnitude);
                 weight[i] *= mixings[i].cosine;
                 mixings[i].sine *= norm ? norm[mixings[i].partner] : 1.f;
             }
         }
-        const float factor = is_query ? query_factor<typename Spec::Temperature>(rope_position(token, sequence)) : 1.f;
+        const float factor = is_query ? query_factor<typename Spec::Temperature>(token.position) : 1.f;
         wait();
         if (!has_work) return;
 

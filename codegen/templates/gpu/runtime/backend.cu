@@ -3,6 +3,7 @@
 #include "gpu/runtime/expert_memory.h"
 #include "gpu/runtime/graph_executor.h"
 #include "gpu/runtime/loader.h"
+#include "gpu/runtime/suspended_pass.h"
 #include "gpu/runtime/uploader.h"
 
 namespace {
@@ -35,6 +36,17 @@ public:
     void forward(const luce_batch& batch, int32_t* sampled) override {
         Pass pass = begin(batch);
         finish(enqueue(pass, nullptr));
+        std::copy_n(pass.sampled, batch.output_count, sampled);
+    }
+
+    void forward_layers(const luce_batch& batch, const LayerCut& from, const LayerCut& to, int32_t* sampled) override {
+        Pass pass = begin(batch);
+        suspended_.restore(from, device_);
+        graphs_.launch_layers(pass, from, to, {routing_callback, from.routing_callbacks});
+        suspended_.save(to, device_);
+        finish(graphs_);
+        if (&to != &LAYER_CUTS.back()) return;
+        suspended_ = {};
         std::copy_n(pass.sampled, batch.output_count, sampled);
     }
 
@@ -220,6 +232,7 @@ private:
     PinnedMemory host_weights_;
     Uploader uploader_, draft_uploader_;
     Loader loader_;
+    SuspendedPass suspended_;
     std::unique_ptr<ExpertMemory> experts_;
     GraphExecutor graphs_;
     std::vector<std::unique_ptr<Executor>> extra_executors_;

@@ -64,6 +64,16 @@ public:
         }
     }
 
+    // Launches a part of a pass, kernel by kernel. The head follows the body's last part.
+    void launch_layers(const Pass& pass, const LayerCut& from, const LayerCut& to, RoutingCallbacks callbacks) {
+        std::vector<const Call*> calls = calls_of_pass(pass.bound);
+        if (&to != &LAYER_CUTS.back()) calls.resize(to.call);
+        for (size_t index = from.call; index < calls.size(); index++) {
+            launch_call(*calls[index], pass, nullptr);
+            callbacks.after(*calls[index]);
+        }
+    }
+
     // Runs another stage. It starts only when all earlier work has ended, so it sees any changes made to the batch.
     void enqueue(const Stage& stage, const Pass& pass) {
         if (stage.calls.empty()) return;

@@ -87,7 +87,8 @@ public:
         auto keys_below = [&](int end) {
             return end - start >= 64 ? ~uint64_t(0) : (uint64_t(1) << max(end - start, 0)) - 1;
         };
-        const int end = is_tail_ ? index + 1 : Partial::key_end(pass_.bound, *sequence_, token.node, index);
+        const int end = is_tail_ ? index + 1 + Partial::lookahead(*sequence_, token.node)
+                                 : Partial::key_end(pass_.bound, *sequence_, token.node, index);
         uint64_t visible = keys_below(end);
         if (Spec::WINDOW) visible &= ~keys_below(index + 1 - Spec::WINDOW);
         if (uses_tree_mask()) {
@@ -176,10 +177,10 @@ private:
         set_sequence(pass_.sequences[token.sequence]);
         first_query = token.node * GQA_RATIO + block * QUERIES;
         end_query = min(first_query + QUERIES, (token.node + 1) * GQA_RATIO);
-        const int index = Partial::logical_index(*sequence_, token);
+        const int last_key = Partial::logical_index(*sequence_, token) + Partial::lookahead(*sequence_, token.node);
         splits_ = 1;
-        first_turn_ = Partial::tail_start(index) / TILE_TOKENS;
-        tiles = index / TILE_TOKENS + 1 - first_turn_;
+        first_turn_ = Partial::tail_start(last_key) / TILE_TOKENS;
+        tiles = last_key / TILE_TOKENS + 1 - first_turn_;
     }
 
     const Pass& pass_;

@@ -11,6 +11,7 @@
 // Layout: for each [token][head][slot] there is a normalized output in fp16, and its base-2 LSE.
 // The tail comes first, and then the splits.
 #pragma once
+#include "common/pages.h"
 #include "gpu/op.h"
 
 template <class KvSplit>
@@ -56,14 +57,21 @@ struct SplitKv {
         return token.position - sequence.skipped;
     }
 
+    // Returns how far beyond itself a node sees.
+    static DEVICE int lookahead(const luce_sequence& sequence, int node) {
+        return KvSplit::BIDIRECTIONAL_IMAGES ? image_tokens_after(sequence, node) : 0;
+    }
+
+    // `index` is the logical index of the last key that a token sees.
     static DEVICE int tail_start(int index) {
         return max(index + 1 - KvSplit::SPLIT_TOKENS, 0) / TILE_TOKENS * TILE_TOKENS;
     }
 
     // Returns the end of the keys that the splits give to a node. Its logical index is at most cached + node.
     static DEVICE int key_end(const Counts& bound, const luce_sequence& sequence, int node, int logical_index) {
-        if (has_tail(bound)) return tail_start(logical_index);
-        return sequence.cached + (KvSplit::CAUSAL ? node + 1 : sequence.token_count);
+        const int ahead = lookahead(sequence, node);
+        if (has_tail(bound)) return tail_start(logical_index + ahead);
+        return sequence.cached + (KvSplit::CAUSAL ? node + 1 + ahead : sequence.token_count);
     }
 
     // Returns how many of a token's slots hold a result.
