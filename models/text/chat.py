@@ -16,6 +16,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from luce.conf.files import literal_path
 from luce.errors import LuceError
 from luce.models.gguf.header import Header
+from luce.models.text.deepseek import deepseek_history, deepseek_template
 from luce.models.text.tokenizer import Tokenizer, token_id, tokenizer_metadata
 
 Messages = Sequence[Mapping[str, Any]]
@@ -31,7 +32,8 @@ class ChatTemplate:
 
     def __init__(self, header: Header, file: str | None = None) -> None:
         metadata = tokenizer_metadata(header)
-        source = read_template(file) if file else metadata.get("tokenizer.chat_template")
+        own = deepseek_template(header.architecture, metadata) or metadata.get("tokenizer.chat_template")
+        source = read_template(file) if file else own
         self.source = source if isinstance(source, str) else None
         self._special_tokens: dict[str, str] = {}
         for role in ("bos", "eos"):
@@ -108,6 +110,7 @@ def _sandbox() -> ImmutableSandboxedEnvironment:
     )
     sandbox.filters["tojson"] = _to_json
     sandbox.globals["raise_exception"] = _raise_template_error
+    sandbox.globals["deepseek_history"] = deepseek_history
     sandbox.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
     return sandbox
 

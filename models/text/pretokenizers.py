@@ -50,6 +50,15 @@ _LLAMA3_WITHOUT_BOS = PreTokenizer(_LLAMA3.patterns, ignore_merges=True)
 # These vocabularies come from tiktoken, which ignores merges. llama.cpp applies them.
 _O200K = PreTokenizer((_cased_words(contraction=f"{CONTRACTION}?", number=r"\p{N}{1,3}"),), ignore_merges=True)
 _TEKKEN = PreTokenizer((_cased_words(contraction="", number=DIGIT),), ignore_merges=True, adds_bos=True)
+# This splits off numbers, then runs of Chinese and Japanese, then words. One ASCII punctuation mark may start a word.
+_DEEPSEEK3 = PreTokenizer(
+    (
+        r"\p{N}{1,3}",
+        "[\u4e00-\u9fa5\u3040-\u309f\u30a0-\u30ff]+",
+        r"""[!"#$%&'()*+,\-./:;<=>?@\[\\\]^_`{|}~][A-Za-z]+"""
+        "|[^\r\n\\p{L}\\p{P}\\p{S}]?[\\p{L}\\p{M}]+| ?[\\p{P}\\p{S}]+[\r\n]*|\\s*[\r\n]+|\\s+(?!\\S)|\\s+",
+    )
+)
 GEMMA4 = PreTokenizer((LINES,), byte_level=False)
 SENTENCEPIECE = PreTokenizer((), adds_bos=True, byte_level=False)
 
@@ -75,6 +84,8 @@ PRE_TOKENIZERS = {
     "pixtral": _TEKKEN,
     "qwen2": _QWEN2,
     "deepseek-r1-qwen": _QWEN2,
+    "joyai-llm": _DEEPSEEK3,
+    "deepseek-v3": _DEEPSEEK3,
     "laguna": PreTokenizer((LINE_ENDS, _words())),
     "qwen35": PreTokenizer((_words(letter=r"\p{L}\p{M}", word=r"[\p{L}\p{M}]+"),)),
 }

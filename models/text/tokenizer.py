@@ -16,7 +16,7 @@ from luce.models.text.bpe import bpe_model, pre_tokenizer_of, tokenizer_array
 from luce.models.text.dummy import dummy_tokenizer_metadata
 from luce.models.text.fim import fim_tokens
 from luce.models.text.pretokenizers import GEMMA4, SENTENCEPIECE, SPACE
-from luce.models.text.special_tokens import any_of, end_of_turn_tokens, message_tokens
+from luce.models.text.special_tokens import DSML, any_of, deepseek_token_types, end_of_turn_tokens, message_tokens
 from luce.progress import notice_once
 
 # This key lists further end tokens. Ollama writes it too.
@@ -66,6 +66,9 @@ class Tokenizer:
             raise inconsistent(f"its {self.vocab} tokens do not match their types or the embedding table")
         vocabulary = {text: token for token, text in enumerate(self._token_texts)}
 
+        is_deepseek = pre_tokenizer.byte_level and DSML in vocabulary
+        for number, kind in deepseek_token_types(self._token_texts).items() if is_deepseek else ():
+            self._types[number] = kind
         turn_ends = {vocabulary[text] for text in end_of_turn_tokens(vocabulary)}
         within_reply = {vocabulary[text] for text in message_tokens(vocabulary)}
         named = {token for role in ("eos", "eot", "eom") if (token := token_id(metadata, role)) is not None}
@@ -82,8 +85,9 @@ class Tokenizer:
 
         control, user_defined = self._of_type(TokenType.CONTROL), self._of_type(TokenType.USER_DEFINED)
         self._special = control | user_defined
-        self._any_control, self._any_user_defined = any_of(control), any_of(user_defined)
-        self._any_special = any_of(self._special)
+        self._any_special, self._any_user_defined = any_of(self._special), any_of(user_defined)
+        # DeepSeek's prompt encoding finds no special token at all in a message, not even <think>.
+        self._any_escaped = self._any_special if is_deepseek else any_of(control)
 
         # Gemma needs a BOS, whatever its file says.
         adds_bos = pre_tokenizer is GEMMA4 or metadata.get("tokenizer.ggml.add_bos_token", pre_tokenizer.adds_bos)
@@ -136,7 +140,12 @@ class Tokenizer:
 
     def escape(self, text: str) -> str:
         """Marks the text so that `encode` finds no control token in it, even after a template has embedded it."""
-        return self._any_control.sub(lambda match: match[0][:1] + ESCAPE_MARKER + match[0][1:], text)
+        pieces, done = [], 0
+        # Two spellings may overlap, as DSML's does with itself, so each search resumes inside the last match.
+        while match := self._any_escaped.search(text, done):
+            pieces.append(text[done : match.start() + 1])
+            done = match.start() + 1
+        return ESCAPE_MARKER.join([*pieces, text[done:]])
 
     def piece(self, token: int, *, control: bool = False) -> bytes:
         """Returns a token's bytes, which may be part of a character. A control token is empty unless `control`."""

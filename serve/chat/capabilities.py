@@ -3,6 +3,7 @@
 import os
 import re
 from dataclasses import dataclass, field, replace
+from itertools import product
 from typing import Any, get_args
 
 from luce.errors import LuceError
@@ -22,6 +23,8 @@ from luce.serve.parsing.reasoning import THINK_TAGS, ReasoningFormat
 THINK_FLAG = "/think"
 # GLM's template has this variable in place of `preserve_thinking`, with the opposite meaning.
 CLEAR_THINKING = "clear_thinking"
+# DeepSeek V4 is shown the answer's schema, which its templates take in this variable.
+RESPONSE_FORMAT = "response_format"
 
 # The first release of SmolLM3's template takes only `xml_tools`.
 _TOOLS_VARIABLES = ("tools", "xml_tools")
@@ -69,6 +72,8 @@ class TemplateCapabilities:
     effort_variable: str = EFFORT_VARIABLE
     # The markup before each of the user's messages, and after it.
     around_question: tuple[str, str] = ("", "")
+    # DeepSeek V4 keeps the reasoning of earlier turns only in a conversation that has tools.
+    keeps_reasoning_with_tools: bool = False
 
     @property
     def inline_tags(self) -> ReasoningFormat:
@@ -125,14 +130,13 @@ def probe_capabilities(template: ChatTemplate) -> TemplateCapabilities:
     beside_call = with_tools.after_question(replace(_ANSWER, calls=[_CALL]), _RESULT)
     has_place_for_text = not (call_format is None or call_format.is_bare or (reasoning_format or THINK_TAGS).messages)
 
-    preserving = {"preserve_thinking": True, CLEAR_THINKING: False}
     effort_variable = next((name for name in _EFFORT_VARIABLES if name in source), None)
     reminder = Message("system", _MARKER)
     return TemplateCapabilities(
         call_format=call_format,
         supports_reasoning=reasoning_format is not None,
-        keeps_reasoning=_THOUGHT
-        in plain.after_question(replace(_ANSWER, reasoning=_THOUGHT), _FOLLOW_UP, **preserving),
+        keeps_reasoning=_keeps_reasoning(plain),
+        keeps_reasoning_with_tools=_keeps_reasoning(with_tools, enable_thinking=True),
         system_in_place=all(_MARKER in plain.after_question(*turns) for turns in ([reminder], [_ANSWER, reminder])),
         reasoning_format=reasoning_format or THINK_TAGS,
         tools_variable=tools_variable,
@@ -157,12 +161,19 @@ def probe_capabilities(template: ChatTemplate) -> TemplateCapabilities:
 def _with_reasoning(prober: _Prober, reasoning_format: ReasoningFormat) -> tuple[_Prober, ReasoningFormat]:
     """Finds the key from which the template reads a message's reasoning, and the white space around its closer."""
     closed = re.compile(rf"{_THOUGHT}(\s*){re.escape(reasoning_format.closer)}(\s*)")
-    for key in get_args(ReasoningKey):
+    answer = replace(_ANSWER, reasoning=_THOUGHT)
+    # DeepSeek V4 renders no reasoning unless there are tools.
+    for variables, key in product(({}, {"tools": [tool_object(_TOOL)]}), get_args(ReasoningKey)):
         candidate = prober.styled(reasoning_key=key)
-        if found := closed.search(candidate.after_question(replace(_ANSWER, reasoning=_THOUGHT), enable_thinking=True)):
+        if found := closed.search(candidate.after_question(answer, enable_thinking=True, **variables)):
             spaced = replace(reasoning_format, padding=found[1], gap=found[2])
             return candidate, reasoning_format if reasoning_format.messages else spaced
     return prober, reasoning_format
+
+
+def _keeps_reasoning(prober: _Prober, **variables: Any) -> bool:
+    variables |= {"preserve_thinking": True, CLEAR_THINKING: False}
+    return _THOUGHT in prober.after_question(replace(_ANSWER, reasoning=_THOUGHT), _FOLLOW_UP, **variables)
 
 
 def _offering_a_tool(prober: _Prober) -> _Prober | None:

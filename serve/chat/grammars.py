@@ -60,7 +60,8 @@ def grammar_for(
             for text in (call_format.around_calls[0], call_format.separator, call_format.around_calls[1])
         )
         alternatives.append("calls")
-        rules.append(f"calls: {before} call {'' if one_call else f'({separator} call)*'} {after}")
+        padding = f"{json.dumps(call_format.padding)}? " if call_format.padding else ""
+        rules.append(f"calls: {padding}{before} call {'' if one_call else f'({separator} call)*'} {after}")
         if allows_text and messages:
             header, end = (lark_literal(text, tags) for text in (messages.preamble_header, reasoning_format.closing))
             alternatives.append(f"{header} /{ANY_TEXT}/ {end} (calls | text)")

@@ -8,7 +8,7 @@ from itertools import accumulate
 from luce.conf.schema.model import ThinkingConfig
 from luce.models.text.chat import ChatTemplate
 from luce.models.text.tokenizer import Tokenizer
-from luce.serve.chat.capabilities import CLEAR_THINKING, THINK_FLAG, probe_capabilities
+from luce.serve.chat.capabilities import CLEAR_THINKING, RESPONSE_FORMAT, THINK_FLAG, probe_capabilities
 from luce.serve.chat.conversation import Conversation, Json, Message
 from luce.serve.chat.effort import EFFORT_VARIABLE, EFFORTS, budget_of, template_effort
 from luce.serve.chat.flat_schemas import flattened
@@ -69,6 +69,7 @@ class PromptBuilder:
         self._renderer = HistoryRenderer(template, tokenizer, self.capabilities)
         self._snapshots = SnapshotFinder(tokenizer, self.capabilities)
         self._reads_clear_thinking = CLEAR_THINKING in (template.source or "")
+        self._reads_response_format = RESPONSE_FORMAT in (template.source or "")
         # Saved replays outlive a change of `model.chat_template`, and must not be used after it.
         self._template_digest = digest_of(template.source)
         reasoning, calls = self.capabilities.reasoning_format, self.capabilities.call_format
@@ -90,7 +91,8 @@ class PromptBuilder:
         schemas = {tool.name: tool.parameters for tool in conversation.callable_tools}
         call_format = capabilities.call_format if schemas else None
         only_tool = next(iter(schemas)) if len(schemas) == 1 else None
-        forced_call = call_format.opening(only_tool) if call_format and choice.mode == "required" else ""
+        is_forced = choice.mode == "required"
+        forced_call = call_format.padding + call_format.opening(only_tool) if call_format and is_forced else ""
         one_call = not choice.parallel or choice.name is not None or not capabilities.parallel_calls
         grammar, call_grammar = self._grammars(conversation, call_format, one_call=one_call)
 
@@ -186,6 +188,8 @@ class PromptBuilder:
                 variables[capabilities.effort_variable] = effort
             elif capabilities.efforts and capabilities.reasoning_format.is_always_on and not enable_thinking:
                 variables[capabilities.effort_variable] = capabilities.efforts[0]
+        if self._reads_response_format and (answer := conversation.response_format) and answer.lark is None:
+            variables[RESPONSE_FORMAT] = answer.schema
         # Without tools the variable stays undefined. Even an empty list makes Llama 3's template demand a call.
         variables.pop("tools", None)
         # With `tool_choice: none` the tools stay in the prompt for the prefix cache, and the opening tag is banned.
@@ -205,7 +209,9 @@ class PromptBuilder:
         found = self._replays.first_of([digests[index + 1] for index in replies])
         index, replay = (replies[found[0]], found[1]) if found else (0, None)
         if replay and hash_reasoning(messages[: index + 1]) <= replay.reasoning_hashes:
-            keeps_reasoning = self.capabilities.keeps_reasoning and variables["preserve_thinking"]
+            capabilities = self.capabilities
+            keeps_for_tools = capabilities.keeps_reasoning_with_tools and capabilities.tools_variable in variables
+            keeps_reasoning = (capabilities.keeps_reasoning or keeps_for_tools) and variables["preserve_thinking"]
             has_new_question = any(message.role == "user" for message in messages[index:])
             if keeps_reasoning or not has_new_question or not replay.reasoning_hashes:
                 rest = self._renderer.text_after(messages[index], messages[:index], messages[index + 1 :], variables)

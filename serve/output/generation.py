@@ -129,7 +129,7 @@ class Generation:
         done, prompt, closer = len(self._tokens), self._prompt, self._reasoning_format.closer
         pauses_at = {closer: self._grammar_is_deferred}
         if self._call_format:
-            pauses_at[self._call_format.opener] = bool(prompt.call_grammar) and not self._grammar
+            pauses_at[self._call_format.trigger] = bool(prompt.call_grammar) and not self._grammar
             pauses_at[self._call_format.closer] = prompt.one_call
         pause = Pause(frozenset(token for token, tag in prompt.tag_tokens.items() if pauses_at.get(tag)))
         may_open_reasoning = not done and prompt.syntax.may_reason and prompt.reasoning_budget != 0

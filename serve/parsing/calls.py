@@ -62,10 +62,17 @@ class CallFormat:
     cues: tuple[str, ...] = ()
     # Whether the model writes an id into each call, which the template repeats in the call's result.
     writes_ids: bool = False
+    # The white space that the model writes before the opener, even at the start of its answer.
+    padding: str = ""
 
     @property
     def opener(self) -> str:
         return self.starts[0]
+
+    @property
+    def trigger(self) -> str:
+        """The tag at which the engine pauses for a lazy grammar. It is the opener, or a control tag that ends it."""
+        return next((tag for tag in self.control_tags if self.opener.endswith(tag)), self.opener)
 
     @property
     def is_bare(self) -> bool:

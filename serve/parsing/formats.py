@@ -1,5 +1,6 @@
 """The formats that luce can parse. A chat template gets the first that fits it: see serve/chat/capabilities.py."""
 
+from luce.serve.parsing.dsml_calls import DSML_V4_CALLS, DSML_V41_CALLS
 from luce.serve.parsing.gemma_calls import GEMMA_CALLS
 from luce.serve.parsing.json_calls import JSON_CALLS, LLAMA_CALLS
 from luce.serve.parsing.list_calls import GRANITE3_CALLS, MISTRAL_LIST_CALLS, NEMOTRON2_CALLS, PHI4_CALLS
@@ -24,6 +25,8 @@ CALL_FORMATS = (
     PHI4_CALLS,
     GRANITE3_CALLS,
     PYTHON_CALLS,
+    DSML_V4_CALLS,
+    DSML_V41_CALLS,
     LLAMA_CALLS,
 )
 REASONING_FORMATS = (HARMONY, GLIMMER, THINK_TAGS, THOUGHT_CHANNEL, MISTRAL_THINK)

@@ -20,7 +20,7 @@ from luce.serve.parsing.mistral_calls import CALL_ID_REGEX, TOOL_CALLS
 ParseItem = Callable[[Cursor, CallSink], Parse[bool]]
 
 
-class _ListSink:
+class ListSink:
     """Closes a call only when the next one opens or the list ends.
 
     A reply that may have one call stops when that call closes. Its tokens must then hold the end of the list.
@@ -51,7 +51,7 @@ def parse_list(
     opener: str, closer: str, parse_item: ParseItem, cursor: Cursor, _: Schemas, sink: CallSink
 ) -> Parse[bool]:
     yield from cursor.take(opener)
-    calls, before_item = _ListSink(sink), "["
+    calls, before_item = ListSink(sink), "["
     while (yield from cursor.take_spaced(before_item)):
         start, before_item = cursor.position(), ","
         if not (yield from parse_item(cursor, calls)):

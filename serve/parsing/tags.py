@@ -19,6 +19,8 @@ class Tags:
     last: str
     opener: str = OPEN
     closer: str = CLOSE
+    # The parts of the tags that are control tokens.
+    control_tags: tuple[str, ...] = ()
 
     def head(self, name: str) -> str:
         return f"{self.opener}{self.before_name}{name}{self.after_name}"

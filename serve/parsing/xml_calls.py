@@ -8,6 +8,7 @@ In Qwen's format, one newline on each side of a value is markup.
 Values are untyped in all of them, so their types come from the tool's schema.
 """
 
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
@@ -18,8 +19,14 @@ from luce.serve.parsing.tags import Tags
 from luce.serve.parsing.values import NULLS, parameter_types, typed_json
 from luce.serve.parsing.xml_grammar import xml_rules
 
+# Parses what follows a parameter's key, given the JSON types that the schema allows. Returns False if it is cut off.
+ParseValue = Callable[[Tags, Cursor, frozenset[str], CallSink], Parse[bool]]
 
-def parse_xml_call(tags: Tags, cursor: Cursor, schemas: Schemas, sink: CallSink) -> Parse[bool]:
+
+def parse_xml_call(
+    tags: Tags, cursor: Cursor, schemas: Schemas, sink: CallSink, parse_value: ParseValue | None = None
+) -> Parse[bool]:
+    parse_value = parse_value or parse_untyped_value
     yield from cursor.take(tags.opener)
     if not (yield from cursor.take_spaced(*tags.before_name.split())):
         return False
@@ -35,7 +42,7 @@ def parse_xml_call(tags: Tags, cursor: Cursor, schemas: Schemas, sink: CallSink)
         if (key := (yield from parse_name(cursor, tags.after_key))) is None:
             break
         sink.arguments(f"{separator}{as_json(key)}: ")
-        if not (yield from _parse_value(tags, cursor, parameter_types(schemas.get(name, {}), key), sink)):
+        if not (yield from parse_value(tags, cursor, parameter_types(schemas.get(name, {}), key), sink)):
             break
         separator = ", "
     else:
@@ -48,7 +55,7 @@ def parse_xml_call(tags: Tags, cursor: Cursor, schemas: Schemas, sink: CallSink)
     return True
 
 
-def _parse_value(tags: Tags, cursor: Cursor, types: frozenset[str], sink: CallSink) -> Parse[bool]:
+def parse_untyped_value(tags: Tags, cursor: Cursor, types: frozenset[str], sink: CallSink) -> Parse[bool]:
     """A string is streamed while it is generated, so that a call that writes a whole file does not look like a hang."""
     if tags.before_value == "\n":
         yield from cursor.take("\n")
@@ -58,17 +65,17 @@ def _parse_value(tags: Tags, cursor: Cursor, types: frozenset[str], sink: CallSi
         is_string = not (yield from cursor.peek(*(null + end for null in NULLS for end in tags.value_ends)))
     if is_string:
         sink.arguments('"')
-        is_complete = yield from _parse_to_value_end(tags, cursor, lambda text: sink.arguments(as_json(text)[1:-1]))
+        is_complete = yield from parse_to_value_end(tags, cursor, lambda text: sink.arguments(as_json(text)[1:-1]))
         if is_complete:
             sink.arguments('"')
     else:
         pieces: list[str] = []
-        if is_complete := (yield from _parse_to_value_end(tags, cursor, pieces.append)):
+        if is_complete := (yield from parse_to_value_end(tags, cursor, pieces.append)):
             sink.arguments(typed_json("".join(pieces), types))
     return is_complete
 
 
-def _parse_to_value_end(tags: Tags, cursor: Cursor, sink: Sink) -> Parse[bool]:
+def parse_to_value_end(tags: Tags, cursor: Cursor, sink: Sink) -> Parse[bool]:
     """A value may contain its own closing tag, so the tag ends the value only if more of the call's markup follows."""
     while end := (yield from cursor.until(tags.value_ends, sink)):
         start = cursor.position()

@@ -1,10 +1,11 @@
-"""Harmony, Muse Glimmer, Mistral, GLM and lists of calls are parsed alike however the reply is split into chunks."""
+"""Harmony, Muse Glimmer, Mistral, GLM, DSML and lists of calls are parsed alike however the reply is chunked."""
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from luce.serve.output.transcript import Transcript
+from luce.serve.parsing.dsml_calls import DSML_V4_CALLS, DSML_V41_CALLS
 from luce.serve.parsing.list_calls import GRANITE3_CALLS, MISTRAL_LIST_CALLS, NEMOTRON2_CALLS, PHI4_CALLS
 from luce.serve.parsing.message_calls import GLIMMER_CALLS, HARMONY_CALLS
 from luce.serve.parsing.mistral_calls import MISTRAL_CALLS, MISTRAL_ID_CALLS
@@ -29,6 +30,8 @@ FORMATS = {
     chat_formats.GLM: (GLM_CALLS, THINK_TAGS),
     "ibm-granite-granite-3.3-2B-Instruct": (GRANITE3_CALLS, THINK_TAGS),
     "phi4-mini-like": (PHI4_CALLS, THINK_TAGS),
+    chat_formats.DEEPSEEK_V4: (DSML_V4_CALLS, THINK_TAGS),
+    chat_formats.DEEPSEEK_V41: (DSML_V41_CALLS, THINK_TAGS),
     "LFM2.5-8B-A1B": (PYTHON_CALLS, THINK_TAGS),
 }
 

@@ -21,11 +21,12 @@ from luce.serve.chat.conversation import ResponseFormat, Tool
 from luce.serve.chat.grammars import grammar_for
 from luce.serve.http.errors import ApiError
 from luce.serve.output.transcript import Transcript
+from luce.serve.parsing.dsml_calls import DSML_V41_CALLS
 from luce.serve.parsing.parser import OutputParser, OutputSyntax
 from luce.serve.parsing.patterns import lark_regex
 from luce.serve.parsing.xml_calls import XML_CALLS
-from support.chat_formats import xml_call
-from support.grammars import CALL_FORMATS, allows, random_text
+from support.chat_formats import CHAT_FORMATS, DEEPSEEK_V41, DSML, xml_call
+from support.grammars import CALL_FORMATS, allows, random_text, random_tokens, vocabulary_of
 
 Short = Annotated[str, Field(max_length=3)]
 
@@ -115,8 +116,26 @@ def test_a_sampled_call_fits_its_schema(call_format, write, name):
         check(name, call.text)
 
 
-@CALL_FORMATS
-@pytest.mark.parametrize(
+def dsml_grammar(schema):
+    tokens = {DSML: vocabulary_of(DEEPSEEK_V41)[0].special_token(DSML)}
+    tools = [Tool("run", "", schema, strict=True)]
+    return Grammar(grammar_for(None, DSML_V41_CALLS, tools, one_call=True, control_tokens=tokens))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", SCHEMAS)
+def test_a_sampled_dsml_call_fits_its_schema(name):
+    grammar, (tokenizer, _) = dsml_grammar(SCHEMAS[name]), vocabulary_of(DEEPSEEK_V41)
+    for seed in SEEDS:
+        syntax = OutputSyntax(call_format=DSML_V41_CALLS, schemas={"run": SCHEMAS[name]})
+        parser = OutputParser(syntax, transcript := Transcript())
+        parser.feed(tokenizer.decode(random_tokens(grammar, seed, DEEPSEEK_V41), control=True))
+        parser.end()
+        [call] = transcript.parts
+        check(name, call.text)
+
+
+BRANCHES = pytest.mark.parametrize(
     ("schema", "good", "bad"),
     [
         ({"type": ["string", "array"], "items": {"type": "integer"}}, ["a", "[a-z]*", [1, 2], []], [[True]]),
@@ -135,6 +154,16 @@ def test_a_sampled_call_fits_its_schema(call_format, write, name):
         (True, ["a", 1, [True], None], []),
     ],
 )
+
+
+@BRANCHES
+def test_each_branch_of_a_dsml_value_can_be_written(schema, good, bad):
+    grammar, calls = dsml_grammar(closed(a=schema)), CHAT_FORMATS[DEEPSEEK_V41].calls
+    assert [value for value in good + bad if allows(grammar, calls(("run", {"a": value})), DEEPSEEK_V41)] == good
+
+
+@CALL_FORMATS
+@BRANCHES
 def test_each_branch_of_a_value_can_be_written(call_format, write, schema, good, bad):
     grammar = call_grammar(call_format, closed(a=schema))
     assert [value for value in good + bad if allows(grammar, write("run", a=value))] == good

@@ -6,7 +6,19 @@ import re
 import jsonschema
 import pytest
 
-from support.chat_formats import CHAT_FORMATS, GLIMMER, GLM, GPT_OSS, MINISTRAL, MISTRAL_NEMO, MISTRAL_SMALL, NEMOTRON2
+from support.chat_formats import (
+    CHAT_FORMATS,
+    DEEPSEEK_JINJA,
+    DEEPSEEK_V4,
+    DEEPSEEK_V41,
+    GLIMMER,
+    GLM,
+    GPT_OSS,
+    MINISTRAL,
+    MISTRAL_NEMO,
+    MISTRAL_SMALL,
+    NEMOTRON2,
+)
 from support.dialects import CHAT, GREP, HELLO, MESSAGES, RESPONSES, TOOLS, Said
 from support.grammars import allows, random_tokens
 
@@ -22,6 +34,7 @@ EDIT = {
 JSON_ANSWER = {"response_format": {"type": "json_schema", "json_schema": {"name": "edit", "schema": EDIT}}}
 # The other templates of these formats differ only in how they render a history.
 DISTINCT = list({(each.name, each.call, each.reasoning): name for name, each in CHAT_FORMATS.items()}.values())
+DISTINCT.remove(DEEPSEEK_JINJA)
 REASONING = [name for name in DISTINCT if CHAT_FORMATS[name].reasoning]
 
 
@@ -177,8 +190,8 @@ def test_a_strict_tool_is_constrained_and_text_is_not(api, template, model):
     answer = api.post(CHAT.route, CHAT.body(reasoning_effort="none") | {"tools": [tool]}).json()
     assert CHAT.read(answer) == Said("Look.", "", [("edit", {"path": "/a"})], "tool_calls")
     grammar = api.engine.requests[-1].grammar
-    assert allows(grammar, good.removeprefix(grammar.written), template)
-    assert not allows(grammar, bad.removeprefix(grammar.written), template)
+    assert allows(grammar, good.lstrip("\n").removeprefix(grammar.written), template)
+    assert not allows(grammar, bad.lstrip("\n").removeprefix(grammar.written), template)
     if template in (GPT_OSS, GLIMMER):  # no tag opens a call, so the grammar covers the whole reply
         assert allows(grammar, reply, template) and allows(grammar, model.answer.format("{ any"), template)
     else:
@@ -193,7 +206,7 @@ def test_no_call_is_possible_with_a_tool_choice_of_none(api, template, model):
     if request.grammar:
         assert allows(request.grammar, model.answer.format("Yes."), template)
         assert not allows(request.grammar, call, template)
-    elif template == NEMOTRON2:  # its opener is several tokens, so none can be banned
+    elif template in (NEMOTRON2, DEEPSEEK_V4, DEEPSEEK_V41):  # their opener is several tokens, so none can be banned
         assert "grep" not in api.engine.prompts[0]
     else:
         assert list(request.sampling.logit_bias) == api.tokenizer.encode(call)[:1]

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 # This template behaves as Phi-4-mini's does. It takes the tools in the system message, and ignores `tool_calls`.
 PHI4_MINI_LIKE = """
@@ -12,6 +13,7 @@ PHI4_MINI_LIKE = """
 {%- endfor %}
 {{- "<|assistant|>" if add_generation_prompt else eos_token }}"""
 NEXT = "<|start|>assistant"
+DSML = "\uff5cDSML\uff5c"
 
 
 def as_json(value):
@@ -80,6 +82,20 @@ def python_call(name, **arguments):
     return f"<|tool_call_start|>[{python_item(name, **arguments)}]<|tool_call_end|>"
 
 
+def dsml_invoke(namespace, name, /, **arguments):
+    parameters = "".join(
+        f'<{namespace}parameter name="{key}" string="{as_json(isinstance(value, str))}">'
+        f"{untyped(value)}</{namespace}parameter>\n"
+        for key, value in arguments.items()
+    )
+    blank = "\n" * (namespace.endswith(" ") and not arguments)
+    return f'<{namespace}invoke name="{name}">\n{parameters}{blank}</{namespace}invoke>'
+
+
+def deepseek_token(name):
+    return f"<\uff5c{name}\uff5c>".replace(" ", "\u2581")
+
+
 @dataclass(frozen=True)
 class ChatFormat:
     # The name in /props.
@@ -96,6 +112,8 @@ class ChatFormat:
     answer: str = "{}"
     preamble: str = "{}"
     parallel: bool = True
+    # This is set for a model whose prompts follow from its architecture, and not from a template.
+    architecture: str = ""
 
     def calls(self, *calls):
         return self.around_calls.format(self.separator.join(self.call(name, **each) for name, each in calls))
@@ -114,11 +132,21 @@ _LFM2 = {
     "separator": ", ",
     "around_calls": "<|tool_call_start|>[{}]<|tool_call_end|>",
 }
+
+
+def _deepseek(name, namespace, block, architecture=""):
+    tokens = [*map(deepseek_token, ["begin of sentence", "end of sentence", "User", "Assistant", "System", "image"])]
+    around_calls = f"\n\n<{namespace}{block}>\n{{}}\n</{namespace}{block}>"
+    call, control = partial(dsml_invoke, namespace), " ".join([*tokens, DSML])
+    return ChatFormat(name, call, control, tokens[1], "{}</think>", "\n", around_calls, architecture=architecture)
+
+
+DEEPSEEK_V4, DEEPSEEK_V41, DEEPSEEK_JINJA = "deepseek-v4", "deepseek-v4.1", "deepseek-ai-DeepSeek-V4-Flash-0731"
 GPT_OSS, GLIMMER, GLM = "openai-gpt-oss-120b", "muse-glimmer", "GLM-4.7-Flash"
 MINISTRAL, DEVSTRAL = "mistralai-Ministral-3-14B-Reasoning-2512", "unsloth-mistral-Devstral-Small-2507"
 MISTRAL_SMALL, MISTRAL_NEMO = "Mistral-Small-3.2-24B-Instruct-2506", "mistralai-Mistral-Nemo-Instruct-2407"
 NEMOTRON2, NEMOTRON3 = "NVIDIA-Nemotron-Nano-v2", "NVIDIA-Nemotron-3-Nano-30B-A3B-BF16"
-# The keys are the names of llama.cpp's templates, but for Phi-4-mini's, which it lacks.
+# The keys are the names of llama.cpp's templates, but for Phi-4-mini's, which it lacks, and DeepSeek's encodings.
 CHAT_FORMATS = {
     GPT_OSS: ChatFormat(
         "harmony",
@@ -172,6 +200,9 @@ CHAT_FORMATS = {
         separator=", ",
         around_calls="<|tool_call|>[{}]<|/tool_call|>",
     ),
+    DEEPSEEK_V4: _deepseek("dsml-v4", DSML, "tool_calls", "deepseek4"),
+    DEEPSEEK_V41: _deepseek("dsml-v4.1", f"{DSML} ", "calls", "deepseek41"),
+    DEEPSEEK_JINJA: _deepseek("dsml-v4", DSML, "tool_calls"),
     "Qwen3-Coder": ChatFormat("qwen-xml", xml_call),
     "NousResearch-Hermes-2-Pro-Llama-3-8B-tool_use": ChatFormat("hermes-json", json_call),
     "NousResearch-Hermes-3-Llama-3.1-8B-tool_use": ChatFormat("hermes-json", json_call),

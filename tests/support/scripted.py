@@ -112,7 +112,8 @@ def tokenizer_metadata_for(template_name, tag_type=TokenType.USER_DEFINED):
     chat_format = CHAT_FORMATS.get(template_name)
     control = chat_format.control.split() if chat_format else []
     metadata = dummy_tokenizer_metadata(608 - len(control + tags))
-    metadata["tokenizer.chat_template"] = template(template_name)
+    has_encoding = chat_format and chat_format.architecture
+    metadata["tokenizer.chat_template"] = None if has_encoding else template(template_name)
     metadata["tokenizer.ggml.tokens"] += control + tags
     metadata["tokenizer.ggml.token_type"] += [int(TokenType.CONTROL)] * len(control) + [int(tag_type)] * len(tags)
     if chat_format:
@@ -123,7 +124,10 @@ def tokenizer_metadata_for(template_name, tag_type=TokenType.USER_DEFINED):
 
 
 def scripted_model(template_name, config, **options):
-    return Model(replace(tiny_header("llama"), metadata=tokenizer_metadata_for(template_name, **options)), config)
+    header = replace(tiny_header("llama"), metadata=tokenizer_metadata_for(template_name, **options))
+    if (chat_format := CHAT_FORMATS.get(template_name)) and chat_format.architecture:
+        header = replace(header, architecture=chat_format.architecture)
+    return Model(header, config)
 
 
 def scored(tokens):
