@@ -23,6 +23,7 @@ SYSTEM_STORES = (
 _MANIFEST_FOLDERS = ("manifests-v2", "manifests")
 _OWN_HOSTS = ("registry.ollama.ai", "ollama.com")
 _WEIGHTS, _ADAPTER = "application/vnd.ollama.image.model", "application/vnd.ollama.image.adapter"
+_PROJECTOR = "application/vnd.ollama.image.projector"
 _DIGEST = r"^sha256[:-][0-9a-fA-F]{64}$"
 _NAME = re.compile(r"((?P<host>[^/]+)/(?=.*/))?((?P<namespace>[^/]+)/)?(?P<model>[^/:]+)(:(?P<tag>[^/:]+))?")
 
@@ -74,6 +75,15 @@ def ollama_file(text: str) -> Path | None:
     if any(layer.media_type == _ADAPTER for layer in layers):
         raise LuceError(f"Ollama's {text!r} has a LoRA adapter, and luce loads none; merge it into the weights")
     return weights
+
+
+def ollama_projector(text: str) -> Path | None:
+    """Returns the projector's file of a model that `ollama_file` has found, if it has one."""
+    if (path := _manifest_of(text)) is None:
+        return None
+    store = path.parents[4]
+    layers = _layers(store, _Manifest.model_validate_json(path.read_bytes()))
+    return next((_blob(store, layer.digest) for layer in layers if layer.media_type == _PROJECTOR), None)
 
 
 def missing_ollama_model(name: str) -> str:

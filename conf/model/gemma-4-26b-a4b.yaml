@@ -28,6 +28,13 @@ shapes:
       key_length_swa: 256
       value_length_swa: 256
     rope: {freq_base_swa: 1.0e+4, dimension_count_swa: 256}
+vision:
+  family: gemma4v
+  layers: 27
+  hidden_size: 1152
+  ffn: 4304
+  heads: 16
+  metadata: {standardize: true}
 # No separate values for replies without thinking are known, so both modes use these.
 sampler:
   temperature: 1.0

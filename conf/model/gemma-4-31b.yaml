@@ -25,6 +25,14 @@ shapes:
       key_length_swa: 256
       value_length_swa: 256
     rope: {freq_base_swa: 1.0e+4, dimension_count_swa: 256}
+vision:
+  family: gemma4v
+  file: mmproj-google_gemma-4-31B-it-f16.gguf
+  layers: 27
+  hidden_size: 1152
+  ffn: 4304
+  heads: 16
+  metadata: {standardize: true}
 # No separate values for replies without thinking are known, so both modes use these.
 sampler:
   temperature: 1.0

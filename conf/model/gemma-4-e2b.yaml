@@ -32,6 +32,13 @@ shapes:
       key_length_swa: 256
       value_length_swa: 256
     rope: {freq_base_swa: 1.0e+4, dimension_count_swa: 256}
+vision:
+  family: gemma4v
+  layers: 16
+  hidden_size: 768
+  ffn: 3072
+  heads: 12
+  metadata: {use_clipped_linears: true}
 # No separate values for replies without thinking are known, so both modes use these.
 sampler:
   temperature: 1.0

@@ -24,6 +24,14 @@ shapes:
   key_heads: 16
   value_heads: 48
   ssm_head_dim: 128
+vision:
+  family: qwen3vl_merger
+  layers: 27
+  hidden_size: 1152
+  ffn: 4304
+  heads: 16
+  image_size: 768
+  metadata: {spatial_merge_size: 2}
 # Neither mode is confirmed against this model's own card. The non-thinking values are those of the larger Qwen3.5s.
 sampler:
   temperature: 1.0

@@ -25,6 +25,14 @@ shapes:
   key_heads: 16
   value_heads: 48
   ssm_head_dim: 128
+vision:
+  family: qwen3vl_merger
+  layers: 27
+  hidden_size: 1152
+  ffn: 4304
+  heads: 16
+  image_size: 768
+  metadata: {spatial_merge_size: 2}
 sampler:
   temperature: 1.0
   top_p: 0.95

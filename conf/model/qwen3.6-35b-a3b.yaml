@@ -41,6 +41,14 @@ shapes:
     expert_used_count: 8
     expert_feed_forward_length: 512
     expert_shared_feed_forward_length: 512
+vision:
+  family: qwen3vl_merger
+  layers: 27
+  hidden_size: 1152
+  ffn: 4304
+  heads: 16
+  image_size: 768
+  metadata: {spatial_merge_size: 2}
 # Neither mode is confirmed against this model's own card.
 # The presence penalty with thinking is Qwen3.5's, and the non-thinking values are Qwen3.6-27B's.
 sampler:

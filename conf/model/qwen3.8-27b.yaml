@@ -40,6 +40,15 @@ shapes:
   value_heads: 48
   ssm_head_dim: 128
   mtp: true
+vision:
+  family: qwen3vl_merger
+  file: mmproj-F16.gguf
+  layers: 27
+  hidden_size: 1152
+  ffn: 4304
+  heads: 16
+  image_size: 768
+  metadata: {spatial_merge_size: 2}
 sampler:
   temperature: 1.0
   top_p: 0.95

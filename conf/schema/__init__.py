@@ -13,6 +13,7 @@ from luce.conf.schema.draft import DdtreeConfig, DraftConfig, DraftKind
 from luce.conf.schema.experts import ExpertsConfig
 from luce.conf.schema.gpu_kernels import GpuKernels
 from luce.conf.schema.hardware import HardwareConfig
+from luce.conf.schema.images import ImagesConfig
 from luce.conf.schema.memory import MemoryConfig
 from luce.conf.schema.model import ModelConfig
 from luce.conf.schema.serve import PrefixCacheConfig, ServeConfig
@@ -100,6 +101,7 @@ class Config:
     choices: dict[str, str] = field(default_factory=dict)
     memory: MemoryConfig = field(default_factory=MemoryConfig)
     split: SplitConfig = field(default_factory=SplitConfig)
+    images: ImagesConfig = field(default_factory=ImagesConfig)
 
     @property
     def needs_scorer(self) -> bool:

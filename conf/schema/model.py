@@ -109,6 +109,26 @@ class ShapesConfig(DecoderShapes):
 
 
 @dataclass
+class VisionConfig:
+    """This locates the model's projector, and lists its tensors without its file. A file's own header always wins."""
+
+    # The projector's type, such as qwen3vl_merger. It is empty for a model that reads no images.
+    family: str = ""
+    # The file in the model's hub repository. If unset, the repository is searched.
+    file: str | None = None
+    layers: int = 0
+    hidden_size: int = 0
+    ffn: int = 0
+    heads: int = 0
+    patch_size: int = 16
+    # The side, in pixels, of the image that the position embeddings were learned for.
+    image_size: int = 224
+    eps: float = 1e-6
+    # Any other GGUF keys of the family, without `clip.vision.`, nested at their dots.
+    metadata: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass
 class HubConfig:
     """This locates the weights on the Hugging Face hub."""
 
@@ -146,3 +166,7 @@ class ModelConfig:
     non_thinking_sampler: SamplerChanges = field(default_factory=SamplerChanges)
     # A Jinja file, or a tokenizer_config.json, whose chat template is used in place of the model's own.
     chat_template: str | None = None
+    # The vision encoder and projector: a GGUF file, a checkpoint folder or a hub file. If unset, it is found beside the
+    # model. `none` turns images off, and `synthetic` gives random weights in the shapes of `vision`.
+    projector: str | None = None
+    vision: VisionConfig = field(default_factory=VisionConfig)

@@ -34,10 +34,10 @@ OTHER_NAMES = {
 }
 # Where a layer keeps its routed experts: stacked as `gate_up_proj` and `down_proj`, or each under its number.
 EXPERT_BLOCKS = ("experts", "mlp.experts")
-WRAPPERS = re.compile(r"^(model\.|language_model\.|backbone\.)+")
+WRAPPERS = re.compile(r"^(model\.|language_model\.|text_model\.|backbone\.)+")
 # Vision and audio towers, MTP blocks, a tied LM head and cached RoPE tables take no part in the logits of text.
 IGNORED = re.compile(
-    r"(visual|(vision|audio)_tower|embed_(vision|audio)|multi_modal_projector|mtp)\."
+    r"(visual|(vision|audio)_tower|embed_(vision|audio)|vision_model|connector|multi_modal_projector|mtp)\."
     r"|lm_head\.weight|.*\.rotary_emb\.inv_freq"
 )
 

@@ -13,6 +13,8 @@ class Nonlinearity(StrEnum):
     SIGMOID = auto()
     SOFTPLUS = auto()
     SQUARED_RELU = auto()
+    # The exact GELU, with the error function.
+    GELU = auto()
 
 
 @op
@@ -59,8 +61,30 @@ class Softcap(Value):
     cap: float
 
 
+@op
+class Clamp(Value):
+    """`low` and `high` each hold a single number."""
+
+    x: Value
+    low: Tensor
+    high: Tensor
+
+
+@op
+class Standardize(Value):
+    """Computes (x - mean) * scale, with a mean and a scale for each column."""
+
+    x: Value
+    mean: Tensor
+    scale: Tensor
+
+
 def silu(x: Value) -> Value:
     return Activation(x, Nonlinearity.SILU)
+
+
+def gelu(x: Value) -> Value:
+    return Activation(x, Nonlinearity.GELU)
 
 
 def gelu_tanh(x: Value) -> Value:

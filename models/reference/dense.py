@@ -5,7 +5,16 @@ import numpy as np
 from luce.models.graph import Add, Mul
 from luce.models.network import PerLayerInput
 from luce.models.ops.columns import Concat, View
-from luce.models.ops.elementwise import Activation, ClampedSwiglu, LearnedScale, Nonlinearity, Scale, Softcap
+from luce.models.ops.elementwise import (
+    Activation,
+    Clamp,
+    ClampedSwiglu,
+    LearnedScale,
+    Nonlinearity,
+    Scale,
+    Softcap,
+    Standardize,
+)
 from luce.models.ops.linear import BatchedLinear, Embed, Linear
 from luce.models.ops.norms import LayerNorm, RmsNorm
 from luce.models.reference import functions
@@ -18,6 +27,7 @@ NONLINEARITIES = {
     Nonlinearity.SIGMOID: functions.sigmoid,
     Nonlinearity.SOFTPLUS: functions.softplus,
     Nonlinearity.SQUARED_RELU: functions.squared_relu,
+    Nonlinearity.GELU: functions.gelu,
 }
 
 
@@ -99,6 +109,18 @@ def learned_scale(op: LearnedScale, forward: Forward) -> Floats:
 @evaluate.register
 def softcap(op: Softcap, forward: Forward) -> Floats:
     result: Floats = op.cap * np.tanh(forward[op.x] / op.cap)
+    return result
+
+
+@evaluate.register
+def clamp(op: Clamp, forward: Forward) -> Floats:
+    result: Floats = np.clip(forward[op.x], forward.weights.floats(op.low), forward.weights.floats(op.high))
+    return result
+
+
+@evaluate.register
+def standardize(op: Standardize, forward: Forward) -> Floats:
+    result: Floats = (forward[op.x] - forward.weights.floats(op.mean)) * forward.weights.floats(op.scale)
     return result
 
 

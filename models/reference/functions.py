@@ -1,5 +1,7 @@
 """The mathematical functions that the ops are defined by."""
 
+from math import erf
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -33,6 +35,11 @@ def silu(x: Floats) -> Floats:
 
 def squared_relu(x: Floats) -> Floats:
     return np.square(np.maximum(x, 0))
+
+
+def gelu(x: Floats) -> Floats:
+    result: Floats = x * (1 + np.vectorize(erf, [np.float32])(x * 0.5**0.5)) / 2
+    return result
 
 
 def gelu_tanh(x: Floats) -> Floats:

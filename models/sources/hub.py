@@ -118,6 +118,15 @@ class HubModel:
             require_importable(self.quant.upper(), self.role.group)
         return needed
 
+    def offered_files(self) -> list[str]:
+        """Asks the hub for the names of all the repository's files."""
+        with self.translating_errors():
+            return self._list_files()
+
+    def cached_files(self) -> list[Path]:
+        """Lists those of the repository's files that are in the cache. It never uses the network."""
+        return [folder / name for name in _files_in(folder)] if (folder := self._snapshot()) else []
+
     def download_files(self, names: list[str]) -> Path:
         """Returns the first of the files, or their folder if that is a checkpoint's config.json."""
         with self.translating_errors():

@@ -20,6 +20,7 @@ from luce.models.sources.shapes import float_header
 from luce.models.sources.store import cached_gguf, checkpoint_fingerprint
 from luce.models.sources.synthetic import is_synthetic, write_synthetic
 from luce.models.text.tokenizer import Tokenizer
+from luce.models.vision import family_named
 from luce.progress import bar, notice_once
 
 
@@ -159,9 +160,10 @@ def _real(model: ModelConfig) -> ModelFile:
 def _synthetic(model: ModelConfig) -> ModelFile:
     header = header_for(model)
     network_of(header)  # refuse a model that cannot run before writing gigabytes of it
+    image_tokens = family_named(model.vision.family).control_tokens if model.vision.family else ()
 
     def write(path: Path) -> None:
         with bar("Writing random weights", header.nbytes, unit="B") as advance:
-            write_synthetic(header, path, advance=advance)
+            write_synthetic(header, path, advance=advance, extra_controls=image_tokens)
 
-    return cached_gguf("synthetic", (header.metadata, header.tensors), write)
+    return cached_gguf("synthetic", (header.metadata, header.tensors, *image_tokens), write)

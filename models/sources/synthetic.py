@@ -1,6 +1,6 @@
 """Random weights in a model's exact shapes and types. A step costs the same as with the real weights."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cache
@@ -58,10 +58,14 @@ SCALES = {
 }
 
 
-def write_synthetic(header: Header, path: Path, seed: int = 0, advance: Advance | None = None) -> None:
+def write_synthetic(
+    header: Header, path: Path, seed: int = 0, advance: Advance | None = None, extra_controls: Sequence[str] = ()
+) -> None:
     """A header with no tokenizer gets the dummy tokenizer. The same header and seed give the same file."""
     vocab = header.tensors["token_embd.weight"].shape[0]
-    tokenizer = dummy_tokenizer_metadata(vocab) if vocab >= MIN_VOCAB else {"tokenizer.ggml.model": "none"}
+    tokenizer = (
+        dummy_tokenizer_metadata(vocab, extra_controls) if vocab >= MIN_VOCAB else {"tokenizer.ggml.model": "none"}
+    )
     if "tokenizer.ggml.model" in header.metadata:
         tokenizer = {}
     kept = {k: v for k, v in header.metadata.items() if k.startswith((f"{header.architecture}.", "tokenizer."))}

@@ -1,5 +1,6 @@
 """A dummy tokenizer and chat template for random weights: 256 bytes, ChatML's control tokens, then made-up words."""
 
+from collections.abc import Sequence
 from itertools import chain, count, islice, product
 from string import ascii_lowercase
 from typing import Any
@@ -18,15 +19,18 @@ CHAT_TEMPLATE = (
 )
 
 
-def dummy_tokenizer_metadata(vocab: int) -> dict[str, Any]:
-    """Returns GGUF's tokenizer keys for a vocabulary of `vocab` tokens. A byte's token id is the byte's value."""
-    if vocab < MIN_VOCAB:
-        raise LuceError(f"{vocab} tokens are too few for a dummy tokenizer; use a model with {MIN_VOCAB}")
+def dummy_tokenizer_metadata(vocab: int, extra_controls: Sequence[str] = ()) -> dict[str, Any]:
+    """Returns GGUF's tokenizer keys for a vocabulary of `vocab` tokens. A byte's token id is the byte's value.
+
+    `extra_controls` are further control tokens, such as those of an image.
+    """
+    if vocab < (needed := MIN_VOCAB + len(extra_controls)):
+        raise LuceError(f"{vocab} tokens are too few for a dummy tokenizer; use a model with {needed}")
     alphabet = bytes_to_unicode()
-    fixed = [*(alphabet[byte] for byte in range(256)), *CONTROL_TOKENS]
+    fixed = [*(alphabet[byte] for byte in range(256)), *CONTROL_TOKENS, *extra_controls]
     letter_runs = chain.from_iterable(product(ascii_lowercase, repeat=length) for length in count(1))
     words = [alphabet[ord(" ")] + "".join(letters) for letters in islice(letter_runs, vocab - len(fixed))]
-    types = [TokenType.NORMAL] * 256 + [TokenType.CONTROL] * len(CONTROL_TOKENS) + [TokenType.NORMAL] * len(words)
+    types = [TokenType.NORMAL] * 256 + [TokenType.CONTROL] * (len(fixed) - 256) + [TokenType.NORMAL] * len(words)
     return {
         "tokenizer.ggml.model": "gpt2",
         "tokenizer.ggml.pre": "qwen2",

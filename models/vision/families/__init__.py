@@ -1,0 +1,1 @@
+"""Each module defines the `FAMILY` of one type of projector, and is found by itself."""
