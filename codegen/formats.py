@@ -68,7 +68,12 @@ def header_of(kind: GGMLQuantizationType) -> str:
 
 
 def require_supported(tensor: Tensor, *, packed: bool) -> None:
-    allowed = [kind for kind in supported_types() if packed or encoding_for(kind) is Encoding.FLOAT]
+    """A tensor that is not packed is converted to floats as it is loaded. llama-quantize quantizes any that is 2-D."""
+
+    def can_convert(kind: GGMLQuantizationType) -> bool:
+        return encoding_for(kind) is Encoding.FLOAT or (tensor.outputs > 1 and not codebook_of(kind))
+
+    allowed = [kind for kind in supported_types() if packed or can_convert(kind)]
     if tensor.type not in allowed:
         names = ", ".join(kind.name for kind in allowed)
         raise LuceError(

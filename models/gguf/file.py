@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from luce.errors import LuceError
+from luce.models.gguf.dialects import standardized
 from luce.models.gguf.header import Header
 from luce.models.gguf.reading import Reader, corrupt, open_gguf
 from luce.models.tensor import Tensor
@@ -50,7 +51,7 @@ def header_of(shards: Sequence[Reader], path: Path) -> Header:
     architecture = metadata.get("general.architecture")
     if not isinstance(architecture, str):
         raise corrupt(path, "it names no architecture")
-    return Header(architecture, metadata, tensors)
+    return standardized(Header(architecture, metadata, tensors))
 
 
 def shard_names(name: str) -> list[str]:

@@ -34,12 +34,24 @@ FALLBACK_TYPES = {
     **dict.fromkeys((Type.IQ1_S, Type.IQ1_M), Type.IQ4_NL),
 }
 VALUE_ROLES = ("attn_v", "attn_qkv")
-# The tensors that stack a matrix for each head.
-PER_HEAD_ROLES = ("attn_k_b", "attn_v_b")
+# The tensors that stack a matrix for each head, or for each group of heads.
+PER_HEAD_ROLES = ("attn_k_b", "attn_v_b", "attn_output_a")
 DOWN_ROLES = ("ffn_down", "ffn_down_exps", "ffn_down_shexp")
 CONV_ROLES = ("ssm_conv1d", "shortconv.conv")
 # Mamba-2 stores these vectors with a row for each head or group.
 FOLDED_VECTOR_ROLES = ("ssm_a", "ssm_d", "ssm_norm")
+# DeepSeek V4 has one of these vectors for each place in a compressed group, or for each residual stream.
+STACKED_VECTOR_ROLES = (
+    "attn_compressor_ape",
+    "indexer_compressor_ape",
+    "engram_gate",
+    "engram_q_norm",
+    "engram_k_norm",
+)
+# These small matrices steer the others, and the last holds integers.
+ROUTER_ROLES = ("ffn_gate_inp", "ffn_gate_inp_shexp", "hc_attn_fn", "hc_ffn_fn", "output_hc_fn", "ffn_gate_tid2eid")
+# In a config's overrides, this key names the mix that a file of any other name departs from.
+BASE_MIX = "base"
 
 
 def role_of(tensor: Tensor) -> str:
@@ -48,7 +60,7 @@ def role_of(tensor: Tensor) -> str:
 
 
 def is_router(tensor: Tensor) -> bool:
-    return role_of(tensor) in ("ffn_gate_inp", "ffn_gate_inp_shexp")
+    return role_of(tensor) in ROUTER_ROLES
 
 
 def is_experts(tensor: Tensor) -> bool:
@@ -58,7 +70,8 @@ def is_experts(tensor: Tensor) -> bool:
 
 def is_vector(tensor: Tensor) -> bool:
     """The biases of a layer's experts are stacked, and still count as a vector."""
-    return len(tensor.shape) == 1 or tensor.name.endswith(".bias") or role_of(tensor) in FOLDED_VECTOR_ROLES
+    is_stacked = tensor.name.endswith(".bias") or role_of(tensor) in (*FOLDED_VECTOR_ROLES, *STACKED_VECTOR_ROLES)
+    return len(tensor.shape) == 1 or is_stacked
 
 
 def is_matrix(tensor: Tensor) -> bool:
@@ -77,7 +90,9 @@ def retype(header: Header, choose: Callable[[Tensor], Type]) -> Header:
 
 def has_quant_mix(quant: str, overrides: Mapping[str, str] | None = None) -> bool:
     """Tells whether the matrix types of a file called `quant` can be worked out without the file."""
-    return _mix_of(quant) in QUANT_MIXES and bool(overrides or not quant.startswith("UD-"))
+    return _mix_of((overrides or {}).get(BASE_MIX, quant)) in QUANT_MIXES and bool(
+        overrides or not quant.startswith("UD-")
+    )
 
 
 def _mix_of(quant: str) -> str:
@@ -100,11 +115,9 @@ def with_quant_mix(
     if not has_quant_mix(quant, overrides):
         raise unknown(setting, quant, QUANT_MIXES)
     matrices = [tensor for tensor in header.tensors.values() if is_matrix(tensor)]
-    roles, fixed = {role_of(matrix) for matrix in matrices}, dict[str, Type]()
-    for role, runs in (overrides or {}).items():
-        if role not in roles:
-            raise unknown("tensor role", role, roles)
-        fixed |= zip((matrix.name for matrix in matrices if role_of(matrix) == role), _expand_runs(runs), strict=False)
+    overrides = dict(overrides or {})
+    quant = overrides.pop(BASE_MIX, quant)
+    roles, fixed = {role_of(matrix) for matrix in matrices}, _overridden_types(header, overrides)
 
     base_type, types = QUANT_MIXES[_mix_of(quant)], {}
     if base_type is Type.MXFP4:
@@ -122,7 +135,26 @@ def with_quant_mix(
         for order, matrix in enumerate(matrix for matrix in members if matrix.name not in fixed):
             index = int(matrix.name.split(".")[1]) if by_layer else order
             types.setdefault(matrix.name, _sensitive_type(header, base_type, group, index, count))
-    return retype(header, lambda m: _type_that_fits(m, fixed.get(m.name, types.get(m.name, base_type)), setting))
+    chosen = {matrix.name: types.get(matrix.name, base_type) for matrix in matrices} | fixed
+    tensors = {
+        name: replace(tensor, type=_type_that_fits(tensor, chosen[name], setting)) if name in chosen else tensor
+        for name, tensor in header.tensors.items()
+    }
+    return replace(header, tensors=tensors)
+
+
+def _overridden_types(header: Header, overrides: Mapping[str, str]) -> dict[str, Type]:
+    """An override may also name a router, which a mix leaves in F32."""
+    by_role: dict[str, list[str]] = {}
+    for tensor in header.tensors.values():
+        if is_matrix(tensor) or (is_router(tensor) and tensor.type is not Type.I32):
+            by_role.setdefault(role_of(tensor), []).append(tensor.name)
+    types: dict[str, Type] = {}
+    for role, runs in overrides.items():
+        if role not in by_role:
+            raise unknown("tensor role", role, by_role)
+        types |= zip(by_role[role], _expand_runs(runs), strict=False)
+    return types
 
 
 def _expand_runs(runs: str) -> Iterator[Type]:

@@ -17,6 +17,17 @@ MAX_ITEMS = 2**22
 MAX_DIMENSIONS = 4
 MAX_NESTING = 8
 MAX_STRING_BYTES = 2**26
+# The weight types of the ROCmFP forks of ggml. Lucebox publishes DeepSeek V4 and V4.1 in them.
+ROCM_TYPES = {
+    100: "Q4_0_ROCMFP4",
+    101: "Q4_0_ROCMFP4_FAST",
+    102: "Q6_0_ROCMFPX",
+    103: "Q8_0_ROCMFPX",
+    104: "Q3_0_ROCMFPX",
+    105: "Q3_1_ROCMFP3_MIX",
+    106: "Q2_1_ROCMFP2_MIX",
+    107: "Q2_0_ROCMFP2",
+}
 
 
 class Truncated(LuceError):
@@ -131,6 +142,8 @@ class Reader(GGUFReader):
             *_, shape, [kind], [offset] = field.parts
             if not 1 <= len(shape) <= MAX_DIMENSIONS or not 0 < np.prod(shape, dtype=np.float64) < 2**40:
                 raise ValueError(f"tensor {field.name} has an impossible shape")
+            if kind in ROCM_TYPES:
+                raise _rocm_type_error(field.name, kind)
             if kind not in known_types:
                 raise LuceError(f"tensor {field.name!r} has the unknown quant type {kind}; use a file such as Q4_K_M")
             if int(offset) % self.alignment or offset >= 2**48:
@@ -142,6 +155,14 @@ class Reader(GGUFReader):
             if tensor.data_offset < end:
                 raise ValueError(f"tensor {tensor.name} overlaps another")
             end = tensor.data_offset + tensor.n_bytes
+
+
+def _rocm_type_error(name: str, kind: int) -> LuceError:
+    """A later shard names no architecture, so the remedy covers both cases."""
+    return LuceError(
+        f"tensor {name!r} has the type {ROCM_TYPES[kind]}, which only Lucebox and other ROCmFP forks read; use a file "
+        "with llama.cpp's types, as model=deepseek-v4-flash and model=deepseek-v4.1-flash do for DeepSeek"
+    )
 
 
 def _require_at_most(count: int, limit: int, what: str) -> None:

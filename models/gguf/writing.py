@@ -18,6 +18,10 @@ from luce.storage import replacing
 
 Pieces = Callable[[Tensor], Iterable[NDArray[Any]]]
 Advance = Callable[[int], object]
+# llama.cpp requires a signed number under these keys.
+SIGNED_KEYS = (".candidate_source_layer",)
+# It requires 64-bit items in these lists. Any other list of whole numbers gets 32 bits.
+UINT64_LISTS = (".ple.layer_multipliers", ".ple.head_vocab_sizes", ".ple.head_offsets", ".engram.multipliers")
 
 
 def write_gguf(header: Header, path: Path, pieces: Pieces, advance: Advance | None = None) -> None:
@@ -56,7 +60,8 @@ def _write_header(header: Header, path: Path) -> int:
         # GGUF requires this key in a file with quantized tensors.
         for key, value in {"general.quantization_version": GGML_QUANT_VERSION, **header.metadata}.items():
             if value != []:
-                writer.add_key_value(key, value, _type_of(value))
+                kind = GGUFValueType.INT32 if key.endswith(SIGNED_KEYS) else _type_of(value)
+                writer.add_key_value(key, value, kind, GGUFValueType.UINT64 if key.endswith(UINT64_LISTS) else None)
         for tensor in header.tensors.values():
             writer.add_tensor_info(tensor.name, tensor.shape, np.dtype(np.float32), tensor.nbytes, tensor.type)
         writer.write_header_to_file()

@@ -70,6 +70,9 @@ class Family:
     applied_settings: tuple[str, ...] = ()
     # The maximum of each count that only this family reads.
     limits: Mapping[str, int] = field(default_factory=dict)
+    # Takes a config's shapes under GGUF's keys, and returns the keys that its file derives from them.
+    # A list that it returns is stored as it is, and is not repeated to cover the layers.
+    file_settings: Callable[[Mapping[str, Any]], Mapping[str, Any]] = lambda settings: {}
 
     def __call__(self, model: ModelReader) -> Network:
         return self.network(model)

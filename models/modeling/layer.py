@@ -20,6 +20,9 @@ class LayerReader:
     def count(self, key: str, *, default: int | None = None, minimum: int = 1) -> int:
         return self.model.count(key, default=default, layer=self.index, minimum=minimum)
 
+    def real(self, key: str, *, minimum: float, maximum: float, default: float | None = None) -> float:
+        return self.model.real(key, minimum=minimum, maximum=maximum, default=default, layer=self.index)
+
     def has(self, role: str, *, usually: bool = False) -> bool:
         return self.model.has(f"blk.{self.index}.{role}.weight", usually=usually)
 

@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
+from gguf import GGMLQuantizationType
 
 from luce.errors import LuceError
 from luce.models.gguf.header import Header
@@ -90,9 +91,20 @@ class ModelReader:
             raise self.fault(f"{key} is {reprlib.repr(value)}, not a whole number from {minimum} to {maximum}")
         return value
 
-    def real(self, key: str, *, minimum: float, maximum: float, default: float | None = None) -> float:
+    def counts(self, key: str, *, maximum: int, minimum: int = 0, default: list[int] | None = None) -> tuple[int, ...]:
+        """Reads a list of any length."""
+        values = self.setting(key, default)
+        if type(values) is not list or not all(type(each) is int and minimum <= each <= maximum for each in values):
+            raise self.fault(
+                f"{key} is {reprlib.repr(values)}, not a list of whole numbers from {minimum} to {maximum}"
+            )
+        return tuple(values)
+
+    def real(
+        self, key: str, *, minimum: float, maximum: float, default: float | None = None, layer: int | None = None
+    ) -> float:
         """The value is rounded to float32 as it is in a file, so that a config and its file give the same build."""
-        value = self.setting(key, default)
+        value = self.setting(key, default, layer)
         if type(value) not in (int, float) or not minimum <= value <= maximum:
             raise self.fault(f"{key} is {reprlib.repr(value)}, not a number from {minimum:g} to {maximum:g}")
         return float(np.float32(value))
@@ -116,6 +128,12 @@ class ModelReader:
         accepted = (shape, (1, *shape)) if len(shape) == 1 else (shape,)
         if tensor.shape not in accepted:
             raise self.fault(f"tensor {name} has shape {tensor.shape} where the metadata implies {shape}")
+        return tensor
+
+    def integers(self, name: str, *shape: int) -> Tensor:
+        tensor = self.tensor(name, *shape)
+        if tensor.type is not GGMLQuantizationType.I32:
+            raise self.fault(f"tensor {name} is {tensor.type.name}, where I32 belongs")
         return tensor
 
     def _with_scale(self, tensor: Tensor) -> Tensor:

@@ -27,9 +27,12 @@ class _ShapeTracer(ModelReader):
     def tensor(self, name: str, *shape: int) -> Tensor:
         return self.used_tensors.setdefault(name, Tensor(name, shape, GGMLQuantizationType.F32))
 
+    def integers(self, name: str, *shape: int) -> Tensor:
+        return self.used_tensors.setdefault(name, Tensor(name, shape, GGMLQuantizationType.I32))
+
 
 def float_header(shapes: ShapesConfig) -> Header:
-    """Every tensor is F32; `quant_mix` gives the matrices their types."""
+    """Every weight is F32; `quant_mix` gives the matrices their types."""
     family = family_of(shapes.family)
     metadata = {f"{shapes.family}.{key}": value for key, value in _settings(shapes).items()}
     tracer = _ShapeTracer(Header(shapes.family, metadata, {}), family.limits, tied=shapes.tied)
@@ -74,7 +77,7 @@ def _settings(shapes: ShapesConfig) -> dict[str, Any]:
         settings |= {"block_count": shapes.layers + 1, "nextn_predict_layers": 1}
     if not shapes.ffn:
         del settings["feed_forward_length"]
-    for key, value in dotted(shapes.metadata).items():
-        if value not in (None, {}):
-            settings[key] = list(islice(cycle(value), settings["block_count"])) if isinstance(value, list) else value
-    return settings
+    given = {key: value for key, value in dotted(shapes.metadata).items() if value not in (None, {})}
+    for key, value in given.items():
+        settings[key] = list(islice(cycle(value), settings["block_count"])) if isinstance(value, list) else value
+    return settings | dict(family_of(shapes.family).file_settings(settings | given))

@@ -18,7 +18,9 @@ from luce.models.gguf.header import Header
 from luce.models.gguf.quant_mix import is_vector
 from luce.models.gguf.writing import Advance, Pieces, write_gguf
 from luce.models.network import Network
+from luce.models.ngrams import FP8_BLOCK
 from luce.models.ops.attention import Attention, Rope
+from luce.models.ops.moe import Route
 from luce.models.ops.norms import RmsNorm
 from luce.models.tensor import Tensor
 from luce.models.text.dummy import MIN_VOCAB, dummy_tokenizer_metadata
@@ -70,10 +72,11 @@ def write_synthetic(
         tokenizer = {}
     kept = {k: v for k, v in header.metadata.items() if k.startswith((f"{header.architecture}.", "tokenizer."))}
     metadata = {**kept, **tokenizer, "general.description": DESCRIPTION}
-    factors = {}
+    rng, factors, tables = np.random.default_rng(seed), {}, {}
     with suppress(LuceError):  # a drafter, or a model that luce cannot run
-        factors = vector_factors(network_of(header))
-    pieces = random_pieces(np.random.default_rng(seed), factors)
+        network = network_of(header)
+        factors, tables = vector_factors(network), random_token_tables(rng, network)
+    pieces = random_pieces(rng, factors, tables)
     write_gguf(replace(header, metadata=metadata), Path(path), pieces, advance)
 
 
@@ -90,12 +93,44 @@ def vector_factors(network: Network) -> dict[str, float]:
     return factors
 
 
-def random_pieces(rng: np.random.Generator, factors: Mapping[str, float] | None = None) -> Pieces:
+def random_token_tables(rng: np.random.Generator, network: Network) -> dict[str, NDArray[np.uint8]]:
+    """Returns the bytes of each table of hash routing. As in a trained model, a token's experts are distinct."""
+    tables = {}
+    for route in network.find(Route):
+        if table := route.token_table:
+            steps = rng.integers(1, route.experts // route.top_k, table.shape, endpoint=True)
+            experts = (rng.integers(route.experts, size=(len(steps), 1)) + steps.cumsum(axis=1)) % route.experts
+            tables[table.name] = experts.astype(np.int32).reshape(-1).view(np.uint8)
+    return tables
+
+
+def random_fp8_rows(rng: np.random.Generator, rows: int, row_bytes: int) -> NDArray[np.uint8]:
+    """Returns rows of an Engram table in FP8, with values near 1."""
+    size = row_bytes * FP8_BLOCK // (FP8_BLOCK + 1)
+    # Clearing one bit of the exponent avoids E4M3's NaN.
+    codes = rng.integers(256, size=(rows, size), dtype=np.uint8) & 0xBF
+    return np.hstack([codes, rng.integers(126, 130, (rows, row_bytes - size), np.uint8)]).reshape(-1)
+
+
+def random_pieces(
+    rng: np.random.Generator,
+    factors: Mapping[str, float] | None = None,
+    fixed: Mapping[str, NDArray[np.uint8]] | None = None,
+) -> Pieces:
+    """`fixed` has the bytes of tensors that are no weights."""
+
     @cache
     def pool(kind: Type, inputs: int) -> NDArray[np.uint8]:
         return random_weights(rng, kind, POOL_RUNS * RUN, inputs**-0.5).reshape(POOL_RUNS, -1)
 
     def pieces(tensor: Tensor) -> Iterator[NDArray[Any]]:
+        if fixed and tensor.name in fixed:
+            yield fixed[tensor.name]
+            return
+        if tensor.type is Type.I8:
+            for start in range(0, tensor.outputs, PIECE_RUNS):
+                yield random_fp8_rows(rng, min(PIECE_RUNS, tensor.outputs - start), tensor.inputs)
+            return
         if is_vector(tensor):
             yield random_vector(rng, tensor, (factors or {}).get(tensor.name, 1.0))
             return
@@ -154,10 +189,10 @@ def random_vector(rng: np.random.Generator, tensor: Tensor, factor: float = 1.0)
         values = -rng.permutation(np.geomspace(0.005, 1.0, tensor.size))
     elif tensor.name.endswith("ssm_d"):  # Mamba-2's skip: near 1, it would vanish beside the sum over a long state
         values = rng.uniform(25.0, 75.0, tensor.size)
-    elif tensor.name.endswith(("exp_probs_b.bias", "ffn_gate_inp_shexp.weight")):
+    elif tensor.name.endswith(("exp_probs_b.bias", "exp_probs_b_vl.bias", "ffn_gate_inp_shexp.weight")):
         # Larger values would decide the routing.
         values = rng.normal(0.0, 0.02, tensor.size)
-    elif tensor.name.endswith(".bias"):
+    elif tensor.name.endswith((".bias", "_base.weight", "_ape.weight")):
         values = rng.normal(0.0, 0.5, tensor.size)
     else:
         values = rng.uniform(0.7, 1.3, tensor.size)

@@ -127,9 +127,13 @@ def tiny_header(family, *, types="F16", **shapes):
 
     `shapes` overrides fields of ShapesConfig.
     """
+    return with_types(replace(SHAPES[family], **shapes), types)
+
+
+def with_types(shapes, types):
     kinds = [types] if isinstance(types, str | GGMLQuantizationType) else types
     turns = cycle(GGMLQuantizationType[kind] if isinstance(kind, str) else kind for kind in kinds)
-    return retype(float_header(replace(SHAPES[family], **shapes)), lambda matrix: next(turns))
+    return retype(float_header(shapes), lambda matrix: next(turns))
 
 
 def tiny_model(folder, family, *, types="F16", seed=0, **shapes):

@@ -152,9 +152,8 @@ private:
                     pack_tile<F>(data + tile * file_tile_bytes, std::min(TILE, tensor.out_features - tile * TILE),
                                  tensor.in_features, to + tile * packed_tile_bytes);
                 });
-            } else if constexpr (F::FLOAT) {
-                for (size_t i = 0; i < tensor.file_bytes / F::BYTES; i++)
-                    reinterpret_cast<float*>(to)[i] = F::value(data + i * F::BYTES);
+            } else {
+                dequantize_tensor<F>(data, tensor.file_bytes / F::BYTES * F::BLOCK, reinterpret_cast<float*>(to));
             }
         });
     }

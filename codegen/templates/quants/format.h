@@ -23,7 +23,7 @@ struct Quantized {
 
 // An unquantized type of BYTES bytes, which value() converts to fp32.
 struct Floating {
-    static constexpr bool FLOAT = true, E4M3_SCALES = false;
+    static constexpr bool FLOAT = true, CODEBOOK = false, TERNARY = false, E4M3_SCALES = false;
     static constexpr int BLOCK = 1;
 };
 
@@ -129,4 +129,11 @@ LUCE_INLINE float dequantize_raw(const uint8_t* matrix, size_t index) {
         }
         return scaled + offset;
     }
+}
+
+// Converts a whole tensor to floats on the host. A GPU build keeps its codebooks on the device, so those types cannot.
+template <class F>
+void dequantize_tensor(const uint8_t* data, size_t count, float* out) {
+    if constexpr (!F::CODEBOOK && !F::TERNARY)
+        for (size_t i = 0; i < count; i++) out[i] = dequantize_raw<F>(data, i);
 }

@@ -14,7 +14,7 @@ public:
         with_format(tensor.type, [&](auto format) {
             using Format = decltype(format);
             if (tensor.form == Form::PACKED) repack<Format>(tensor, data, to, stream, to_host);
-            else if constexpr (Format::FLOAT) widen<Format>(tensor, data, to, stream);
+            else widen<Format>(tensor, data, to, stream);
         });
     }
 
@@ -29,8 +29,8 @@ private:
 
     template <class Format>
     void widen(const TensorInfo& tensor, const uint8_t* data, uint8_t* to, const Stream& stream) {
-        std::vector<float> floats(tensor.file_bytes / Format::BYTES);
-        for (size_t i = 0; i < floats.size(); i++) floats[i] = Format::value(data + i * Format::BYTES);
+        std::vector<float> floats(tensor.file_bytes / Format::BYTES * Format::BLOCK);
+        dequantize_tensor<Format>(data, floats.size(), floats.data());
         copy_to_device(to, floats.data(), floats.size() * sizeof(float), stream, "loading weights");
     }
 
