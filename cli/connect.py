@@ -7,6 +7,7 @@ from luce.cli.served_models import resolve_models
 from luce.conf.compose import parse_overrides
 from luce.conf.schema import Config
 from luce.errors import LuceError, unknown
+from luce.models.sources.projectors import has_known_projector
 from luce.models.sources.resolve import known_header
 from luce.progress import notice
 from luce.serve.chat.capabilities import TemplateCapabilities, probe_capabilities
@@ -50,7 +51,8 @@ def _planned(overrides: list[str]) -> Endpoint:
 def _planned_endpoint(config: Config) -> Endpoint:
     context = config.kv.context or config.kv.auto_context
     trained = config.model.shapes.context or context
-    return endpoint_of(config, config.serve.host, config.serve.port, min(context, trained), _capabilities(config))
+    host, port, images = config.serve.host, config.serve.port, has_known_projector(config.model)
+    return endpoint_of(config, host, port, min(context, trained), _capabilities(config), images=images)
 
 
 def _capabilities(config: Config) -> TemplateCapabilities | None:

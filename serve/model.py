@@ -14,6 +14,7 @@ from luce.models.gguf.header import Header
 from luce.models.sources.synthetic import is_synthetic
 from luce.models.text.chat import ChatTemplate
 from luce.models.text.tokenizer import Tokenizer
+from luce.models.vision.processor import ImageProcessor
 from luce.optimizations.pflash.compressor import Compressor
 from luce.serve.chat.capabilities import TemplateCapabilities
 from luce.serve.chat.conversation import Conversation, ResponseFormat
@@ -21,6 +22,8 @@ from luce.serve.chat.grammars import grammar_for
 from luce.serve.chat.prompts import Prompt, PromptBuilder, question_in
 from luce.serve.chat.replay import ReplayCache
 from luce.serve.http.errors import ApiError, ContextOverflow
+from luce.serve.images.loading import ImageLoader, ImageStore, RequestedImage
+from luce.serve.images.processed import ProcessedImage
 from luce.serve.output.generation import Generation
 from luce.serve.output.line_limits import LineLimits
 from luce.serve.output.transcript import Transcript
@@ -62,6 +65,11 @@ class Options:
     line_limits: LineLimits | None = None
 
 
+def image_token_texts(processor: ImageProcessor | None) -> Sequence[str]:
+    """Some files type these tokens as text, which would let a message's text stand for an image."""
+    return (processor.placeholder, processor.row_token) if processor else ()
+
+
 class Model:
     """The constructor does not run the chat template, so that a server can leave the template to its workers."""
 
@@ -73,11 +81,16 @@ class Model:
         tokenizer: Tokenizer | None = None,
         replays: ReplayCache | None = None,
         template: ChatTemplate | None = None,
+        image_processor: ImageProcessor | None = None,
+        no_images: str = "",
     ) -> None:
+        """`no_images` says why the model has no `image_processor`."""
+        self.image_processor, self.no_images = image_processor, no_images
+        self.image_store = ImageStore()
         self.header, self.config = header, config
         self.name = config.model.name
         self.synthetic = is_synthetic(header)
-        self.tokenizer = tokenizer or Tokenizer(header)
+        self.tokenizer = tokenizer or Tokenizer(header, image_token_texts(image_processor))
         self.replays = replays or ReplayCache(config.serve.replay_mib * 2**20)
         self._thinking = config.model.thinking
         self._template = template or ChatTemplate(header, config.model.chat_template)
@@ -94,10 +107,22 @@ class Model:
 
     @cached_property
     def _prompt_builder(self) -> PromptBuilder:
-        return PromptBuilder(self._template, self.tokenizer, self._thinking, self.replays)
+        return PromptBuilder(self._template, self.tokenizer, self._thinking, self.replays, self.image_processor)
 
     def chat_prompt(self, conversation: Conversation) -> Prompt:
         return self._prompt_builder.prompt(conversation)
+
+    def load_images(self, requested: Sequence[RequestedImage]) -> list[ProcessedImage | str]:
+        """An image that is not required, and cannot be loaded, gives the cause in its place."""
+        if self.image_processor:
+            loader = ImageLoader(self.image_processor, self.config.serve.images, self.image_store, self.context)
+            return loader.load(requested)
+        return ["this model reads only text"] * len(requested)
+
+    @property
+    def why_text_only(self) -> str | None:
+        cause = self.no_images or "it has no projector; leave the images out, or set model.projector"
+        return None if self.image_processor else f"the model reads only text: {cause}"
 
     def raw_prompt(self, prompt: str | list[int], response_format: ResponseFormat | None = None) -> Prompt:
         tokens = self.tokenizer.encode_prompt(prompt) if isinstance(prompt, str) else prompt
@@ -122,7 +147,7 @@ class Model:
             context = min(context, self._pool - MAX_TREE_TOKENS)
         requested_tokens = self._defaults.max_tokens if options.max_tokens is None else options.max_tokens
         request = self._request(prompt.tokens, replace(options, logit_bias=bias), requested_tokens, context)
-        request = replace(request, pinned=prompt.pinned, question=prompt.question)
+        request = replace(request, pinned=prompt.pinned, question=prompt.question, images=prompt.images)
         transcript = Transcript(
             options.stops,
             one_call=prompt.one_call,

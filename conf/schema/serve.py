@@ -9,6 +9,27 @@ from luce.conf.schema.hardware import Amount
 
 
 @dataclass
+class ServeImagesConfig:
+    # The max images in one request, its history included.
+    max_count: PositiveInt = 256
+    # A file that has more pixels is refused from its header. Pillow has a limit of its own above the max value.
+    max_megapixels: Annotated[float, Field(gt=0, le=175)] = 65.0
+    # Memory for the pixels of recent images, so that an image that is sent again as history is not decoded again.
+    # The server and the engine's process each take up to this much.
+    cache_mib: NonNegativeInt = 512
+    # The pixels that the requests in flight may hold together. A further request is told to retry later.
+    in_flight_mib: PositiveInt = 2048
+    # The max tokens of an image that is sent with `detail: low`.
+    low_detail_tokens: PositiveInt = 256
+    # Whether http and https URLs are fetched, and whether they may lead to this machine or to a private network.
+    fetch: bool = False
+    fetch_private: bool = False
+    # All the downloads of one request share these limits.
+    fetch_mib: PositiveInt = 64
+    fetch_seconds: Annotated[float, Field(ge=0.1, le=3600)] = 20.0
+
+
+@dataclass
 class ServeConfig:
     host: str = "127.0.0.1"
     port: Annotated[int, Field(ge=0, le=65535)] = 8000
@@ -21,7 +42,8 @@ class ServeConfig:
     # The tokens of one prefill chunk while other requests are decoding.
     # A smaller chunk lowers their inter-token latency, and a larger one prefills faster.
     prefill_chunk_tokens: PositiveInt = 256
-    body_mib: PositiveInt = 16
+    # Clients resend every image in every turn. This holds 50 screenshots of almost 2 MiB each, as base64.
+    body_mib: PositiveInt = 128
     # Memory for the token ids of recent replies, so that a reply sent back as history gets the same ids.
     # 0 turns this cache off.
     replay_mib: NonNegativeInt = 64
@@ -49,6 +71,7 @@ class ServeConfig:
     max_loaded: PositiveInt | None = None
     # A model that has had no request for this long is unloaded. 0 keeps it loaded.
     idle_minutes: Annotated[float, Field(ge=0, le=10**6)] = 0.0
+    images: ServeImagesConfig = field(default_factory=ServeImagesConfig)
 
 
 @dataclass

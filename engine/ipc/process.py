@@ -9,6 +9,7 @@ from typing import Protocol
 
 from luce.engine.ipc.launcher import Launcher
 from luce.engine.ipc.messages import Cancel, Failed, Rank, Ranked, Ready, Report, Stop, Submit, framed, read_framed
+from luce.engine.ipc.pixels import PixelSender
 from luce.engine.scheduling.relevance import Ranking
 from luce.engine.scheduling.requests import Request, Update
 from luce.engine.startup.loading import EngineLoader, Prepared
@@ -71,6 +72,7 @@ class EngineProcess:
         self._plan: MemoryPlan | None = None
         self._down_reason = "the model is loading"
         self._writer: asyncio.StreamWriter | None = None
+        self._pixels = PixelSender(prepared.config)
         self._last_message_at = 0.0
         self._loads = 0
         self.restarts, self.report = 0, Report()
@@ -86,7 +88,7 @@ class EngineProcess:
         self._listeners[key] = listener
         if request.keeps_slot:
             self._slot_keepers.add(key)
-        self._send(Submit(key, request))
+        self._send(Submit(key, self._pixels.stripped(request)))
         return key
 
     def cancel(self, key: int) -> None:
@@ -145,6 +147,7 @@ class EngineProcess:
         """Runs one engine process from its start to its end, and returns why it ended."""
         child = await self._launcher.launch()
         process, reader, self._writer = child.process, child.reader, child.writer
+        self._pixels = PixelSender(self._prepared.config)  # the new process has no pixels
         self._send((self._prepared, self._load))
         tasks = [asyncio.create_task(self._receive(reader, process, on_ready)), asyncio.create_task(self._watchdog())]
         try:

@@ -16,6 +16,7 @@ from time import monotonic
 from typing import Any
 
 from luce.engine.ipc.messages import LENGTH, Cancel, Failed, Preload, Rank, Ranked, Ready, Report, Stop, Submit, framed
+from luce.engine.ipc.pixels import PixelReceiver
 from luce.engine.scheduling.relevance import Rankings
 from luce.engine.startup.loading import EngineLoader, Prepared
 from luce.errors import LuceError
@@ -55,6 +56,7 @@ class _Worker:
         prepared, load = message
         self._runner, self._scheduler, plan = load(prepared)
         self._idle_seconds = prepared.config.prefix_cache.idle_seconds
+        self._pixels = PixelReceiver(prepared.config)
         self._reported_at = 0.0
         self._send(Ready(plan))
 
@@ -64,7 +66,7 @@ class _Worker:
             while not (scheduler.busy and self._inbox.empty()):
                 match self._inbox.get() if scheduler.busy else self._await_message():
                     case Submit(key, request):
-                        scheduler.submit(key, request)
+                        scheduler.submit(key, self._pixels.restored(request))
                     case Rank(key, text, question) if rankings:
                         rankings.submit(key, text, question)
                     case Cancel(key):

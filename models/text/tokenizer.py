@@ -52,9 +52,11 @@ class Tokenizer:
 
     Control tokens, such as <|im_end|>, delimit the turns of a conversation and decode to nothing by default.
     User-defined tokens, such as <think>, are part of the text.
+
+    A user-defined token that has one of the `control_texts` becomes a control token.
     """
 
-    def __init__(self, header: Header) -> None:
+    def __init__(self, header: Header, control_texts: Iterable[str] = ()) -> None:
         metadata = tokenizer_metadata(header)
         pre_tokenizer = pre_tokenizer_of(metadata)
         self._byte_of = BYTES if pre_tokenizer.byte_level else {SPACE: b" "}
@@ -77,7 +79,7 @@ class Tokenizer:
         for token in turn_ends | within_reply:
             self._types[token] = TokenType.CONTROL
         self.fim = fim_tokens(partial(token_id, metadata), vocabulary.get)
-        for token in self.fim or ():
+        for token in (*(self.fim or ()), *map(vocabulary.get, control_texts)):
             # Early files of Qwen2.5-Coder and DeepSeek type these as text too, which llama.cpp also corrects.
             if token is not None and self._types[token] == TokenType.USER_DEFINED:
                 self._types[token] = TokenType.CONTROL

@@ -1,12 +1,13 @@
 """The request body of /v1/messages and /v1/messages/count_tokens."""
 
+from collections.abc import Iterator, Sequence
 from itertools import groupby
 from typing import Annotated, Literal
 
 from pydantic import BaseModel, Field, ValidationInfo, field_validator
 
 from luce.serve.anthropic.reply import INVALID_JSON, MessagesWriter, reasoning_in
-from luce.serve.chat.content import ContentPart, refuse_media, skip_tool, text_of, tool_of
+from luce.serve.chat.content import ContentPart, skip_tool, text_of, tool_of
 from luce.serve.chat.conversation import Call, Json, Message, ReasoningPrefix, Tool, ToolChoice
 from luce.serve.chat.json_text import as_json
 from luce.serve.chat.prompts import Prompt
@@ -14,6 +15,8 @@ from luce.serve.http.dialect import DialectBody
 from luce.serve.http.errors import ApiError
 from luce.serve.http.fields import Body, Items, Name
 from luce.serve.http.format_fields import OutputOptions
+from luce.serve.http.image_parts import Content, attach_images
+from luce.serve.images.sources import ImageSource
 from luce.serve.model import Model, Options
 
 _BETWEEN_BLOCKS = "\n\n"
@@ -48,6 +51,7 @@ class Source(BaseModel):
 
     type: str = ""
     data: str = ""
+    url: object = None
     content: "str | Items[Block] | None" = None
 
 
@@ -72,6 +76,17 @@ class Block(ContentPart):
     @property
     def is_media(self) -> bool:
         return self._document_text() is None if self.type == "document" else super().is_media
+
+    def image_source(self) -> ImageSource:
+        if not isinstance(self.source, Source):
+            return super().image_source()
+        return ImageSource(self.source.url if isinstance(self.source.url, str) else self.source.data)
+
+    def nested_parts(self) -> Iterator[tuple[str, Sequence[ContentPart]]]:
+        if isinstance(self.content, list):
+            yield "content", self.content
+        if isinstance(self.source, Source) and isinstance(self.source.content, list):
+            yield "source.content", self.source.content
 
     def as_text(self) -> str:
         if self.type == "tool_reference":
@@ -192,14 +207,18 @@ class MessagesBody(DialectBody):
             for role, run in groupby([*earlier, *self.messages[last_user:]], lambda turn: turn.role)
         ]
         last = turns[-1]
-        if last.role == "user" and not last.blocks("tool_result"):
-            refuse_media(self.messages[-1].content, f"messages[{len(self.messages) - 1}].content")
+        question = len(self.messages) - 1 if last.role == "user" and not last.blocks("tool_result") else None
+        contents = (
+            Content(turn.content, f"messages[{index}].content", turn.role, index == question)
+            for index, turn in enumerate(self.messages)
+        )
+        images = attach_images(model, [Content(self.system, "system", "system"), *contents])
         messages = [Message("system", text_of(self.system, _BETWEEN_BLOCKS))]
         messages += [message for turn in turns for message in turn.messages()]
         begun = messages.pop() if last.role == "assistant" and not messages[-1].calls else Message("assistant")
         reasoning = ReasoningPrefix(begun.reasoning, is_open=not begun.text) if begun.reasoning else None
         choice = (self.tool_choice or Choice()).choice()
-        return model.chat_prompt(self.conversation(messages, self._tools(), choice, begun.text, reasoning))
+        return model.chat_prompt(self.conversation(messages, self._tools(), choice, begun.text, reasoning, images))
 
     def options(self) -> Options:
         return self.options_with(self.max_tokens, None)

@@ -115,7 +115,10 @@ class _Prober:
 
 def probe_capabilities(template: ChatTemplate) -> TemplateCapabilities:
     source = template.source or ""
-    plain, reasoning_format = _Prober(template), next((f for f in REASONING_FORMATS if f.is_used_in(source)), None)
+    plain, reasoning_format = (
+        _showing_text(template),
+        next((f for f in REASONING_FORMATS if f.is_used_in(source)), None),
+    )
     if reasoning_format:
         plain, reasoning_format = _with_reasoning(plain, reasoning_format)
     offering = _offering_a_tool(plain)
@@ -156,6 +159,12 @@ def probe_capabilities(template: ChatTemplate) -> TemplateCapabilities:
         effort_variable=effort_variable or EFFORT_VARIABLE,
         around_question=_around_question(plain),
     )
+
+
+def _showing_text(template: ChatTemplate) -> _Prober:
+    plain = _Prober(template)
+    with_parts = plain.styled(text_as_parts=True)
+    return with_parts if not plain.shows(_QUESTION) and with_parts.shows(_QUESTION) else plain
 
 
 def _with_reasoning(prober: _Prober, reasoning_format: ReasoningFormat) -> tuple[_Prober, ReasoningFormat]:

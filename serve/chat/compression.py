@@ -5,7 +5,8 @@ from time import perf_counter
 
 from luce.engine.scheduling.relevance import Ranking, Rankings
 from luce.optimizations.pflash.compressor import Cut, Text
-from luce.serve.chat.conversation import Conversation
+from luce.serve.chat.conversation import Conversation, Message
+from luce.serve.chat.images import split_at_markers
 from luce.serve.chat.prompts import Prompt
 from luce.serve.http.errors import ContextOverflow
 from luce.serve.model import Model
@@ -29,9 +30,18 @@ class Compression:
         return replace(prompt, dropped=dropped, compress_ms=1e3 * (perf_counter() - self.started))
 
 
+def _pieces(message: Message) -> list[tuple[str, bool]]:
+    """Splits a message into its texts and its images, and says which are texts. The scorer never sees an image."""
+    pieces = split_at_markers(message.text)
+    return [(piece, index % 2 == 0) for index, piece in enumerate(pieces) if piece or len(pieces) == 1]
+
+
 def prompt_with_texts(model: Model, original: Prompt, texts: list[str]) -> Prompt:
     if isinstance(original.source, Conversation):
-        messages = [replace(each, text=text) for each, text in zip(original.source.messages, texts, strict=True)]
+        shortened, messages = iter(texts), []
+        for message in original.source.messages:
+            pieces = [next(shortened) if is_text else piece for piece, is_text in _pieces(message)]
+            messages.append(replace(message, text="".join(pieces)))
         return model.chat_prompt(replace(original.source, messages=messages))
     return replace(model.raw_prompt(texts[0]), grammar=original.grammar)
 
@@ -44,7 +54,12 @@ def compression_of(model: Model, prompt: Prompt, context: int) -> Compression | 
     if keep * length >= context:
         raise ContextOverflow(length, context)
     if isinstance(source, Conversation):
-        texts = [Text(message.text, message.role in ("user", "tool")) for message in source.messages]
+        texts = [
+            Text(piece, message.role in ("user", "tool"))
+            for message in source.messages
+            for piece, is_text in _pieces(message)
+            if is_text
+        ]
     else:
         texts = [Text(source, may_shrink=True)]
     return Compression(model, prompt, model.compressor.plan(texts, prompt.question, keep))

@@ -4,6 +4,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from luce.serve.images.processed import ProcessedImage
+
 Json = dict[str, Any]
 Role = Literal["system", "user", "assistant", "tool"]
 
@@ -19,6 +21,7 @@ class Call:
 @dataclass(frozen=True)
 class Message:
     role: Role
+    # An image is a marker in the text. See `Conversation.images`.
     text: str = ""
     reasoning: str = ""
     calls: Sequence[Call] = ()
@@ -86,6 +89,8 @@ class Conversation:
     variables: Mapping[str, Any] = field(default_factory=dict)
     response_format: ResponseFormat | None = None
     reasoning_prefix: ReasoningPrefix | None = None
+    # The images, by their markers in the messages' texts.
+    images: Mapping[str, ProcessedImage] = field(default_factory=dict)
 
     @property
     def callable_tools(self) -> list[Tool]:

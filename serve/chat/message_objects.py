@@ -22,6 +22,8 @@ class MessageStyle:
     rejects_empty_answer: bool = False
     # Phi-4-mini's template takes the tools as JSON text in the system message.
     tools_in_system: bool = False
+    # SmolVLM's first template reads only a list of parts, and renders a string as nothing.
+    text_as_parts: bool = False
 
 
 def message_objects(
@@ -40,6 +42,8 @@ def message_object(message: Message, call_format: CallFormat | None, style: Mess
     fields: Json = {"role": message.role, "content": message.text}
     if message.role == "assistant":
         fields |= _answer_fields(message, style or MessageStyle())
+    if style and style.text_as_parts:
+        fields["content"] = [{"type": "text", "text": message.text}]
     if message.calls:
         fields["tool_calls"] = [_call_object(call, call_format) for call in message.calls]
     if message.role == "tool":

@@ -6,14 +6,17 @@ from functools import partial
 from itertools import accumulate
 
 from luce.conf.schema.model import ThinkingConfig
+from luce.engine.images.inputs import Image
 from luce.models.text.chat import ChatTemplate
 from luce.models.text.tokenizer import Tokenizer
+from luce.models.vision.processor import ImageProcessor
 from luce.serve.chat.capabilities import CLEAR_THINKING, RESPONSE_FORMAT, THINK_FLAG, probe_capabilities
 from luce.serve.chat.conversation import Conversation, Json, Message
 from luce.serve.chat.effort import EFFORT_VARIABLE, EFFORTS, budget_of, template_effort
 from luce.serve.chat.flat_schemas import flattened
 from luce.serve.chat.grammars import grammar_for
 from luce.serve.chat.history import normalised
+from luce.serve.chat.images import PlaceholderExpander, markers_in, with_images_in_user_turns, without_markers
 from luce.serve.chat.message_objects import tool_object
 from luce.serve.chat.rendering import HistoryRenderer
 from luce.serve.chat.replay import ReplayCache, ReplyRecorder, digest_of, extend_digest, hash_reasoning
@@ -60,13 +63,24 @@ class Prompt:
     control_tags: tuple[str, ...] = ()
     # Whether a space at the start of the reply is SentencePiece's dummy prefix.
     has_dummy_prefix: bool = False
+    # The encoder's inputs. As a worker returns them they have no pixels, which the server's ImageLease holds.
+    images: tuple[Image, ...] = ()
 
 
 class PromptBuilder:
-    def __init__(self, template: ChatTemplate, tokenizer: Tokenizer, thinking: ThinkingConfig, replays: ReplayCache):
+    def __init__(
+        self,
+        template: ChatTemplate,
+        tokenizer: Tokenizer,
+        thinking: ThinkingConfig,
+        replays: ReplayCache,
+        image_processor: ImageProcessor | None = None,
+    ):
         self._tokenizer, self._thinking, self._replays = tokenizer, thinking, replays
         self.capabilities = probe_capabilities(template)
-        self._renderer = HistoryRenderer(template, tokenizer, self.capabilities)
+        placeholder = image_processor.placeholder if image_processor else ""
+        self._renderer = HistoryRenderer(template, tokenizer, self.capabilities, placeholder)
+        self._expander = image_processor and PlaceholderExpander(image_processor, tokenizer)
         self._snapshots = SnapshotFinder(tokenizer, self.capabilities)
         self._reads_clear_thinking = CLEAR_THINKING in (template.source or "")
         self._reads_response_format = RESPONSE_FORMAT in (template.source or "")
@@ -103,7 +117,7 @@ class PromptBuilder:
             parallel_calls=capabilities.parallel_calls,
         )
         budget = self._reasoning_budget(conversation, messages)
-        messages = fit_turns(messages, capabilities.turns)
+        messages, question = self._fitted(messages, has_images=bool(conversation.images))
         variables = self._template_variables(conversation, enable_thinking=budget != 0)
         digests = list(accumulate(messages, extend_digest, initial=digest_of(variables, self._template_digest)))
         replayed, reasoning_hashes, text = self._render(messages, digests, variables)
@@ -125,6 +139,11 @@ class PromptBuilder:
         record_reply = ReplyRecorder(self._replays, digests[-1], reasoning_hashes | hash_reasoning(messages))
         tokenizer = self._tokenizer
         tokens = replayed + tokenizer.encode(text, as_prompt=True) if replayed else tokenizer.encode_prompt(text)
+        images: tuple[Image, ...] = ()
+        if self._expander and conversation.images:
+            unexpanded, shown = tokens, [conversation.images[marker] for marker in markers_in(messages)]
+            tokens, images = self._expander.expand(unexpanded, shown)
+            record_reply = replace(record_reply, unexpanded=(unexpanded, len(tokens)))
         snapshots = self._snapshots.lengths(tokens, messages)
         # The ids that the model samples are not those that its calls' results will be rendered with.
         writes_ids = capabilities.call_format is not None and capabilities.call_format.writes_ids
@@ -142,11 +161,23 @@ class PromptBuilder:
             tag_tokens=self._tag_tokens,
             record_reply=None if conversation.prefix or conversation.reasoning_prefix or writes_ids else record_reply,
             source=conversation,
-            question=question_in(next((each.text for each in reversed(messages) if each.role == "user"), "")),
+            question=question,
             pinned=snapshots[0] if has_preamble and snapshots else 0,
             control_tags=tuple(self._control_tokens),
             has_dummy_prefix=tokenizer.adds_dummy_prefix and not conversation.prefix,
+            images=images,
         )
+
+    def _fitted(self, messages: list[Message], *, has_images: bool) -> tuple[list[Message], str]:
+        """Returns turns that the template renders whole, and the user's question, which is no turn of moved images."""
+        turn_rules, image_rules = self.capabilities.turns, self._renderer.image_rules
+        fitted = fit_turns(messages, turn_rules)
+        question = question_in(next((each.text for each in reversed(fitted) if each.role == "user"), ""))
+        if has_images and image_rules:
+            # Without tool calls in the template, a tool result becomes a user message anyway.
+            is_dropped = turn_rules.tool_calls and not image_rules.in_tool_results
+            fitted = fit_turns(list(with_images_in_user_turns(messages, from_tool_results=is_dropped)), turn_rules)
+        return fitted, question
 
     def _start_of_reply(
         self, conversation: Conversation, syntax: OutputSyntax, *, thinks: bool, has_grammar: bool
@@ -208,6 +239,10 @@ class PromptBuilder:
         replies = [index for index, message in enumerate(messages) if message.role == "assistant"][::-1]
         found = self._replays.first_of([digests[index + 1] for index in replies])
         index, replay = (replies[found[0]], found[1]) if found else (0, None)
+        if replay and self._expander and markers_in(messages):
+            # A model may have sampled a placeholder, which must not be taken for a later image.
+            is_sound = len(self._expander.starts(replay.tokens)) == len(markers_in(messages[:index]))
+            replay = replay if is_sound else None
         if replay and hash_reasoning(messages[: index + 1]) <= replay.reasoning_hashes:
             capabilities = self.capabilities
             keeps_for_tools = capabilities.keeps_reasoning_with_tools and capabilities.tools_variable in variables
@@ -279,4 +314,4 @@ class PromptBuilder:
 
 def question_in(text: str) -> str:
     """Returns the end of a message. 2,000 characters are more than a scorer uses."""
-    return text.rstrip()[-2000:]
+    return without_markers(text).rstrip()[-2000:]

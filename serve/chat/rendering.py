@@ -9,6 +9,7 @@ from luce.models.text.special_tokens import any_of
 from luce.models.text.tokenizer import Tokenizer
 from luce.serve.chat.capabilities import TemplateCapabilities
 from luce.serve.chat.conversation import Call, Json, Message
+from luce.serve.chat.images import ImageRules, content_with_images, probe_image_rules
 from luce.serve.chat.message_objects import message_objects
 
 _MARKERS = re.compile("luce[0-9a-f]{32}")
@@ -17,12 +18,18 @@ _MARKERS = re.compile("luce[0-9a-f]{32}")
 class HistoryRenderer:
     """Only the template and the call format can write a control token. Its spelling in a message is escaped."""
 
-    def __init__(self, template: ChatTemplate, tokenizer: Tokenizer, capabilities: TemplateCapabilities) -> None:
+    def __init__(
+        self, template: ChatTemplate, tokenizer: Tokenizer, capabilities: TemplateCapabilities, placeholder: str = ""
+    ) -> None:
+        """`placeholder` is the text that the template writes for an image, if the model reads images."""
         self._template, self._tokenizer, self._capabilities = template, tokenizer, capabilities
         turn_ends = {tokenizer.decode([token], control=True) for token in tokenizer.stop_tokens}
         if capabilities.reasoning_format.messages:  # in a history, Harmony's final message ends like any other
             turn_ends.add(capabilities.reasoning_format.closer)
         self._turn_end = any_of(filter(None, turn_ends))
+        self.image_rules: ImageRules | None = None
+        if placeholder:
+            self.image_rules = probe_image_rules(placeholder, lambda turns, rules: self._render(turns, {}, rules))
 
     def text_of(self, messages: list[Message], variables: Json) -> str:
         """The text beside a call is rendered where the model wrote it, before the calls, if the template would not.
@@ -31,7 +38,7 @@ class HistoryRenderer:
         """
         call_format = self._capabilities.call_format
         if not (self._capabilities.misplaces_text and call_format):
-            return self._render(messages, variables)
+            return self._render(messages, variables, self.image_rules)
         texts, marked = {}, []
         for message in messages:
             if message.calls and message.text:
@@ -39,7 +46,7 @@ class HistoryRenderer:
                 first, *others = message.calls
                 message = replace(message, text="", calls=[replace(first, name=marker + first.name), *others])
             marked.append(message)
-        rendered, pieces, done = self._render(marked, variables), list[str](), 0
+        rendered, pieces, done = self._render(marked, variables, self.image_rules), list[str](), 0
         for marker, text in texts.items():
             if (start := rendered.rfind(call_format.opener, done, max(rendered.find(marker, done), 0))) >= 0:
                 pieces += (rendered[done:start], text)
@@ -64,11 +71,14 @@ class HistoryRenderer:
         rest = rest.lstrip("\n")
         return rest if found and self._turn_end.match(rest) else None
 
-    def _render(self, messages: list[Message], variables: Json) -> str:
+    def _render(self, messages: list[Message], variables: Json, image_rules: ImageRules | None) -> str:
         capabilities, escape = self._capabilities, self._tokenizer.escape
         call_format, tools = capabilities.call_format, variables.get(capabilities.tools_variable)
         objects = message_objects(messages, call_format, capabilities.message_style, tools)
         objects, variables = map_strings([objects, variables], escape)
+        for fields in objects:
+            if image_rules and fields["role"] != "assistant":
+                fields["content"] = content_with_images(fields["content"], image_rules)
         if capabilities.calls_in_content and call_format and call_format.write:
             answers = (message for message in messages if message.calls)
             for message, fields in zip(answers, [each for each in objects if "tool_calls" in each], strict=True):

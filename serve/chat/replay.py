@@ -116,6 +116,11 @@ class ReplyRecorder:
     replays: ReplayCache
     digest: bytes
     reasoning_hashes: frozenset[int]
+    # A prompt with images is stored with its placeholders. These are those tokens, and the length that they expand to.
+    unexpanded: tuple[list[int], int] | None = None
 
     def __call__(self, reply: Message, tokens: list[int]) -> None:
+        if self.unexpanded:
+            prompt, expanded_length = self.unexpanded
+            tokens = prompt + tokens[expanded_length:]
         self.replays.put(extend_digest(self.digest, reply), tokens, self.reasoning_hashes | hash_reasoning([reply]))

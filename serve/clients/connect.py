@@ -53,6 +53,7 @@ def _opencode(server: Endpoint) -> str:
     options = {"baseURL": f"{server.url}/v1"} | ({"apiKey": f"{{env:{KEY_VARIABLE}}}"} if server.needs_key else {})
     models = {
         each.model: {"name": each.model, "limit": {"context": each.context, "output": _output_tokens(each)}}
+        | _for_images(each, attachment=True, modalities={"input": ["text", "image"], "output": ["text"]})
         for each in server.all_models
     }
     provider = {"npm": "@ai-sdk/openai-compatible", "name": "luce", "options": options, "models": models}
@@ -79,7 +80,8 @@ def _pi(server: Endpoint) -> str:
 def _pi_model(server: Endpoint) -> dict[str, object]:
     """OpenClaw describes a model as Pi does."""
     names = {"id": server.model, "name": server.model, "reasoning": server.reasoning is not False}
-    return names | {"contextWindow": server.context, "maxTokens": _output_tokens(server)}
+    limits = {"contextWindow": server.context, "maxTokens": _output_tokens(server)}
+    return names | limits | _for_images(server, input=["text", "image"])
 
 
 def _openclaw(server: Endpoint) -> str:
@@ -103,6 +105,7 @@ def _hermes(server: Endpoint) -> str:
         "api_key": _key(server, f"${{{KEY_VARIABLE}}}"),
         "context_length": server.context,
         "max_tokens": _output_tokens(server),
+        **_for_images(server, supports_vision=True),
     }
     return "# Put this in ~/.hermes/config.yaml, in place of its `model` section.\n" + _yaml({"model": model})
 
@@ -115,7 +118,7 @@ def _continue_model(server: Endpoint) -> dict[str, object]:
         "apiBase": f"{server.url}/v1",
         "apiKey": _key(server, f"${{{{ secrets.{KEY_VARIABLE} }}}}"),
         "roles": ["chat", "edit", "apply"],
-        "capabilities": [] if server.tool_calls is False else ["tool_use"],
+        "capabilities": ["tool_use"] * (server.tool_calls is not False) + ["image_input"] * server.images,
         "defaultCompletionOptions": {"contextLength": server.context, "maxTokens": _output_tokens(server)},
     }
 
@@ -131,7 +134,9 @@ def _continue(server: Endpoint) -> str:
 def _aider(server: Endpoint) -> str:
     common = {"input_cost_per_token": 0, "output_cost_per_token": 0, "litellm_provider": "openai", "mode": "chat"}
     metadata = {
-        f"openai/{each.model}": {"max_input_tokens": each.context, "max_output_tokens": _output_tokens(each)} | common
+        f"openai/{each.model}": {"max_input_tokens": each.context, "max_output_tokens": _output_tokens(each)}
+        | common
+        | _for_images(each, supports_vision=True)
         for each in server.all_models
     }
     variables = {"AIDER_MODEL": f"openai/{server.model}", "AIDER_OPENAI_API_BASE": f"{server.url}/v1"}
@@ -166,6 +171,11 @@ def _open_webui(server: Endpoint) -> str:
         f"# The model is {server.model!r}, with a context of {server.context} tokens.\n"
     )
     return notes + _exports(server, {"OPENAI_API_BASE_URL": f"{server.url}/v1"}, "OPENAI_API_KEY")
+
+
+def _for_images(server: Endpoint, **fields: object) -> dict[str, object]:
+    """Most clients silently drop images unless their config says that the model takes them."""
+    return fields if server.images else {}
 
 
 def _output_tokens(server: Endpoint) -> int:

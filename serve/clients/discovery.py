@@ -26,6 +26,7 @@ class Endpoint(BaseModel, frozen=True):
     reasoning: bool | None = None
     # The server's other models.
     others: tuple["Endpoint", ...] = ()
+    images: bool = False
 
     @property
     def all_models(self) -> list["Endpoint"]:
@@ -53,7 +54,13 @@ class _Record(BaseModel):
 
 
 def endpoint_of(
-    config: Config, host: str, port: int, context: int, template: TemplateCapabilities | None = None
+    config: Config,
+    host: str,
+    port: int,
+    context: int,
+    template: TemplateCapabilities | None = None,
+    *,
+    images: bool = False,
 ) -> Endpoint:
     return Endpoint(
         host=host,
@@ -64,6 +71,7 @@ def endpoint_of(
         needs_key=bool(config.serve.api_key),
         tool_calls=template.call_format is not None if template else None,
         reasoning=template.supports_reasoning if template else None,
+        images=images,
     )
 
 

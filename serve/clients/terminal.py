@@ -1,6 +1,7 @@
 """A conversation in the terminal, with the engine in this process."""
 
 import sys
+from collections.abc import Sequence
 from contextlib import closing
 from itertools import chain
 
@@ -8,14 +9,19 @@ from luce.engine.scheduling.scheduler import Scheduler
 from luce.progress import notice
 from luce.serve.chat.compression import compressed
 from luce.serve.chat.conversation import Conversation, Message
+from luce.serve.chat.images import marker_of
 from luce.serve.http.errors import ContextOverflow
+from luce.serve.images.processed import ProcessedImage
 from luce.serve.model import Model, Options
 from luce.serve.output.events import Closed, Delta, End, FinishReason, Kind
 from luce.serve.output.generation import as_message
 
 
 class Chat:
-    def __init__(self, model: Model, scheduler: Scheduler, context: int) -> None:
+    def __init__(self, model: Model, scheduler: Scheduler, context: int, images: Sequence[ProcessedImage] = ()) -> None:
+        """`images` come before the text of the first message."""
+        self._images = {marker_of(image): image for image in images}
+        self._unsent_markers = "".join(map(marker_of, images))
         self._model, self._scheduler, self._context = model, scheduler, context
         self._history: list[Message] = []
 
@@ -31,7 +37,7 @@ class Chat:
                 return
             try:
                 if line == "/clear":
-                    self._history.clear()
+                    self._history, self._unsent_markers = [], ""
                 elif line:
                     self.answer(line)
             except KeyboardInterrupt:
@@ -41,8 +47,8 @@ class Chat:
 
     def answer(self, prompt: str) -> None:
         """Reasoning goes to standard error, so that a pipe gets the answer alone."""
-        messages = [*self._history, Message("user", prompt)]
-        prompt_in_full = self._model.chat_prompt(Conversation(messages))
+        messages = [*self._history, Message("user", self._unsent_markers + prompt)]
+        prompt_in_full = self._model.chat_prompt(Conversation(messages, images=self._images))
         shortened = compressed(self._model, prompt_in_full, self._context, self._scheduler.rankings)
         generation = self._model.generation(shortened, Options(), self._context)
         with closing(generation.run(self._scheduler)) as steps:
@@ -55,7 +61,7 @@ class Chat:
                     case End():
                         print(flush=True)
                         notice(_summary(event))
-                        self._history = [*messages, as_message(event)]
+                        self._history, self._unsent_markers = [*messages, as_message(event)], ""
                         return
 
 

@@ -1,7 +1,7 @@
 """Admission control for one model: it bounds the requests in flight, and admits none while the server drains."""
 
 import asyncio
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
@@ -18,8 +18,9 @@ from luce.serve.chat.capabilities import TemplateCapabilities
 from luce.serve.chat.compression import compression_of
 from luce.serve.chat.prompts import Prompt
 from luce.serve.chat.replay import ReplyRecorder
-from luce.serve.http.errors import ApiError
+from luce.serve.http.errors import busy
 from luce.serve.http.preparation import WorkerModel, probe_template, rebuild_prompt
+from luce.serve.images.cache import FindImages, ImageCache, ImageLease, StoreImage
 from luce.serve.model import Model, Options
 from luce.serve.monitoring.metrics import Metrics, RequestMeter, ServerState, StateCollector
 from luce.serve.output.reply import Reply
@@ -41,6 +42,7 @@ class Service:
         self._replies: set[Reply] = set()
         self._preparing = self._buffered_bytes = 0
         self._workers, self._workers_model = WorkerPool(settings, _worker_factory(model)), model
+        self._images = ImageCache(settings.images)
         self._probe: asyncio.Task[None] | None = None
         self.metrics.register(StateCollector(self._state))
 
@@ -54,6 +56,10 @@ class Service:
     @property
     def in_flight(self) -> int:
         return len(self._replies) + self._preparing + self.waiting_for_load
+
+    def lease_images(self, *, generates: bool) -> ImageLease:
+        self._follow_model()
+        return ImageLease(self._images, needs_pixels=generates)
 
     def start_workers(self) -> None:
         """Starts the workers ahead of the first request, and has one probe the chat template."""
@@ -89,19 +95,23 @@ class Service:
             budget_mib = _BUFFERED_BODIES * self.settings.body_mib
             # A small body always passes, so that large ones cannot lock it out.
             if self._buffered_bytes > budget_mib * 2**20 and own_bytes > 2**20:
-                raise _busy(f"{budget_mib} MiB of request bodies are waiting already")
+                raise busy(f"{budget_mib} MiB of request bodies are waiting already")
 
         try:
             yield count
         finally:
             self._buffered_bytes -= own_bytes
 
-    async def in_worker(self, job: Callable[[WorkerModel], Result]) -> Result:
-        """Runs a job on untrusted input. Cancelling the call kills the job."""
-        if self._workers_model is not self.model:
-            self._workers_model = self.model
-            self._workers.reload(_worker_factory(self.model))
-        return await self._workers.run(job, self.model.replays.first_of)
+    async def in_worker(self, job: Callable[[WorkerModel], Result], images: ImageLease | None = None) -> Result:
+        """Runs a job on untrusted input. Cancelling the call kills the job. A job that loads images needs a lease."""
+
+        def answer(question: FindImages | StoreImage | Sequence[bytes]) -> object:
+            if isinstance(question, FindImages | StoreImage):
+                return images and images.answer(question)
+            return self.model.replays.first_of(question)
+
+        self._follow_model()
+        return await self._workers.run(job, answer)
 
     async def compressed(self, prompt: Prompt) -> Prompt:
         with self.preparing():
@@ -132,7 +142,13 @@ class Service:
         """A request that only counts tokens does not wait for the engine, so the engine's queue does not hold it up."""
         ahead = self.in_flight if generates else self._preparing
         if ahead >= self.settings.max_running + self.settings.max_waiting:
-            raise _busy(f"serve.max_waiting={self.settings.max_waiting} requests are waiting already")
+            raise busy(f"serve.max_waiting={self.settings.max_waiting} requests are waiting already")
+
+    def _follow_model(self) -> None:
+        """A caller may have replaced `model`."""
+        if self._workers_model is not self.model:
+            self._workers_model, self._images = self.model, ImageCache(self.settings.images)
+            self._workers.reload(_worker_factory(self.model))
 
     async def _probe_template(self, model: Model) -> None:
         try:
@@ -153,8 +169,4 @@ class Service:
 
 
 def _worker_factory(model: Model) -> Callable[[], WorkerModel]:
-    return partial(WorkerModel, model.header, model.config)
-
-
-def _busy(why: str) -> ApiError:
-    return ApiError(f"{why}; try again shortly", status=429, code="rate_limit_exceeded", headers={"Retry-After": "2"})
+    return partial(WorkerModel, model.header, model.config, model.image_processor, model.no_images)

@@ -17,6 +17,7 @@ from luce.serve.http.dialect import DialectBody, Writer
 from luce.serve.http.errors import ContextOverflow, as_api_error
 from luce.serve.http.preparation import PreparedRequest, WorkerModel
 from luce.serve.http.transport import EventStream, read_body, while_connected
+from luce.serve.images.cache import ImageLease
 from luce.serve.monitoring.request_log import log_entry
 from luce.serve.openai.responses_request import ResponsesBody
 from luce.serve.pool.names import requested_name
@@ -34,39 +35,45 @@ def endpoint(pool: ModelPool, schema: type[DialectBody]) -> Callable[[Request], 
         return partial(preparation.prepare_request, data=data, schema=schema, context=served.context)
 
     async def answer(request: Request) -> Response:
-        served, prepared = await _prepare(pool, request, job_for, generates=True)
-        try:
-            if isinstance(prepared.prompt, ContextOverflow):
-                raise prepared.prompt
-            with ExitStack() as cleanup:
+        with ExitStack() as cleanup:
+            served, images, prepared = await _prepare(pool, request, job_for, cleanup, generates=True)
+            try:
+                if isinstance(prepared.prompt, ContextOverflow):
+                    raise prepared.prompt
                 lease = cleanup.enter_context(closing(pool.lease(served, prepared.options.keep_alive)))
-                run = _Run(request, lease, prepared, [prepared.prompt, *prepared.further_prompts])
+                run = _Run(request, lease, images, prepared, [prepared.prompt, *prepared.further_prompts])
                 cleanup.callback(run.close)
                 return await (run.stream(cleanup) if prepared.stream else run.whole_response())
-        except ContextOverflow as error:
-            if prepared.stream and schema is ResponsesBody and "originator" in request.headers:
-                log_entry(request.scope).error = str(error)
-                # Codex, which sends that header, recognises an overflow only as the last event of a stream.
-                frames = prepared.writer.first_frames(0) + prepared.writer.error_frame(error)
-                return Response(frames, media_type="text/event-stream")
-            raise
+            except ContextOverflow as error:
+                if prepared.stream and schema is ResponsesBody and "originator" in request.headers:
+                    log_entry(request.scope).error = str(error)
+                    # Codex, which sends that header, recognises an overflow only as the last event of a stream.
+                    frames = prepared.writer.first_frames(0) + prepared.writer.error_frame(error)
+                    return Response(frames, media_type="text/event-stream")
+                raise
 
     return answer
 
 
 async def run_job(pool: ModelPool, request: Request, job: Callable[..., Result], **arguments: object) -> Result:
     """Calls `job(model, data=body, **arguments)` in a worker of the model that the body names. It loads no engine."""
-    return (await _prepare(pool, request, lambda _, data: partial(job, data=data, **arguments), generates=False))[1]
+
+    def job_for(_: ServedModel, data: bytes) -> Callable[[WorkerModel], Result]:
+        return partial(job, data=data, **arguments)
+
+    with ExitStack() as cleanup:
+        return (await _prepare(pool, request, job_for, cleanup, generates=False))[2]
 
 
 async def _prepare(
     pool: ModelPool,
     request: Request,
     job_for: Callable[[ServedModel, bytes], Callable[[WorkerModel], Result]],
+    cleanup: ExitStack,
     *,
     generates: bool,
-) -> tuple[ServedModel, Result]:
-    """The job is killed if the client disconnects."""
+) -> tuple[ServedModel, ImageLease, Result]:
+    """The job is killed if the client disconnects. `cleanup` closes the lease on the request's images."""
     served = pool.default
     if len(pool.models) == 1:  # the model is known, so a full queue can refuse the request before its body is read
         served.service.check_queue_limit(generates=generates)
@@ -76,7 +83,9 @@ async def _prepare(
             served = pool.choose(await _name_in(pool, request, data))
         log_entry(request.scope).served = served
         with served.service.preparing(generates=generates):
-            return served, await while_connected(request.receive, served.service.in_worker(job_for(served, data)))
+            images = cleanup.enter_context(closing(served.service.lease_images(generates=generates)))
+            job = served.service.in_worker(job_for(served, data), images)
+            return served, images, await while_connected(request.receive, job)
 
 
 async def _name_in(pool: ModelPool, request: Request, data: bytes) -> str | None:
@@ -88,7 +97,10 @@ async def _name_in(pool: ModelPool, request: Request, data: bytes) -> str | None
 class _Run:
     """Takes a prepared request through its model's load, PFlash and the engine. The caller must `close` it."""
 
-    def __init__(self, request: Request, lease: Lease, prepared: PreparedRequest, prompts: list[Prompt]) -> None:
+    def __init__(
+        self, request: Request, lease: Lease, images: ImageLease, prepared: PreparedRequest, prompts: list[Prompt]
+    ) -> None:
+        self._images = images
         self._request, self._lease, self._prepared, self._prompts = request, lease, prepared, prompts
         self._service, self._writer = lease.served.service, prepared.writer
         self._heartbeat_seconds = self._service.settings.heartbeat_seconds
@@ -135,8 +147,10 @@ class _Run:
         for index, prompt in enumerate(self._prompts):
             if self._needs_compression(prompt):
                 self._prompts[index] = await self._service.compressed(prompt)
-        self._choices = Choices(self._service, self._prompts, self._prepared.options)
-        log_entry(self._request.scope).meter = self._choices.meter
+        prompts = list(map(self._images.with_pixels, self._prompts))
+        self._choices = Choices(self._service, prompts, self._prepared.options)
+        entry = log_entry(self._request.scope)
+        entry.meter, entry.image_tokens = self._choices.meter, sum(image.tokens for image in prompts[0].images)
         return self._choices
 
     async def _frames(self) -> AsyncIterator[bytes]:

@@ -46,6 +46,10 @@ def unsupported(param: str, why: str = "luce does not support this; leave it out
     return ApiError(f"{param}: {why}", param=param, code="unsupported_parameter")
 
 
+def busy(why: str) -> ApiError:
+    return ApiError(f"{why}; try again shortly", status=429, code="rate_limit_exceeded", headers={"Retry-After": "2"})
+
+
 def internal_error() -> ApiError:
     return ApiError("luce failed; the server's log has the traceback", status=500)
 

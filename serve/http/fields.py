@@ -4,7 +4,7 @@ Unknown fields are ignored. A known field that affects the reply is honoured, re
 """
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Annotated, ClassVar, TypeVar
 
 from pydantic import AfterValidator, AliasChoices, BaseModel, Field, NonNegativeInt, StrictBool
@@ -16,6 +16,7 @@ from luce.serve.chat.conversation import Conversation, Json, Message, ReasoningP
 from luce.serve.http.errors import ApiError, unsupported
 from luce.serve.http.foreign_fields import check_foreign_fields
 from luce.serve.http.thinking_fields import ThinkingFields, first_given
+from luce.serve.images.processed import ProcessedImage
 from luce.serve.model import Options
 
 
@@ -98,11 +99,14 @@ class Body(SamplerFields, ThinkingFields, extra="allow", allow_inf_nan=False):
         choice: ToolChoice,
         prefix: str = "",
         reasoning_prefix: ReasoningPrefix | None = None,
+        images: Mapping[str, ProcessedImage] | None = None,
     ) -> Conversation:
         variables = dict(self.chat_template_kwargs.model_extra or {}) if self.chat_template_kwargs else {}
         variables |= {"documents": self.documents} if self.documents else {}
         thinking, response_format = self.requested_thinking(), self.requested_format()
-        return Conversation(messages, tools, choice, thinking, prefix, variables, response_format, reasoning_prefix)
+        return Conversation(
+            messages, tools, choice, thinking, prefix, variables, response_format, reasoning_prefix, images or {}
+        )
 
     def options_with(
         self, max_tokens: int | None, stops: Sequence[str] | str | None, logprobs: int | None = None

@@ -11,10 +11,12 @@ from functools import lru_cache
 from typing import Any
 
 from llguidance import LLMatcher
+from PIL import Image
 
 from luce.conf.schema import Config
 from luce.models.gguf.header import Header
 from luce.models.text.tokenizer import Tokenizer
+from luce.models.vision.processor import ImageProcessor
 from luce.serve.chat.capabilities import TemplateCapabilities
 from luce.serve.chat.compression import prompt_with_texts
 from luce.serve.chat.conversation import Conversation
@@ -24,7 +26,8 @@ from luce.serve.chat.replay import Replay, ReplayCache
 from luce.serve.http.dialect import DialectBody, Writer
 from luce.serve.http.errors import ApiError, ContextOverflow
 from luce.serve.http.transport import parse_body
-from luce.serve.model import Model, Options
+from luce.serve.images.cache import ServerImages
+from luce.serve.model import Model, Options, image_token_texts
 from luce.serve.workers.templates import TEMPLATE_ACTIVITY
 from luce.serve.workers.worker import ask_server, stage
 
@@ -50,8 +53,20 @@ class PreparedRequest:
 class WorkerModel(Model):
     """The model as a worker holds it. While `context` is set, a prompt that cannot fit is refused early."""
 
-    def __init__(self, header: Header, config: Config) -> None:
-        super().__init__(header, config, tokenizer=_BoundedTokenizer(header, self), replays=_ServerReplays(0))
+    def __init__(
+        self, header: Header, config: Config, image_processor: ImageProcessor | None = None, no_images: str = ""
+    ) -> None:
+        super().__init__(
+            header,
+            config,
+            tokenizer=_BoundedTokenizer(header, self, image_token_texts(image_processor)),
+            replays=_ServerReplays(0),
+            image_processor=image_processor,
+            no_images=no_images,
+        )
+        self.image_store = ServerImages()
+        if image_processor:
+            Image.init()  # the fork server imports Pillow's plug-ins once for all its workers
 
     def chat_prompt(self, conversation: Conversation) -> Prompt:
         self.check_fits(len(conversation.messages))  # a message takes a token at least
@@ -68,8 +83,8 @@ class WorkerModel(Model):
 
 
 class _BoundedTokenizer(Tokenizer):
-    def __init__(self, header: Header, model: WorkerModel) -> None:
-        super().__init__(header)
+    def __init__(self, header: Header, model: WorkerModel, control_texts: Sequence[str]) -> None:
+        super().__init__(header, control_texts)
         self._model = weakref.proxy(model)  # the fork server collects no cycles
 
     def encode(self, text: str, *, control: bool = True, as_prompt: bool = False) -> list[int]:

@@ -16,6 +16,7 @@ from luce.serve.http.errors import ApiError, invalid_body
 Body = TypeVar("Body", bound=BaseModel)
 Result = TypeVar("Result")
 
+_INLINE_JOIN_BYTES = 2**22
 # Group 1 captures a lone surrogate's escape. An escaped backslash and a whole pair match only to be skipped.
 _LONE_SURROGATES = re.compile(rb"\\(?:\\|u[dD][89abAB]..\\u[dD][c-fC-F]..|(u[dD][89a-fA-F]..))")
 
@@ -26,14 +27,16 @@ async def read_body(request: Request, limit_mib: int, on_chunk: Callable[[int], 
     too_large = ApiError(f"the body is over serve.body_mib={limit_mib} MiB", status=413, code="request_too_large")
     if int(request.headers.get("content-length", 0)) > limit:
         raise too_large
-    body = bytearray()
+    chunks, size = [], 0
     async for chunk in request.stream():
-        body += chunk
-        if len(body) > limit:
+        chunks.append(chunk)
+        size += len(chunk)
+        if size > limit:
             raise too_large
         if on_chunk:
             on_chunk(len(chunk))
-    return bytes(body)
+    # Joining large bytes releases the GIL, so on a thread it holds up no stream.
+    return await asyncio.to_thread(b"".join, chunks) if size > _INLINE_JOIN_BYTES else b"".join(chunks)
 
 
 def parse_body(body: bytes, schema: type[Body]) -> Body:

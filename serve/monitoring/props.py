@@ -53,13 +53,16 @@ def live_props(service: Service) -> Json:
 
 
 def model_status(served: ServedModel) -> Json:
-    """`status` has the form that llama.cpp's router gives it."""
+    """`status`, `modalities` and `architecture` have the forms that llama.cpp's server gives them."""
+    takes_images = served.service.model.image_processor is not None
     return {
         "status": {"value": served.state} | ({"error": served.error} if served.error else {}),
         "device": served.device,
         "context_length": served.context,
         "memory_bytes": served.plan.total,
         "synthetic_weights": served.service.model.synthetic,
+        "modalities": {"vision": takes_images, "audio": False},
+        "architecture": {"input_modalities": ["text", *["image"] * takes_images], "output_modalities": ["text"]},
     }
 
 

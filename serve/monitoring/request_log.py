@@ -28,6 +28,7 @@ class LogEntry:
     served: ServedModel | None = None
     # The page's own requests set this when they succeed.
     is_quiet: bool = False
+    image_tokens: int = 0
 
 
 def log_entry(scope: Scope) -> LogEntry:
@@ -62,13 +63,13 @@ def _line(scope: Scope, entry: LogEntry, seconds: float) -> str:
     path = quote(scope["path"][:_MAX_CHARACTERS], errors="replace")
     line = f"{scope['method']} {path} {entry.status} in {seconds:.2f} s"
     if entry.meter:
-        return f"{line}: {_work(entry.meter)}"
+        return f"{line}: {_work(entry.meter, entry.image_tokens)}"
     if entry.error:
         return f"{line}: {''.join(each if each.isprintable() else ' ' for each in entry.error[:_MAX_CHARACTERS])}"
     return line
 
 
-def _work(meter: RequestMeter) -> str:
+def _work(meter: RequestMeter, image_tokens: int) -> str:
     timings = meter.timings
     parts = [
         f"prompt {timings.cache_n + timings.prompt_n} tokens ({timings.cache_n} cached)",
@@ -76,6 +77,8 @@ def _work(meter: RequestMeter) -> str:
         f"generated {timings.predicted_n} tokens",
         f"decode {timings.predicted_per_second:.1f} tok/s",
     ]
+    if image_tokens:
+        parts.insert(1, f"images {image_tokens} tokens")
     if timings.draft_n:
         parts.append(f"accepted {timings.draft_n_accepted} of {timings.draft_n} draft tokens")
     return ", ".join([*parts, f"finish {meter.finish_reason}"])

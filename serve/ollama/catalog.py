@@ -68,7 +68,12 @@ def show(served: ServedModel) -> Json:
 
 def _capabilities(model: Model) -> list[str]:
     template = model.capabilities
-    has = {"tools": template.call_format, "insert": model.tokenizer.fim, "thinking": template.supports_reasoning}
+    has: dict[str, object] = {
+        "tools": template.call_format,
+        "insert": model.tokenizer.fim,
+        "thinking": template.supports_reasoning,
+    }
+    has["vision"] = model.image_processor
     return ["completion", *(name for name, is_supported in has.items() if is_supported)]
 
 

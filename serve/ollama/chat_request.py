@@ -1,5 +1,6 @@
 """The request body of /api/chat."""
 
+from functools import cached_property
 from typing import Annotated
 
 from pydantic import BaseModel, BeforeValidator
@@ -8,8 +9,9 @@ from luce.serve.chat.content import ContentPart, text_of
 from luce.serve.chat.conversation import Message, Role, ToolChoice
 from luce.serve.chat.prompts import Prompt
 from luce.serve.http.fields import Items
+from luce.serve.http.image_parts import Content, attach_images, question_index
 from luce.serve.model import Model
-from luce.serve.ollama.fields import OllamaBody, refuse_images
+from luce.serve.ollama.fields import OllamaBody, image_parts, refuse_images
 from luce.serve.ollama.reply import ChatWriter
 from luce.serve.openai.chat_request import ChatTool, ToolCall, function_tools
 
@@ -27,9 +29,12 @@ class ChatMessage(BaseModel):
     tool_name: str | None = None
     tool_call_id: str | None = None
 
+    @cached_property
+    def image_parts(self) -> list[ContentPart]:
+        return image_parts(self.images)
+
     def message(self) -> Message:
-        parts = [ContentPart(type="image") for _ in self.images or []]
-        text = text_of([*parts, ContentPart(text=self.content or "")])
+        text = text_of([*self.image_parts, ContentPart(text=self.content or "")])
         if self.role == "assistant":
             return Message(self.role, text, self.thinking or "", [call.call() for call in self.tool_calls or []])
         name = self.tool_name if self.role == "tool" else None
@@ -44,13 +49,18 @@ class ChatBody(OllamaBody):
         """A last message of the assistant's is continued, unless it has tool calls."""
         if not self.messages:
             self.only_load()
-        last = len(self.messages) - 1
-        # Agents send the images that a tool returned in a user message, which must not be rejected.
-        if self.messages[last].role == "user" and self.messages[last - 1].role != "tool":
-            refuse_images(self.messages[last].images, f"messages[{last}].images")
+        question = question_index([message.role for message in self.messages])
+        if question is not None:
+            refuse_images(self.messages[question].images, f"messages[{question}].images", model)
+        contents = (
+            Content(message.image_parts, f"messages[{index}].images", message.role, index == question)
+            for index, message in enumerate(self.messages)
+        )
+        images = attach_images(model, contents)
         messages = [message.message() for message in self.messages]
         prefix = messages.pop().text if messages[-1].role == "assistant" and not messages[-1].calls else ""
-        return model.chat_prompt(self.conversation(messages, function_tools(self.tools or []), ToolChoice(), prefix))
+        tools = function_tools(self.tools or [])
+        return model.chat_prompt(self.conversation(messages, tools, ToolChoice(), prefix, images=images))
 
     def writer(self, model: Model) -> ChatWriter:
         return ChatWriter(model)

@@ -7,11 +7,12 @@ from typing import Annotated, Any, Literal, NoReturn
 from pydantic import AfterValidator, BeforeValidator, StrictBool, model_validator
 
 from luce.errors import LuceError
+from luce.serve.chat.content import ContentPart
 from luce.serve.chat.conversation import Json, ResponseFormat, Thinking
 from luce.serve.http.dialect import DialectBody
 from luce.serve.http.errors import unsupported
 from luce.serve.http.fields import TopLogprobs
-from luce.serve.model import Options
+from luce.serve.model import Model, Options
 
 _UNIT_SECONDS = {"ns": 1e-9, "us": 1e-6, "\u00b5s": 1e-6, "ms": 1e-3, "s": 1.0, "m": 60.0, "h": 3600.0}
 _TERM = re.compile(rf"([0-9]+(?:\.[0-9]*)?|\.[0-9]+)({'|'.join(_UNIT_SECONDS)})")
@@ -94,6 +95,10 @@ class OllamaBody(DialectBody):
         raise EmptyRequest(self.model, self.keep_alive)
 
 
-def refuse_images(images: list[str] | None, param: str) -> None:
-    if images:
-        raise unsupported(param, "the model reads only text; leave the images out")
+def refuse_images(images: list[str] | None, param: str, model: Model) -> None:
+    if images and model.why_text_only:
+        raise unsupported(param, model.why_text_only)
+
+
+def image_parts(images: list[str] | None) -> list[ContentPart]:
+    return [ContentPart(type="image", image_url=image) for image in images or []]

@@ -4,12 +4,13 @@ from typing import Annotated, Literal
 
 from pydantic import BaseModel, Field
 
-from luce.serve.chat.content import ContentPart, refuse_media, skip_tool, text_of, tool_of
+from luce.serve.chat.content import ContentPart, skip_tool, text_of, tool_of
 from luce.serve.chat.conversation import Call, Json, Message, ReasoningPrefix, Tool, ToolChoice
 from luce.serve.chat.json_text import arguments_of
 from luce.serve.chat.prompts import Prompt
 from luce.serve.http.errors import ApiError, unsupported
 from luce.serve.http.fields import Items, Name, TopLogprobs
+from luce.serve.http.image_parts import Content, attach_images, question_index
 from luce.serve.model import Model, Options
 from luce.serve.openai.chat_reply import ChatWriter
 from luce.serve.openai.completion_reply import Echo
@@ -126,16 +127,18 @@ class ChatBody(CompletionFields):
         return self.options_with_logprobs(self.top_logprobs or (0 if self.logprobs else None))
 
     def prompt(self, model: Model) -> Prompt:
-        last = len(self.messages) - 1
-        # Agents send the images that a tool returned in a user message, which must not be rejected.
-        if self.messages[last].role == "user" and self.messages[last - 1].role != "tool":
-            refuse_media(self.messages[last].content, f"messages[{last}].content")
+        question = question_index([message.role for message in self.messages])
+        contents = (
+            Content(message.content, f"messages[{index}].content", message.role, index == question)
+            for index, message in enumerate(self.messages)
+        )
+        images = attach_images(model, contents)
         messages = [message.message() for message in self.messages]
         begun, field = messages.pop() if self._continues else Message("assistant"), self.continue_final_message
         is_open = bool(begun.reasoning) and (field == "reasoning_content" or (field != "content" and not begun.text))
         reasoning = ReasoningPrefix(begun.reasoning, is_open) if begun.reasoning else None
         prefix = "" if is_open else begun.text
-        return model.chat_prompt(self.conversation(messages, self._tools(), self._choice(), prefix, reasoning))
+        return model.chat_prompt(self.conversation(messages, self._tools(), self._choice(), prefix, reasoning, images))
 
     def writer(self, model: Model) -> ChatWriter:
         last = self.messages[-1]

@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 
 from pydantic import AliasPath, BaseModel, Field
 
-from luce.serve.chat.content import ContentPart, log_once, refuse_media, text_of
+from luce.serve.chat.content import ContentPart, log_once, text_of
 from luce.serve.chat.conversation import Call, Json, Message, ToolChoice
 from luce.serve.chat.json_text import arguments_of, as_json
 from luce.serve.chat.prompts import Prompt
@@ -14,6 +14,7 @@ from luce.serve.http.dialect import DialectBody
 from luce.serve.http.errors import unsupported
 from luce.serve.http.fields import Body, Items, MaxTokens, TopLogprobs
 from luce.serve.http.format_fields import OutputOptions
+from luce.serve.http.image_parts import Content, attach_images, question_index
 from luce.serve.http.thinking_fields import ReasoningOptions
 from luce.serve.model import Model, Options
 from luce.serve.openai.responses_reply import ResponsesWriter
@@ -55,6 +56,10 @@ class InputItem(BaseModel):
     def kind(self) -> str:
         """A message and an item reference may both omit their `type`."""
         return self.type or ("item_reference" if self.id and self.content is None else "message")
+
+    @property
+    def speaker(self) -> str:
+        return self.role if self.kind == "message" else "tool" if self.kind in _RESULTS else "assistant"
 
     def message(self) -> Message | None:
         match self.kind:
@@ -112,12 +117,17 @@ class ResponsesBody(DialectBody):
                 self.reasoning, self.text = item.reasoning or self.reasoning, item.text or self.text
 
     def prompt(self, model: Model) -> Prompt:
-        items, last = self._items, len(self._items) - 1
-        if (items[last].kind, items[last].role) == ("message", "user") and items[last - 1].type not in _RESULTS:
-            refuse_media(items[last].content, f"input[{last}].content")
+        items = self._items
+        question = question_index([item.speaker for item in items])
+        contents = (
+            Content(getattr(item, field), f"input[{index}].{field}", item.speaker, index == question)
+            for index, item in enumerate(items)
+            for field in ("content", "output")
+        )
+        images = attach_images(model, contents)
         messages = [Message("system", self.instructions or ""), *filter(None, (item.message() for item in items))]
         tools = [declared.tool for declared in self._declared_tools.values()]
-        return model.chat_prompt(self.conversation(_as_turns(messages), tools, self._choice()))
+        return model.chat_prompt(self.conversation(_as_turns(messages), tools, self._choice(), images=images))
 
     def options(self) -> Options:
         wants_logprobs = "message.output_text.logprobs" in (self.include or [])

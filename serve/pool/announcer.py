@@ -35,4 +35,5 @@ class Announcer:
     def _endpoint_of(self, served: ServedModel) -> discovery.Endpoint:
         model = served.service.model
         capabilities = model.capabilities if self._has_probed_templates else None
-        return discovery.endpoint_of(model.config, self._host, self._port, served.context, capabilities)
+        images = model.image_processor is not None
+        return discovery.endpoint_of(model.config, self._host, self._port, served.context, capabilities, images=images)

@@ -34,6 +34,8 @@ class Stage:
     remedy: str
     # The name of a further timeout in ServeConfig, which applies to this stage alone.
     timeout_key: str | None = None
+    # Whether the job has the whole of `serve.prepare_seconds` again from here on.
+    restarts_timeout: bool = False
 
 
 FIRST_STAGE = Stage("preparing the request", "send a smaller request")

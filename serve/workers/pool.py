@@ -42,8 +42,7 @@ class _Attempt:
         self.worker, self._answer, self._settings, self.stage = worker, answer, settings, FIRST_STAGE
         self._started = monotonic()
         self._cpu_at_start = self._cpu_at_stage = worker.cpu_seconds()
-        worker.send(job)
-        self.outcome = asyncio.create_task(self._listen())
+        self.outcome = asyncio.create_task(self._converse(job))
 
     async def ends_within(self, seconds: float) -> bool:
         """Raises ApiError if the job exceeds a timeout first."""
@@ -63,8 +62,9 @@ class _Attempt:
     def error(self, what_happened: str) -> ApiError:
         return ApiError(f"{self.stage.activity} {what_happened}; {self.stage.remedy}", code="limit_exceeded")
 
-    async def _listen(self) -> Done | None:
+    async def _converse(self, job: Job) -> Done | None:
         """Returns None if the worker dies."""
+        await self.worker.send(job)
         while True:
             try:
                 message = await self.worker.receive()
@@ -77,8 +77,10 @@ class _Attempt:
                     self.stage = message
                     if message.timeout_key:
                         self._cpu_at_stage = self.worker.cpu_seconds()
+                    if message.restarts_timeout:
+                        self._cpu_at_start = self.worker.cpu_seconds()
                 case Query(question) if self._answer:
-                    self.worker.send(self._answer(question))
+                    await self.worker.send(self._answer(question))
                 case Log(text):
                     _log_once(text)
 
@@ -112,6 +114,7 @@ class WorkerPool(Generic[State]):
         """Cancelling this call kills the job. `answer` replies to the job's `ask_server`.
 
         Raises the job's own LuceError, or an ApiError that names the stage in which the job exceeded a limit.
+        If `answer` raises, the job is killed and the exception is passed on.
         """
         job = Job(function, self._settings.prepare_mib)
         async with AsyncExitStack() as cleanup:

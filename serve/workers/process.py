@@ -10,17 +10,19 @@ import subprocess
 import sys
 from collections.abc import Callable
 from contextlib import suppress
+from types import SimpleNamespace
 from typing import Any
 
 import psutil
 
-from luce.engine.ipc.messages import framed, read_framed
+from luce.engine.ipc.messages import read_framed
 from luce.serve.workers.messages import COMMAND, Command
 
 # A process with threads is not safe to fork, and their stacks and arenas would count against a worker's memory.
 _ONE_THREAD = {"OPENBLAS_NUM_THREADS": "1", "TOKENIZERS_PARALLELISM": "false"}
 # A Rust library aborts at the memory limit. The request's error says so, and a backtrace would only flood the log.
 _NO_BACKTRACE = {"RUST_BACKTRACE": "0"}
+_SLICE_BYTES = 2**18
 
 
 class ForkServer:
@@ -92,9 +94,19 @@ class Worker:
             return self._process is not None and self._process.status() != psutil.STATUS_ZOMBIE
         return False
 
-    def send(self, message: object) -> None:
-        if self._writer:
-            self._writer.write(framed(message))
+    async def send(self, message: object) -> None:
+        """A body of many megabytes is never copied whole, which would hold up every stream.
+
+        The pickler hands large bytes to its file as they are, and they are sent in slices.
+        """
+        pieces: list[bytes] = []
+        pickle.dump(message, SimpleNamespace(write=pieces.append), pickle.HIGHEST_PROTOCOL)
+        assert self._writer, "the worker has not started"
+        with suppress(ConnectionError):  # `receive` reports a worker that has died
+            for piece in map(memoryview, pieces):
+                for start in range(0, len(piece), _SLICE_BYTES):
+                    self._writer.write(piece[start : start + _SLICE_BYTES])
+                    await self._writer.drain()
 
     async def receive(self) -> Any:
         """Raises EOFError if the worker has died."""

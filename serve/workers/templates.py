@@ -1,4 +1,4 @@
-"""Renders a chat template under the workers' limits, for the commands that run a model without a server."""
+"""Renders a chat template, or runs another job, under the workers' limits, for the commands that have no server."""
 
 import asyncio
 import pickle
@@ -6,7 +6,7 @@ import threading
 from collections.abc import Callable
 from concurrent.futures import Future
 from functools import cache, lru_cache, partial
-from typing import Any
+from typing import Any, TypeVar
 
 from luce.conf.schema import Config
 from luce.conf.schema.serve import ServeConfig
@@ -16,6 +16,8 @@ from luce.models.text.chat import ChatTemplate, Messages
 from luce.serve.http.errors import ApiError
 from luce.serve.workers.pool import WorkerPool
 from luce.serve.workers.worker import stage
+
+Result = TypeVar("Result")
 
 TEMPLATE_ACTIVITY = "rendering the model's chat template"
 
@@ -37,14 +39,16 @@ class BoundedTemplate(ChatTemplate):
         if self._limit_error:
             raise self._limit_error
         variables["add_generation_prompt"] = add_generation_prompt
-        job = self._workers.submit(partial(_render, self._pickled, messages, variables))
         try:
-            return job.result()
+            return self._workers.run(partial(_render, self._pickled, messages, variables))
         except ApiError as error:
             self._limit_error = error
             raise
-        finally:
-            job.cancel()  # this kills the worker after Ctrl-C
+
+
+def run_bounded(settings: ServeConfig, function: Callable[[], Result]) -> Result:
+    """Calls a picklable function in a worker, and waits for its result."""
+    return _workers(settings.prepare_seconds, settings.prepare_mib).run(partial(_call, function))
 
 
 class _Workers:
@@ -56,8 +60,15 @@ class _Workers:
         # The first worker starts while the caller loads its model. The loop holds only a weak reference to the task.
         self._warm_up = self.submit(repr)
 
-    def submit(self, job: Callable[[None], str]) -> Future[str]:
+    def submit(self, job: Callable[[None], Result]) -> Future[Result]:
         return asyncio.run_coroutine_threadsafe(self._pool.run(job), self._loop)
+
+    def run(self, job: Callable[[None], Result]) -> Result:
+        future = self.submit(job)
+        try:
+            return future.result()
+        finally:
+            future.cancel()  # this kills the worker after Ctrl-C
 
 
 @cache
@@ -67,6 +78,10 @@ def _workers(seconds: float, memory_mib: int) -> _Workers:
 
 def _no_state() -> None:
     """Unpickling this function makes the fork server import the module, so that no job's limits pay for that."""
+
+
+def _call(function: Callable[[], Result], _: None) -> Result:
+    return function()
 
 
 def _render(pickled: bytes, messages: Messages, variables: dict[str, Any], _: None) -> str:

@@ -13,7 +13,7 @@ from typing import Any
 
 import psutil
 
-from luce.engine.ipc.messages import LENGTH, framed
+from luce.engine.ipc.messages import framed
 from luce.engine.scheduling.constraints import CHECKED_STACK_BYTES
 from luce.errors import LuceError
 from luce.serve.workers.messages import FIRST_STAGE, Done, Job, Log, Query, Stage
@@ -31,9 +31,8 @@ class _Connection(io.TextIOBase):
         self._server.sendall(framed(message))
 
     def receive(self) -> Any:
-        if not (prefix := self._stream.read(LENGTH.size)):
-            raise EOFError
-        return pickle.loads(self._stream.read(*LENGTH.unpack(prefix)))
+        """Raises EOFError once the socket has closed."""
+        return pickle.load(self._stream)
 
     def write(self, text: str) -> int:
         *lines, self._unfinished_line = (self._unfinished_line + text).split("\n")
@@ -46,13 +45,15 @@ _connection: _Connection | None = None  # this is set only in a worker
 
 
 @contextmanager
-def stage(activity: str, remedy: str, timeout_key: str | None = None) -> Iterator[None]:
+def stage(
+    activity: str, remedy: str, timeout_key: str | None = None, *, restarts_timeout: bool = False
+) -> Iterator[None]:
     """Names the work inside it, for the error of a job that exceeds a limit. Outside a worker it has no effect."""
     if _connection is None:
         yield
         return
     stages = _connection.stages
-    stages.append(Stage(activity, remedy, timeout_key))
+    stages.append(Stage(activity, remedy, timeout_key, restarts_timeout))
     _connection.send(stages[-1])
     try:
         yield

@@ -1,5 +1,6 @@
 """The chat page and its status panel, in Chromium."""
 
+import base64
 import re
 
 import pytest
@@ -9,6 +10,7 @@ from luce.engine.ipc.messages import Report
 from luce.engine.ipc.process import EngineDown
 from luce.engine.prefixes.cache import CacheReport
 from support.browser import chromium, watched_page
+from support.images import BLUE, GREEN, RED, WHITE, colours, image_file, install, seeing_model
 from support.scripted import scripted_config, scripted_server
 from support.server import eventually
 
@@ -231,7 +233,7 @@ def test_version_1_of_the_stored_format_opens_whole(api, page):
 
 def test_a_newer_stored_format_is_left_untouched_and_the_chat_still_works(api, page):
     page.goto(f"{api.url}/health")
-    page.evaluate(STORE, [2, VERSION_1])
+    page.evaluate(STORE, [3, VERSION_1])
     visit(page, api.url)
     expect(page.locator("#storage-problem")).to_contain_text("a newer version of luce stored them")
     expect(ask(page, "Hi")).to_contain_text("Hello.")
@@ -398,3 +400,53 @@ def test_it_fits_a_phone_and_follows_the_reply_until_the_user_scrolls(api, brows
         click(page, "Conversations")
         page.locator("#conversations a").click()
         expect(page.locator("#history")).to_be_hidden()
+
+
+# This pastes or drops files as the browser would. Each is a name and its base64.
+TRANSFER = """(node, [type, files]) => {
+  const data = new DataTransfer();
+  const bytes = (text) => Uint8Array.from(atob(text), (character) => character.charCodeAt(0));
+  for (const [name, text] of files) data.items.add(new File([bytes(text)], name));
+  const options = { bubbles: true, cancelable: true, clipboardData: data, dataTransfer: data };
+  node.dispatchEvent(new (type === "paste" ? ClipboardEvent : DragEvent)(type, options));
+}"""
+
+
+def transfer(page, event, files):
+    encoded = [[name, base64.b64encode(data).decode()] for name, data in files.items()]
+    page.locator("#prompt" if event == "paste" else "#scroller").evaluate(TRANSFER, [event, encoded])
+
+
+def test_images_are_picked_pasted_and_dropped_and_stay_in_the_history(api, page):
+    install(api, seeing_model("Qwen3.5-4B", api.config))
+    visit(page, api.url)
+    with page.expect_file_chooser() as chooser:
+        click(page, "Attach images")
+    chooser.value.set_files({"name": "<b>red.png", "mimeType": "image/png", "buffer": image_file(RED)})
+    expect(attached := page.locator("#attachments img")).to_have_count(1)
+    transfer(page, "paste", {"green.gif": image_file(GREEN, "GIF"), "white.png": image_file(WHITE)})
+    expect(attached).to_have_count(3)
+    click(page, "Remove white.png")
+    transfer(page, "drop", {"notes.txt": b"Not an image", "blue.bmp": image_file(BLUE, "BMP")})
+    expect(page.locator("#attachment-problem")).to_contain_text("notes.txt was not attached: it is not a PNG")
+    click(page, "Send")
+    expect(last_reply(page)).to_contain_text("Hello.")
+    expect(attached).to_have_count(0)
+    expect(page.locator("#conversations a")).to_have_text("<b>red.png")
+    page.reload()
+    expect(page.get_by_alt_text("blue.bmp")).to_have_js_property("naturalWidth", 64)
+    click(page, "Edit")
+    page.get_by_label("Edited message").fill("Which colours?")
+    click(page, "Resend")
+    last_reply(page)
+    ask(page, "And then?")
+    assert list(map(colours, api.engine.requests)) == [[RED, GREEN, BLUE]] * 3
+    assert "<|vision_end|>Which colours?" in api.engine.prompts[2]
+
+
+def test_a_model_that_reads_only_text_takes_no_attachment(api, page):
+    visit(page, api.url)
+    transfer(page, "drop", {"red.png": image_file()})
+    expect(page.locator("#attachment-problem")).to_have_text("This model takes no images.")
+    expect(page.locator("#attach")).to_be_hidden()
+    expect(page.locator("#attachments img")).to_have_count(0)

@@ -102,10 +102,11 @@ def template(name):
     return (llama_source() / "models" / "templates" / f"{name}.jinja").read_text(encoding="utf-8")
 
 
-def tokenizer_metadata_for(template_name, tag_type=TokenType.USER_DEFINED):
+def tokenizer_metadata_for(template_name, tag_type=TokenType.USER_DEFINED, further_tags=()):
     """Returns the dummy tokenizer's keys, with a token for each of the family's tags."""
     tags = GEMMA_TAGS if "gemma" in template_name else TAGS + ["</assistant>"] * ("Laguna" in template_name)
     tags = FIM_TOKENS if template_name == "coder" else tags
+    tags = [*further_tags, *tags]
     is_llama = template_name.startswith("meta-llama")
     if is_llama:
         tags, tag_type = [*LLAMA_CONTROL_TOKENS, PYTHON_TAG], TokenType.CONTROL

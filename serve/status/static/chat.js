@@ -1,5 +1,6 @@
 // Ties the composer, the thread and the list of conversations together. The URL's fragment names the conversation.
 
+import { Attachments } from "./attachments.js";
 import { Conversation } from "./conversation.js";
 import { byId, fitHeight, integer, setText, submitOnEnter } from "./dom.js";
 import { Generation } from "./generation.js";
@@ -10,15 +11,19 @@ import * as store from "./store.js";
 import { Thread } from "./thread.js";
 
 const conversations = new Map();
-// The unsent text of each conversation. A new chat's is under "".
+// The unsent text and images of each conversation. A new chat's is under "".
 const drafts = new Map();
 let current = new Conversation();
 let contextLength = null;
 
 const draftKey = () => (current.summary.leaf ? current.summary.id : "");
 
+const attachments = new Attachments(fitComposer);
+const draft = () => ({ content: byId("prompt").value, images: attachments.images });
+const isEmpty = ({ content, images }) => !content.trim() && !images.length;
+
 const thread = new Thread({
-  edit: (message, content) => ask(message.parent, content),
+  edit: ({ parent, images = [] }, content) => ask(parent, { content, images }),
   regenerate: (reply) => generate(current, current.branch(reply.parent).at(-1)),
   select(message) {
     current.select(message);
@@ -58,23 +63,23 @@ function showContext() {
   setText(byId("context"), used && contextLength ? `${integer(used)} of ${integer(contextLength)} tokens` : "");
 }
 
-function setPrompt(text) {
-  byId("prompt").value = text;
-  fitComposer();
+function setDraft({ content, images } = { content: "", images: [] }) {
+  byId("prompt").value = content;
+  attachments.images = images;
 }
 
 function fitComposer() {
-  byId("send").disabled = !byId("prompt").value.trim();
+  byId("send").disabled = isEmpty(draft());
   fitHeight(byId("prompt"));
 }
 
-/** Returns false, and adds nothing, while the conversation's last reply is streaming. */
-function ask(parent, content) {
-  if (current.generation) return false;
+/** Returns false, and adds nothing, if the question is empty or the conversation's last reply is streaming. */
+function ask(parent, question) {
+  if (current.generation || isEmpty(question)) return false;
   const { id } = current.summary;
   if (!conversations.has(id)) history.pushState(null, "", `#${id}`);
   conversations.set(id, current);
-  generate(current, current.add(parent, { role: "user", content }));
+  generate(current, current.add(parent, { role: "user", ...question }));
   return true;
 }
 
@@ -92,9 +97,9 @@ async function openFromUrl() {
   const conversation = conversations.get(hash.slice(1)) ?? new Conversation();
   await conversation.load();
   if (location.hash !== hash) return; // the user has moved on meanwhile
-  drafts.set(draftKey(), byId("prompt").value);
+  drafts.set(draftKey(), draft());
   current = conversation;
-  setPrompt(drafts.get(draftKey()) ?? "");
+  setDraft(drafts.get(draftKey()));
   show();
   thread.scrollToEnd();
 }
@@ -127,6 +132,7 @@ export function redraw() {
 export function setModelProps(props) {
   contextLength = props.context_length;
   byId("think-choice").hidden = !props.template.reasoning;
+  attachments.isEnabled = props.modalities.vision;
   showContext();
 }
 
@@ -136,10 +142,10 @@ export async function startChat() {
   byId("prompt").addEventListener("input", warmUpRenderer, { once: true });
   byId("composer").onsubmit = (event) => {
     event.preventDefault();
-    const [text, key] = [byId("prompt").value, draftKey()];
-    if (!text.trim() || !ask(current.summary.leaf, text)) return;
+    const key = draftKey();
+    if (!ask(current.summary.leaf, draft())) return;
     drafts.delete(key);
-    setPrompt("");
+    setDraft();
   };
   byId("stop").onclick = () => current.generation?.stop();
   byId("new-chat").onclick = () => {

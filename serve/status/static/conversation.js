@@ -44,7 +44,7 @@ export class Conversation {
   add(parent, fields) {
     const message = { conversation: this.summary.id, id: newId(), parent, created: Date.now(), ...fields };
     this.#insert(message);
-    const title = this.summary.title || titleOf(message.content);
+    const title = this.summary.title || titleOf(message.content.trim() || (message.images?.[0]?.name ?? ""));
     this.update({ title, updated: message.created, leaf: message.id }, [message]);
     return message;
   }
@@ -68,9 +68,10 @@ export class Conversation {
   }
 
   toMarkdown() {
-    const turns = this.branch().map(
-      ({ role, model, content }) => `## ${role === "user" ? "You" : model}\n\n${content}\n`,
-    );
+    const turns = this.branch().map(({ role, model, content, images = [] }) => {
+      const pictures = images.map(({ url }) => `![Image](${url})\n\n`).join("");
+      return `## ${role === "user" ? "You" : model}\n\n${pictures}${content}\n`;
+    });
     return [`# ${this.summary.title}\n`, ...turns].join("\n");
   }
 

@@ -7,6 +7,11 @@ import { preferences } from "./preferences.js";
 const CHECKPOINT_GROWTH = 1.1;
 const MIN_CHECKPOINT_MS = 1000;
 
+function contentOf({ content, images = [] }) {
+  const parts = images.map(({ url }) => ({ type: "image_url", image_url: { url } }));
+  return parts.length ? [...parts, { type: "text", text: content }] : content;
+}
+
 export class Generation {
   #conversation;
   #aborter = new AbortController();
@@ -48,10 +53,10 @@ export class Generation {
     // An empty reply stays in the history, because some templates need the roles to alternate.
     const history = this.#conversation.branch(this.reply.parent);
     // The reasoning is sent back, so that a template that keeps it finds the last turn in the prefix cache.
-    const messages = history.map(({ role, content, reasoning }) => ({
-      role,
-      content,
-      reasoning_content: reasoning || undefined,
+    const messages = history.map((message) => ({
+      role: message.role,
+      content: contentOf(message),
+      reasoning_content: message.reasoning || undefined,
     }));
     if (system) messages.unshift({ role: "system", content: system });
     return {

@@ -1,10 +1,11 @@
 // Keeps conversations in IndexedDB.
 //
-// This is version 1 of the format, and the database's version says so. It has two object stores:
+// This is version 2 of the format, and the database's version says so. It has two object stores:
 //
 //   conversations  { id, title, updated, leaf }      `leaf` is the id of the last message on the branch that is shown.
 //   messages       { conversation, id, parent, created, role, content }, keyed by [conversation, id].
 //                  `parent` is null for a first message. Messages with the same parent are alternatives.
+//                  A question may have `images`, a list of { name, url } with data URLs. Version 1 had none.
 //                  A reply also has { model, reasoning, reasoning_ms, finish, error, timings }.
 //                  `finish` is the API's finish_reason, "stopped" or "error". It is null if the reply never ended.
 //
@@ -13,17 +14,18 @@
 
 import { setBanner } from "./dom.js";
 
-const VERSION = 1;
+const VERSION = 2;
 const STORES = ["conversations", "messages"];
 
-function upgrade(database) {
+function upgrade(database, oldVersion) {
+  if (oldVersion > 0) return; // version 1's records are valid as they are
   database.createObjectStore("conversations", { keyPath: "id" });
   database.createObjectStore("messages", { keyPath: ["conversation", "id"] });
 }
 
 const opened = new Promise((resolve, reject) => {
   const request = indexedDB.open("luce", VERSION);
-  request.onupgradeneeded = () => upgrade(request.result);
+  request.onupgradeneeded = ({ oldVersion }) => upgrade(request.result, oldVersion);
   request.onerror = () => reject(request.error);
   request.onsuccess = () => {
     // An open connection would block the migration of a newer page in another tab.

@@ -1,5 +1,6 @@
 // Shows one branch of a conversation, and follows the end of a streaming reply unless the user has scrolled up.
 
+import { thumbnail } from "./attachments.js";
 import {
   byId,
   copyButton,
@@ -35,13 +36,24 @@ function statistics({ model, timings }) {
   ].filter(Boolean);
 }
 
+/** A click enlarges the image, and another one shrinks it. */
+function zoomable(image) {
+  const button = element("button", { type: "button", ariaExpanded: "false" }, thumbnail(image));
+  button.onclick = () => (button.ariaExpanded = String(button.ariaExpanded !== "true"));
+  return button;
+}
+
 class QuestionView {
+  #images;
   #text;
   #footer = element("footer");
 
   constructor(message) {
-    this.#text = element("div", { className: "bubble", dir: "auto" }, message.content);
-    this.element = element("article", { className: "question", ariaLabel: "You" }, this.#text, this.#footer);
+    const { content, images = [] } = message;
+    this.#images = element("div", { className: "images", hidden: !images.length }, ...images.map(zoomable));
+    this.#text = element("div", { className: "bubble", dir: "auto", hidden: !content.trim() }, content);
+    const parts = [this.#images, this.#text, this.#footer];
+    this.element = element("article", { className: "question", ariaLabel: "You" }, ...parts);
     this.message = message;
   }
 
@@ -55,7 +67,7 @@ class QuestionView {
   }
 
   #edit(send) {
-    const close = () => this.element.replaceChildren(this.#text, this.#footer);
+    const close = () => this.element.replaceChildren(this.#images, this.#text, this.#footer);
     const area = element("textarea", {
       value: this.message.content,
       rows: 1,
@@ -66,9 +78,9 @@ class QuestionView {
     const buttons = element("div", { className: "row" }, cancel, element("button", { className: "primary" }, "Resend"));
     const onsubmit = (event) => {
       event.preventDefault();
-      if (area.value.trim() && send(this.message, area.value)) close();
+      if (send(this.message, area.value)) close();
     };
-    this.element.replaceChildren(element("form", { className: "editor", onsubmit }, area, buttons));
+    this.element.replaceChildren(this.#images, element("form", { className: "editor", onsubmit }, area, buttons));
     area.oninput = () => fitHeight(area);
     submitOnEnter(area);
     fitHeight(area);
@@ -146,9 +158,9 @@ export class Thread {
     });
     const observer = new ResizeObserver(() => this.#follows && this.scrollToEnd());
     for (const node of [byId("thread"), scroller]) observer.observe(node);
-    // Unfolding the reasoning must not scroll its beginning out of view.
+    // Unfolding the reasoning, or enlarging an image, must not scroll its beginning out of view.
     byId("thread").addEventListener("click", ({ target }) => {
-      if (target.matches("details:not([open]) > summary")) this.#follows = false;
+      if (target.matches("details:not([open]) > summary, .images img")) this.#follows = false;
     });
     byId("to-end").onclick = () => this.scrollToEnd();
   }
