@@ -8,26 +8,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from luce.engine.images.inputs import Image
+from luce.engine.images.tokens import image_token
 from luce.engine.runtime.batch import ChainImages
-from luce.engine.runtime.library import GIVEN_EMBEDDING
 
 
-def image_token(digest: bytes) -> int:
-    """Returns the id that all of an image's tokens have inside the engine. It is negative, and holds the whole digest.
-
-    So whatever compares token ids, as the prefix cache and KVFlash do, tells any two images apart.
-    """
-    return GIVEN_EMBEDDING - int.from_bytes(digest)
-
-
-def outside_image(tokens: Sequence[int], length: int) -> int:
-    """Returns `length`, or the start of the image that a prefix of that length would divide."""
-    while 0 < length < len(tokens) and tokens[length - 1] == tokens[length] <= GIVEN_EMBEDDING:
-        length -= 1
-    return length
-
-
-class ImageLayout:
+class PromptImages:
     """`mrope` and `bidirectional` describe the model, as its manifest does."""
 
     def __init__(self, images: Sequence[Image] = (), *, mrope: bool = False, bidirectional: bool = False) -> None:

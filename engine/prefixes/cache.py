@@ -101,7 +101,8 @@ class PrefixCache:
         return CacheReport(sizes, storage.evictions, dict(self._misses))
 
     def _find(self, tokens: abc.Sequence[int]) -> Match:
-        return find(self._root, tokens, is_recurrent=self._storage.is_recurrent)
+        whole_images = self._runner.manifest.bidirectional_images
+        return find(self._root, tokens, is_recurrent=self._storage.is_recurrent, whole_images=whole_images)
 
     def _restore(self, match: Match, tokens: list[int], snapshots: abc.Collection[int]) -> Sequence:
         runner, storage, state = self._runner, self._storage, match.state

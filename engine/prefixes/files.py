@@ -1,16 +1,19 @@
 """The prefix cache's disk tier. Each entry is a safetensors file, in a folder that only its owner can read.
 
-A file's name is its node's key, so it is found only for the same build, weights and tokens. A checksum guards the rest.
+A file's name is its node's key, so it is found only for the same build, weights, tokens and images.
+A checksum guards the rest.
 All servers of one LUCE_HOME share the folder and its budget.
 """
 
 import os
 import shutil
 import zlib
+from array import array
 from collections import defaultdict
 from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from filelock import BaseFileLock, FileLock
@@ -19,6 +22,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save
 
 from luce.codegen.plan import PAGE_TOKENS
+from luce.engine.images.tokens import PackedTokens
 from luce.engine.prefixes.tree import Entry, Node, key_after
 from luce.progress import notice
 from luce.storage import home, replacing
@@ -96,16 +100,17 @@ class DiskStore:
     def write(self, entry: Entry, data: NDArray[np.uint8]) -> None:
         node = entry.node
         assert node.parent
-        metadata = {"parent": node.parent.key, "checksum": _checksum(entry, data)}
+        ids, images = PackedTokens.of(node.tokens)
+        metadata = {"parent": node.parent.key, "checksum": _checksum(entry, data), "images": " ".join(map(hex, images))}
         with replacing(self._folder / entry.name) as temporary:
-            temporary.write_bytes(save({"tokens": np.array(node.tokens, np.int32), "data": data}, metadata))
+            temporary.write_bytes(save({"tokens": np.array(ids, np.int32), "data": data}, metadata))
 
     def read(self, entry: Entry, size: int) -> NDArray[np.uint8]:
         try:
             with safe_open(self._folder / entry.name, "np") as file:
                 data: NDArray[np.uint8] = file.get_tensor("data")
                 is_intact = data.nbytes == size and file.metadata()["checksum"] == _checksum(entry, data)
-                is_intact &= tuple(file.get_tensor("tokens").tolist()) == entry.node.tokens
+                is_intact &= tuple(_tokens_in(file)) == entry.node.tokens
         except FileNotFoundError as error:
             raise EvictedEntry(entry) from error
         except (OSError, *_MALFORMED) as error:
@@ -141,10 +146,15 @@ class DiskStore:
 def _position(path: Path) -> tuple[str, list[int]] | None:
     """Returns the parent's key and the tokens that a file's header gives, or None if the header is damaged."""
     with suppress(*_MALFORMED), safe_open(path, "np") as file:
-        parent, tokens = file.metadata()["parent"], file.get_tensor("tokens").tolist()
+        parent, tokens = file.metadata()["parent"], _tokens_in(file)
         if path.stem == key_after(parent, tokens) and 0 < len(tokens) <= PAGE_TOKENS:
             return parent, tokens
     return None
+
+
+def _tokens_in(file: Any) -> list[int]:
+    images = tuple(int(image, 16) for image in file.metadata().get("images", "").split())
+    return PackedTokens(array("i", file.get_tensor("tokens").tolist()), images).unpacked()
 
 
 def _checksum(entry: Entry, data: NDArray[np.uint8]) -> str:

@@ -5,7 +5,6 @@ A snapshot in the middle of a page belongs to a leaf that holds the page's token
 """
 
 import hashlib
-from array import array
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import takewhile
@@ -15,6 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from luce.codegen.plan import PAGE_TOKENS, ceil_div
+from luce.engine.images.tokens import PackedTokens, outside_image
 
 
 @dataclass(eq=False, slots=True)
@@ -88,11 +88,15 @@ class Match:
 
 
 def key_after(key: str, tokens: Sequence[int]) -> str:
-    return hashlib.sha256(key.encode() + array("i", tokens).tobytes()).hexdigest()[:32]
+    ids, images = PackedTokens.of(tokens)
+    return hashlib.sha256(key.encode() + ids.tobytes() + " ".join(map(hex, images)).encode()).hexdigest()[:32]
 
 
-def find(root: Node, tokens: Sequence[int], *, is_recurrent: bool) -> Match:
-    """Finds the longest usable prefix. The last token is always left to prefill, since its logits are needed."""
+def find(root: Node, tokens: Sequence[int], *, is_recurrent: bool, whole_images: bool = False) -> Match:
+    """Finds the longest usable prefix. The last token is always left to prefill, since its logits are needed.
+
+    With `whole_images` the prefix never ends inside an image, whose earlier tokens attend to its later ones.
+    """
     node, states = root, []
     while True:
         ahead = tuple(tokens[node.end : node.end + PAGE_TOKENS])
@@ -109,6 +113,8 @@ def find(root: Node, tokens: Sequence[int], *, is_recurrent: bool) -> Match:
     common = node.end + (in_common(nearest) if matching else 0)
     diverges = common < len(tokens) and (common < nearest.end or bool(nearest.children))
     length, state = min(common, len(tokens) - 1), None
+    if whole_images:
+        length = outside_image(tokens, length)
     if is_recurrent:
         state = max((each for each in states if each.node.end <= length), key=lambda each: each.node.end, default=None)
         length, nearest = (state.node.end, state.node) if state else (0, root)

@@ -237,7 +237,7 @@ class BatchWriter:
 
 
 def int32_ids(tokens: abc.Sequence[int]) -> "array[int]":
-    """An image token's id holds its image's digest (images/layout.py), and becomes GIVEN_EMBEDDING here."""
+    """An image token's id holds its image's digest (images/tokens.py), and becomes GIVEN_EMBEDDING here."""
     try:
         return array("i", tokens)
     except OverflowError:

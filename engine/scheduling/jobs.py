@@ -3,6 +3,7 @@
 from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
 
+from luce.engine.images.layout import PromptImages
 from luce.engine.runtime.sampling import BANNED
 from luce.engine.scheduling.constraints import Constraint
 from luce.engine.scheduling.decoding import DecodeState
@@ -15,6 +16,8 @@ class Job(DecodeState):
     key: int
     request: Request
     arrival: int  # a continuation has the arrival number of the request that it replaces
+    images: PromptImages = field(default_factory=PromptImages)
+    in_layered_pass: bool = False  # whether an auxiliary job is prefilling one of its images
     compiling: Future[Constraint] | None = None
     decoding: bool = False  # whether its prefill has ended
     is_finished: bool = False  # a finished job remains only if its request keeps its slot
@@ -57,7 +60,7 @@ class Job(DecodeState):
         """Takes the job's constraint, if that has been compiled meanwhile."""
         if self.compiling and self.compiling.done():
             self.constraint, self.compiling = self.compiling.result(), None
-        return not (self.decoding or self.is_finished or self.compiling)
+        return not (self.decoding or self.is_finished or self.compiling or self.in_layered_pass)
 
     def extend(self, sampled: list[int]) -> tuple[list[int], Finish | None]:
         """Appends the tokens, up to one that ends the request. Returns the appended tokens, and why it ended."""

@@ -10,6 +10,8 @@ class KvCacheManager:
 
     def __init__(self, runner: Runner, prefixes: PrefixCache | None = None) -> None:
         self.runner, self.prefixes = runner, prefixes
+        # The longest chunk that `allocate` grants whole.
+        self.max_chunk_tokens = runner.manifest.limits.tokens
 
     def fits(self, tokens: int) -> bool:
         """Returns whether a sequence of this length could run if it had the KV cache to itself."""
@@ -46,3 +48,9 @@ class KvCacheManager:
 
     def release(self, sequence: Sequence) -> None:
         (self.prefixes or self.runner).release(sequence)
+
+    def discard(self, sequence: Sequence) -> None:
+        """Releases a sequence whose state an unfinished pass has spoiled. Emptied, it leaves nothing to cache."""
+        sequence.tokens.clear()
+        sequence.skipped = 0
+        self.release(sequence)

@@ -20,7 +20,7 @@ MAX_DEFERRED_STEPS = 32
 
 class Deferred(NamedTuple):
     prefills: list[Job]
-    scoring: bool
+    auxiliary: bool
 
 
 class ShortRequestPriority:
@@ -30,20 +30,20 @@ class ShortRequestPriority:
         self._pass_tokens = pass_tokens
         self._deferred_steps = 0
 
-    def defer(self, running: Collection[Job], prefilling: Collection[Job], compressing_tokens: int) -> Deferred | None:
-        """Returns what this step leaves out, if anything. PFlash's scoring counts as a prefill of its text."""
-        if not (prefilling or compressing_tokens) or self._deferred_steps >= MAX_DEFERRED_STEPS:
+    def defer(self, running: Collection[Job], prefilling: Collection[Job], auxiliary_tokens: int) -> Deferred | None:
+        """Returns what this step leaves out, if anything. An auxiliary job counts as the prefill that it serves."""
+        if not (prefilling or auxiliary_tokens) or self._deferred_steps >= MAX_DEFERRED_STEPS:
             return None
         short = [job.prefill_tokens for job in running if _is_short(job) and (job.decoding or job in prefilling)]
         if not short:
             return None
         min_long_tokens = max(self._pass_tokens + 1, MIN_LENGTH_RATIO * min(short))
         prefills = [job for job in prefilling if job.prefill_tokens >= min_long_tokens]
-        scoring = compressing_tokens >= min_long_tokens
-        if not (prefills or scoring):
+        auxiliary = auxiliary_tokens >= min_long_tokens
+        if not (prefills or auxiliary):
             return None
         self._deferred_steps += 1
-        return Deferred(prefills, scoring)
+        return Deferred(prefills, auxiliary)
 
     def reset(self) -> None:
         """The scheduler calls this after a prefill pass that deferred nothing."""

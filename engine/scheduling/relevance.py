@@ -1,8 +1,10 @@
 """Ranks the parts of a text by their relevance to a question. An optimization supplies the scorer (`open_scorer`)."""
 
 from collections.abc import Generator
+from functools import partial
 from typing import NamedTuple, Protocol
 
+from luce.engine.scheduling.auxiliary import AuxiliaryJob, AuxiliaryQueue
 from luce.errors import LuceError
 
 _CHARACTERS_PER_TOKEN = 4
@@ -22,50 +24,30 @@ class Scorer(Protocol):
     def close(self) -> None: ...
 
 
-class _Work(NamedTuple):
-    passes: Generator[None, None, Ranking]
-    characters: int
-
-
 class Rankings:
-    """The FIFO queue of texts that wait for the scorer."""
+    """The texts that wait for the scorer, in order. A scheduler shares `queue` with its other auxiliary jobs."""
 
     def __init__(self, scorer: Scorer) -> None:
-        self.scorer = scorer
-        self._waiting: dict[object, _Work] = {}
+        self.scorer, self.queue = scorer, AuxiliaryQueue()
         self.done: dict[object, Ranking | LuceError] = {}
 
     @property
     def busy(self) -> bool:
-        return bool(self._waiting)
-
-    @property
-    def compressing_tokens(self) -> int:
-        """Estimates the next text's length if it is PFlash's, whose keys are integers, and is otherwise 0.
-
-        A running request may be waiting for any other text.
-        """
-        key = next(iter(self._waiting), None)
-        return self._waiting[key].characters // _CHARACTERS_PER_TOKEN if isinstance(key, int) else 0
+        return self.queue.has_jobs_for(self)
 
     def submit(self, key: object, text: str, question: str) -> None:
         """The result will appear in `done` under `key`, and the caller removes it from there."""
-        self._waiting[key] = _Work(self.scorer.rank(text, question), len(text))
+        # PFlash's keys are integers. A running request may be waiting for any other text, so that is never deferred.
+        tokens = len(text) // _CHARACTERS_PER_TOKEN if isinstance(key, int) else 0
+        job = AuxiliaryJob(self.scorer.rank(text, question), partial(self.done.__setitem__, key), tokens)
+        self.queue.submit(self, key, job)
 
     def cancel(self, key: object) -> None:
         self.done.pop(key, None)
-        if work := self._waiting.pop(key, None):
-            work.passes.close()
+        self.queue.cancel(self, key)
 
     def step(self) -> None:
-        key, work = next(iter(self._waiting.items()))
-        try:
-            return next(work.passes)
-        except StopIteration as end:
-            self.done[key] = end.value
-        except LuceError as error:
-            self.done[key] = error
-        del self._waiting[key]
+        self.queue.step(self)
 
     def rank(self, text: str, question: str) -> Ranking:
         """Ranks one text to its end, for a caller that has the scorer to itself."""

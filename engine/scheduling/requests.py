@@ -66,6 +66,7 @@ class Finish(StrEnum):
     LENGTH = "length"
     PAUSED = "paused"
     BROKEN = "broken"  # its grammar was too complex to follow
+    IMAGE_FAILED = "image_failed"  # an image could not be encoded or prefilled, for a reason that the log gives
 
 
 class Logprobs(NamedTuple):

@@ -2,7 +2,7 @@
 
 Decode passes alternate with passes of chunked prefill, and never share a batch with them.
 That keeps decoding on the small-M kernels whatever else arrives, and keeps prefill out of a request's decode time.
-A scorer's passes count as prefill.
+Auxiliary jobs, such as encoding an image, count as prefill, and take turns with its chunks.
 A short request takes priority over a long prefill, as `priority.py` describes.
 """
 
@@ -12,16 +12,23 @@ from concurrent.futures import wait
 from itertools import count
 from time import perf_counter, sleep
 
+from luce.engine.images.layout import PromptImages
+from luce.engine.images.tokens import outside_image
 from luce.engine.prefixes.cache import PrefixCache
 from luce.engine.runtime.logprobs import logprobs_of
-from luce.engine.runtime.runner import Outputs, PoolExhausted, Runner, ScheduledSequence, Sequence
+from luce.engine.runtime.runner import PoolExhausted, Runner, ScheduledSequence, Sequence
+from luce.engine.scheduling.auxiliary import AuxiliaryJob, AuxiliaryQueue
+from luce.engine.scheduling.chunks import Batch, Chunker
 from luce.engine.scheduling.constraints import Grammars
 from luce.engine.scheduling.decoding import Decoder
+from luce.engine.scheduling.encodings import Encodings, ImageEncoder
 from luce.engine.scheduling.jobs import Job
 from luce.engine.scheduling.kv_manager import KvCacheManager
 from luce.engine.scheduling.priority import ShortRequestPriority, admission_order
+from luce.engine.scheduling.prompt_logprobs import score_chunk
 from luce.engine.scheduling.relevance import Rankings
-from luce.engine.scheduling.requests import Request, Update
+from luce.engine.scheduling.requests import Finish, Request, Update
+from luce.errors import LuceError
 from luce.progress import notice
 
 # An ordinary grammar compiles within this time, so `submit` waits for it. A slower one compiles beside the steps.
@@ -42,6 +49,7 @@ class Scheduler:
         prefixes: PrefixCache | None = None,
         kv_manager: KvCacheManager | None = None,
         rankings: Rankings | None = None,
+        encoder: ImageEncoder | None = None,
     ) -> None:
         self.prefixes, self.rankings = prefixes, rankings
         self._runner = runner
@@ -51,18 +59,23 @@ class Scheduler:
         self._limits = limits = runner.manifest.limits
         self._chunk_tokens = min(prefill_chunk_tokens or limits.tokens, limits.tokens)
         self._max_batch_size = min(limits.tokens, limits.outputs)
+        self._running: dict[Job, Sequence] = {}
+        self._auxiliary = rankings.queue if rankings else AuxiliaryQueue()
+        self._encodings = Encodings(encoder, self._auxiliary, self._running, limits.tokens) if encoder else None
+        self._chunker = Chunker(limits, self._kv_manager, self._encodings)
+        # A layered pass that has just ended, with its sampled tokens.
+        self._finished_pass: tuple[Batch, list[list[int]]] | None = None
         self._jobs: dict[int, Job] = {}
         self._waiting: deque[Job] = deque()
-        self._running: dict[Job, Sequence] = {}
         self._arrivals = count()
         self._prefill_seconds = 0.0
-        self._prefill_is_next = True
+        self._prefill_is_next, self._auxiliary_ran_last = True, False
         self._priority = ShortRequestPriority(limits.tokens)
         self.preemptions = 0
 
     @property
     def busy(self) -> bool:
-        return bool(self._jobs or (self.rankings and self.rankings.busy))
+        return bool(self._jobs or self._auxiliary.busy)
 
     def submit(self, key: int, request: Request) -> None:
         """`key` names the request in its updates, and to `cancel`."""
@@ -70,12 +83,17 @@ class Scheduler:
             raise ValueError("a request needs a key of its own, a prompt, and room for one token")
         if not self._kv_manager.fits(len(request.prompt) + request.max_tokens):
             raise ValueError("the prompt and max_tokens together are larger than the cache")
+        if request.images and not self._encodings:
+            raise ValueError("a request has images, and the scheduler has no encoder")
+        manifest = self._runner.manifest
+        images = PromptImages(request.images, mrope=manifest.mrope, bidirectional=manifest.bidirectional_images)
+        tokens = images.with_image_tokens(request.prompt)
         if not self._jobs:
             self._decoder.on_busy()
         max_length = len(request.prompt) + min(request.max_tokens, request.pause.after or request.max_tokens)
         replaced = None if request.replaces is None else self._jobs.get(request.replaces)
         arrival = replaced.arrival if replaced else next(self._arrivals)
-        job = Job(list(request.prompt), request.sampling, max_length, key=key, request=request, arrival=arrival)
+        job = Job(tokens, request.sampling, max_length, key=key, request=request, arrival=arrival, images=images)
         job.set_sampling()
         self._jobs[key] = job
         job.stops = (*request.pause.tokens, *request.stop_tokens)
@@ -93,8 +111,8 @@ class Scheduler:
     def cancel(self, key: int) -> None:
         """Frees the request's pages and slot at once. A request that has already ended is ignored."""
         job = self._jobs.pop(key, None)
-        if job in self._running:
-            self._kv_manager.release(self._running.pop(job))
+        if job and job in self._running:
+            self._release(job)
         elif job:
             self._waiting.remove(job)
         if job and job.compiling:
@@ -103,24 +121,28 @@ class Scheduler:
             self._decoder.on_idle()
 
     def step(self) -> list[Update]:
-        """Runs one decode step for all decoding requests, or else prefills one chunk."""
+        """Runs one decode step for all decoding requests, or else one prefill chunk or one auxiliary step."""
         self._admit()
-        prefilling = [job for job in self._running if job.can_prefill()]
-        any_decoding = any(job.decoding for job in self._running)
-        rankings = self.rankings if self.rankings and self.rankings.busy else None
-        deferred = self._priority.defer(self._running, prefilling, rankings.compressing_tokens if rankings else 0)
+        if self._encodings:
+            self._encodings.refresh()
+        unfinished = [job for job in self._running if job.can_prefill() or job.in_layered_pass]
+        if failed := self._end_failed_jobs(unfinished):
+            return failed
+        any_decoding, token_budget = any(job.decoding for job in self._running), self._token_budget()
+        prefilling = [job for job in unfinished if self._chunker.is_ready(job, token_budget)]
+        has_auxiliary = self._auxiliary.busy
+        deferred = self._priority.defer(self._running, prefilling, self._auxiliary.prefill_tokens)
         if deferred is not None:
             prefilling = [job for job in prefilling if job not in deferred.prefills]
-            rankings = None if deferred.scoring else rankings
-        if (prefilling or rankings) and (self._prefill_is_next or not any_decoding):
+            has_auxiliary &= not deferred.auxiliary
+        if (prefilling or has_auxiliary) and (self._prefill_is_next or not any_decoding):
             self._prefill_is_next = False
             if deferred is None:
                 self._priority.reset()
-            if rankings:
-                start = perf_counter()
-                rankings.step()
-                self._count_prefill(prefilling, start)
-            return self._prefill(prefilling, self._chunk_tokens if any_decoding else self._limits.tokens)
+            self._auxiliary_ran_last = has_auxiliary and not (prefilling and self._auxiliary_ran_last)
+            if self._auxiliary_ran_last:
+                return self._step_auxiliary(unfinished)
+            return self._prefill(prefilling, token_budget)
         self._prefill_is_next = True
         if self._running and not any_decoding:  # each job waits for its grammar or for its continuation
             sleep(_IDLE_STEP_SECONDS)
@@ -135,6 +157,20 @@ class Scheduler:
         finally:
             self.cancel(0)
 
+    def _token_budget(self) -> int:
+        return self._chunk_tokens if any(job.decoding for job in self._running) else self._limits.tokens
+
+    def _release(self, job: Job) -> None:
+        sequence = self._running.pop(job)
+        if job.in_layered_pass:
+            job.in_layered_pass = False
+            self._auxiliary.cancel(self._runner, job)
+            self._kv_manager.discard(sequence)
+        else:
+            self._kv_manager.release(sequence)
+        if self._encodings:
+            self._encodings.refresh()
+
     def _admit(self) -> None:
         while self._waiting and self._runner.slots.has(1):
             job = next(filter(self._has_room_for, admission_order(self._waiting, self._running)), None)
@@ -142,10 +178,14 @@ class Scheduler:
                 return
             start = perf_counter()
             self._waiting.remove(job)
-            self._running[job], job.snapshots = self._kv_manager.resume(job.cache_key, job.request)
-            job.prefill_tokens = len(job.tokens) - self._running[job].cached
+            sequence, job.snapshots = self._kv_manager.resume(job.cache_key, job.request)
+            self._running[job], sequence.rope_offset = sequence, job.images.rope_offset
+            if job.images.is_bidirectional:
+                lengths = {outside_image(job.tokens, length) for length in job.snapshots}
+                job.snapshots = sorted(length for length in lengths if length > sequence.cached)
+            job.prefill_tokens = len(job.tokens) - sequence.cached
             if job.first_token_at is None:
-                job.cached = self._running[job].cached
+                job.cached = sequence.cached
             self._count_prefill([job], start)
 
     def _has_room_for(self, job: Job) -> bool:
@@ -154,54 +194,65 @@ class Scheduler:
         spare_pages = self._runner.manifest.sizes.slot_pages + (0 if job.inherits_slot else len(self._running))
         return self._kv_manager.has_room_for(job.cache_key, spare_pages)
 
-    def _prefill(self, jobs: list[Job], token_budget: int) -> list[Update]:
-        """The shortest remainder goes first, so that a small request is not stuck behind a long prompt."""
-        start = perf_counter()
-        batch: dict[Job, ScheduledSequence] = {}
-        shortest_first = sorted(jobs, key=lambda job: len(job.tokens) - self._running[job].cached)
-        output_budget = self._max_batch_size
-        for job in shortest_first:
-            if not output_budget:
-                break
-            sequence = self._running[job]
-            room = min(token_budget, output_budget) if job.scores_prompt else token_budget
-            end = job.snapshots[0] if job.snapshots else len(job.tokens)
-            if end > sequence.cached + room:
-                end = sequence.cached + room
-                # A chunk ends on a page boundary, so that the chunks do not depend on who shares the pass.
-                boundary = end - end % self._limits.page_tokens
-                if boundary > sequence.cached:
-                    end = boundary
-                elif batch:
-                    break
-            end = self._kv_manager.allocate(sequence, end)
-            if end == sequence.cached:
-                continue
-            outputs, masks = (Outputs.LAST, job.next_mask()) if end == len(job.tokens) else (Outputs.NONE, None)
-            chunk = job.tokens[sequence.cached : end]
-            outputs = Outputs.ALL if job.scores_prompt else outputs
-            batch[job] = ScheduledSequence(sequence, chunk, None, outputs, job.sampling, masks)
-            token_budget -= len(chunk)
-            output_budget -= len(chunk) if job.scores_prompt else 1
+    def _end_failed_jobs(self, jobs: list[Job]) -> list[Update]:
+        updates = []
+        for job in jobs:
+            if cause := self._image_failure(job):
+                notice(f"A request with an image failed: {cause}.")
+                self.cancel(job.key)
+                updates.append(Update(job.key, [], Finish.IMAGE_FAILED, job.prompt_seconds * 1e3, 0.0))
+        return updates
 
-        sampled = self._runner.forward(list(batch.values())) if batch else []
+    def _image_failure(self, job: Job) -> LuceError | str | None:
+        if not (self._encodings and job.request.images):
+            return None
+        tokens = job.images.indivisible_tokens(self._running[job].cached)
+        if tokens > self._kv_manager.max_chunk_tokens:
+            remedy = "raise batch.tokens" if tokens > self._limits.tokens else f"set kvflash.pool to over {4 * tokens}"
+            return f"its {tokens} tokens must be in one pass; {remedy}, or lower images.max_tokens"
+        return self._encodings.error_for(job)
+
+    def _step_auxiliary(self, waiting: list[Job]) -> list[Update]:
+        start = perf_counter()
+        self._auxiliary.step()
+        self._count_prefill(waiting, start)
+        finished, self._finished_pass = self._finished_pass, None
+        return self._updates(list(finished[0]), self._after_prefill(*finished)) if finished else []
+
+    def _prefill(self, jobs: list[Job], token_budget: int) -> list[Update]:
+        start = perf_counter()
+        batch, layered = self._chunker.plan({job: self._running[job] for job in jobs}, token_budget)
+        for job, chunk in layered.items():
+            self._start_layered_pass(job, chunk)
+        sampled = self._after_prefill(batch, self._runner.forward(list(batch.values())) if batch else [])
+        self._count_prefill(list(batch) or jobs, start)
+        return self._updates(list(batch), sampled)
+
+    def _start_layered_pass(self, job: Job, chunk: ScheduledSequence) -> None:
+        """Each step runs the share of the layers that costs as much as an ordinary chunk would."""
+
+        def layers_per_step() -> int:
+            return max(1, self._runner.manifest.layers * self._token_budget() // len(chunk.tokens))
+
+        def on_done(sampled: list[list[int]] | LuceError) -> None:
+            if isinstance(sampled, LuceError):
+                raise sampled
+            job.in_layered_pass, self._finished_pass = False, ({job: chunk}, sampled)
+
+        job.in_layered_pass = True
+        steps = self._runner.forward_layers([chunk], layers_per_step)
+        self._auxiliary.submit(self._runner, job, AuxiliaryJob(steps, on_done, job.prefill_tokens))
+
+    def _after_prefill(self, batch: Batch, sampled: list[list[int]]) -> list[list[int]]:
+        """Scores and snapshots the chunks of the runner's last pass. Returns the tokens that begin replies."""
         for index, (job, scheduled) in enumerate(batch.items()):
             if job.scores_prompt:
-                self._score_prompt(job, index, scheduled)
+                score_chunk(self._runner, job, index, scheduled)
                 sampled[index] = sampled[index][-1:] if scheduled.sequence.cached == len(job.tokens) else []
             if job.snapshots[:1] == [scheduled.sequence.cached]:
                 self._kv_manager.snapshot(scheduled.sequence)
                 del job.snapshots[0]
-        self._count_prefill(list(batch) or jobs, start)
-        return self._updates(list(batch), sampled)
-
-    def _score_prompt(self, job: Job, index: int, chunk: ScheduledSequence) -> None:
-        """The logits of each token of the chunk give the log-probability of the prompt's next token."""
-        start, alternatives = chunk.sequence.cached - len(chunk.tokens), job.request.prompt_logprobs or 0
-        del job.prompt_logprobs[start:]  # a preempted job may prefill some tokens again
-        following = job.tokens[start + 1 : chunk.sequence.cached + 1]
-        for output, token in zip(self._runner.executor.sampled_outputs(index), following, strict=False):
-            job.prompt_logprobs.append(logprobs_of(self._runner.read("logits", 1, output)[0], token, alternatives))
+        return sampled
 
     def _count_prefill(self, jobs: list[Job], start: float) -> None:
         seconds = perf_counter() - start
@@ -236,9 +287,9 @@ class Scheduler:
         if job.is_finished:
             self.cancel(job.key)
             return
-        sequence = self._running.pop(job)
-        notice(f"The KV cache is full, so a request of {sequence.cached} tokens is preempted. Raise kv.context.")
-        self._kv_manager.release(sequence)
+        cached = self._running[job].cached
+        notice(f"The KV cache is full, so a request of {cached} tokens is preempted. Raise kv.context.")
+        self._release(job)
         job.decoding = job.inherits_slot = False
         self._waiting.appendleft(job)
         self.preemptions += 1

@@ -9,13 +9,15 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
+from luce.engine.runtime.batch import int32_ids
+
 # A longer match says little more.
 MAX_MATCH = 32
 # Of the matches that are this long, only the latest MAX_TIES are compared further, which bounds a search's time.
 TIE_LENGTH = 8
 MAX_TIES = 256
 # It pads the text's start, and equals no token.
-_NO_TOKEN = -(2**31)
+_NO_TOKEN = -1
 _HASH_FACTOR = 40503
 
 
@@ -93,7 +95,7 @@ class Index:
             self._allocate(2 * len(self._tokens))
         start, end = self._copied, len(self._tokens)
         new = self._padded[MAX_MATCH + start : MAX_MATCH + end]
-        new[:] = self._tokens[start:]
+        new[:] = int32_ids(self._tokens[start:])
         if self._min_match > 1:
             new = new + _HASH_FACTOR * self._padded[MAX_MATCH - 1 + start : MAX_MATCH - 1 + end]
         self._hashes[start:end] = new
@@ -112,5 +114,6 @@ class Index:
             voters[self._tokens[match.after + level % (end - match.after)]].append(match)
         votes = {token: sum(match.length + level for match in agreeing) for token, agreeing in voters.items()}
         total = sum(votes.values()) + 3 * len(matches) ** 0.5
-        best = heapq.nlargest(width, votes, key=votes.__getitem__)
+        # An image's tokens have negative ids, and cannot be sampled.
+        best = heapq.nlargest(width, (token for token in votes if token >= 0), key=votes.__getitem__)
         return [(-probability * votes[token] / total, parent, token, level + 1, voters[token]) for token in best]

@@ -2,12 +2,13 @@
 
 from bisect import bisect_right
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import accumulate
 
 from luce.codegen.plan import PAGE_TOKENS
 from luce.conf.schema import Config
 from luce.conf.schema.context import KvFlashPolicy
+from luce.engine.images.tokens import outside_image
 from luce.engine.prefixes.cache import PrefixCache
 from luce.engine.prefixes.tiers import GB
 from luce.engine.runtime.library import MAX_TREE_TOKENS
@@ -30,6 +31,8 @@ class _PagedRequest:
     recall_at: int | None = None
     # Where each page starts in the text that the scorer is ranking.
     page_starts: list[int] | None = None
+    # The pages with an image's tokens, which the scorer cannot rank.
+    image_pages: list[int] = field(default_factory=list)
 
 
 class KvFlashManager(KvCacheManager):
@@ -43,6 +46,7 @@ class KvFlashManager(KvCacheManager):
         self._visible = settings.pool - MAX_TREE_TOKENS
         # A quarter of the pool always holds the newest text.
         self._recent_pages = settings.pool // 4 // PAGE_TOKENS
+        self.max_chunk_tokens = min(self.max_chunk_tokens, self._recent_pages * PAGE_TOKENS)
         self._question_tokens = config.pflash.question_tokens
         self._rankings = rankings if settings.policy is KvFlashPolicy.relevance else None
         self._tokenizer = Tokenizer(runner.header) if self._rankings and runner.header else None
@@ -75,6 +79,7 @@ class KvFlashManager(KvCacheManager):
         if offloaded:
             paged.residency.restore(offloaded)
         question_start = max(0, len(request.prompt) - self._question_tokens) // PAGE_TOKENS * PAGE_TOKENS
+        question_start = outside_image(tokens, question_start)
         if self._rankings and request.question and not request.continues:
             paged.recall_at, paged.residency.recalled = max(question_start, sequence.cached), []
         long_snapshots = [
@@ -126,7 +131,9 @@ class KvFlashManager(KvCacheManager):
             paged.recall_at = None
         elif paged.page_starts is None:
             starts = range(0, paged.residency.full_pages * PAGE_TOKENS, PAGE_TOKENS)
-            texts = [self._tokenizer.decode(sequence.tokens[start : start + PAGE_TOKENS]) for start in starts]
+            pages = [sequence.tokens[start : start + PAGE_TOKENS] for start in starts]
+            texts = [self._tokenizer.decode(token for token in page if token >= 0) for page in pages]
+            paged.image_pages = [index for index, page in enumerate(pages) if min(page) < 0]
             paged.page_starts = list(accumulate(map(len, texts[:-1]), initial=0))
             self._rankings.submit(paged, "".join(texts), paged.question)
         elif (ranking := self._rankings.done.pop(paged, None)) is not None:
@@ -134,7 +141,10 @@ class KvFlashManager(KvCacheManager):
             if isinstance(ranking, LuceError):
                 notice(f"KVFlash keeps the newest pages for this request: {ranking}.")
             else:
-                paged.residency.recall(_pages_by_rank(ranking, paged.page_starts), recent_pages=self._recent_pages)
+                # The newest images come first, but take no more of the pool than the newest text does.
+                images = paged.image_pages[::-1][: self._recent_pages]
+                pages = dict.fromkeys([*images, *_pages_by_rank(ranking, paged.page_starts)])
+                paged.residency.recall(list(pages), recent_pages=self._recent_pages)
 
 
 def _pages_by_rank(ranking: Ranking, page_starts: list[int]) -> list[int]:

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from luce.engine.images.tokens import PackedTokens
+
 Bytes = NDArray[np.uint8]
 
 
@@ -19,6 +21,11 @@ class OffloadedSequence:
     # The indices of the pages that attention saw, and of those among them that were recalled for their relevance.
     resident: abc.Sequence[int]
     recalled: abc.Sequence[int]
+    # With `tokens`, these are the fields of PackedTokens.
+    images: tuple[int, ...] = ()
+
+    def is_prefix_of(self, tokens: NDArray[np.int32], images: tuple[int, ...]) -> bool:
+        return self.images == images[: len(self.images)] and np.array_equal(self.tokens, tokens[: len(self.tokens)])
 
     @property
     def parts(self) -> list[NDArray[np.generic]]:
@@ -38,7 +45,8 @@ class HostCache:
         for part in text.parts:
             self.bytes += 0 if self._references[id(part)] else part.nbytes
             self._references[id(part)] += 1
-        for replaced in [each for each in self._texts if np.array_equal(each.tokens, text.tokens)]:
+        as_long = [each for each in self._texts if len(each.tokens) == len(text.tokens)]
+        for replaced in [each for each in as_long if each.is_prefix_of(text.tokens, text.images)]:
             self._drop(replaced)
         self._texts.append(text)
         while self.bytes > self._capacity:
@@ -46,8 +54,8 @@ class HostCache:
 
     def longest_prefix_of(self, tokens: list[int]) -> OffloadedSequence | None:
         """Returns the longest cached prefix that leaves at least one token to prefill."""
-        wanted = np.array(tokens[:-1], np.int32)
-        prefixes = (text for text in self._texts if np.array_equal(text.tokens, wanted[: len(text.tokens)]))
+        ids, images = PackedTokens.of(tokens[:-1])
+        prefixes = (text for text in self._texts if text.is_prefix_of(np.asarray(ids), images))
         found = max(prefixes, key=lambda text: len(text.tokens), default=None)
         if found:
             self._texts.remove(found)

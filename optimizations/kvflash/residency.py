@@ -11,6 +11,7 @@ from concurrent.futures import Executor, Future, wait
 import numpy as np
 
 from luce.codegen.plan import PAGE_TOKENS
+from luce.engine.images.tokens import PackedTokens
 from luce.engine.runtime.runner import Runner, Sequence
 from luce.optimizations.kvflash.host_cache import Bytes, OffloadedSequence
 
@@ -91,12 +92,13 @@ class Residency:
         if sequence.cached % PAGE_TOKENS:
             pages.append(runner.copy_out(sequence.pages[len(resident)], is_state=False))
         state = runner.copy_out(sequence.slot, is_state=True)
-        return OffloadedSequence(np.array(sequence.tokens, np.int32), pages, state, resident, self.recalled[:])
+        ids, images = PackedTokens.of(sequence.tokens)
+        return OffloadedSequence(np.array(ids, np.int32), pages, state, resident, self.recalled[:], images)
 
     def restore(self, text: OffloadedSequence) -> None:
         """Restores a snapshot. The sequence must be empty, and must already have its pages."""
         sequence = self._sequence
-        sequence.tokens += text.tokens.tolist()
+        sequence.tokens += PackedTokens(array("i", text.tokens.tobytes()), text.images).unpacked()
         copies = [_finished(page) for page in text.pages]
         self._downloads, self.recalled = copies[: self.full_pages], list(text.recalled)
         self._evicted = set(range(self.full_pages)) - set(text.resident)

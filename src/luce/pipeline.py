@@ -32,6 +32,7 @@ from luce.engine.runtime.executor import Executor
 from luce.engine.runtime.library import NativeError
 from luce.engine.runtime.runner import Runner, Weights
 from luce.engine.scheduling.decoding import Decoder
+from luce.engine.scheduling.encodings import ImageEncoder
 from luce.engine.scheduling.relevance import Rankings, Scorer
 from luce.engine.scheduling.scheduler import Scheduler
 from luce.engine.startup import loading, memory
@@ -185,7 +186,9 @@ def open_scorer(config: Config) -> Scorer | None:
     return _exclusive("scorer", lambda each: each.open_scorer, lambda hook: hook(config))
 
 
-def open_scheduler(runner: Runner, config: Config, prefixes: PrefixCache | None = None) -> Scheduler:
+def open_scheduler(
+    runner: Runner, config: Config, prefixes: PrefixCache | None = None, encoder: ImageEncoder | None = None
+) -> Scheduler:
     rankings = None
     if scorer := open_scorer(config):
         runner.exit_stack.callback(scorer.close)
@@ -200,6 +203,7 @@ def open_scheduler(runner: Runner, config: Config, prefixes: PrefixCache | None 
         prefixes=prefixes,
         kv_manager=kv_manager,
         rankings=rankings,
+        encoder=encoder,
     )
 
 

@@ -1,7 +1,7 @@
 """The features that test_served_features.py leaves out, all at once, on tiny random models with each kind of layer.
 
 Each kind of drafter runs with quantized KV, KVFlash, expert offload, the prefix cache in RAM and on disk, a grammar,
-log-probabilities and concurrent requests. The replies must be those of plain decoding, one request at a time.
+log-probabilities, images and concurrent requests. The replies must be those of plain decoding, one at a time.
 """
 
 import random
@@ -18,6 +18,7 @@ from luce.optimizations.kvflash.decode import KvFlashManager
 from luce.pipeline import load_runner, open_scheduler, prepare
 from support.drafters import random_drafter
 from support.engine import SETTINGS
+from support.image_requests import RandomEncoder, image_request
 from support.speculation import answers, tokens_of
 from support.tiny import tiny_model
 
@@ -35,6 +36,7 @@ CASES = [
 ]
 LETTERS = range(ord("a"), ord("e"))
 SAMPLING = Sampling(seed=1, temperature=1.5, presence_penalty=0.5, logit_bias=dict.fromkeys(LETTERS, 30.0))
+GRAMMAR = Grammar("start: /(ab|ca){99}/")
 
 
 def text(count):
@@ -42,9 +44,11 @@ def text(count):
 
 
 REQUESTS = [
-    Request(text(1100), 80, SAMPLING, logprobs=2),
+    image_request(
+        text(200), ("a", 6, 9), text(800), ("b", 5, 8), text(6), max_tokens=80, sampling=SAMPLING, logprobs=2
+    ),
     Request(text(870), 60, SAMPLING),  # outgrows the pool as it decodes
-    Request(text(70), 30, SAMPLING, grammar=Grammar("start: /(ab|ca){99}/"), logprobs=2),
+    image_request(text(9), ("c", 12, 10), text(9), max_tokens=30, sampling=SAMPLING, grammar=GRAMMAR, logprobs=2),
 ]
 
 
@@ -62,15 +66,17 @@ def test_all_features_at_once_give_the_replies_of_plain_decoding(tmp_path, famil
     config = prepared.config
 
     with load_runner(prepared.build, config, model)[0] as runner:
-        scheduler = open_scheduler(runner, config, open_prefix_cache(runner, prepared))
+        scheduler = open_scheduler(runner, config, open_prefix_cache(runner, prepared), RandomEncoder())
         together = answers(scheduler, REQUESTS)
         list(scheduler.prefixes.save())
     next_turn = replace(REQUESTS[2], prompt=REQUESTS[2].prompt + tokens_of(together[2]))
     with load_runner(prepared.build, config, model)[0] as runner:
-        together += answers(open_scheduler(runner, config, open_prefix_cache(runner, prepared)), [next_turn])
+        together += answers(
+            open_scheduler(runner, config, open_prefix_cache(runner, prepared), RandomEncoder()), [next_turn]
+        )
     with load_runner(prepared.build, config, model)[0] as runner:
         open_scheduler(runner, config).submit(0, Request([0], 1))  # loads the drafter, which every pass needs
-        plain = Scheduler(runner, kv_manager=KvFlashManager(runner, None, None, config))
+        plain = Scheduler(runner, kv_manager=KvFlashManager(runner, None, None, config), encoder=RandomEncoder())
         alone = [list(plain.generate(request)) for request in (*REQUESTS, next_turn)]
     assert runner.experts, "the experts were not offloaded"
     assert all(each[-1].drafted for each in together)

@@ -6,25 +6,17 @@ import numpy as np
 import pytest
 
 from luce.engine.images.inputs import Image
-from luce.engine.images.layout import ImageLayout
+from luce.engine.images.layout import PromptImages
 from luce.engine.runtime.runner import Outputs, ScheduledSequence
 from luce.errors import LuceError
 from luce.models.families import network_of
 from luce.models.reference import Reference
 from luce.models.reference.images import GivenImage
+from support.image_requests import DECODERS, tiny_decoder
 from support.targets import CPU, EMULATED, GPUS, case, logits_of, row_errors
-from support.tiny import SHAPES, tiny_model
 
-_WIDE_HEADS = {"attention.key_length_swa": 128, "attention.value_length_swa": 128, "rope.dimension_count_swa": 128}
-MODELS = {
-    # The sections leave the last pairs to time alone.
-    "qwen35": {"rope_sections": [9, 4, 3], "rope_base": 100.0},
-    # On NVIDIA's cards, these heads take the transposed kernel.
-    "gemma4": {"metadata": SHAPES["gemma4"].metadata | {"expert_count": 0} | _WIDE_HEADS},
-    "gemma4-e": {},
-}
 CASES = [
-    *(case(CPU, name, slow=name != "gemma4") for name in MODELS),
+    *(case(CPU, name, slow=name != "gemma4") for name in DECODERS),
     *(case(target, name) for target in (EMULATED[0], GPUS[0]) for name in ("qwen35", "gemma4")),
     case(EMULATED[-1], "gemma4"),
 ]
@@ -47,7 +39,7 @@ class Case:
         shapes = {image: (image.tokens, network.hidden_size) for image in images}
         self.embeddings = {image: scale * random.standard_normal(shape, np.float32) for image, shape in shapes.items()}
         manifest = runner.manifest
-        self.layout = ImageLayout(images, mrope=manifest.mrope, bidirectional=manifest.bidirectional_images)
+        self.layout = PromptImages(images, mrope=manifest.mrope, bidirectional=manifest.bidirectional_images)
         self.tokens = self.layout.with_image_tokens(random.integers(288, size=LENGTH).tolist())
 
     def chunk(self, sequence, end):
@@ -74,7 +66,7 @@ class Case:
 @pytest.fixture(scope="module", params=CASES)
 def model(request, tmp_path_factory):
     target, name = request.param
-    weights = tiny_model(tmp_path_factory.mktemp("images"), name, vocab=288, ffn=256, **MODELS[name])
+    weights = tiny_decoder(tmp_path_factory.mktemp("images"), name)
     network = network_of(weights.header)
     with target.runner(network, weights) as runner:
         yield Case(runner, network, weights)
