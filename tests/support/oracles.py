@@ -67,15 +67,15 @@ def llama_source():
     return cached("source", download)
 
 
-def llama_program():
+def llama_program(target="llama-oracle", source="main.cpp"):
     def build(path):
         folder = CACHE / f"build-{hashlib.sha256(bytes(DRIVER)).hexdigest()[:12]}"  # CMake ties it to one checkout
         options = ("-G", "Ninja", "-DCMAKE_BUILD_TYPE=Release", f"-DLLAMA_SOURCE={llama_source()}")
         _run("cmake", "-S", DRIVER, "-B", folder, *options)
-        _run("cmake", "--build", folder, "--parallel", str(os.cpu_count()))
-        (folder / "llama-oracle").rename(path)
+        _run("cmake", "--build", folder, "--target", target, "--parallel", str(os.cpu_count()))
+        (folder / target).rename(path)
 
-    return cached(f"llama-oracle-{digest(DRIVER / 'main.cpp', DRIVER / 'CMakeLists.txt')}", build)
+    return cached(f"{target}-{digest(DRIVER / source, DRIVER / 'CMakeLists.txt')}", build)
 
 
 def _ask(question, **request):
@@ -86,6 +86,11 @@ def llama_logits(model, tokens, *, exact=False):
     """[token, vocab] for the GGUF file `model`. `exact` keeps attention in float32; else the settings are stock."""
     answer = _ask("logits", model=model, tokens=[int(token) for token in tokens], exact=exact)
     return np.frombuffer(answer, np.float32).reshape(len(tokens), -1)
+
+
+def ask_mtmd(**request):
+    """oracles_driver/mtmd.cpp describes the request and the answer."""
+    return _run(llama_program("mtmd-oracle", "mtmd.cpp"), stdin=json.dumps(request, default=os.fspath).encode())
 
 
 @dataclass
