@@ -11,6 +11,7 @@ from luce.engine.prefixes import saving
 from luce.engine.prefixes.files import CorruptEntry, DiskStore, EvictedEntry
 from luce.engine.prefixes.tiers import GB, TieredStorage
 from luce.engine.prefixes.tree import Entry, Match, Node, find
+from luce.engine.prefixes.write_back import WriteBack
 from luce.engine.runtime.library import CacheLocation
 from luce.engine.runtime.runner import Runner, Sequence
 from luce.progress import notice
@@ -39,6 +40,7 @@ class PrefixCache:
     ) -> None:
         self._runner, self._settings, self._files = runner, settings, files
         self._root, self._storage = Node(identity), TieredStorage(runner, settings, files)
+        self.write_back = WriteBack(runner, self._storage)
         self._misses: Counter[str] = Counter()
         if files:
             found = files.scan(self._root)

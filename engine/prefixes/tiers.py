@@ -61,6 +61,12 @@ class TieredStorage:
     def evict(self, pool: Pool, number: int) -> None:
         self._evict_from_device(next(entry for entry in self._on_device[pool] if entry.number == number))
 
+    def next_snapshot_to_spill(self) -> Entry | None:
+        """Returns the snapshot that allocating a slot now would first copy to host memory, if there is one."""
+        slots = self._runner.slots
+        victim = None if slots.free else next(self._evictable(slots), None)
+        return victim if victim and self._spills(victim) else None
+
     def touch(self, entries: Iterable[Entry]) -> None:
         """Marks the entries as used, in order, so the last becomes the most recently used."""
         for entry in entries:
@@ -153,8 +159,11 @@ class TieredStorage:
     def _evictable(self, pool: Pool) -> Iterator[Entry]:
         return (entry for entry, number in self._on_device[pool].items() if not pool.is_shared(number))
 
+    def _spills(self, entry: Entry) -> bool:
+        return entry.data is None and self.size(entry) <= self._settings.ram_gb * GB
+
     def _evict_from_device(self, entry: Entry) -> None:
-        if entry.data is None and self.size(entry) <= self._settings.ram_gb * GB:
+        if self._spills(entry):
             self._put_in_ram(entry, self.bytes_of(entry))
         self._free_number(entry)
         self._drop_if_lost(entry)

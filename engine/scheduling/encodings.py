@@ -18,6 +18,8 @@ from luce.engine.scheduling.jobs import Job
 from luce.errors import LuceError
 
 Embeddings = NDArray[np.float32]
+# One step checks this many embeddings, which takes a few milliseconds.
+_CHECKED_PER_STEP = 1024
 
 
 class ImageEncoder(Protocol):
@@ -45,8 +47,8 @@ class Encodings:
         for key, (image, job) in wanted.items():
             if key not in self._results:
                 self._results[key] = None
-                steps = self._encoder.encode(image)
-                self._queue.submit(self, key, AuxiliaryJob(steps, partial(self._finish, image), job.prefill_tokens))
+                on_done = partial(self._results.__setitem__, key)
+                self._queue.submit(self, key, AuxiliaryJob(self._encode(image), on_done, job.prefill_tokens))
 
     def is_ready(self, job: Job, tokens: int) -> bool:
         """A chunk waits for all its images, since a pass for the text before them would delay the first token."""
@@ -65,13 +67,17 @@ class Encodings:
         cached = self._running[job].cached
         return job.images.overlapping(cached, cached + tokens)
 
-    def _finish(self, image: Image, result: Embeddings | LuceError) -> None:
-        if isinstance(result, np.ndarray) and len(result) != image.tokens:
-            result = LuceError(f"the encoder gave {len(result)} embeddings for an image of {image.tokens} tokens")
-        elif isinstance(result, np.ndarray) and not np.isfinite([result.min(), result.max()]).all():
-            # They would reach the KV cache, where even a masked NaN spoils the next request that gets the page.
-            result = LuceError("the encoder's embeddings are not finite; use another projector file")
-        self._results[_key(image)] = result
+    def _encode(self, image: Image) -> Generator[None, None, Embeddings]:
+        embeddings = yield from self._encoder.encode(image)
+        if len(embeddings) != image.tokens:
+            raise LuceError(f"the encoder gave {len(embeddings)} embeddings for an image of {image.tokens} tokens")
+        for start in range(0, image.tokens, _CHECKED_PER_STEP):
+            if start:
+                yield
+            # A NaN would reach the KV cache, where even a masked one spoils the next request that gets the page.
+            if not np.isfinite(embeddings[start : start + _CHECKED_PER_STEP]).all():
+                raise LuceError("the encoder's embeddings are not finite; use another projector file")
+        return embeddings
 
 
 def _key(image: Image) -> tuple[bytes, int]:

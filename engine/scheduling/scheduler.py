@@ -129,7 +129,7 @@ class Scheduler:
         if failed := self._end_failed_jobs(unfinished):
             return failed
         any_decoding, token_budget = any(job.decoding for job in self._running), self._token_budget()
-        prefilling = [job for job in unfinished if self._chunker.is_ready(job, token_budget)]
+        prefilling = [job for job in unfinished if self._is_ready(job, token_budget)]
         has_auxiliary = self._auxiliary.busy
         deferred = self._priority.defer(self._running, prefilling, self._auxiliary.prefill_tokens)
         if deferred is not None:
@@ -160,6 +160,15 @@ class Scheduler:
     def _token_budget(self) -> int:
         return self._chunk_tokens if any(job.decoding for job in self._running) else self._limits.tokens
 
+    def _is_ready(self, job: Job, token_budget: int) -> bool:
+        takes_snapshot = job.snapshots and job.snapshots[0] <= self._running[job].cached + token_budget
+        return self._chunker.is_ready(job, token_budget) and (not takes_snapshot or self._is_slot_ready())
+
+    def _is_slot_ready(self) -> bool:
+        """While any request decodes, whatever needs a slot waits until the slot's snapshot has been written back."""
+        is_decoding = any(job.decoding for job in self._running)
+        return not (is_decoding and self.prefixes) or self.prefixes.write_back.is_slot_ready()
+
     def _release(self, job: Job) -> None:
         sequence = self._running.pop(job)
         if job.in_layered_pass:
@@ -174,7 +183,7 @@ class Scheduler:
     def _admit(self) -> None:
         while self._waiting and self._runner.slots.has(1):
             job = next(filter(self._has_room_for, admission_order(self._waiting, self._running)), None)
-            if job is None:
+            if job is None or not (job.inherits_slot or self._is_slot_ready()):
                 return
             start = perf_counter()
             self._waiting.remove(job)

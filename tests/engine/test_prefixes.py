@@ -1,6 +1,7 @@
 """The prefix cache saves work and never changes a token, however small its budgets and however damaged its files."""
 
 import random
+import threading
 from contextlib import contextmanager
 from dataclasses import replace
 
@@ -9,6 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from luce.conf.schema.serve import PrefixCacheConfig
+from luce.engine.prefixes import write_back
 from luce.engine.prefixes.cache import PrefixCache
 from luce.engine.prefixes.files import DiskStore
 from luce.engine.runtime.runner import Sampling
@@ -241,3 +243,31 @@ def test_a_disk_that_fails_is_a_notice(model, cold, tmp_path, capsys):
         list(scheduler.prefixes.save())
         assert ask(scheduler, cold, request_for([*history, 1]))[1] == len(history) - 1
     assert "cannot save" in (logged := capsys.readouterr().err) and str(folder) in logged
+
+
+@pytest.mark.parametrize("model", ["hybrid"], indirect=True)
+def test_a_snapshot_is_written_back_beside_the_decode_steps_of_others(model, cold, monkeypatch):
+    monkeypatch.setattr(write_back, "MIN_BYTES", 0)
+    with cached(model, slots=3) as scheduler:
+        history, _ = ask(scheduler, cold, Request(text(40, 1), 3))
+        ask(scheduler, cold, Request(text(40, 2), 3))
+        scheduler.submit(1, Request(text(5, 3), 600))
+        scheduler.step()
+
+        copy_out, may_copy = scheduler._runner.copy_out, threading.Event()
+
+        def slow_copy_out(number, *, is_state):
+            assert threading.current_thread() is not threading.main_thread() and may_copy.wait(60)
+            return copy_out(number, is_state=is_state)
+
+        with monkeypatch.context() as patch:
+            patch.setattr(scheduler._runner, "copy_out", slow_copy_out)
+            # One slot is for the request, and one is for its snapshot.
+            scheduler.submit(2, Request(text(60, 4), 1, snapshots=(50,)))
+            assert [[update.key for update in scheduler.step()] for _ in range(5)] == [[1]] * 5
+            may_copy.set()
+            while not any(update.key == 2 for update in scheduler.step()):
+                pass
+        scheduler.cancel(1)
+        assert scheduler.prefixes.report().bytes["ram"] == 2 * scheduler._runner.copy_bytes(is_state=True)
+        assert ask(scheduler, cold, Request(history + text(9, 5), 6, SAMPLING))[1] == len(history) - 1
