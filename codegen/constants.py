@@ -8,7 +8,7 @@ from math import log2
 from gguf import GGMLQuantizationType
 
 from luce.conf.schema.context import KvType
-from luce.models.ops.attention import Rope, Yarn
+from luce.models.ops.attention import Rope, RopeConfig, Yarn
 from luce.models.ops.elementwise import SwigluClamp
 
 
@@ -50,9 +50,11 @@ class Rotary:
 
     @classmethod
     def of(cls, op: Rope) -> "Rotary":
-        rope = op.config
+        return cls.of_config(op.config, has_factors=bool(op.frequency_factors))
+
+    @classmethod
+    def of_config(cls, rope: RopeConfig, *, has_factors: bool = False) -> "Rotary":
         _, *sections = rope.sections or (0, 0, 0)
-        has_factors = bool(op.frequency_factors)
         return cls(rope.dims, rope.interleaved, rope.base, log2(rope.base), rope.yarn, has_factors, *sections)
 
 

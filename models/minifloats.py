@@ -45,10 +45,14 @@ class BlockFormat:
     # Whether the row first passes an orthonormal Hadamard transform of its whole length.
     hadamard: bool = False
 
+    @property
+    def bits(self) -> int:
+        return _ENCODINGS[self.element].bits
+
     def row_bytes(self, size: int) -> int:
         """A row has its fp16 channels, its codes and its scales, and is padded to the widest load of those."""
         coded, alignment = size - self.fp16_channels, 16 if self.fp16_channels else 8
-        nbytes = 2 * self.fp16_channels + coded * _ENCODINGS[self.element].bits // 8 + coded // self.block
+        nbytes = 2 * self.fp16_channels + coded * self.bits // 8 + coded // self.block
         return -(-nbytes // alignment) * alignment
 
     def round_trip(self, rows: Floats) -> Floats:

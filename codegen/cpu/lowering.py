@@ -15,14 +15,18 @@ from luce.codegen.fusion.fused import (
     AnyAttention,
     Embedding,
     FusedAttention,
+    FusedCollapse,
     FusedLatentAttention,
     FusedLinearAttention,
     GatedActivation,
     Gemm,
     GroupedGemm,
 )
+from luce.codegen.fusion.fused_rows import FusedCompressedAttention
 from luce.codegen.lowering.backend import Backend, activation_name, gemm_name, latent_inputs, norm_name
+from luce.codegen.lowering.compressed_attention import CompressedAttentionKernel, attention_inputs
 from luce.codegen.lowering.context import StageContext
+from luce.codegen.lowering.hyper_connections import CollapseStreams, collapse_call
 from luce.codegen.lowering.moe import DispatchShape
 from luce.codegen.plan import Argument, Buffer, Call, ceil_div, round_up
 from luce.models.graph import Value
@@ -61,6 +65,9 @@ class CpuLowering(Backend):
             scale=floats(op.residual_scale),
         )
         return [call]
+
+    def collapse_streams(self, op: FusedCollapse) -> list[Call]:
+        return [collapse_call(op, self.context, CollapseStreams, out_fp32=self.context.output(op, "normed"))]
 
     def gemm(self, op: Gemm) -> list[Call]:
         matrices = self._matrix_specs(op.matrices, op.max_outputs)
@@ -154,6 +161,12 @@ class CpuLowering(Backend):
             sinks=self.plan.floats(op.sinks),
         )
         return [call]
+
+    def compressed_attention(self, op: FusedCompressedAttention) -> list[Call]:
+        context = self.context
+        spec = specs.CompressedAttention(**vars(CompressedAttentionKernel.of(op, context)))
+        out, sinks = context.output(op, "attention"), self.plan.floats(op.sinks)
+        return [self.plan.call(spec, out=out, **attention_inputs(op, context), sinks=sinks)]
 
     def compact_kv(self, op: AnyAttention) -> Call:
         (cache,) = self.context.caches(op)

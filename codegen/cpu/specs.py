@@ -8,6 +8,7 @@ from gguf import GGMLQuantizationType
 from luce.codegen.constants import InputLayout, Rotary
 from luce.codegen.fusion.fused import LinearAttentionShape, OutputGate, QkvColumns
 from luce.codegen.kernel_spec import FLOATS_IN, FLOATS_OUT, PACKED_MATRIX, Access, KernelSpec, Operand
+from luce.codegen.lowering.compressed_attention import CompressedAttentionKernel
 from luce.codegen.lowering.moe import DispatchShape
 from luce.conf.schema.context import KvType
 from luce.models.ops.attention import Temperature
@@ -195,6 +196,12 @@ class LatentAttention(KernelSpec):
 
     def __str__(self) -> str:
         return f"{self.heads} heads over rows of {self.kv.dim}"
+
+
+@dataclass(frozen=True)
+class CompressedAttention(CompressedAttentionKernel):
+    def operands(self) -> Operands:
+        return {"out": FLOATS_OUT, **super().operands(), "sinks": FLOATS_IN}
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,18 @@ An op that a later pattern absorbs is simply left with no user, and so never run
 
 from collections.abc import Callable, Collection, Sequence
 
-from luce.codegen.fusion import attention, columns, ffn, gemm, latent_attention, moe, norms, recurrent
+from luce.codegen.fusion import (
+    attention,
+    columns,
+    compressed_attention,
+    ffn,
+    gemm,
+    hyper_connections,
+    latent_attention,
+    moe,
+    norms,
+    recurrent,
+)
 from luce.codegen.fusion.context import Fusion
 from luce.codegen.portable import Portable, as_portable
 from luce.models.graph import Input, Value
@@ -27,6 +38,9 @@ PATTERNS: tuple[Pattern, ...] = (
     norms.residual_add_and_norm,
     norms.residual_add,
     norms.rms_norm,
+    hyper_connections.update_streams,
+    hyper_connections.mixing_weights,
+    hyper_connections.lagged_collapse,
     ffn.gated_activation,
     ffn.clamped_swiglu,
     ffn.squared_relu,
@@ -34,6 +48,11 @@ PATTERNS: tuple[Pattern, ...] = (
     attention.output_gate,
     attention.rope,
     latent_attention.latent_attention,
+    compressed_attention.compress,
+    compressed_attention.store_rows,
+    compressed_attention.select_entries,
+    compressed_attention.stored,
+    compressed_attention.compressed_attention,
     recurrent.delta_net,
     recurrent.mamba,
     recurrent.short_conv,

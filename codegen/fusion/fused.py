@@ -3,11 +3,13 @@
 from dataclasses import dataclass
 
 from luce.codegen.constants import NO_ROTARY, Rotary
+from luce.codegen.fusion.fused_rows import FusedCompressedAttention
 from luce.conf.schema.context import KvType
 from luce.models.caches import Cache
 from luce.models.graph import Dtype, Value, op
 from luce.models.ops.attention import Temperature, kv_cache
 from luce.models.ops.elementwise import Nonlinearity, SwigluClamp
+from luce.models.ops.hyper_connections import Streams
 from luce.models.ops.latent_attention import LatentAttention
 from luce.models.ops.moe import Scoring
 from luce.models.ops.states import conv_state, recurrent_state
@@ -47,10 +49,65 @@ class AddRmsNorm(Value):
 
 
 @op
-class Residual(Value):
+class SecondResult(Value):
+    """A value that another op's kernel writes beside its own."""
+
+    producer: Value
+
+
+@op
+class Residual(SecondResult):
     """The second result of an AddRmsNorm."""
 
-    norm: Value
+
+@op
+class ProjectStreams(Value):
+    """Multiplies the streams by a mixing matrix, and leaves split-K partials that only a FusedCollapse reads.
+
+    With `y` and `mixing`, the streams are first updated as by UpdateStreams. There may then be no matrix.
+    """
+
+    x: Value
+    streams: Streams
+    weight: Tensor | None
+    y: Value | None = None
+    mixing: Value | None = None
+
+
+@op
+class UpdatedStreams(SecondResult):
+    """The second result of a ProjectStreams."""
+
+
+@op
+class FusedCollapse(Value):
+    """CollapseStreams, and an optional RMSNorm. With `projected`, it also finishes the MixingWeights of x."""
+
+    x: Value
+    streams: Streams
+    is_lagged: bool
+    projected: Value | None = None
+    bias: Tensor | None = None
+    scales: Tensor | None = None
+    mixing_norm_eps: float = 0.0
+    mixing_eps: float = 0.0
+    sinkhorn_iterations: int = 0
+    norm: Tensor | None = None
+    norm_eps: float = 0.0
+
+    def output_width(self) -> int:
+        return self.streams.size
+
+
+@op
+class Mixing(SecondResult):
+    """The second result of a FusedCollapse."""
+
+    producer: FusedCollapse
+
+    def output_width(self) -> int:
+        assert self.producer.bias
+        return self.producer.bias.size
 
 
 @op
@@ -305,4 +362,15 @@ class MoeCombine(Value):
 
 AnyAttention = FusedAttention | FusedLatentAttention
 # The ops that each back end lowers to kernels of its own. The two MoE ops become portable ops.
-NativeOp = Embedding | AddRmsNorm | Gemm | GroupedGemm | GatedActivation | AnyAttention | FusedLinearAttention
+NativeOp = (
+    Embedding
+    | AddRmsNorm
+    | ProjectStreams
+    | FusedCollapse
+    | Gemm
+    | GroupedGemm
+    | GatedActivation
+    | AnyAttention
+    | FusedCompressedAttention
+    | FusedLinearAttention
+)

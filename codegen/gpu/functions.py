@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from luce.codegen.gpu import specs
 from luce.codegen.gpu.layout import CHUNK_TOKENS, SEGMENT, TREE_BYTES, chunk_bytes
 from luce.codegen.kernel_spec import PortableSpec
+from luce.codegen.lowering.hyper_connections import STREAM_SLICE, ProjectStreams
 from luce.codegen.plan import Kernel, ceil_div
 from luce.conf.schema import Config
 from luce.conf.schema.gpu_kernels import Recurrence
@@ -27,6 +28,11 @@ REDUCTION_BYTES = 256
 SAMPLER_FIXED_BYTES = 15120
 # A block of the logits processor takes about this many segments, and a warp at most a quarter of them.
 PROCESSOR_SEGMENTS = 16
+# So many warps share 16 queries of a large head, and divide its dimensions (templates/gpu/tiles/partial_scores.h).
+DIM_WARPS = 4
+COMPRESSED_TILE_KEYS = 32
+# A block of the mixing GEMM has this many warps, and takes this many tokens.
+PROJECT_WARPS, PROJECT_TOKENS = 8, 16
 
 
 @dataclass(frozen=True)
@@ -92,6 +98,14 @@ def functions_of(kernel: Kernel, config: Config) -> list[Function]:
         case specs.RmsNorm(width=width):
             segments = ceil_div(width, SEGMENT)
             return [Function(kernel.name, ANY_TOKENS, min(tuning.norm_warps, segments), 8 * segments)]
+        case ProjectStreams(streams=streams, outputs=outputs):
+            shared_bytes = 4 * PROJECT_TOKENS * streams.count * STREAM_SLICE if outputs else 0
+            return [Function(kernel.name, ANY_TOKENS, PROJECT_WARPS, shared_bytes, {"block_tokens": PROJECT_TOKENS})]
+        case specs.CollapseStreams(streams=streams):
+            segments = ceil_div(streams.size, SEGMENT)
+            return [Function(kernel.name, ANY_TOKENS, min(tuning.norm_warps, segments), 4 * segments)]
+        case specs.CompressedAttention(heads=heads):
+            return [_compressed_attention(kernel.name, heads, config)]
         case specs.LogitsProcessor():
             warps = tuning.elementwise_warps
             segments = max(1, PROCESSOR_SEGMENTS // max(4, warps))
@@ -101,6 +115,24 @@ def functions_of(kernel: Kernel, config: Config) -> list[Function]:
             shared_bytes = SAMPLER_FIXED_BYTES + 8 * ceil_div(vocab_size, SEGMENT)
             return [Function(kernel.name, ANY_TOKENS, tuning.sampler_warps, shared_bytes)]
     return [Function(kernel.name, ANY_TOKENS, tuning.elementwise_warps)]
+
+
+def _compressed_attention(name: str, heads: specs.Heads, config: Config) -> Function:
+    tuning, available = config.kernels.gpu.attention.compressed, 1024 * config.hardware.shared_kib
+    stage, scores = heads.tile_tokens * (2 * heads.head_dim + 16), 4 * DIM_WARPS * 16 * heads.tile_tokens
+    query_warps = max(1, min(tuning.query_warps, ceil_div(heads.heads, 16), (available - stage) // scores))
+    max_stages = tuning.stages if config.hardware.async_copy else 1
+    stages = max(1, min(max_stages, (available - query_warps * scores) // stage))
+    return Function(
+        name,
+        ANY_TOKENS,
+        query_warps * DIM_WARPS,
+        stages * stage + query_warps * scores,
+        {"query_warps": query_warps, "stages": stages},
+        # A thread holds its share of Q in fp16, and of the output and the scores in fp32.
+        live_registers=3 * heads.head_dim // 4 // DIM_WARPS + heads.tile_tokens // 2,
+        settings="kernels.gpu.attention.compressed",
+    )
 
 
 def _recurrences(name: str, shape: specs.DeltaShape, config: Config) -> list[Function]:

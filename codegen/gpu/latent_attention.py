@@ -5,7 +5,7 @@ from dataclasses import replace
 from luce.codegen.fusion.fused import FusedLatentAttention
 from luce.codegen.gpu import specs
 from luce.codegen.gpu.attention import PREFILL_WAVES, AttentionPlan, fp16_tile_bytes, staged_bytes
-from luce.codegen.gpu.functions import ANY_TOKENS, Function
+from luce.codegen.gpu.functions import ANY_TOKENS, DIM_WARPS, Function
 from luce.codegen.gpu.layout import SPLIT_TOKENS
 from luce.codegen.plan import PAGE_TOKENS
 from luce.conf.schema import Config
@@ -14,8 +14,6 @@ from luce.errors import LuceError
 from luce.models.kv_types import is_quantized
 from luce.models.ops.latent_attention import row_type
 
-# So many warps share 16 queries, and divide their dimensions (templates/gpu/ops/latent_attention.h).
-DIM_WARPS = 4
 # With the tail's partial result, these make seven full rounds of the merge kernel's loads.
 MAX_AUTOMATIC_SPLITS = 118
 

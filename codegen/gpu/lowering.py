@@ -16,6 +16,7 @@ from luce.codegen.fusion.fused import (
     AnyAttention,
     Embedding,
     FusedAttention,
+    FusedCollapse,
     FusedLatentAttention,
     FusedLinearAttention,
     GatedActivation,
@@ -23,9 +24,11 @@ from luce.codegen.fusion.fused import (
     GroupedGemm,
     OutputGate,
 )
+from luce.codegen.fusion.fused_rows import FusedCompressedAttention
 from luce.codegen.gpu import specs
 from luce.codegen.gpu.activations import Activations
 from luce.codegen.gpu.attention import AttentionPlan, plan_attention
+from luce.codegen.gpu.compressed_attention import compressed_attention_calls
 from luce.codegen.gpu.gemm import large_m_grouped_tiling
 from luce.codegen.gpu.latent_attention import plan_latent_attention
 from luce.codegen.gpu.layout import SEGMENT, mma_tokens, packed_bytes
@@ -34,6 +37,7 @@ from luce.codegen.gpu.partition import choose_split_k
 from luce.codegen.gpu.w8a8 import count_w8a8_matrices, w8a8_calls
 from luce.codegen.lowering.backend import Backend, activation_name, gemm_name, latent_inputs, norm_name
 from luce.codegen.lowering.context import StageContext
+from luce.codegen.lowering.hyper_connections import collapse_call
 from luce.codegen.lowering.moe import DispatchShape
 from luce.codegen.plan import Buffer, Call, ceil_div, round_up
 from luce.errors import LuceError
@@ -87,6 +91,9 @@ class GpuLowering(Backend):
             scale=floats(op.residual_scale),
         )
         return [call]
+
+    def collapse_streams(self, op: FusedCollapse) -> list[Call]:
+        return [collapse_call(op, self.context, specs.CollapseStreams, **self._activations.result(op, "normed"))]
 
     def gemm(self, op: Gemm) -> list[Call]:
         context = self.context
@@ -220,6 +227,9 @@ class GpuLowering(Backend):
         )
         sinks = {"sinks": plan.floats(op.sinks)} if op.sinks else {}
         return [attend, plan.call(merge, **result, splits=splits, x=context.optional_buffer(gates), **sinks)]
+
+    def compressed_attention(self, op: FusedCompressedAttention) -> list[Call]:
+        return compressed_attention_calls(op, self.context, self._activations)
 
     def compact_kv(self, op: AnyAttention) -> Call:
         (cache,) = self.context.caches(op)

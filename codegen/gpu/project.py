@@ -21,7 +21,15 @@ from luce.conf.schema.gpu_kernels import MAX_WGMMA_N
 from luce.conf.schema.hardware import Matrix
 
 # These ops take longest to compile, so each of their kernels is a translation unit of its own.
-LARGE_OPS = ("gemm", "grouped_gemm", "attention", "attention_transposed", "latent_attention", "concurrent")
+LARGE_OPS = (
+    "gemm",
+    "grouped_gemm",
+    "attention",
+    "attention_transposed",
+    "latent_attention",
+    "compressed_attention",
+    "concurrent",
+)
 
 
 def gpu_plan(program: Program, config: Config) -> Plan:

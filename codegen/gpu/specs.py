@@ -8,6 +8,8 @@ from gguf import GGMLQuantizationType
 from luce.codegen.constants import InputLayout, Partials, Rotary, pascal_case
 from luce.codegen.fusion.fused import LinearAttentionShape, OutputGate, QkvColumns
 from luce.codegen.kernel_spec import FLOATS_IN, FLOATS_OUT, PACKED_MATRIX, Access, KernelSpec, Operand
+from luce.codegen.lowering import hyper_connections
+from luce.codegen.lowering.compressed_attention import CompressedAttentionKernel, KeyRule
 from luce.codegen.lowering.moe import DispatchShape
 from luce.conf.schema.context import KvType
 from luce.models.ops.attention import Temperature
@@ -65,6 +67,12 @@ class RmsNorm(KernelSpec):
 
     def __str__(self) -> str:
         return str(self.width)
+
+
+@dataclass(frozen=True)
+class CollapseStreams(hyper_connections.CollapseStreams):
+    def operands(self) -> Operands:
+        return {**_RESULT, **super().operands()}
 
 
 @dataclass(frozen=True)
@@ -326,6 +334,23 @@ class AttentionMerge(AttentionKernel):
     def operands(self) -> Operands:
         sinks = {"sinks": FLOATS_IN} if self.has_sinks else {}
         return {**_RESULT, "splits": Operand("SplitKv<KvSplit>", members=_SPLIT_RESULTS), "x": _SOURCE, **sinks}
+
+
+@dataclass(frozen=True)
+class CompressedAttention(CompressedAttentionKernel):
+    heads: Heads
+    kv_split: KvSplit
+    log2_scale: float
+
+    def operands(self) -> Operands:
+        return {"out": Operand("SplitKv<KvSplit>", Access.WRITE, _SPLIT_RESULTS), **super().operands()}
+
+
+@dataclass(frozen=True, kw_only=True)
+class CompressedAttentionMerge(AttentionMerge):
+    TEMPLATE = "compressed_attention_merge"
+    keys: KeyRule
+    rotary: Rotary
 
 
 @dataclass(frozen=True)

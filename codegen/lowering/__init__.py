@@ -12,13 +12,16 @@ from luce.codegen.fusion.fused import (
     MoeRoute,
     NativeOp,
 )
+from luce.codegen.fusion.fused_rows import FusedCompress, FusedSelectEntries, FusedStoreRows
 from luce.codegen.layer_cuts import layer_cuts
 from luce.codegen.liveness import assign_offsets
 from luce.codegen.lowering.backend import Backend
 from luce.codegen.lowering.context import StageContext
+from luce.codegen.lowering.indexer import select_calls
 from luce.codegen.lowering.limits import require_runnable
 from luce.codegen.lowering.moe import MoeLowering, export_usage_counts
 from luce.codegen.lowering.portable import portable_call
+from luce.codegen.lowering.row_caches import commit_compressor_call, commit_rows_call, compress_call, store_calls
 from luce.codegen.plan import SCRATCH, Buffer, Call, Export, Plan
 from luce.codegen.portable import Portable
 from luce.codegen.program import ACCEPT, BODY, BUILD_TREE, COMMIT, DRAFT, EMBEDDINGS, HEAD, LOGITS, Program
@@ -81,6 +84,12 @@ def _calls(op: Value, kernels: Backend, moe: MoeLowering) -> Sequence[Call]:
         return moe.route(op)
     if isinstance(op, MoeCombine):
         return [moe.combine(op)]
+    if isinstance(op, FusedCompress):
+        return [compress_call(op, kernels.context)]
+    if isinstance(op, FusedStoreRows):
+        return store_calls(op, kernels.context)
+    if isinstance(op, FusedSelectEntries):
+        return select_calls(op, kernels.context)
     if isinstance(op, NativeOp):
         return kernels.calls(op)
     return []  # Inputs, views and second results already lie in a buffer.
@@ -95,6 +104,10 @@ def _commit_calls(op: Value, kernels: Backend, committed: set[str]) -> list[Call
         match commit, op:
             case Commit.COMPACT, FusedAttention() | FusedLatentAttention():
                 calls.append(kernels.compact_kv(op))
+            case Commit.COMPACT, FusedStoreRows():
+                calls.append(commit_rows_call(op, kernels.context))
+            case Commit.REPLAY, FusedStoreRows() | FusedCompress():
+                calls.append(commit_compressor_call(op, kernels.context))
             case Commit.REPLAY, FusedLinearAttention():
                 calls.append(kernels.replay_linear_attention(op))
             case Commit.REPLAY, Portable():

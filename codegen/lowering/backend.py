@@ -9,14 +9,19 @@ from luce.codegen.fusion.fused import (
     AnyAttention,
     Embedding,
     FusedAttention,
+    FusedCollapse,
     FusedLatentAttention,
     FusedLinearAttention,
     GatedActivation,
     Gemm,
     GroupedGemm,
     NativeOp,
+    ProjectStreams,
 )
+from luce.codegen.fusion.fused_rows import FusedCompressedAttention
 from luce.codegen.lowering.context import StageContext
+from luce.codegen.lowering.hyper_connections import project_call
+from luce.codegen.lowering.row_caches import unstage_calls
 from luce.codegen.plan import Call
 from luce.models.gguf.quant_mix import role_of
 from luce.models.graph import Value
@@ -34,6 +39,10 @@ class Backend(ABC):
                 return self.embedding(op)
             case AddRmsNorm():
                 return self.rms_norm(op)
+            case ProjectStreams():
+                return [project_call(op, self.context)]
+            case FusedCollapse():
+                return self.collapse_streams(op)
             case Gemm():
                 return self.gemm(op)
             case GroupedGemm():
@@ -44,6 +53,8 @@ class Backend(ABC):
                 return self.attention(op)
             case FusedLatentAttention():
                 return self.latent_attention(op)
+            case FusedCompressedAttention():
+                return [*self.compressed_attention(op), *unstage_calls(op.rows, self.context)]
             case FusedLinearAttention():
                 return self.linear_attention(op)
 
@@ -52,6 +63,9 @@ class Backend(ABC):
 
     @abstractmethod
     def rms_norm(self, op: AddRmsNorm) -> list[Call]: ...
+
+    @abstractmethod
+    def collapse_streams(self, op: FusedCollapse) -> list[Call]: ...
 
     @abstractmethod
     def gemm(self, op: Gemm) -> list[Call]: ...
@@ -67,6 +81,9 @@ class Backend(ABC):
 
     @abstractmethod
     def latent_attention(self, op: FusedLatentAttention) -> list[Call]: ...
+
+    @abstractmethod
+    def compressed_attention(self, op: FusedCompressedAttention) -> list[Call]: ...
 
     @abstractmethod
     def linear_attention(self, op: FusedLinearAttention) -> list[Call]: ...

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from luce.codegen.constants import InputLayout, Partials
 from luce.codegen.fusion.columns import as_view
-from luce.codegen.fusion.fused import AddRmsNorm, Residual
+from luce.codegen.fusion.fused import AddRmsNorm, SecondResult
 from luce.codegen.plan import KV, PAGE_TOKENS, SCRATCH, STATE, Buffer, Export, Interior, Plan, ceil_div
 from luce.codegen.portable import Portable
 from luce.conf.schema import Config
@@ -73,9 +73,13 @@ class StageContext:
             self._layouts[value] = layout
         return buffer
 
+    def second_result(self, op: Value) -> Value | None:
+        """Returns the op's second result, if anything reads it."""
+        return next((user for user in self.users[op] if isinstance(user, SecondResult)), None)
+
     def residual_output(self, op: AddRmsNorm, *, in_place: bool = True) -> Buffer | None:
         """Allocates the norm's second result, if anything reads it. In place, it overwrites an x that is dead."""
-        residual = next((user for user in self.users[op] if isinstance(user, Residual)), None)
+        residual = self.second_result(op)
         if residual is None:
             return None
         is_dense = in_place and self.layout(op.x) == Partials(op.x.width)
@@ -85,7 +89,7 @@ class StageContext:
 
     def readers(self, value: Value) -> list[Value]:
         """Lists the ops that read the value's buffer directly, and the views into it."""
-        return [user for user in self.users[value] if not isinstance(user, Residual)]
+        return [user for user in self.users[value] if not isinstance(user, SecondResult)]
 
     def caches(self, op: Value) -> list[Buffer]:
         return [self.cache(op, cache) for cache in op.caches(self.config.kv.types)]
@@ -96,7 +100,8 @@ class StageContext:
         if cache.kind is CacheKind.STATE:
             entries = 1
         else:
-            entries = (self.ring_pages(cache) or 1) * PAGE_TOKENS // cache.tokens_per_entry
+            tokens = (self.ring_pages(cache) or 1) * PAGE_TOKENS
+            entries = cache.ring_entries or ceil_div(tokens, cache.tokens_per_entry)
         if cache.shared:
             return self.plan.named(region, cache.name, entries * cache.entry_bytes)
         if (op, cache.name) not in self._persistent:
@@ -109,12 +114,12 @@ class StageContext:
             return 0
         return ceil_div(cache.window + self.config.batch.tokens, PAGE_TOKENS) + 1
 
-    def tree_log(self, op: Value, token_bytes: int) -> Buffer:
+    def tree_log(self, op: Value, token_bytes: int, name: str = "tree log") -> Buffer:
         """Returns the buffer in which verification logs what the op's commit replays."""
-        if (op, "tree log") not in self._persistent:
+        if (op, name) not in self._persistent:
             nbytes = self.config.batch.tree_tokens * token_bytes
-            self._persistent[op, "tree log"] = self.plan.allocate(SCRATCH, "tree log", nbytes)
-        return self._persistent[op, "tree log"]
+            self._persistent[op, name] = self.plan.allocate(SCRATCH, name, nbytes)
+        return self._persistent[op, name]
 
     def export(self, value: Value, memory: str) -> Export:
         """Moves the value's buffer into the scratch memory of this name, where no other op overwrites it."""

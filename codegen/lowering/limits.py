@@ -6,12 +6,14 @@ from luce.codegen.fusion.fused import (
     AnyAttention,
     Embedding,
     FusedAttention,
+    FusedCollapse,
     FusedLatentAttention,
     FusedLinearAttention,
     Gemm,
     GroupedGemm,
     MoeRoute,
 )
+from luce.codegen.fusion.fused_rows import FusedCompressedAttention, FusedSelectEntries, FusedStoreRows
 from luce.codegen.portable import Portable, RawWeights
 from luce.errors import LuceError
 from luce.models.graph import Value
@@ -26,7 +28,7 @@ STATE_COLUMN_ALIGNMENT = 16
 
 
 def require_runnable(op: Value, *, on_outputs: bool) -> None:
-    if on_outputs and isinstance(op, GroupedGemm | AnyAttention | FusedLinearAttention):
+    if on_outputs and isinstance(op, GroupedGemm | AnyAttention | FusedStoreRows | FusedLinearAttention):
         raise TypeError(f"{op} needs every token of the batch, so it cannot be part of the head")
     matrices = _matrices_of(op)
     for tensor in op.weights:
@@ -49,6 +51,16 @@ def require_runnable(op: Value, *, on_outputs: bool) -> None:
             _require_multiple("a RoPE key", op.k_rope.width, LATENT_KEY_ALIGNMENT)
             _require_multiple("a latent", op.latent.width, LATENT_KEY_ALIGNMENT)
             _require_multiple("a latent value", op.value_dim, LATENT_VALUE_ALIGNMENT)
+        case FusedCollapse():
+            _require_multiple("a width", op.width)
+        case FusedStoreRows(cache=cache):
+            _require_multiple("a cache row", cache.size)
+            if cache.trained_format and cache.trained_format.hadamard and cache.size.bit_count() != 1:
+                raise LuceError(f"the model has index keys of {cache.size}; luce needs a power of two")
+        case FusedSelectEntries(candidates=candidates) if candidates and candidates.top_k <= op.top_k:
+            raise TypeError(f"{op} needs more candidate blocks than the entries that it selects")
+        case FusedCompressedAttention():
+            _require_multiple("a head size", op.head_dim, LATENT_VALUE_ALIGNMENT)
         case FusedLinearAttention(shape=shape):
             _require_multiple("a state size" if shape.is_mamba else "a head size", shape.key_dim)
             _require_multiple("a head size", shape.value_dim, STATE_COLUMN_ALIGNMENT)

@@ -7,15 +7,15 @@ from types import MappingProxyType
 from luce.codegen.constants import pascal_case
 from luce.codegen.kernel_spec import FLOATS_IN, Access, Operand, PortableSpec
 from luce.codegen.lowering.context import StageContext
-from luce.codegen.plan import SCRATCH, Buffer, Call
+from luce.codegen.plan import SCRATCH, Argument, Call
 from luce.codegen.portable import CacheContents, Portable, RawWeights, Scratch, TreeLog
 from luce.models.caches import Cache
 from luce.models.graph import Dtype, Value
 from luce.models.tensor import Tensor
 
-CTYPES = {Dtype.FLOAT: "float", Dtype.ROUTE: "ExpertChoice", Dtype.BLOCK_MASK: "uint64_t"}
+CTYPES = {Dtype.FLOAT: "float", Dtype.ROUTE: "ExpertChoice", Dtype.BLOCK_MASK: "uint64_t", Dtype.INDEX: "int32_t"}
 
-Binding = tuple[Operand, Buffer | None]
+Binding = tuple[Operand, Argument]
 NO_BINDINGS: Mapping[str, Binding] = MappingProxyType({})
 
 

@@ -183,6 +183,20 @@ class LatentAttention:
 
 
 @dataclass
+class CompressedAttention:
+    """These kernels serve DeepSeek V4's attention over a window and compressed entries, and its indexer."""
+
+    # A thread block takes this many times 16 heads of one token, and has four warps for each 16.
+    query_warps: Annotated[int, Field(ge=1, le=2)] = 2
+    # The max pipeline stages. There are fewer where shared memory is short.
+    stages: PositiveInt = 3
+    # The max KV splits in a pass of up to 64 tokens. A token has 20 KV tiles in a layer with an indexer.
+    splits: Annotated[int, Field(ge=1, le=64)] = 10
+    # The max thread blocks that score one token's entries. One more block then merges the top-k of each.
+    indexer_splits: Annotated[int, Field(ge=1, le=256)] = 16
+
+
+@dataclass
 class AttentionKernels:
     """The first four settings are those of the general kernel, which runs wherever the transposed one does not."""
 
@@ -198,6 +212,7 @@ class AttentionKernels:
     # Each KV split first takes this many consecutive tiles, so that a short context is spread over fewer splits.
     run_tiles: Annotated[int, Field(ge=1, le=16)] = 2
     latent: LatentAttention = field(default_factory=LatentAttention)
+    compressed: CompressedAttention = field(default_factory=CompressedAttention)
 
 
 @dataclass

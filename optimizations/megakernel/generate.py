@@ -6,10 +6,9 @@ from pathlib import Path
 
 from luce.codegen.extensions import Extension
 from luce.codegen.gpu import specs
-from luce.codegen.gpu.functions import Function
+from luce.codegen.gpu.functions import DIM_WARPS, Function
 from luce.codegen.gpu.fused_specs import Fused
 from luce.codegen.gpu.kernels import function_for, kernel_header
-from luce.codegen.gpu.latent_attention import DIM_WARPS
 from luce.codegen.gpu.layout import mma_tokens
 from luce.codegen.kernel_spec import KernelSpec
 from luce.codegen.plan import Call, Kernel, Plan, round_up
@@ -108,7 +107,7 @@ def _op_config(config: Config) -> Config:
     That block is alone on its SM, so its ops get all the shared memory that the interpreter leaves.
     """
     settings, gpu = config.megakernel, config.kernels.gpu
-    warps = settings.warps
+    warps, compressed = settings.warps, gpu.attention.compressed
     query_warps = min(gpu.attention.latent.decode_query_warps, warps // DIM_WARPS)  # of latent attention
     small_m = replace(
         gpu.small_m,
@@ -131,6 +130,7 @@ def _op_config(config: Config) -> Config:
             decode=_attention_block(gpu.attention.decode, warps),
             prefill=_attention_block(gpu.attention.prefill, warps),
             latent=replace(gpu.attention.latent, decode_query_warps=query_warps, prefill_query_warps=query_warps),
+            compressed=replace(compressed, query_warps=min(compressed.query_warps, warps // DIM_WARPS)),
             # Its mbarriers would have to be invalidated before the next op reuses their memory.
             transposed=replace(gpu.attention.transposed, ping_pong=False),
         ),

@@ -13,8 +13,10 @@
 //   is_leader(), sync()          whether this is thread 0, and a barrier
 //   reduce_sum(), reduce_max()   reductions whose result every thread receives
 //   atomic_increment(counter)    returns the old value, and is atomic across all groups
+//   shared_max(word, value)      raises a word of `shared` to this value, atomically within the group
 //
 // It also defines Input<Layout>, whose at(group, token, column) reads another op's output, and RotaryEmbedding.
+// INDEX_SCORER names the header with its part of scan_entries.h.
 // In the head, `counts.tokens` is the number of outputs, so the same op serves the body and the head.
 #pragma once
 #include "common/luce.h"
@@ -32,6 +34,7 @@ struct BatchView {
     const int32_t* outputs;  // the token of each output
     const int32_t* sampled;  // the sampled token of each output
     luce_tree* trees;        // one for each sequence, in luce_speculate
+    const int32_t* pages;
 };
 
 template <class Spec>

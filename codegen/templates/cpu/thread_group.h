@@ -5,6 +5,7 @@
 #include "cpu/rotary.h"
 
 #define GROUP_FUNCTION inline
+#define INDEX_SCORER "cpu/index_scorer.h"
 
 template <class Shared>
 struct ThreadGroup {
@@ -24,6 +25,7 @@ struct ThreadGroup {
     bool is_leader() const { return true; }
     void sync() const {}
     int atomic_increment(int32_t& counter) const { return __atomic_fetch_add(&counter, 1, __ATOMIC_RELAXED); }
+    void shared_max(uint32_t& word, uint32_t value) const { word = maximum(word, value); }
 
     template <class T>
     T reduce_sum(T value) const {
@@ -52,7 +54,7 @@ void run_portable(const Pass& pass, void* const* pointers) {
     auto operands = operands_of<Spec>(pointers);
     Counts counts = {batch.token_count, batch.output_count, batch.sequence_count};
     BatchView view = {counts, const_cast<luce_sequence*>(batch.sequences), const_cast<luce_token*>(batch.tokens),
-                      batch.outputs, pass.sampled, pass.trees};
+                      batch.outputs, pass.sampled, pass.trees, batch.pages};
     int items = Op::items(counts_for<Spec>(counts));
     int items_per_task = ceil_div(items, 4 * pass.pool.threads());
     if (items == 0) return;

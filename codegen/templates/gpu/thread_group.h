@@ -7,6 +7,7 @@
 #include "gpu/tiles/split_k.h"
 
 #define GROUP_FUNCTION DEVICE
+#define INDEX_SCORER "gpu/tiles/index_scorer.h"
 
 template <class Shared, int WARPS>
 struct ThreadGroup {
@@ -29,6 +30,7 @@ struct ThreadGroup {
     DEVICE bool is_leader() const { return threadIdx.x == 0; }
     DEVICE void sync() const { __syncthreads(); }
     DEVICE int atomic_increment(int32_t& counter) const { return atomicAdd(&counter, 1); }
+    DEVICE void shared_max(uint32_t& word, uint32_t value) const { atomicMax(&word, value); }
 
     template <class T>
     DEVICE T reduce_sum(T value) const {
@@ -87,7 +89,7 @@ struct PortableOp {
         wait();
         if (item >= items(pass.counts())) return;
         BatchView view = {const_cast<Counts&>(pass.counts()), const_cast<luce_sequence*>(pass.sequences),
-                          const_cast<luce_token*>(pass.tokens), pass.outputs, pass.sampled, pass.trees};
+                          const_cast<luce_token*>(pass.tokens), pass.outputs, pass.sampled, pass.trees, pass.pages};
         ThreadGroup<Shared, Spec::WARPS> group = {pass, view,
                                                   *reinterpret_cast<Shared*>(shared_memory() + REDUCTION_BYTES),
                                                   reinterpret_cast<uint64_t*>(shared_memory())};

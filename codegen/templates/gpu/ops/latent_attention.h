@@ -6,10 +6,11 @@
 // warps exchange their partial scores through shared memory, and each then runs the same softmax. No MMA is repeated.
 //
 // Layout: shared memory has STAGES tiles in their cached type, one tile in fp16 if that type is quantized, and the
-// partial scores as [warp][four accumulators][lane].
+// partial scores (partial_scores.h).
 // Work: attention_work.h gives a block its tiles, and 16 queries for each of its QUERY_WARPS.
 #pragma once
 #include "gpu/tiles/online_softmax.h"
+#include "gpu/tiles/partial_scores.h"
 
 template <class Spec>
 struct LatentAttention {
@@ -21,6 +22,7 @@ struct LatentAttention {
     using Softmax = OnlineSoftmax<Spec, Work, QK_DIM, OUT_DIM>;
     using Scores = typename Softmax::Scores;
     static constexpr int TILE_BYTES = STAGES * Rows::STAGED_BYTES + Rows::DEQUANTIZED_BYTES;
+    using Exchange = PartialScores<Scores, TILE_BYTES>;
     static constexpr int SHARED_BYTES = TILE_BYTES + Spec::QUERY_WARPS * DIM_WARPS * 32 * sizeof(Scores);
     // A quantized tile frees its stage once it is dequantized. Any other is multiplied in place, so its stage is
     // refilled a tile later, or after a barrier of its own if it is the only one.
@@ -65,11 +67,11 @@ struct LatentAttention {
             Scores scores = {};
             if (softmax.has_work()) {
                 softmax.score(scores, rows + 2 * dim_warp * QK_DIM);
-                store_partial_scores(scores);
+                Exchange::store(scores);
             }
             __syncthreads();
             if (softmax.has_work()) {
-                add_partial_scores(scores);
+                Exchange::add(scores);
                 softmax.add(scores, rows + 2 * dim_warp * OUT_DIM, start);
             }
             if constexpr (REFILLS_LAST) {
@@ -78,36 +80,5 @@ struct LatentAttention {
             }
         }
         if (softmax.has_work()) softmax.store_results(operands.out, dim_warp * OUT_DIM);
-    }
-
-private:
-    using Quad = Pack<float, 4>;
-    static constexpr int QUADS = sizeof(Scores) / sizeof(Quad);
-
-    static DEVICE Quad& partial_scores(int warp, int quad) {
-        return reinterpret_cast<Quad*>(shared_memory() + TILE_BYTES)[(warp * QUADS + quad) * 32 + lane_index()];
-    }
-    static DEVICE float& element(Scores& scores, int index) {
-        return scores[index / Layout::ACC_SIZE][index % Layout::ACC_SIZE];
-    }
-
-    static DEVICE void store_partial_scores(Scores& scores) {
-        UNROLL for (int quad = 0; quad < QUADS; quad++) {
-            Quad own;
-            UNROLL for (int i = 0; i < 4; i++) own[i] = element(scores, 4 * quad + i);
-            partial_scores(warp_index(), quad) = own;
-        }
-    }
-
-    // The sum is a butterfly, so all four warps get the same bits.
-    static DEVICE void add_partial_scores(Scores& scores) {
-        UNROLL for (int quad = 0; quad < QUADS; quad++) {
-            Quad others[DIM_WARPS - 1];
-            UNROLL for (int n = 1; n < DIM_WARPS; n++) others[n - 1] = partial_scores(warp_index() ^ n, quad);
-            UNROLL for (int i = 0; i < 4; i++) {
-                float& score = element(scores, 4 * quad + i);
-                score = (score + others[0][i]) + (others[1][i] + others[2][i]);
-            }
-        }
     }
 };

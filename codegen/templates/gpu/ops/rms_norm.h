@@ -7,8 +7,8 @@
 // With GATHERS_OUTPUTS (before the LM head), row i of the result is the batch's i-th output.
 // Work: a block takes one token, and its warps take turns at the segments.
 #pragma once
-#include "gpu/tiles/activations.h"
 #include "gpu/tiles/split_k.h"
+#include "gpu/tiles/token_norm.h"
 
 template <class Spec>
 struct RmsNorm {
@@ -27,18 +27,7 @@ struct RmsNorm {
     // x = RMSNorm(x) * weight, by the whole block. Each call has its own `buffer` of shared memory, to save a barrier.
     static DEVICE void normalize(Float8 (&x)[ITERATIONS], const Float8 (&weight)[ITERATIONS], float eps, int buffer) {
         float* squares = reinterpret_cast<float*>(shared_memory()) + buffer * SEGMENTS;
-        UNROLL for (int it = 0; it < ITERATIONS; it++) {
-            float sum = 0;
-            UNROLL for (int i = 0; i < 8; i++) sum = fmaf(x[it][i], x[it][i], sum);
-            sum = warp_sum(sum);
-            if (lane_index() == 0 && segment(it) < SEGMENTS) squares[segment(it)] = sum;
-        }
-        __syncthreads();
-        float total = 0;
-        UNROLL for (int i = 0; i < SEGMENTS; i++) total += squares[i];
-        float scale = rsqrtf(fmaf(total, 1.f / Spec::WIDTH, eps));
-        UNROLL for (int it = 0; it < ITERATIONS; it++)
-            UNROLL for (int i = 0; i < 8; i++) x[it][i] *= scale * weight[it][i];
+        normalize_segments<Spec::WIDTH, Spec::WARPS>(x, weight, eps, squares);
     }
 
     template <class Wait>

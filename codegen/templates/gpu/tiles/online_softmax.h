@@ -20,11 +20,12 @@ public:
     // A warp with none of the block's queries must call nothing else.
     DEVICE bool has_work() const { return first_query_ < work_.end_query; }
 
-    // `queries` points to the warp's first dimension in the batch's first query.
+    // `queries` points to the warp's first dimension in the batch's first query. Queries lie QUERY_STRIDE apart.
+    template <int QUERY_STRIDE = Spec::Heads::HEAD_DIM>
     DEVICE void load_queries(const uint16_t* queries) {
         UNROLL for (int reg = 0; reg < 4; reg++) {
             int head = work_.head_index(query_of(Layout::lane_row_of_a(reg)));
-            const uint16_t* from = queries + head * Spec::Heads::HEAD_DIM + Layout::byte_of_a(reg) / 2;
+            const uint16_t* from = queries + head * QUERY_STRIDE + Layout::byte_of_a(reg) / 2;
             UNROLL for (int k_step = 0; k_step < K_STEPS; k_step++)
                 queries_[k_step][reg] = *reinterpret_cast<const uint32_t*>(from + 16 * k_step);
         }
