@@ -115,10 +115,8 @@ class _Prober:
 
 def probe_capabilities(template: ChatTemplate) -> TemplateCapabilities:
     source = template.source or ""
-    plain, reasoning_format = (
-        _showing_text(template),
-        next((f for f in REASONING_FORMATS if f.is_used_in(source)), None),
-    )
+    plain = _showing_text(template)
+    reasoning_format = next((each for each in REASONING_FORMATS if each.is_used_in(source)), None)
     if reasoning_format:
         plain, reasoning_format = _with_reasoning(plain, reasoning_format)
     offering = _offering_a_tool(plain)

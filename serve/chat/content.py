@@ -27,11 +27,12 @@ class ContentPart(BaseModel):
 
     @property
     def is_media(self) -> bool:
-        return self.type in MEDIA
+        return self.type in MEDIA or self.is_image
 
     @property
     def is_image(self) -> bool:
-        return self.type in _IMAGES
+        """vLLM also takes an `image_url` without a type."""
+        return self.type in _IMAGES or (self.image_url is not None and "type" not in self.model_fields_set)
 
     def image_source(self) -> ImageSource:
         fields = self.image_url if isinstance(self.image_url, dict) else {"url": self.image_url}

@@ -26,7 +26,8 @@ _REFUSED = {
     "structural_tag": "use strict tools or response_format",
     "use_beam_search": "luce has no beam search; use n",
     "chat_template": "a request cannot bring a template; set model.chat_template",
-    "prompt_embeds": "luce takes only text or token ids",
+    "prompt_embeds": "luce takes no embeddings; send text or token ids",
+    "image_data": "send each image as a content part of a chat message",
     "input_ids": "send token ids as the prompt of /v1/completions",
     "prompt_logprobs": "use echo with logprobs on /v1/completions",
     "logprob_token_ids": "luce gives the logprobs of the sampled and the most likely tokens only",
@@ -43,7 +44,7 @@ _LOGGED: dict[str, tuple[object, ...]] = {
     **dict.fromkeys(("top_n_sigma", "adaptive_target", "t_max_predict_ms"), (-1,)),
     **dict.fromkeys(("samplers", "repetition_detection", "reasoning_budget_message", "vllm_xargs"), ()),
     # Additions to the prompt
-    **dict.fromkeys(("plugins", "task", "add_special_tokens"), ()),
+    **dict.fromkeys(("plugins", "task", "add_special_tokens", "mm_processor_kwargs"), ()),
     "verbosity": ("medium",),
     # Additions to the response
     **dict.fromkeys(("return_token_ids", "return_prompt_token_ids", "return_prompt_text", "return_tokens"), ()),

@@ -72,8 +72,8 @@ def _capabilities(model: Model) -> list[str]:
         "tools": template.call_format,
         "insert": model.tokenizer.fim,
         "thinking": template.supports_reasoning,
+        "vision": model.image_processor,
     }
-    has["vision"] = model.image_processor
     return ["completion", *(name for name, is_supported in has.items() if is_supported)]
 
 

@@ -40,6 +40,7 @@ def test_neutral_values_pass_and_change_nothing(api, dialect, capsys):
         ("lora", [{"id": 0, "scale": 0.5}]),
         ("lora_path", "adapter"),
         ("bad_words", ["no way"]),
+        ("image_data", [{"id": 1, "data": "AAAA"}]),
         ("stop_regex", "a+"),
         ("use_beam_search", True),
         ("chat_template", "{{ messages }}"),

@@ -19,7 +19,19 @@ from luce.serve.clients.connect import CLIENT_CONFIGS
 from luce.serve.clients.discovery import Endpoint
 from luce.serve.images.cache import ImageLease, StoreImage
 from support.dialects import CHAT, HELLO, MESSAGES, RESPONSES, TOOLS
-from support.images import BLUE, GREEN, QWEN, RED, colours, content, image_file, image_part, install, seeing_model
+from support.images import (
+    BLUE,
+    GREEN,
+    QWEN,
+    RED,
+    colours,
+    content,
+    data_url,
+    image_file,
+    image_part,
+    install,
+    seeing_model,
+)
 from support.scripted import END_OF_TURN, scripted_config
 from support.server import eventually
 
@@ -102,6 +114,15 @@ def test_an_image_in_a_system_message_or_a_reply_does_not_upset_the_template(qwe
     request, text = ask(qwen, CHAT, system, *HELLO, reply, *HELLO)
     assert f"<|im_start|>user\nFrom the system message:\n{shown(2)}<|im_end|>" in text
     assert "assistant[image left out" in text and colours(request) == [RED]
+
+
+def test_an_image_part_needs_no_type(qwen):
+    parts = [{"image_url": data_url(A)}, {"image_url": {"url": data_url(C)}}]
+    assert colours(ask(qwen, CHAT, {"role": "user", "content": parts})[0]) == [RED, BLUE]
+
+
+def test_a_model_without_a_projector_refuses_an_image_and_names_the_cause(api, dialect):
+    assert "reads only text: it has no projector" in refusal(api, dialect, user(dialect, A))
 
 
 def test_a_placeholder_that_is_typed_stays_text(qwen):
