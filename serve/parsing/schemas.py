@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import chain, islice, permutations
 from typing import Any
 
 from luce.serve.chat.conversation import Json
@@ -25,6 +26,10 @@ _UNSUPPORTED = (
 _MAX_BOUND = 2**64
 # pydantic starts a Decimal's pattern with this lookahead, which asks for a digit.
 _HAS_DIGIT = "^(?!^[-+.]*$)"
+# A grammar can enforce `uniqueItems` only by listing every valid array. Five values make 326 arrays.
+_MAX_UNIQUE_ARRAYS = 326
+# This bounds the work that a schema with many such arrays adds to its compilation.
+_MAX_UNIQUE_ARRAYS_IN_ALL = 2048
 
 
 @dataclass(frozen=True)
@@ -60,6 +65,7 @@ class _Rewriter:
         self._numbers: dict[int, int] = {}
         self._dropped: set[str] = set()
         self._relaxed: set[str] = set()
+        self._listed_arrays = 0
 
     def run(self) -> Enforceable:
         root = self._rewritten(self._root)
@@ -75,8 +81,12 @@ class _Rewriter:
             return {}
         given = self._without_property_names(given)
         self._dropped.update(key for key in _UNSUPPORTED if given.get(key) not in (None, True, {}))
-        if given.get("uniqueItems"):  # no grammar can enforce it, and a client that parses a set drops duplicates
-            self._relaxed.add("uniqueItems")
+        if given.get("uniqueItems") and given.get("maxItems") not in (0, 1):
+            if self._listed_arrays < _MAX_UNIQUE_ARRAYS_IN_ALL and (arrays := self._unique_arrays(given)):
+                self._listed_arrays += len(arrays)
+                given = given | {"enum": arrays, "items": None}  # intersecting each array with `items` is slow
+            else:  # a client that parses a set drops duplicates
+                self._relaxed.add("uniqueItems")
         schema = {key: given[key] for key in _KEYWORDS if key in given and _constrains(key, given[key])}
         if "$ref" in schema:
             self._rename_reference(schema)
@@ -87,6 +97,26 @@ class _Rewriter:
         if patterns:
             schema["allOf"] = [*as_list(schema.get("allOf")), *({"pattern": pattern} for pattern in patterns)]
         return schema
+
+    def _unique_arrays(self, schema: Json) -> list[list[str]]:
+        """Lists the valid arrays of an enum's strings. Returns none if there are too many, or the items are others."""
+        values = self._enum_strings(schema.get("items"))
+        if not values or schema.get("type") != "array" or {"enum", "prefixItems"} & schema.keys():
+            return []
+        shortest, longest = schema.get("minItems", 0), schema.get("maxItems", len(values))
+        if not (isinstance(shortest, int) and isinstance(longest, int)):
+            return []
+        lengths = range(max(shortest, 0), min(longest, len(values)) + 1)
+        every = chain.from_iterable(permutations(values, length) for length in lengths)
+        arrays = list(map(list, islice(every, _MAX_UNIQUE_ARRAYS + 1)))
+        return arrays if len(arrays) <= _MAX_UNIQUE_ARRAYS else []
+
+    def _enum_strings(self, schema: Any) -> list[str]:
+        """Returns none unless the schema is only an enum of strings."""
+        if _keywords_of(schema) == {"$ref"}:
+            schema = resolve_ref(schema["$ref"], self._root)
+        values = as_list(schema["enum"]) if _keywords_of(schema) - {"type"} == {"enum"} else []
+        return list(dict.fromkeys(values)) if all(isinstance(value, str) for value in values) else []
 
     def _rename_reference(self, schema: Json) -> None:
         target = resolve_ref(schema.pop("$ref"), self._root)
@@ -158,6 +188,10 @@ class _Rewriter:
         if any(key in schema and key not in kept for key in _SCHEMA_MAPS):
             kept.pop("additionalProperties", None)  # it would apply to the keys that were left out
         return kept
+
+
+def _keywords_of(schema: Any) -> set[str]:
+    return schema.keys() & {*_KEYWORDS, *_UNSUPPORTED} if isinstance(schema, dict) else set()
 
 
 def _constrains(key: str, value: Any) -> bool:

@@ -24,6 +24,7 @@ from luce.serve.output.transcript import Transcript
 from luce.serve.parsing.dsml_calls import DSML_V41_CALLS
 from luce.serve.parsing.parser import OutputParser, OutputSyntax
 from luce.serve.parsing.patterns import lark_regex
+from luce.serve.parsing.schemas import enforceable
 from luce.serve.parsing.xml_calls import XML_CALLS
 from support.chat_formats import CHAT_FORMATS, DEEPSEEK_V41, DSML, xml_call
 from support.grammars import CALL_FORMATS, allows, random_text, random_tokens, vocabulary_of
@@ -151,6 +152,11 @@ BRANCHES = pytest.mark.parametrize(
             [{"a": 1}],
             [{"a": "b"}],
         ),
+        (
+            {"type": "array", "uniqueItems": True, "minItems": 1, "items": {"enum": ["a", "b", "c"]}},
+            [["a"], ["c", "a"], ["b", "c", "a"]],
+            [[], ["a", "a"], ["a", "b", "a"], ["d"]],
+        ),
         (True, ["a", 1, [True], None], []),
     ],
 )
@@ -201,6 +207,17 @@ def test_a_decimal_needs_a_digit():
 def test_an_answers_keyword_that_cannot_be_enforced_is_refused_by_name(keyword, value):
     with pytest.raises(ApiError, match=f"`{keyword}`"):
         answer_grammar(closed(a={keyword: value}))
+
+
+@pytest.mark.parametrize(
+    ("values", "limits", "is_enforced"), [(5, {}, True), (6, {}, False), (18, {"maxItems": 2}, True), (0, {}, False)]
+)
+def test_unique_items_are_enforced_for_a_small_enum_and_relaxed_otherwise(values, limits, is_enforced):
+    item = {"type": "string"} | ({"enum": list(map(str, range(values)))} if values else {})
+    schema = {"type": "array", "uniqueItems": True, "items": {"$ref": "#/$defs/item"}, "$defs": {"item": item}} | limits
+    grammar = answer_grammar(schema)
+    assert allows(grammar, '["4", "1"]') and allows(grammar, '["4", "4"]') != is_enforced
+    assert enforceable(schema).relaxed == (() if is_enforced else ("uniqueItems",))
 
 
 def test_a_reference_by_anchor_is_enforced():
