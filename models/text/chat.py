@@ -44,6 +44,8 @@ class ChatTemplate:
         """`variables` are passed to the template: `tools`, `enable_thinking` and so on."""
         context = variables | self._special_tokens
         context |= {"messages": messages, "add_generation_prompt": add_generation_prompt}
+        if "functools[" in (self.source or ""):
+            context = _firefunction_variables(variables.get("tools")) | context
         template = self._template
         try:
             return template.render(context)
@@ -102,6 +104,11 @@ def _template_in(text: str) -> str:
                 return source
         raise ValueError("this JSON file has no `chat_template` that is a string")
     return text
+
+
+def _firefunction_variables(tools: Sequence[Any] | None) -> dict[str, str]:
+    """FireFunction's template takes the tools as JSON text. A time of day would defeat the prefix cache."""
+    return {"functions": _to_json(tools, indent=2) if tools else "", "datetime": datetime.now().strftime("%b %d %Y")}
 
 
 def _sandbox() -> ImmutableSandboxedEnvironment:

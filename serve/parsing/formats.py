@@ -3,7 +3,13 @@
 from luce.serve.parsing.dsml_calls import DSML_V4_CALLS, DSML_V41_CALLS
 from luce.serve.parsing.gemma_calls import GEMMA_CALLS
 from luce.serve.parsing.json_calls import JSON_CALLS, LLAMA_CALLS
-from luce.serve.parsing.list_calls import GRANITE3_CALLS, MISTRAL_LIST_CALLS, NEMOTRON2_CALLS, PHI4_CALLS
+from luce.serve.parsing.list_calls import (
+    FIREFUNCTION_CALLS,
+    GRANITE3_CALLS,
+    MISTRAL_LIST_CALLS,
+    NEMOTRON2_CALLS,
+    PHI4_CALLS,
+)
 from luce.serve.parsing.message_calls import GLIMMER_CALLS, HARMONY_CALLS
 from luce.serve.parsing.mistral_calls import MISTRAL_CALLS, MISTRAL_ID_CALLS
 from luce.serve.parsing.python_calls import PYTHON_CALLS
@@ -24,6 +30,7 @@ CALL_FORMATS = (
     NEMOTRON2_CALLS,
     PHI4_CALLS,
     GRANITE3_CALLS,
+    FIREFUNCTION_CALLS,
     PYTHON_CALLS,
     DSML_V4_CALLS,
     DSML_V41_CALLS,

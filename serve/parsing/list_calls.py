@@ -4,6 +4,7 @@ Mistral Nemo      [TOOL_CALLS][{"name": "grep", "arguments": {"text": "TODO"}, "
 Granite 3         <|tool_call|>[{"name": "grep", "arguments": {"text": "TODO"}}]
 Phi-4-mini        <|tool_call|>[{"name": "grep", "arguments": {"text": "TODO"}}]<|/tool_call|>
 Nemotron Nano 2   <TOOLCALL>[{"name": "grep", "arguments": {"text": "TODO"}}]</TOOLCALL>
+FireFunction 2    functools[{"name": "grep", "arguments": {"text": "TODO"}}]
 """
 
 from collections.abc import Callable, Sequence
@@ -107,3 +108,7 @@ MISTRAL_LIST_CALLS = replace(
 GRANITE3_CALLS = _format("granite3-json", "<|tool_call|>", "", cues=("<|tool_call|>", "JSON list"))
 PHI4_CALLS = _format("phi4-json", "<|tool_call|>", "<|/tool_call|>", cues=("<|tool|>", "<|/tool|>"))
 NEMOTRON2_CALLS = _format("nemotron2-json", "<TOOLCALL>", "</TOOLCALL>")
+# The tag is also the name of a Python module, so only the bracket after it starts a call.
+FIREFUNCTION_CALLS = replace(
+    _format("firefunction-json", "functools", ""), starts=("functools[", '[{"name"'), control_tags=(), padding=" "
+)

@@ -11,6 +11,7 @@ from support.chat_formats import (
     DEEPSEEK_JINJA,
     DEEPSEEK_V4,
     DEEPSEEK_V41,
+    FIREFUNCTION,
     GLIMMER,
     GLM,
     GPT_OSS,
@@ -190,8 +191,12 @@ def test_a_strict_tool_is_constrained_and_text_is_not(api, template, model):
     answer = api.post(CHAT.route, CHAT.body(reasoning_effort="none") | {"tools": [tool]}).json()
     assert CHAT.read(answer) == Said("Look.", "", [("edit", {"path": "/a"})], "tool_calls")
     grammar = api.engine.requests[-1].grammar
-    assert allows(grammar, good.lstrip("\n").removeprefix(grammar.written), template)
-    assert not allows(grammar, bad.lstrip("\n").removeprefix(grammar.written), template)
+
+    def unwritten(call):
+        return call.partition(grammar.written)[2] if grammar.written else call.lstrip("\n")
+
+    assert allows(grammar, unwritten(good), template)
+    assert not allows(grammar, unwritten(bad), template)
     if template in (GPT_OSS, GLIMMER):  # no tag opens a call, so the grammar covers the whole reply
         assert allows(grammar, reply, template) and allows(grammar, model.answer.format("{ any"), template)
     else:
@@ -206,7 +211,7 @@ def test_no_call_is_possible_with_a_tool_choice_of_none(api, template, model):
     if request.grammar:
         assert allows(request.grammar, model.answer.format("Yes."), template)
         assert not allows(request.grammar, call, template)
-    elif template in (NEMOTRON2, DEEPSEEK_V4, DEEPSEEK_V41):  # their opener is several tokens, so none can be banned
+    elif template in (NEMOTRON2, FIREFUNCTION, DEEPSEEK_V4, DEEPSEEK_V41):  # an opener of several tokens has no ban
         assert "grep" not in api.engine.prompts[0]
     else:
         assert list(request.sampling.logit_bias) == api.tokenizer.encode(call)[:1]

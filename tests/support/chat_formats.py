@@ -146,6 +146,7 @@ GPT_OSS, GLIMMER, GLM = "openai-gpt-oss-120b", "muse-glimmer", "GLM-4.7-Flash"
 MINISTRAL, DEVSTRAL = "mistralai-Ministral-3-14B-Reasoning-2512", "unsloth-mistral-Devstral-Small-2507"
 MISTRAL_SMALL, MISTRAL_NEMO = "Mistral-Small-3.2-24B-Instruct-2506", "mistralai-Mistral-Nemo-Instruct-2407"
 NEMOTRON2, NEMOTRON3 = "NVIDIA-Nemotron-Nano-v2", "NVIDIA-Nemotron-3-Nano-30B-A3B-BF16"
+FIREFUNCTION = "fireworks-ai-llama-3-firefunction-v2"
 # The keys are the names of llama.cpp's templates, but for Phi-4-mini's, which it lacks, and DeepSeek's encodings.
 CHAT_FORMATS = {
     GPT_OSS: ChatFormat(
@@ -191,6 +192,14 @@ CHAT_FORMATS = {
     "ibm-granite-granite-4.1": ChatFormat("hermes-json", json_call, _GRANITE, "<|end_of_text|>"),
     "ibm-granite-granite-3.3-2B-Instruct": ChatFormat(
         "granite3-json", json_item, _GRANITE, "<|end_of_text|>", separator=", ", around_calls="<|tool_call|>[{}]"
+    ),
+    FIREFUNCTION: ChatFormat(
+        "firefunction-json",
+        json_item,
+        "<|start_header_id|> <|end_header_id|> <|eot_id|>",
+        "<|eot_id|>",
+        separator=", ",
+        around_calls=" functools[{}]",
     ),
     "phi4-mini-like": ChatFormat(
         "phi4-json",
