@@ -108,3 +108,5 @@ class Manifest(BaseModel, frozen=True):
     mrope: bool = False
     # Whether some layer lets an image's tokens see each other, so that an image must be in one pass.
     bidirectional_images: bool = False
+    # The exports that the host fills before every pass, from Engram's tables.
+    ngram_inputs: tuple[str, ...] = ()

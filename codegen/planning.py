@@ -4,10 +4,11 @@ from collections import defaultdict
 
 from luce.codegen.manifest import KernelEntry, Limits, Manifest, Sizes, TensorEntry
 from luce.codegen.plan import KV, PAGE_TOKENS, SCRATCH, STATE, Call, Kernel, Placement, Plan
-from luce.codegen.program import ACCEPT, DRAFTER, HOST
+from luce.codegen.program import ACCEPT, DRAFTER, HOST, ngram_input
 from luce.conf.schema import Config
 from luce.models.network import Network
 from luce.models.ops.attention import Rope
+from luce.models.ops.engram import NgramEmbed
 
 
 def manifest_of(plan: Plan, network: Network, config: Config) -> Manifest:
@@ -41,6 +42,7 @@ def manifest_of(plan: Plan, network: Network, config: Config) -> Manifest:
         layers=len(plan.layer_cuts) - 1,
         mrope=any(rope.config.sections for rope in network.find(Rope)),
         bidirectional_images=network.has_bidirectional_images,
+        ngram_inputs=tuple(name for name in map(ngram_input, network.find(NgramEmbed)) if name in plan.exports),
     )
 
 

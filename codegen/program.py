@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 
 from luce.models.graph import Input, Value, op, schedule
 from luce.models.network import Network
+from luce.models.ops.engram import NgramEmbed
 from luce.models.ops.linear import Embed
 from luce.models.ops.moe import ExpertLinear
 from luce.models.tensor import Tensor
@@ -41,6 +42,11 @@ class GatherOutputs(Value):
 def input_embedding(network: Network) -> Value:
     """Inlines the network's embedding, as the one lookup whose rows the host may give."""
     return network.embedding(rewrite=lambda copy: replace(copy, takes_given=True) if isinstance(copy, Embed) else copy)
+
+
+def ngram_input(lookup: NgramEmbed) -> str:
+    """Names the input to which the host writes the op's result."""
+    return f"n-grams of layer {lookup.layer}"
 
 
 @dataclass
@@ -86,10 +92,15 @@ class Program:
     @classmethod
     def forward_pass(cls, network: Network, *, offloads_experts: bool = False) -> "Program":
         program = cls(network, offloads_experts=offloads_experts)
-        program.layer_outputs = network.layer_outputs(input_embedding(network))
+        program.layer_outputs = network.layer_outputs(input_embedding(network), program._with_host_lookups)
         hidden = program.layer_outputs[-1]
         program.stage(BODY).exports[LOGITS] = network.lm_head(network.final_norm(GatherOutputs(hidden)))
         return program
+
+    def _with_host_lookups(self, value: Value) -> Value:
+        if isinstance(value, NgramEmbed):
+            return self.inputs.setdefault(ngram_input(value), Input(value.width))
+        return value
 
     def stage(self, name: str) -> Stage:
         """Returns the stage of this name, which starts empty."""

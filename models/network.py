@@ -6,6 +6,7 @@ from typing import TypeVar
 
 from luce.models.graph import Block, Value, op
 from luce.models.ops.columns import View
+from luce.models.ops.engram import NgramEmbed
 from luce.models.ops.linear import Embed, Linear
 from luce.models.tensor import Tensor
 
@@ -105,6 +106,11 @@ class Network:
     def lookup_tables(self) -> list[Tensor]:
         """The tables of which a pass reads only its tokens' rows. A table that is also the LM head is not one."""
         return [embed.table for embed in self.find(Embed) if embed.table != self.lm_head_weight]
+
+    @property
+    def disk_tables(self) -> frozenset[Tensor]:
+        """The tables that stay in the model's file, and are not among the `weights`."""
+        return frozenset(op.table for op in self.find(NgramEmbed))
 
     @property
     def lm_head_weight(self) -> Tensor:

@@ -1,6 +1,6 @@
 """Finds and decodes the table rows of NgramEmbed. The engine and the NumPy reference share these functions."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cache
 
 import numpy as np
@@ -19,14 +19,14 @@ def ngram_windows(
 ) -> NDArray[np.int64]:
     """Returns each token and its `size - 1` predecessors, nearest first. `parents` makes the tokens a tree."""
     tail = [NO_TOKEN] * (size - 1) + list(context[-(size - 1) :])
-    ids = np.array([*tail, *tokens], np.int64)
+    ids = np.array([max(token, NO_TOKEN) for token in (*tail, *tokens)], np.int64)
     previous = np.arange(-1, len(ids) - 1)
     if parents is not None:
         previous[len(tail) :] = len(tail) + np.asarray(parents)
     windows, indices = np.empty((len(tokens), size), np.int64), np.arange(len(tail), len(ids))
     for distance in range(size):
         windows[:, distance], indices = ids[indices], previous[indices]
-    return np.maximum(windows, NO_TOKEN)
+    return windows
 
 
 class NgramHasher:
@@ -45,6 +45,14 @@ class NgramHasher:
         hashes = np.bitwise_xor.accumulate(classes * self._multipliers, axis=1)[:, 1:]
         rows: NDArray[np.int64] = (hashes[:, :, None] % self._primes).reshape(len(windows), -1).astype(np.int64)
         return rows + self._offsets
+
+    def embed(
+        self, windows: NDArray[np.int64], read_rows: Callable[[list[int]], NDArray[np.float32]]
+    ) -> NDArray[np.float32]:
+        """Returns the rows of each window side by side, or zeros if its own token is NO_TOKEN."""
+        embeddings = read_rows(self.rows(windows).ravel().tolist()).reshape(len(windows), -1)
+        embeddings[windows[:, 0] == NO_TOKEN] = 0
+        return embeddings
 
 
 def fp8_row_bytes(size: int) -> int:

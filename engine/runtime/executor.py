@@ -5,6 +5,7 @@ An executor keeps no sequences. Its caller, the Runner, says which pages and slo
 
 from collections import abc
 from contextlib import ExitStack
+from functools import partial
 from types import TracebackType
 from typing import Protocol, Self
 
@@ -20,10 +21,14 @@ from luce.engine.experts.offload import ExpertOffload, PolicyFactory
 from luce.engine.experts.slots import ExpertSlots, expert_slots_within
 from luce.engine.runtime.batch import AcceptedPath, BatchWriter, Outputs, ScheduledSequence
 from luce.engine.runtime.library import CacheLocation, NativeModel
+from luce.engine.runtime.ngram_inputs import NgramInputs, PrefetchingReader
 from luce.engine.runtime.step import StepWriter
-from luce.engine.speculation.trees import TreeInput, TreeResult
+from luce.engine.speculation.trees import TreeInput, TreeResult, draft_then_verify
 from luce.errors import LuceError
+from luce.models.families import network_of
 from luce.models.gguf.header import Header
+from luce.models.network import Network
+from luce.models.reference.weights import WeightReader
 from luce.progress import bar
 
 
@@ -66,6 +71,7 @@ class Executor:
         self._output_count = 0
         self._trees: list[tuple[ScheduledSequence, TreeResult]] = []
         self.experts: ExpertOffload | None = None
+        self._ngrams: NgramInputs | None = None
         if manifest.backend is Backend.hip:
             hide_unusable_gpus()
         with ExitStack() as stack:
@@ -89,9 +95,15 @@ class Executor:
     def load(self, weights: Weights) -> None:
         """Loads every tensor of the target model that the build uses."""
         self._load(weights, drafter=False)
+        if self.manifest.ngram_inputs:
+            self.use_ngram_tables(network_of(weights.header), PrefetchingReader(weights))
         if self.experts:
             with bar("Placing experts", len(self.experts.location), unit="experts") as advance:
                 self.experts.fill(advance)
+
+    def use_ngram_tables(self, network: Network, reader: WeightReader) -> None:
+        """From now on, each pass reads the rows of the network's Engram tables through `reader`."""
+        self._ngrams = NgramInputs(network, self.manifest.ngram_inputs, reader)
 
     def load_drafter(self, weights: Weights) -> None:
         self.set_resident(DRAFTER, True)
@@ -145,6 +157,9 @@ class Executor:
 
     def speculate(self, trees: abc.Sequence[TreeInput], *, verify: bool = True) -> list[TreeResult]:
         """Drafts the trees that have a block. With `verify`, also runs every tree and commits its accepted path."""
+        if verify and self.manifest.ngram_inputs and any(tree.block for tree in trees):
+            # The host must know a tree's tokens to look up their n-grams.
+            return draft_then_verify(trees, partial(self.speculate, verify=False), self.speculate)
         batch = [tree.scheduled for tree in trees]
         blocks = [
             ScheduledSequence(tree.scheduled.sequence, tree.block, outputs=Outputs.ALL) for tree in trees if tree.block
@@ -152,6 +167,8 @@ class Executor:
         if blocks:
             self._draft_blocks.write_pass(blocks)
         self._write_batch(batch)
+        if verify:
+            self._write_ngrams(batch)
         self._step.write(trees, self._draft_blocks.address if blocks else 0, self._batch.address, verify=verify)
         self._model.speculate(self._step.address)
         results = [self._step.result(index) for index in range(len(trees))]
@@ -212,12 +229,18 @@ class Executor:
 
     def _write_inputs(self, batch: abc.Sequence[ScheduledSequence]) -> None:
         """Only a build that starts with the model's embedding takes the images' embeddings."""
+        self._write_ngrams(batch)
         first = 0
         for scheduled in batch:
             if scheduled.images and EMBEDDINGS in self._export_indices:
                 for index, embeddings in scheduled.images.embeddings.items():
                     self.write(EMBEDDINGS, embeddings, first + index)
             first += len(scheduled.tokens)
+
+    def _write_ngrams(self, batch: abc.Sequence[ScheduledSequence]) -> None:
+        if self._ngrams:
+            for name, rows in self._ngrams.of(batch):
+                self.write(name, rows)
 
     def _sampled(self) -> list[list[int]]:
         self._output_count, self._trees = self._batch.output_count, []

@@ -1,7 +1,7 @@
 """The input and the result of one sequence's draft tree in a step of speculative decoding."""
 
 from collections import abc
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import accumulate
 from operator import mul
 from typing import NamedTuple
@@ -70,3 +70,23 @@ class TreeResult(NamedTuple):
         for token in self.output_tokens[:-1]:
             path.append(nodes.index((path[-1], token)))
         return path
+
+
+Speculate = abc.Callable[[abc.Sequence[TreeInput]], list[TreeResult]]
+
+
+def draft_then_verify(trees: abc.Sequence[TreeInput], draft: Speculate, verify: Speculate) -> list[TreeResult]:
+    """Runs a step in two calls, so that `verify` is given the tokens of every tree."""
+    if not any(tree.block for tree in trees):
+        return verify(trees)
+    drafted = draft(trees)
+    verified = verify([_as_given(tree, built) for tree, built in zip(trees, drafted, strict=True)])
+    return [built._replace(output_tokens=run.output_tokens) for built, run in zip(drafted, verified, strict=True)]
+
+
+def _as_given(tree: TreeInput, built: TreeResult) -> TreeInput:
+    """Puts the tree that the device built in place of the scheduled one, which only reserved room for it."""
+    sequence = tree.scheduled.sequence
+    assert sequence.pending
+    sequence.pending = replace(sequence.pending, tokens=tuple(built.tokens), parents=tuple(built.parents))
+    return replace(tree, scheduled=replace(tree.scheduled, tokens=built.tokens, parents=built.parents), block=None)

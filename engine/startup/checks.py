@@ -6,6 +6,7 @@ from luce.conf.schema import Config
 from luce.conf.schema.conflicts import Lacks, refuse_conflicts
 from luce.conf.schema.hardware import HardwareConfig
 from luce.errors import LuceError
+from luce.models.families import network_of
 from luce.models.gguf.header import Header
 from luce.models.gguf.quant_mix import is_experts
 from luce.models.network import Network
@@ -29,7 +30,8 @@ def require_features(network: Network, config: Config) -> None:
 
 def require_room_for_weights(header: Header, config: Config, device: Device) -> None:
     experts = (tensor.nbytes for tensor in header.tensors.values() if is_experts(tensor))
-    weights = header.nbytes - (0 if config.experts.offload is False else sum(experts))
+    on_disk = sum(table.nbytes for table in network_of(header).disk_tables)
+    weights = header.nbytes - on_disk - (0 if config.experts.offload is False else sum(experts))
     if weights > device.total_bytes:
         sizes = f"its weights take {weights / GIB:.2f} GiB, and {device.name} has {device.total_bytes / GIB:.2f} GiB"
         raise LuceError(f"the model does not fit: {sizes}; use a smaller model or quant")

@@ -28,7 +28,7 @@ def engram(streams: Streams, layer: LayerReader, x: Value) -> Value:
         return x
     size = model.count("embedding_length_per_layer_input", default=256)
     hashing = _read_hash(layer, layers.index(layer.index), len(layers))
-    rows = NgramEmbed(_table(layer, hashing, size), size, hashing)
+    rows = NgramEmbed(_table(layer, hashing, size), size, hashing, layer.index)
     kv = layer.linear("engram_kv", rows, streams.columns + streams.size)
     roles = ["engram_gate"] if layer.has("engram_gate", usually=True) else ["engram_q_norm", "engram_k_norm"]
     return EngramGate(x, kv, streams, model.eps, *(layer.weight(role, streams.count, streams.size) for role in roles))

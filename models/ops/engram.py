@@ -35,9 +35,16 @@ class NgramEmbed(Value):
     table: Tensor
     size: int
     hashing: NgramHash
+    # The index of the layer, which tells a model's lookups apart.
+    layer: int
 
     def output_width(self) -> int:
         return len(self.hashing.primes) * self.size
+
+    @property
+    def weights(self) -> tuple[Tensor, ...]:
+        """No device holds the table."""
+        return ()
 
 
 @op

@@ -1,8 +1,10 @@
 """The reference for Engram."""
 
+from functools import partial
+
 import numpy as np
 
-from luce.models.ngrams import NO_TOKEN, NgramHasher, ngram_windows
+from luce.models.ngrams import NgramHasher, ngram_windows
 from luce.models.ops.engram import EngramGate, NgramEmbed
 from luce.models.reference.forward import Forward, evaluate
 from luce.models.reference.functions import Floats, rms_norm, sigmoid
@@ -13,9 +15,7 @@ from luce.models.reference.hyper_connections import split_streams
 def ngram_embed(op: NgramEmbed, forward: Forward) -> Floats:
     hasher = NgramHasher(op.hashing)
     windows = ngram_windows((), forward.tokens, hasher.window)
-    rows = forward.weights.rows(op.table, hasher.rows(windows).ravel().tolist())
-    result: Floats = rows.reshape(len(windows), op.width) * (windows[:, :1] != NO_TOKEN)
-    return result
+    return hasher.embed(windows, partial(forward.weights.rows, op.table))
 
 
 @evaluate.register

@@ -21,8 +21,9 @@ def facts_of(model: ModelConfig, *, online: bool = True) -> FileFacts | None:
     """Returns None if the header is unknown or unsupported. The command that needs the header reports the cause."""
     with suppress(LuceError):
         if header := (look_up(model) if online else None) or known_header(model):
-            has_mtp = network_of(header).mtp is not None
-            return FileFacts(_names(header, model), _shapes(header), sampler_of(header), has_mtp, _step_bytes(header))
+            network = network_of(header)
+            step_bytes = _step_bytes(header) - sum(table.nbytes for table in network.disk_tables)
+            return FileFacts(_names(header, model), _shapes(header), sampler_of(header), bool(network.mtp), step_bytes)
     return None
 
 
