@@ -19,9 +19,10 @@ from luce.models.caches import CacheKind
 from luce.models.graph import Value, schedule
 from luce.models.kv_types import BITS
 from luce.models.ops.attention import Attention, StoreKv
+from luce.models.ops.compressed_attention import CompressedAttention, RowCache, SelectEntries, StoreRows
 from luce.models.ops.latent_attention import LatentAttention, row_type
 from luce.models.ops.linear import BatchedLinear, Embed, Linear
-from luce.models.ops.moe import ExpertLinear
+from luce.models.ops.moe import ExpertLinear, Route
 from luce.models.tensor import Tensor
 
 FP16_BYTES = 2
@@ -131,6 +132,28 @@ class _AttentionGemms:
         return growing * (growing + 1) // 2 + (length - growing) * growing
 
 
+@dataclass(frozen=True)
+class _RowReads:
+    """Every token's queries meet the rows of a RowCache that it sees, or at most `limit` of them.
+
+    Tokens may select the same rows, so only those of one token are sure to be read.
+    """
+
+    row_bytes: int
+    ratio: int
+    limit: int | None
+    query_width: int
+    # An indexer has no PV.
+    output_width: int = 0
+    part: Part = Part.attention
+
+    def cost(self, batch: Batch) -> Cost:
+        rows = batch.context // self.ratio
+        rows = batch.sequences * min(rows, self.limit or rows)
+        widths = {Mma.fp16_fp32: self.query_width, Mma.fp16_fp16: self.output_width}
+        return Cost(rows * self.row_bytes, {mma: 2 * rows * batch.tokens * width for mma, width in widths.items()})
+
+
 class StageCosts:
     def __init__(self, stage: Stage, config: Config) -> None:
         self._terms = Counter(_terms(schedule(stage.roots), config))
@@ -151,12 +174,15 @@ def _terms(ops: Iterable[Value], config: Config) -> Iterator[_Term]:
         for tensor in _read_whole(op):
             yield _weights_term(op, tensor, op in on_outputs, config.hardware.backend)
         yield from _cache_terms(op, config.kv.types)
+        yield from _row_terms(op, config.kv.types)
 
 
 def _read_whole(op: Value) -> Iterable[Tensor]:
     """An embedding table and a portable op's raw weights are left out, since only a few of their rows are read."""
     if isinstance(op, Portable):
         return [operand for operand in op.operands.values() if isinstance(operand, Tensor)]
+    if isinstance(op, Route):
+        return [tensor for tensor in op.weights if tensor is not op.token_table]
     return () if isinstance(op, Embed) else op.weights
 
 
@@ -175,7 +201,7 @@ def _weights_term(op: Value, tensor: Tensor, on_outputs: bool, backend: Backend)
 
 
 def _cache_terms(op: Value, kv_types: tuple[KvType, KvType]) -> Iterator[_Term]:
-    if isinstance(op, StoreKv | LatentAttention) and not op.width:
+    if isinstance(op, StoreKv | LatentAttention | StoreRows) and not op.width:
         return
     # A shared cache declares no window, even if this op has one.
     window = op.window if isinstance(op, Attention | LatentAttention) else None
@@ -186,3 +212,16 @@ def _cache_terms(op: Value, kv_types: tuple[KvType, KvType]) -> Iterator[_Term]:
         key_type = kv_types[0] if isinstance(op, Attention) else row_type(kv_types)
         key_mma = Mma.int8 if BITS[key_type] <= 8 else Mma.fp16_fp32
         yield _AttentionGemms(op.heads * op.head_dim, op.width, window, key_mma)
+
+
+def _row_terms(op: Value, kv_types: tuple[KvType, KvType]) -> Iterator[_Term]:
+    def reads(cache: RowCache, limit: int | None, query_width: int, output_width: int) -> _RowReads:
+        return _RowReads(cache.declaration(kv_types).entry_bytes, cache.ratio, limit, query_width, output_width)
+
+    if isinstance(op, CompressedAttention):
+        yield reads(op.rows.cache, op.rows.cache.window - 1, op.q.width, op.width)
+        if op.entries:
+            yield reads(op.entries.cache, op.selection.top_k if op.selection else None, op.q.width, op.width)
+    elif isinstance(op, SelectEntries):
+        limit = op.candidates.top_k * op.candidates.block_size if op.candidates else None
+        yield reads(op.keys.cache, limit, op.q.width, 0)

@@ -85,6 +85,9 @@ class Network:
             streams.append(layer(streams[-1], bind))
         return streams[1:]
 
+    def hidden_state_of(self, residual: Value) -> Value:
+        return self.hidden_state(residual) if self.hidden_state else residual
+
     @property
     def vocab(self) -> int:
         return self.lm_head.output.width

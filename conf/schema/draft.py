@@ -113,6 +113,8 @@ class DraftConfig:
     optional: bool = False
     # If set, the drafter's LM head reads only this many leading rows. BPE gives the frequent tokens the lowest ids.
     vocab: Annotated[int, Field(ge=32)] | None = None
+    # The types of a published file, as in `model.quant_overrides`.
+    quant_overrides: dict[str, dict[str, str]] = field(default_factory=dict)
 
 
 @dataclass

@@ -23,6 +23,8 @@ from luce.engine.runtime.remote_drafter import CommittedTokens, RemoteDrafter
 from luce.engine.runtime.sampling import Sampling
 from luce.engine.speculation.trees import TreeInput, TreeResult
 from luce.models.gguf.header import Header
+from luce.models.network import Network
+from luce.models.reference.weights import WeightReader
 
 __all__ = ["Outputs", "PoolExhausted", "Runner", "Sampling", "ScheduledSequence", "Sequence", "Weights"]
 
@@ -102,6 +104,9 @@ class Runner:
 
     def load_tensor(self, name: str, data: NDArray[np.uint8]) -> None:
         self.executor.load_tensor(name, data)
+
+    def use_ngram_tables(self, network: Network, reader: WeightReader) -> None:
+        self.executor.use_ngram_tables(network, reader)
 
     def load_drafter(self, weights: Weights) -> None:
         self.draft_executor.load_drafter(weights)

@@ -9,7 +9,7 @@ from safetensors import SafetensorError
 
 from luce.conf.schema.model import ShapesConfig
 from luce.errors import LuceError
-from luce.models.checkpoint.config import Json, computed_tensors, quant_method, read_config, shapes_of
+from luce.models.checkpoint.config import Json, computed_tensors, has_mxfp4_experts, read_config, shapes_of
 from luce.models.checkpoint.generation import generation_metadata
 from luce.models.checkpoint.tensors import CheckpointTensors, stored_tensors, weight_files
 from luce.models.checkpoint.vocabulary import vocabulary_metadata
@@ -57,7 +57,7 @@ def _stored_shapes(folder: Path, config: Json, checkpoint: Checkpoint) -> Shapes
 
 def _typed_header(shapes: ShapesConfig, config: Json, quant: str) -> Header:
     header = with_quant_mix(float_header(shapes), quant)
-    return with_mxfp4_experts(header) if quant_method(config) == "mxfp4" else header
+    return with_mxfp4_experts(header) if has_mxfp4_experts(config) else header
 
 
 def _with_text_keys(header: Header, folder: Path, vocab: int) -> Header:

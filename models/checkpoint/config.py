@@ -89,6 +89,12 @@ def quant_method(config: Json) -> object:
     return (config.get("quantization_config") or {}).get("quant_method")
 
 
+def has_mxfp4_experts(config: Json) -> bool:
+    """DeepSeek's FP8 checkpoints say so in a key of their own, which transformers moves into the quantization's."""
+    expert_type = (config | (config.get("quantization_config") or {})).get("expert_dtype")
+    return quant_method(config) == "mxfp4" or (quant_method(config) == "fp8" and expert_type == "fp4")
+
+
 def require_unquantized(config: Json) -> None:
     if config.get("quantization_config"):
         raise LuceError("the checkpoint is already quantized; use its float original, or a GGUF file")

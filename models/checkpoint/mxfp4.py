@@ -8,13 +8,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 BLOCK = 32
+CODES_SUFFIX, SCALES_SUFFIX = "_blocks", "_scales"
 Bytes = NDArray[np.uint8]
 
 
 def stored_shapes(name: str, shape: tuple[int, ...]) -> list[tuple[str, tuple[int, ...]]]:
     """Returns the names and shapes of the codes and of the scales."""
     blocks = (*shape[:-1], shape[-1] // BLOCK)
-    return [(f"{name}_blocks", (*blocks, BLOCK // 2)), (f"{name}_scales", blocks)]
+    return [(name + CODES_SUFFIX, (*blocks, BLOCK // 2)), (name + SCALES_SUFFIX, blocks)]
 
 
 def gguf_blocks(codes: Bytes, scales: Bytes) -> Bytes:

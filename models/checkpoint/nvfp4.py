@@ -51,6 +51,6 @@ def with_nvfp4_dequantized(folder: Path, stored: dict[str, Any]) -> dict[str, An
             raise ValueError(f"{module} is no NVFP4 matrix")
         global_scale = tensors.pop(f"{module}.weight_scale_2")[...].item()
         tensors.pop(f"{module}.input_scale", None)
-        scale_bytes = stored_bytes(weight_files(folder), f"{module}.weight_scale").reshape(rows, blocks)
+        scale_bytes = stored_bytes(weight_files(folder))[f"{module}.weight_scale"].reshape(rows, blocks)
         tensors[f"{module}.weight"] = Nvfp4Matrix(codes, scale_bytes, global_scale)
     return tensors

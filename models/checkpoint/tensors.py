@@ -12,10 +12,10 @@ from safetensors import safe_open
 
 from luce.models.checkpoint import mxfp4
 from luce.models.checkpoint.config import read_json
-from luce.models.checkpoint.fp8 import with_fp8_dequantized
+from luce.models.checkpoint.fp8 import with_scaled_matrices
 from luce.models.checkpoint.names import EXPERT_BLOCKS, WRAPPERS, is_ignored, names_of
 from luce.models.gguf.header import Header
-from luce.models.gguf.quant_mix import FOLDED_VECTOR_ROLES, role_of
+from luce.models.gguf.quant_mix import FOLDED_VECTOR_ROLES, PER_HEAD_ROLES, role_of
 from luce.models.modeling.family import Checkpoint, Floats, StoredPart
 from luce.models.modeling.reader import unsupported
 from luce.models.tensor import Tensor
@@ -24,6 +24,7 @@ INDEX = "model.safetensors.index.json"
 # At most this many weights of a large table are converted at a time.
 CHUNK_WEIGHTS = 2**22
 FLOAT_TYPES = ("F32", "F16", "BF16")
+INTEGER_TYPES = ("I32", "I64")
 
 
 def weight_files(folder: Path) -> list[Path]:
@@ -71,7 +72,7 @@ class CheckpointTensors:
         find_part: Callable[[Tensor], StoredPart | None] = lambda tensor: None,
     ) -> None:
         self._find_part = find_part
-        self._stored = with_fp8_dequantized(weight_files(folder), stored_tensors(folder))
+        self._stored = with_scaled_matrices(weight_files(folder), stored_tensors(folder))
         self._convert, self._computed, self._checkpoint = convert, computed, checkpoint
 
     def check(self, header: Header) -> None:
@@ -88,7 +89,8 @@ class CheckpointTensors:
                 if tensor.type is GGMLQuantizationType.MXFP4:
                     wanted |= {name: (shape, ("U8",)) for name, shape in mxfp4.stored_shapes(piece.name, piece.shape)}
                 else:
-                    wanted[piece.name] = piece.shape, FLOAT_TYPES
+                    is_integer = tensor.type is GGMLQuantizationType.I32
+                    wanted[piece.name] = piece.shape, INTEGER_TYPES if is_integer else FLOAT_TYPES
         for name, (implied, kinds) in wanted.items():
             shape, kind = self._stored[name].get_shape(), self._stored[name].get_dtype()
             if [size for size in shape if size != 1] != [size for size in implied if size != 1]:
@@ -108,6 +110,9 @@ class CheckpointTensors:
                 stored = (self._stored[name][piece.index] for name, _ in mxfp4.stored_shapes(piece.name, piece.shape))
                 yield mxfp4.gguf_blocks(*map(piece.extract, stored))
                 continue
+            if tensor.type is GGMLQuantizationType.I32:
+                yield self._stored[piece.name][piece.index].astype(np.int32)
+                continue
             values = piece.extract(self._stored[piece.name][piece.index]).astype(np.float32, order="C")
             rows = values.reshape(-1, *tensor.shape[1:][-1:])
             yield quantize(self._convert(role_of(tensor), rows), tensor.type)
@@ -126,12 +131,15 @@ class CheckpointTensors:
         # Only the tables with a row for each token are too large to hold as floats, and they keep their order.
         if role in ("token_embd", "per_layer_token_embd", "output"):
             return [_Piece(name, tensor.shape, (rows,)) for rows in row_chunks(tensor.shape[0], tensor.size)]
+        if role in PER_HEAD_ROLES:  # A checkpoint stacks the heads' matrices into one.
+            return [_Piece(name, (tensor.matrices * tensor.outputs, tensor.inputs))]
         return [_Piece(name, (tensor.size,) if role in FOLDED_VECTOR_ROLES else tensor.shape)]
 
     def _find_experts(self, layer: str, projection: str, experts: int, rows: int, columns: int) -> list[_Piece]:
         """`projection` is gate, up, gate_up or down."""
-        if numbered := names_of(f"ffn_{projection}_exps", self._checkpoint):
-            return [_Piece(layer + numbered[0].format(expert), (rows, columns)) for expert in range(experts)]
+        for name in names_of(f"ffn_{projection}_exps", self._checkpoint):
+            if {layer + name.format(0), layer + name.format(0) + mxfp4.CODES_SUFFIX} & self._stored.keys():
+                return [_Piece(layer + name.format(expert), (rows, columns)) for expert in range(experts)]
         is_half, parts = projection in ("gate", "up"), projection.split("_")
         for block in EXPERT_BLOCKS:
             if (name := f"{layer}{block}.{'gate_up' if is_half else projection}_proj") in self._stored:

@@ -7,6 +7,7 @@ from luce.models.graph import Value
 from luce.models.minifloats import BlockFormat, Minifloat
 from luce.models.modeling import compressed_attention as parts
 from luce.models.modeling.attention import YARN_SETTINGS
+from luce.models.modeling.deepseek_checkpoint import CHECKPOINT
 from luce.models.modeling.family import Family
 from luce.models.modeling.ffn import expert_linear, experts_per_token, router_logits
 from luce.models.modeling.hyper_connections import HYPER_CONNECTION_LIMITS, HyperConnections
@@ -90,6 +91,7 @@ def route(layer: LayerReader, x: Value) -> Value:
 FAMILY = Family(
     "deepseek4",
     network,
+    CHECKPOINT,
     applied_settings=("expert_count", "attention.sliding_window", *YARN_SETTINGS),
     limits={
         **HYPER_CONNECTION_LIMITS,

@@ -57,6 +57,7 @@ def _require_room(header: Header, path: Path) -> None:
 def _write_header(header: Header, path: Path) -> int:
     """Writes the metadata and the tensor table. Returns the alignment that the tensor data needs."""
     with closing(GGUFWriter(path, header.architecture)) as writer:
+        writer.data_alignment = header.metadata.get("general.alignment", writer.data_alignment)
         # GGUF requires this key in a file with quantized tensors.
         for key, value in {"general.quantization_version": GGML_QUANT_VERSION, **header.metadata}.items():
             if value != []:

@@ -16,7 +16,7 @@ from luce.models.checkpoint.generation import GENERATION_CONFIG
 from luce.models.checkpoint.tensors import INDEX, weight_files
 from luce.models.checkpoint.vocabulary import TEMPLATE
 from luce.models.gguf.file import shard_names
-from luce.models.sources.transfer import RemoteFile, download_blob, partial_downloads
+from luce.models.sources.transfer import RemoteFile, download_blob, partial_downloads, require_room
 
 DEFAULT_QUANT = "Q4_K_M"
 CONFIG = "config.json"
@@ -127,8 +127,14 @@ class HubModel:
         """Lists those of the repository's files that are in the cache. It never uses the network."""
         return [folder / name for name in _files_in(folder)] if (folder := self._snapshot()) else []
 
+    def remote_weights(self, names: list[str]) -> list[RemoteFile]:
+        """Looks up the weights among these files, which raises for one that the repository lacks, such as a shard."""
+        with self.translating_errors():
+            return [RemoteFile.find(self.repo, name, self.revision) for name in names if is_weights(name)]
+
     def download_files(self, names: list[str]) -> Path:
         """Returns the first of the files, or their folder if that is a checkpoint's config.json."""
+        require_room(self.remote_weights(names))
         with self.translating_errors():
             first = self._download_file(names[0], self.revision)
             # A branch may move during a long download, and its files would then end up in different snapshots.

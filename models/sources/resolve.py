@@ -19,6 +19,7 @@ from luce.models.sources.published import published_header, stored_header
 from luce.models.sources.shapes import float_header
 from luce.models.sources.store import cached_gguf, checkpoint_fingerprint
 from luce.models.sources.synthetic import is_synthetic, write_synthetic
+from luce.models.sources.transfer import RemoteFile
 from luce.models.text.tokenizer import Tokenizer
 from luce.models.vision import family_named
 from luce.progress import bar, notice_once
@@ -76,6 +77,12 @@ def checked_header(model: ModelConfig) -> Header:
 
 def awaits_download(model: ModelConfig) -> bool:
     return not model.synthetic and _pending_download(model) is not None
+
+
+def pending_files(model: ModelConfig) -> list[RemoteFile]:
+    """Asks the hub for the weights that the model has yet to download."""
+    pending = None if model.synthetic else _pending_download(model)
+    return pending.remote_weights(pending.published_names()) if pending else []
 
 
 def require_supported(header: Header) -> None:

@@ -14,7 +14,7 @@ from luce.models.modeling.reader import ModelReader
 from luce.models.tensor import Tensor
 
 
-class _ShapeTracer(ModelReader):
+class ShapeTracer(ModelReader):
     """Makes up every tensor that a family asks for, so that the family's forward pass is also its tensor table."""
 
     def __init__(self, header: Header, limits: Mapping[str, int], *, tied: bool) -> None:
@@ -35,7 +35,7 @@ def float_header(shapes: ShapesConfig) -> Header:
     """Every weight is F32; `quant_mix` gives the matrices their types."""
     family = family_of(shapes.family)
     metadata = {f"{shapes.family}.{key}": value for key, value in _settings(shapes).items()}
-    tracer = _ShapeTracer(Header(shapes.family, metadata, {}), family.limits, tied=shapes.tied)
+    tracer = ShapeTracer(Header(shapes.family, metadata, {}), family.limits, tied=shapes.tied)
     family(tracer)
     return Header(shapes.family, metadata, tracer.used_tensors)
 

@@ -7,7 +7,7 @@ import hashlib
 import re
 import shutil
 import time
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Iterator, Sequence
 from dataclasses import dataclass
 from http import HTTPStatus
 from pathlib import Path
@@ -72,6 +72,27 @@ def partial_downloads(repo: str) -> dict[Path, str]:
     return {path: unquote(match["name"]) for path, match in matches.items() if match}
 
 
+def require_room(files: Sequence[RemoteFile]) -> None:
+    """Refuses a download that the disk cannot hold. What the cache has of the files already counts."""
+    missing = [file for file in files if not _blob_path(file).exists()]
+    started = [path for path in map(_partial_path, missing) if path.exists()]
+    needed = sum(file.size for file in missing) - sum(path.stat().st_size for path in started)
+    cache = Path(constants.HF_HUB_CACHE).absolute()
+    free = shutil.disk_usage(next(folder for folder in (cache, *cache.parents) if folder.exists())).free
+    if needed > free:
+        subject = f"{missing[0].name} and {len(missing) - 1} more need" if missing[1:] else f"{missing[0].name} needs"
+        cause = f"{subject} {needed / 1e9:.2f} GB, and the disk has {free / 1e9:.2f} GB free"
+        raise LuceError(f"{cause}; make room, or set HF_HOME to a folder on another disk")
+
+
+def _blob_path(file: RemoteFile) -> Path:
+    return blobs_folder(file.repo) / file.etag
+
+
+def _partial_path(file: RemoteFile) -> Path:
+    return blobs_folder(file.repo) / f"{file.etag[:16]}.{quote(file.name, safe='')}.incomplete"
+
+
 def download_blob(file: RemoteFile) -> None:
     """Puts the file's contents where `hf_hub_download` finds them. It leaves two kinds of file to that function.
 
@@ -79,8 +100,7 @@ def download_blob(file: RemoteFile) -> None:
     """
     if not _SHA256.fullmatch(file.etag) or file.size > constants.MAX_HTTP_DOWNLOAD_SIZE:
         return
-    blob = blobs_folder(file.repo) / file.etag
-    partial = blob.with_name(f"{file.etag[:16]}.{quote(file.name, safe='')}.incomplete")
+    blob, partial = _blob_path(file), _partial_path(file)
     lock = blob.parents[2] / ".locks" / blob.parents[1].name / f"{file.etag}.lock"  # the client's own lock
     for folder in (blob.parent, lock.parent):
         folder.mkdir(parents=True, exist_ok=True)
@@ -101,9 +121,6 @@ def _complete(partial: Path, file: RemoteFile) -> str:
     with partial.open("a+b") as output:
         if done := output.tell():
             notice(f"Resuming {file.name} at {done / 1e9:.2f} of {file.size / 1e9:.2f} GB.")
-        if (free := shutil.disk_usage(partial.parent).free) < file.size - done:
-            cause = f"{file.name} needs {(file.size - done) / 1e9:.2f} GB, and its disk has {free / 1e9:.2f} GB free"
-            raise LuceError(f"{cause}; make room, or set HF_HOME to a folder on another disk")
         output.seek(0)
         digest = hashlib.file_digest(output, "sha256")
         with bar(file.name, file.size, unit="B", initial=done) as advance:

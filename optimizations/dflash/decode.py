@@ -14,11 +14,14 @@ from luce.engine.startup.loading import open_auxiliary_executor
 from luce.models.families import network_of
 from luce.models.network import Network
 from luce.optimizations.dflash.generate import drafter_project
-from luce.optimizations.dflash.sources import fetch_drafter
+from luce.optimizations.dflash.sources import drafter_for, fetch_drafter, require_room_beside_model
 
 
 def check(config: Config, target: Network) -> None:
-    """Raises if `draft.device` names no working device of this machine."""
+    """Raises if the drafter is another model's or the disk lacks room, or if `draft.device` does not work."""
+    if config.draft.kind is DraftKind.dflash:
+        require_room_beside_model(config)
+        drafter_for(config, target)
     if device := _remote_device(config):
         device.require_present()
         require_working(with_hardware_of(config, device), device.index)

@@ -5,10 +5,17 @@ Each tensor has llama.cpp's name behind the prefix `draft.`. The shape of a matr
 
 from dataclasses import dataclass
 
+from luce.models import network
+from luce.models.graph import Block
 from luce.models.ops.attention import RopeConfig, Yarn
 from luce.models.tensor import Tensor
 
 PREFIX = "draft."
+
+
+def cache_name(layer: int) -> str:
+    """The target's pass fills this cache, and the drafter's layer attends to it."""
+    return f"drafter {layer}"
 
 
 @dataclass(frozen=True)
@@ -51,6 +58,23 @@ class Layer:
     k_bias: Tensor | None = None
     v_bias: Tensor | None = None
     attention_output_bias: Tensor | None = None
+
+
+@dataclass(frozen=True)
+class Backbone:
+    """Layers with hyper-connections, which DeepSeek's drafters have in place of Qwen3's."""
+
+    # For each layer, what stores the context in its cache.
+    context_rows: tuple[Block, ...]
+    # This maps the embedding to the residual streams, and `collapse` sums them after the last layer.
+    residual_start: Block
+    layers: tuple[network.Layer, ...]
+    collapse: Block
+
+    @property
+    def blocks(self) -> list[Block]:
+        """All that lies between the embedding and the final RMSNorm, in order."""
+        return [self.residual_start, *(each for layer in self.layers for each in layer.sublayers), self.collapse]
 
 
 @dataclass(frozen=True)
@@ -123,6 +147,8 @@ class Drafter:
     yarn: Yarn | None = None
     # Multiplies the logits, before their softcap.
     logit_scale: float = 1.0
+    # With a backbone there are no `layers`, and the confidence head reads the hidden state before the final RMSNorm.
+    backbone: Backbone | None = None
 
     @property
     def rope(self) -> RopeConfig:

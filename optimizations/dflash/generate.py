@@ -23,7 +23,9 @@ def extend_program(program: Program, config: Config) -> None:
     if config.draft.kind is not DraftKind.dflash:
         return
     drafter = drafter_for(config, program.network)
-    features = concat([program.layer_outputs[layer] for layer in drafter.feature_layers])
+    features = concat(
+        [program.network.hidden_state_of(program.layer_outputs[layer]) for layer in drafter.feature_layers]
+    )
     program.stage(BODY).exports[FEATURES] = features
     if not config.draft.device:
         _add_drafter(program, drafter, features, config)

@@ -22,7 +22,7 @@ from luce.models.ops.linear import Embed, Linear
 from luce.models.ops.norms import RmsNorm
 from luce.models.tensor import Tensor
 from luce.optimizations.ddtree.ops import CANDIDATES, DraftLogits, candidates, top_k
-from luce.optimizations.dflash.drafter import Convolution, Drafter, Layer, Markov, Selector
+from luce.optimizations.dflash.drafter import Convolution, Drafter, Layer, Markov, Selector, cache_name
 
 # The selector's Shared struct has, for each candidate, two padded runs of 128 ranks and a row of scores.
 SELECTOR_SHARED_BYTES = 4 * CANDIDATES * (2 * 129 + CANDIDATES)
@@ -43,13 +43,13 @@ class DrafterGraph:
             parts = split(features, [self._target.hidden_size] * len(drafter.feature_norms))
             features = concat([self._norm(*each) for each in zip(parts, drafter.feature_norms, strict=True)])
         context = self._norm(Linear(features, drafter.feature_projection), drafter.context_norm)
-        effects: list[Value] = []
+        effects = [store(context) for store in drafter.backbone.context_rows] if drafter.backbone else []
         for index, layer in enumerate(drafter.layers):
             x = self._norm(context, layer.attention_norm) if drafter.feature_norms else context
             k = self._rotated_heads(Linear(x, layer.k, layer.k_bias), layer.k_norm)
             ring_window = layer.window if self._has_rings else None
             v = Linear(x, layer.v, layer.v_bias)
-            effects.append(StoreKv(k, v, drafter.head_dim, _cache_name(index), ring_window))
+            effects.append(StoreKv(k, v, drafter.head_dim, cache_name(index), ring_window))
         return effects
 
     def hidden_states(self) -> Value:
@@ -59,6 +59,8 @@ class DrafterGraph:
         for index, layer in enumerate(drafter.layers):
             x = self._attention_sublayer(index, layer, x)
             x = self._mlp_sublayer(layer, x)
+        for block in drafter.backbone.blocks if drafter.backbone else ():
+            x = block(x)
         return x
 
     def logits(self, normed: Value) -> Value:
@@ -69,10 +71,12 @@ class DrafterGraph:
     def draft(self) -> tuple[list[Value], DraftLogits]:
         """Returns the effects that fill the candidates, and the logits that they come from."""
         drafter = self._drafter
-        normed = self._norm(GatherOutputs(self.hidden_states()), drafter.output_norm)
+        hidden = self.hidden_states()
+        normed = self._norm(GatherOutputs(hidden), drafter.output_norm)
         logits = DraftLogits(self.logits(normed), drafter.shifted, target_ids=drafter.target_tokens)
         if drafter.markov:
-            return self._markov_head(drafter.markov, normed, logits), replace(logits, chained=True)
+            confidence_input = hidden if drafter.backbone else normed
+            return self._markov_head(drafter.markov, confidence_input, logits), replace(logits, chained=True)
         effects: list[Value] = [*top_k(logits, self._config)]
         if drafter.selector:
             effects.append(self._selector(drafter.selector, normed))
@@ -93,7 +97,7 @@ class DrafterGraph:
                 self._drafter.head_dim,
                 window=layer.window,
                 causal=layer.causal,
-                shared_cache=_cache_name(index),
+                shared_cache=cache_name(index),
                 shared_ring=self._has_rings,
             )
             if layer.head_gates:
@@ -123,7 +127,7 @@ class DrafterGraph:
         }
         return Portable("candidate_selector", constants, operands, warps=8, shared_bytes=SELECTOR_SHARED_BYTES)
 
-    def _markov_head(self, markov: Markov, normed: Value, logits: DraftLogits) -> list[Value]:
+    def _markov_head(self, markov: Markov, confidence_input: Value, logits: DraftLogits) -> list[Value]:
         """Each round settles one more position. A round over all positions costs as little as a round over one."""
         effects: list[Value] = []
         for remaining in reversed(range(self._drafter.block)):
@@ -133,7 +137,7 @@ class DrafterGraph:
             effects += top_k(biased, self._config, feeds=remaining > 0)
         if head := markov.confidence:
             operands: Operands = {
-                "hidden_logit": Linear(normed, head.hidden_weight),
+                "hidden_logit": Linear(confidence_input, head.hidden_weight),
                 "previous_logit": Linear(previous, head.previous_weight),
                 "candidates": candidates(self._config),
                 "bias": head.bias,
@@ -159,7 +163,3 @@ def _between_convolutions(sublayer: Callable[[Value], Value], x: Value, convolut
 def _has_state(target: Network, config: Config) -> bool:
     """A model with only paged caches resumes a prefix at any token. A ring buffer would limit it to snapshots."""
     return any(cache.kind is not CacheKind.PAGED for op in target.find(Value) for cache in op.caches(config.kv.types))
-
-
-def _cache_name(layer: int) -> str:
-    return f"drafter {layer}"

@@ -7,9 +7,11 @@ from typing import Any
 
 from luce.errors import LuceError
 from luce.models.gguf.header import Header
+from luce.optimizations.dflash.deepseek import LAGGED
 from luce.optimizations.dflash.shapes import ARCHITECTURE, MASK_TOKEN, TARGET_LAYERS
 
-LUCEBOX_ARCHITECTURES = ("qwen35-dflash-draft", "gemma4-dflash-draft", "dflash-draft")
+DEEPSEEK_ARCHITECTURES = ("deepseek4-dflash-draft", "deepseek41-dflash-draft")
+LUCEBOX_ARCHITECTURES = ("qwen35-dflash-draft", "gemma4-dflash-draft", "dflash-draft", *DEEPSEEK_ARCHITECTURES)
 TENSORS = {
     r"dflash[._]fc\.weight": "fc.weight",
     r"dflash[._]hidden_norm\.weight": "enc.output_norm.weight",
@@ -46,7 +48,14 @@ def _metadata(header: Header) -> dict[str, Any]:
     for old, new in (("dflash.mask_token_id", MASK_TOKEN), ("dflash.target.block_count", TARGET_LAYERS)):
         if old in metadata:
             metadata[new] = metadata.pop(old)
-    if (layers := metadata.pop("dflash.target_layer_ids", None)) is not None:
+    layers = metadata.pop("dflash.target_layer_ids", None)
+    if header.architecture in DEEPSEEK_ARCHITECTURES:
+        # V4.1's `target_layer_ids` name the layers whose inputs are the features, so only this list serves both.
+        layers = metadata.get("dflash.capture_layer_ids")
+        # A file may repeat the model's count of hash-routed layers, and the drafter has none.
+        metadata |= {"dflash.hash_layer_count": 0, "dflash.sample_from_anchor": True}
+        metadata[LAGGED] = "output_hc_fn.weight" not in header.tensors
+    if layers is not None:
         metadata["dflash.target_layers"] = [layer + 1 for layer in layers] if is_list_of(int, layers) else layers
     return metadata
 

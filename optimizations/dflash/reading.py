@@ -9,9 +9,12 @@ from gguf import GGMLQuantizationType as Type
 from luce.errors import LuceError
 from luce.models.families import NEUTRAL_SETTINGS
 from luce.models.gguf.header import Header
+from luce.models.gguf.quant_mix import is_matrix
+from luce.models.graph import Block
 from luce.models.modeling.attention import YARN_SETTINGS, AttentionShape, read_yarn
 from luce.models.modeling.reader import LIMITS, ModelReader
 from luce.models.tensor import Tensor, with_scales
+from luce.optimizations.dflash.deepseek import DEEPSEEK_LIMITS, is_deepseek, read_backbone
 from luce.optimizations.dflash.drafter import PREFIX, Confidence, Convolution, Drafter, Layer, Markov, Selector
 from luce.optimizations.dflash.lucebox import is_list_of
 from luce.optimizations.dflash.shapes import FEATURE_NORM, MASK_TOKEN, MAX_LAYERS
@@ -19,7 +22,9 @@ from luce.optimizations.dflash.target import Target, other_model
 
 MAX_FEATURE_LAYERS = 32
 MAX_RANK = 1024
-DRAFT_LIMITS = LIMITS | {
+DRAFT_LIMITS = {
+    **LIMITS,
+    **DEEPSEEK_LIMITS,
     "block_count": MAX_LAYERS,
     "nextn_predict_layers": 0,
     "block_size": 32,
@@ -35,7 +40,6 @@ NEUTRAL = {
     "attention.value_scale": (0, 1),
     "attn_logit_softcapping": (0,),
     "hidden_activation": ("silu",),
-    "hyper_connection.count": (0,),
     "attention.kv_lora_rank": (0,),
 }
 FLOAT_TYPES = (Type.F32, Type.F16, Type.BF16)
@@ -55,7 +59,7 @@ class DrafterReader(ModelReader):
 
     def tensor(self, name: str, *shape: int) -> Tensor:
         tensor = super().tensor(name, *shape)
-        if len(shape) != 2 and name != "d2t" and tensor.type not in FLOAT_TYPES:
+        if len(shape) != 2 and not is_matrix(tensor) and name != "d2t" and tensor.type not in FLOAT_TYPES:
             raise self.fault(f"tensor {name} is {tensor.type.name}, where floats belong")
         return replace(tensor, name=PREFIX + name)
 
@@ -71,17 +75,21 @@ class DrafterReader(ModelReader):
 def read_drafter(header: Header, target: Target) -> tuple[Drafter, dict[str, Tensor]]:
     """Returns the drafter, and its tensors by name."""
     reader = DrafterReader(header)
-    _require_neutral(reader, NEUTRAL)
+    backbone = read_backbone(reader) if is_deepseek(header) else None
     heads, head_dim = reader.count("attention.head_count"), reader.count("attention.key_length")
     kv_heads = reader.count("attention.head_count_kv", default=heads)
-    _require_plain_heads(reader, heads, kv_heads, head_dim)
+    if not backbone:
+        _require_neutral(reader, NEUTRAL)
+        _require_plain_heads(reader, heads, kv_heads, head_dim)
     feature_layers, output_vocab = _feature_layers(reader, target), _output_vocab(reader, target)
     width = reader.hidden_size
     drafter = Drafter(
         feature_layers=feature_layers,
         feature_projection=reader.tensor("fc.weight", width, len(feature_layers) * width),
         context_norm=reader.tensor("enc.output_norm.weight", width),
-        layers=tuple(_layer(reader, layer, heads, kv_heads, head_dim) for layer in range(reader.layers)),
+        layers=tuple(
+            _layer(reader, layer, heads, kv_heads, head_dim) for layer in range(reader.layers) if not backbone
+        ),
         output_norm=reader.tensor("output_norm.weight", width),
         heads=heads,
         kv_heads=kv_heads,
@@ -99,8 +107,11 @@ def read_drafter(header: Header, target: Target) -> tuple[Drafter, dict[str, Ten
         feature_norms=tuple(
             reader.tensor(FEATURE_NORM.format(n), width) for n in range(len(feature_layers)) if _is_laguna(reader)
         ),
+        backbone=backbone,
     )
-    drafter = _with_yarn(_with_scales(drafter, reader, target), reader)
+    drafter = _with_scales(drafter, reader, target)
+    if not backbone:  # DeepSeek's files repeat the model's YaRN keys, which only compressed layers apply.
+        drafter = _with_yarn(drafter, reader)
     if drafter.selector and drafter.markov:
         raise unsupported("a selector together with a Markov head")
     if drafter.selector and drafter.selector.top_k > output_vocab:
@@ -115,6 +126,8 @@ def tensors_in(part: object) -> list[Tensor]:
     """Returns all tensors of a Drafter, or of any part of one."""
     if isinstance(part, Tensor):
         return list(with_scales([part]))
+    if isinstance(part, Block):
+        return list(part.weights)
     members = part if isinstance(part, tuple) else getattr(part, "__dict__", {}).values()
     return [tensor for member in members for tensor in tensors_in(member)]
 

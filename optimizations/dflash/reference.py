@@ -9,10 +9,11 @@ from numpy.typing import NDArray
 from luce.models.kv_types import as_cached
 from luce.models.network import Network
 from luce.models.reference import Reference
+from luce.models.reference.forward import Forward
 from luce.models.reference.functions import Floats, rms_norm, rotate, sigmoid, silu
 from luce.models.reference.weights import Weights
 from luce.models.tensor import Tensor
-from luce.optimizations.dflash.drafter import PREFIX, Convolution, Drafter, Layer, Markov, Selector
+from luce.optimizations.dflash.drafter import PREFIX, Backbone, Convolution, Drafter, Layer, Markov, Selector
 
 
 @dataclass(frozen=True)
@@ -20,7 +21,7 @@ class Draft:
     """Token ids are the target's. Logits are over the drafter's output vocabulary, and `tokens` maps that to ids."""
 
     features: Floats  # (context, feature layers * hidden_size)
-    hidden: Floats  # (block, hidden_size), after the final RMSNorm
+    hidden: Floats  # (block, hidden_size), after the final RMSNorm, or with a backbone before it
     logits: Floats  # (block, output vocab)
     tokens: NDArray[np.int64]
     # The greedy draft tokens. The first axis of each field below runs over them.
@@ -65,7 +66,10 @@ class DraftReference:
 
     def features(self, context: Sequence[int]) -> Floats:
         outputs = self._ops.layer_outputs(context)
-        return np.hstack([outputs[layer] for layer in self.drafter.feature_layers])
+        features = [outputs[layer] for layer in self.drafter.feature_layers]
+        if hidden_state := self.target.hidden_state:
+            features = [self._ops.run(hidden_state, context, residual) for residual in features]
+        return np.hstack(features)
 
     def draft_from(self, features: Floats, anchor: int) -> Draft:
         drafter, ops = self.drafter, self._ops
@@ -77,8 +81,11 @@ class DraftReference:
         x = ops.rows(drafter.embedding or self.target.embedding_table, block) * np.float32(drafter.embedding_scale)
         for layer in drafter.layers:
             x = self._layer(layer, x, context)
-        hidden = self._norm(x, drafter.output_norm)
-        logits = ops.multiply(hidden, drafter.output or self.target.lm_head_weight) * np.float32(drafter.logit_scale)
+        if drafter.backbone:
+            x = self._backbone(drafter.backbone, block, x, context)
+        final = self._norm(x, drafter.output_norm)
+        hidden = x if drafter.backbone else final
+        logits = ops.multiply(final, drafter.output or self.target.lm_head_weight) * np.float32(drafter.logit_scale)
         if cap := drafter.logit_softcap:
             logits = cap * np.tanh(logits / cap)
         listed = ops.floats(drafter.target_tokens) if drafter.target_tokens else np.arange(self.target.vocab)
@@ -94,6 +101,16 @@ class DraftReference:
     def _linear(self, x: Floats, matrix: Tensor, bias: Tensor | None) -> Floats:
         result = self._ops.multiply(x, matrix)
         return result + self._ops.floats(bias) if bias else result
+
+    def _backbone(self, backbone: Backbone, block: Sequence[int], x: Floats, context: Floats) -> Floats:
+        caches: dict[str, tuple[Floats, Floats]] = {}
+        for store in backbone.context_rows:
+            self._ops.forward(store, [0] * len(context), context, caches)
+        for part in backbone.blocks:
+            forward = Forward(self._ops, block, self._ops.kv_types, len(context), caches, {part.input: x})
+            forward.run(part.ops)
+            x = forward[part.output]
+        return x
 
     def _layer(self, layer: Layer, x: Floats, context: Floats) -> Floats:
         multiply = self._ops.multiply

@@ -1,56 +1,57 @@
 """The drafter's part in the self-test. One layer of each kind has random weights in turn, and the others have zeros."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import fields, is_dataclass, replace
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
+from gguf import quantize
 
 from luce.conf.schema import Config
 from luce.conf.schema.draft import DraftKind
 from luce.engine.startup.self_test.drafting import DrafterCase, ExpectedDraft, top_log_probabilities
 from luce.engine.startup.self_test.weights import ExtraWeights
 from luce.models.network import Network
+from luce.models.ops.moe import Route
 from luce.models.reference import Reference
 from luce.models.reference.functions import Floats
-from luce.models.tensor import Tensor
 from luce.optimizations.ddtree.ops import CANDIDATES
 from luce.optimizations.dflash.drafter import Drafter, Markov
+from luce.optimizations.dflash.reading import tensors_in
 from luce.optimizations.dflash.reference import Draft, DraftReference
 from luce.optimizations.dflash.sources import drafter_for
 
 # Two logits that are closer than this are a near tie.
 _MARGIN = 0.01
+_BIAS_STEP = 8.0
 
 
 def self_test(config: Config, target: Network) -> Iterator[DrafterCase]:
     if config.draft.kind is not DraftKind.dflash or config.draft.device:
         return
-    drafter, kinds = drafter_for(config, target), set()
+    drafter = drafter_for(config, target)
+    masks = [drafter.mask_token] * (drafter.block - 1)
+    for alone in _each_kind_of_layer_alone(drafter):
+        yield DrafterCase(_weights_of(alone, target), masks, drafter.depth, partial(_expect, alone))
+
+
+def _each_kind_of_layer_alone(drafter: Drafter) -> Iterator[Drafter]:
+    """Of a backbone only the last layer is tried, since a layer of zeros after it would average its streams."""
+    if backbone := drafter.backbone:
+        last = replace(backbone, context_rows=backbone.context_rows[-1:], layers=backbone.layers[-1:])
+        yield replace(drafter, backbone=last)
+    kinds = set()
     for layer in drafter.layers:
-        kind = (layer.window, layer.causal, *((tensor.shape, tensor.type) for tensor in _tensors_in(layer)))
+        kind = (layer.window, layer.causal, *((tensor.shape, tensor.type) for tensor in tensors_in(layer)))
         if kind not in kinds:
             kinds.add(kind)
-            alone = replace(drafter, layers=(layer,))
-            masks = [drafter.mask_token] * (drafter.block - 1)
-            yield DrafterCase(_weights_of(alone, target), masks, drafter.depth, partial(_expect, alone))
-
-
-def _tensors_in(part: object) -> Iterator[Tensor]:
-    if isinstance(part, Tensor):
-        yield part
-    elif isinstance(part, tuple):
-        for item in part:
-            yield from _tensors_in(item)
-    elif is_dataclass(part):
-        for field in fields(part):
-            yield from _tensors_in(getattr(part, field.name))
+            yield replace(drafter, layers=(layer,))
 
 
 def _weights_of(drafter: Drafter, target: Network) -> ExtraWeights:
-    (layer,) = drafter.layers
     # These tensors multiply or are looked up, and are not summed over. So their values must be near 1 to matter.
-    tables = [each.base for each in (layer.attention_convolution, layer.ffn_convolution) if each]
+    convolutions = (each for layer in drafter.layers for each in (layer.attention_convolution, layer.ffn_convolution))
+    tables = [each.base for each in convolutions if each]
     if drafter.selector:
         tables.append(drafter.selector.predecessors)
     if drafter.markov:
@@ -59,11 +60,16 @@ def _weights_of(drafter: Drafter, target: Network) -> ExtraWeights:
     if ids := drafter.target_tokens:
         permutation = np.random.default_rng(0).permutation(target.vocab)
         fixed[ids] = permutation[: ids.size].astype(np.float32).view(np.uint8)
+    # A router's input depends on the context, so only a bias that outweighs every score can rule out a near tie.
+    for route in (op for block in drafter.backbone.blocks for op in block.find(Route)) if drafter.backbone else ():
+        assert route.selection_bias
+        ranks = np.random.default_rng(0).permutation(route.experts).astype(np.float32)
+        fixed[route.selection_bias] = quantize(_BIAS_STEP * ranks, route.selection_bias.type).view(np.uint8)
     gains = {table: table.inputs**0.5 for table in tables}
     if drafter.markov:
         # The confidence head divides by 1 - p of the best token, which fp32 loses if that token is all but certain.
         gains[drafter.output_norm] = 0.5
-    return ExtraWeights(frozenset(_tensors_in(drafter)), drafter.output, gains, fixed)
+    return ExtraWeights(frozenset(tensors_in(drafter)), drafter.output, gains, fixed)
 
 
 def _expect(drafter: Drafter, ops: Reference, context: Sequence[int], anchor: int, drafted: Floats) -> ExpectedDraft:

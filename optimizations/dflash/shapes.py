@@ -10,8 +10,9 @@ from luce.conf.schema.draft import DraftShapes
 from luce.errors import LuceError
 from luce.models.gguf.header import Header
 from luce.models.gguf.quant_mix import with_quant_mix
-from luce.models.sources.shapes import decoder_settings
+from luce.models.sources.shapes import ShapeTracer, decoder_settings
 from luce.models.tensor import Tensor
+from luce.optimizations.dflash.deepseek import DEEPSEEK_LIMITS, is_deepseek, read_backbone
 
 ARCHITECTURE = "dflash"
 MAX_LAYERS = 32
@@ -31,7 +32,7 @@ def float_header(shapes: DraftShapes) -> Header:
         raise LuceError(f"a drafter cannot have {shapes.layers} layers; use one with 1 to {MAX_LAYERS}")
     metadata = {f"{ARCHITECTURE}.{key}": value for key, value in _settings(shapes).items()}
     metadata |= {MASK_TOKEN: shapes.mask_token, TARGET_NAME: shapes.target, TARGET_LAYERS: shapes.target_layers}
-    table = _tensor_shapes(shapes).items()
+    table = _tensor_shapes(shapes, Header(ARCHITECTURE, metadata, {})).items()
     tensors = {name: Tensor(name, shape, Type.I64 if name == "d2t" else Type.F32) for name, shape in table}
     return Header(ARCHITECTURE, {key: value for key, value in metadata.items() if value not in (None, "")}, tensors)
 
@@ -72,12 +73,12 @@ def _settings(shapes: DraftShapes) -> dict[str, Any]:
     return settings | {key: value for key, value in dotted(shapes.metadata).items() if value not in (None, {})}
 
 
-def _tensor_shapes(shapes: DraftShapes) -> dict[str, tuple[int, ...]]:
+def _tensor_shapes(shapes: DraftShapes, settings: Header) -> dict[str, tuple[int, ...]]:
     hidden_size, vocab, output_vocab = shapes.hidden_size, shapes.vocab, shapes.output_vocab or shapes.vocab
     table: dict[str, tuple[int, ...]] = {
         "fc.weight": (hidden_size, len(shapes.feature_layers) * hidden_size),
         "enc.output_norm.weight": (hidden_size,),
-        **{f"blk.{n}.{name}": shape for n in range(shapes.layers) for name, shape in _layer_shapes(shapes).items()},
+        **_backbone_shapes(shapes, settings),
         "output_norm.weight": (hidden_size,),
     }
     if shapes.laguna:
@@ -97,6 +98,14 @@ def _tensor_shapes(shapes: DraftShapes) -> dict[str, tuple[int, ...]]:
         if shapes.confidence:
             table |= {"conf_proj.weight": (1, hidden_size + rank), "conf_proj.bias": (1,)}
     return table
+
+
+def _backbone_shapes(shapes: DraftShapes, settings: Header) -> dict[str, tuple[int, ...]]:
+    if not is_deepseek(settings):
+        return {f"blk.{n}.{name}": shape for n in range(shapes.layers) for name, shape in _layer_shapes(shapes).items()}
+    tracer = ShapeTracer(settings, DEEPSEEK_LIMITS, tied=True)
+    read_backbone(tracer)
+    return {name: tensor.shape for name, tensor in tracer.used_tensors.items()}
 
 
 def _layer_shapes(shapes: DraftShapes) -> dict[str, tuple[int, ...]]:

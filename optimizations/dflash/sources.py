@@ -4,6 +4,7 @@ Even a cached build imports this module, so the slow modules for downloading and
 """
 
 import os
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -15,12 +16,13 @@ from luce.models.gguf.file import ModelFile
 from luce.models.gguf.header import Header
 from luce.models.network import Network
 from luce.optimizations.dflash.drafter import Drafter
+from luce.optimizations.dflash.lucebox import translated
 from luce.optimizations.dflash.shapes import own_header, quantized
 from luce.optimizations.dflash.weights import DrafterWeights, blaming, described
 from luce.progress import bar, notice
 
 if TYPE_CHECKING:
-    from luce.models.sources.hub import Role
+    from luce.models.sources.hub import HubModel, Role
 
 PACKAGED = Path(__file__).with_name("drafters")
 FALLBACK_QUANT = "Q8_0"
@@ -29,11 +31,29 @@ _unobtainable: set[tuple[str | None, str]] = set()
 
 
 def drafter_for(config: Config, target: Network) -> Drafter:
-    """Reads the drafter's file if it is on this machine, or else uses its config's shapes. A hub id is downloaded."""
+    """Reads the drafter's file if it is on this machine, or else uses its config's shapes.
+
+    Of a GGUF file on the hub it reads only the header. A checkpoint there is downloaded.
+    """
     with blaming(config):
         if _is_configured(config.draft) and (config.model.synthetic or not _is_cached(config.draft)):
             return described(_configured_header(config.draft), config, target)[0]
+        if not _is_configured(config.draft) and (published := _published(config.draft)):
+            header, name = published
+            return described(translated(header)[0], config, target, name)[0]
     return fetch_drafter(config, target).drafter
+
+
+def require_room_beside_model(config: Config) -> None:
+    """The drafter is downloaded after the model, which is too late to find that the disk is full."""
+    from luce.models.sources.hub import HubError
+    from luce.models.sources.resolve import pending_files
+    from luce.models.sources.transfer import require_room
+
+    is_random = _is_configured(config.draft) and config.model.synthetic
+    if not is_random and (pending := _pending_download(config.draft)):
+        with suppress(HubError):  # The download itself reports that, or falls back to another file.
+            require_room([*pending_files(config.model), *pending.remote_weights(pending.published_names())])
 
 
 def fetch_drafter(config: Config, target: Network) -> DrafterWeights:
@@ -53,7 +73,7 @@ def _is_configured(draft: DraftConfig) -> bool:
 
 
 def _configured_header(draft: DraftConfig) -> Header:
-    return quantized(own_header(draft.shapes), draft.quant)
+    return quantized(own_header(draft.shapes), draft.quant, draft.quant_overrides.get(draft.quant.upper()))
 
 
 def _configured_file(draft: DraftConfig) -> ModelFile:
@@ -82,6 +102,27 @@ def _is_cached(draft: DraftConfig) -> bool:
     from luce.models.sources.locations import local_path
 
     return (draft.hub.repo, draft.quant) in _unobtainable or bool(draft.hub.repo and local_path(draft, _role()))
+
+
+def _pending_download(draft: DraftConfig) -> "HubModel | None":
+    if os.path.isfile(draft.source) if draft.source else draft.packaged or not draft.hub.repo:  # noqa: PTH113
+        return None
+
+    from luce.models.sources.hub import HubModel
+    from luce.models.sources.locations import location_of
+
+    location = location_of(draft, _role())
+    return location if isinstance(location, HubModel) and not location.cached() else None
+
+
+def _published(draft: DraftConfig) -> tuple[Header, str] | None:
+    """Returns the header and the name of a GGUF file that has yet to be downloaded."""
+    if not (pending := _pending_download(draft)) or not (name := pending.published_names()[0]).endswith(".gguf"):
+        return None
+
+    from luce.models.sources.published import published_header
+
+    return published_header(pending, draft.quant), Path(name).name
 
 
 def _real(draft: DraftConfig) -> ModelFile:

@@ -45,6 +45,7 @@ from luce.models.families import network_of
 from luce.models.gguf.file import ModelFile
 from luce.models.gguf.header import Header
 from luce.models.network import Network
+from luce.models.ops.moe import Route
 from luce.models.sources.resolve import awaits_download
 from luce.optimizations.interface import Optimization
 from luce.progress import notice
@@ -102,7 +103,8 @@ def resolve_memory(network: Network, config: Config, free_bytes: int | None = No
 
 def require_quant_types(network: Network) -> None:
     """Refuses a model with a tensor type that no kernel reads."""
-    for tensor in sorted(network.weights, key=lambda tensor: tensor.name):
+    integer_tables = {route.token_table for route in network.find(Route)}
+    for tensor in sorted(network.weights - integer_tables, key=lambda tensor: tensor.name):
         require_supported(tensor, packed=True)
 
 

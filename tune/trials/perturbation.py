@@ -14,7 +14,7 @@ from luce.models.ops.elementwise import LearnedScale
 from luce.models.ops.linear import Linear
 from luce.models.ops.moe import ExpertLinear
 from luce.models.ops.norms import RmsNorm
-from luce.models.sublayers import kind_of, unit_weights
+from luce.models.sublayers import input_norms, kind_of, unit_weights
 from luce.models.tensor import Tensor
 
 # One unit in the last place of an fp16, in which the KV cache and attention's partial results are kept.
@@ -47,8 +47,8 @@ def nudged(runner: Runner, weights: Weights) -> AbstractContextManager[None]:
     """Changes the input of every sublayer by as little as rounding does."""
     data = {}
     for sublayer in network_of(weights.header).sublayers:
-        for norm in sublayer.find(RmsNorm):
-            if norm.x is sublayer.input and (weight := norm.weight):
+        for norm in input_norms(sublayer):
+            if weight := norm.weight:
                 values = dequantize(weights.data(weight.name), weight.type)
                 data[weight.name] = quantize(NUDGE * values, weight.type).view(np.uint8)
     return _holding(runner, weights, data)

@@ -10,7 +10,7 @@ So a discrete choice is either checked against the device's own logits, or is ma
 """
 
 import hashlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import replace
 
 from luce.build.builder import Build
@@ -24,8 +24,9 @@ from luce.engine.startup.self_test.sampling import check_sampler
 from luce.engine.startup.self_test.sublayers import PASS_TOKENS, PATH, TREE, check_sublayer
 from luce.engine.startup.self_test.weights import PERIOD, PeriodicReference, WeightLoader
 from luce.errors import LuceError
+from luce.models.graph import Block
 from luce.models.network import Layer, Network
-from luce.models.sublayers import kind_of, kv_writers_of
+from luce.models.sublayers import isolated, kind_of
 from luce.progress import notice
 
 __all__ = ["PASS_TOKENS", "PATH", "PERIOD", "TOLERANCE", "TREE", "require_self_test", "self_test", "worst_result"]
@@ -107,18 +108,10 @@ def _results(
         loader.load(reference, bare.weights | case.weights.tensors)
         yield from check_drafter(runner, slots, reference, case)
 
-    for alone in _each_kind_of_sublayer_alone(network):
-        reference = PeriodicReference(alone, kv)
-        loader.load(reference, alone.weights)
-        yield from check_sublayer(runner, slots, reference)
-
-
-def _each_kind_of_sublayer_alone(network: Network) -> Iterator[Network]:
-    """A sublayer keeps its layer's index, and one that only reads a KV cache comes with the one that writes it."""
-    kinds = set()
+    first_of_kind: dict[Hashable, Block] = {}
     for sublayer in network.sublayers:
-        if (kind := kind_of(sublayer)) not in kinds:
-            kinds.add(kind)
-            kept = {id(each) for each in (*kv_writers_of(sublayer, network), sublayer)}
-            layers = (tuple(each for each in layer.sublayers if id(each) in kept) for layer in network.layers)
-            yield replace(network, layers=tuple(map(Layer, layers)))
+        first_of_kind.setdefault(kind_of(sublayer), sublayer)
+    for sublayer in first_of_kind.values():
+        reference = PeriodicReference(isolated(sublayer, network), kv)
+        loader.load(reference, reference.network.weights)
+        yield from check_sublayer(runner, slots, reference, sublayer)

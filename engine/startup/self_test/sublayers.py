@@ -9,6 +9,8 @@ from luce.engine.runtime.runner import Outputs, Runner, ScheduledSequence, Seque
 from luce.engine.speculation.trees import TreeInput
 from luce.engine.startup.self_test.acceptance import masks_for_path
 from luce.engine.startup.self_test.results import Result, exact, relative_error
+from luce.models.graph import Block
+from luce.models.ops.engram import NgramEmbed
 from luce.models.ops.moe import Route
 from luce.models.reference import Reference
 from luce.models.reference.functions import Floats
@@ -23,12 +25,12 @@ _OTHER_PATH = (0, 2)
 _CANDIDATE_TOKENS = 96
 
 
-def check_sublayer(runner: Runner, slots: int, reference: Reference) -> abc.Iterator[Result]:
-    """`reference` has a network of that sublayer, after any that it depends on."""
+def check_sublayer(runner: Runner, slots: int, reference: Reference, sublayer: Block) -> abc.Iterator[Result]:
+    """`reference` has a network in which that sublayer is isolated."""
     limits = runner.manifest.limits
     max_outputs = min(limits.tokens, limits.outputs)
     max_tree_tokens = min(max_outputs, limits.tree_tokens)
-    run = _Run(runner, _input_tokens(reference))
+    run = _Run(runner, _input_tokens(reference, sublayer))
     sequences = [runner.new_sequence() for _ in range(min(slots, max_outputs))]
     for count in PASS_TOKENS:
         run.feed(sequences[:1], min(count, limits.tokens))
@@ -41,29 +43,30 @@ def check_sublayer(runner: Runner, slots: int, reference: Reference) -> abc.Iter
             run.feed(sequences, 1)
     yield exact("greedy sampling", run.is_greedy)
 
-    sublayer = reference.network.sublayers[-1]
     layer = min(tensor.name for tensor in sublayer.weights)
     part = f"{'the experts and their routing' if any(sublayer.find(Route)) else 'the sublayer'} of {layer}"
     for sequence in sequences:
         runner.release(sequence)
         positions, found = zip(*run.logits[sequence], strict=True)
-        if any(op.caches(KvConfig().types) for op in sublayer.ops):
+        if any(op.caches(KvConfig().types) or isinstance(op, NgramEmbed) for op in sublayer.ops):
             expected = reference.logits(sequence.tokens, positions)
         else:
             expected = reference.logits([sequence.tokens[position] for position in positions])
         yield Result(part, relative_error(np.array(found), expected))
 
 
-def _input_tokens(reference: Reference) -> list[int]:
+def _input_tokens(reference: Reference, sublayer: Block) -> list[int]:
     """Returns distinct tokens to feed. For none of them can rounding change which experts a router chooses."""
     network = reference.network
-    sublayer = network.sublayers[-1]
     count = min(_CANDIDATE_TOKENS, network.vocab)
     tokens: list[int] = np.random.default_rng(0).choice(network.vocab, count, replace=False).tolist()
     routes = [route for route in sublayer.find(Route) if route.top_k < route.experts]
     if not routes:
         return tokens
-    forward = reference.forward(sublayer, tokens, reference.run(network.embedding, tokens))
+    residual = reference.run(network.embedding, tokens)
+    if network.residual_start:  # Mixing equal streams only scales them, and the sublayer's norm undoes that.
+        residual = reference.run(network.residual_start, tokens, residual)
+    forward = reference.forward(sublayer, tokens, residual)
     margins = np.full(count, np.inf)
     for route in routes:
         descending = -np.sort(-routing_scores(route, forward)[1], axis=1)

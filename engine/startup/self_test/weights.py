@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
 import numpy as np
+from gguf import GGMLQuantizationType
 from numpy.typing import NDArray
 
 from luce.conf.schema.context import KvConfig
@@ -17,7 +18,13 @@ from luce.models.gguf.quant_mix import is_router, is_vector
 from luce.models.network import Network
 from luce.models.reference import Reference
 from luce.models.reference.functions import Floats
-from luce.models.sources.synthetic import random_vector, random_weights, vector_factors
+from luce.models.sources.synthetic import (
+    random_fp8_rows,
+    random_token_tables,
+    random_vector,
+    random_weights,
+    vector_factors,
+)
 from luce.models.sublayers import unit_weights
 from luce.models.tensor import Tensor
 
@@ -48,8 +55,9 @@ class PeriodicReference(Reference):
     def __init__(self, network: Network, kv: KvConfig, extra: ExtraWeights | None = None) -> None:
         super().__init__(network, self, gpu_rounding=True, kv_types=kv.types)
         self._extra = extra or ExtraWeights()
-        self._factors = vector_factors(network)
+        self._factors, self._disk_tables = vector_factors(network), network.disk_tables
         self._data = {tensor.name: data for tensor, data in self._extra.fixed.items()}
+        self._data |= random_token_tables(np.random.default_rng(0), network)
 
     def data(self, name: str) -> NDArray[np.uint8]:
         return self._data[name]
@@ -80,6 +88,8 @@ class PeriodicReference(Reference):
         """A slice comes from `multiply`, and so already refers to the distinct rows."""
         if isinstance(which, slice):
             return super().rows(matrix, which)
+        if matrix in self._disk_tables:  # A map of its hundreds of millions of rows would not fit.
+            return super().rows(self._distinct(matrix), [row % PERIOD for row in which])
         return super().rows(self._distinct(matrix), self._row_map(matrix)[which].tolist())
 
     def multiply(self, x: Floats, matrix: Tensor, expert: int = 0) -> Floats:
@@ -114,7 +124,9 @@ class PeriodicReference(Reference):
         gain = self._extra.gains.get(tensor, 1.0)
         if is_vector(tensor):
             return random_vector(rng, tensor, gain * self._factors.get(tensor.name, 1.0))
-        deviation = gain * tensor.inputs**-0.5
+        if tensor.type is GGMLQuantizationType.I8:
+            return random_fp8_rows(rng, PERIOD, tensor.inputs)
+        deviation = gain * (1.0 if tensor in self._disk_tables else tensor.inputs**-0.5)
         parts = [random_weights(rng, tensor.type, PERIOD * tensor.inputs if is_periodic else tensor.size, deviation)]
         if is_periodic and outliers:
             parts.append(random_weights(rng, tensor.type, outliers * tensor.inputs, OUTLIER_GAIN * deviation))
@@ -145,3 +157,4 @@ class WeightLoader:
             buffer = np.empty(tensor.nbytes, np.uint8) if is_kept else self._buffer[: tensor.nbytes]
             self._runner.load_tensor(tensor.name, reference.file_data(tensor, buffer))
         self._random = tensors
+        self._runner.use_ngram_tables(reference.network, reference)

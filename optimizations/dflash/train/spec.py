@@ -61,6 +61,8 @@ class DrafterSpec:
 def spec_for(config: Config, target: Header, start: Path | None) -> DrafterSpec:
     network = network_of(target)
     target_shapes = Target.of(network)
+    if version := target_shapes.deepseek_version:  # The labels would need all the residual streams, not their mean.
+        raise LuceError(f"luce cannot train a drafter for {version}; use the DSpark drafter that is published with it")
     shapes = _shapes_of(_open(start, config, target).drafter) if start else _new_shapes(config, target_shapes, target)
     shapes.target, shapes.target_layers = config.model.name, target_shapes.layers
     shapes.hidden_size, shapes.vocab, shapes.context = target_shapes.width, target_shapes.vocab, network.trained_context
