@@ -183,6 +183,8 @@ class Plan:
     slot_layout: SlotLayout = SlotLayout()
     # The start of each layer, and then the body's end (codegen/layer_cuts.py).
     layer_cuts: list[LayerCut] = field(default_factory=list)
+    # Whether the weight groups have no memory until the host makes them resident.
+    defers_weights: bool = False
     _kernels: dict[KernelSpec, Kernel] = field(default_factory=dict)
     _placements: dict[str, Placement] = field(default_factory=dict)
     _named: dict[tuple[Region, str], Buffer] = field(default_factory=dict)

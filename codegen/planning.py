@@ -12,14 +12,26 @@ from luce.models.ops.engram import NgramEmbed
 
 
 def manifest_of(plan: Plan, network: Network, config: Config) -> Manifest:
+    decoder = {
+        "vocab": network.vocab,
+        "trained_context": network.trained_context,
+        "mrope": any(rope.config.sections for rope in network.find(Rope)),
+        "bidirectional_images": network.has_bidirectional_images,
+        "ngram_inputs": tuple(name for name in map(ngram_input, network.find(NgramEmbed)) if name in plan.exports),
+    }
+    return describe_plan(plan, config).model_copy(update=decoder)
+
+
+def describe_plan(plan: Plan, config: Config) -> Manifest:
+    """Leaves out what only a decoder has. In any other build, every token's id is 0."""
     sizes, batch = plan.region_bytes, config.batch
     group_bytes = {name: sizes[region] for name, region in plan.weight_regions.items()}
     indices = {placement.tensor: index for index, placement in enumerate(plan.placements)}
     return Manifest(
         backend=config.hardware.backend,
         arch=config.hardware.arch,
-        vocab=network.vocab,
-        trained_context=network.trained_context,
+        vocab=1,
+        trained_context=0,
         limits=Limits(
             tokens=batch.tokens, outputs=batch.outputs, tree_tokens=batch.tree_tokens, page_tokens=PAGE_TOKENS
         ),
@@ -40,9 +52,6 @@ def manifest_of(plan: Plan, network: Network, config: Config) -> Manifest:
         expert_layers=tuple(tuple(indices[tensor] for tensor in layer) for layer in plan.offloaded_layers),
         speculates=bool(plan.stages[ACCEPT]),
         layers=len(plan.layer_cuts) - 1,
-        mrope=any(rope.config.sections for rope in network.find(Rope)),
-        bidirectional_images=network.has_bidirectional_images,
-        ngram_inputs=tuple(name for name in map(ngram_input, network.find(NgramEmbed)) if name in plan.exports),
     )
 
 

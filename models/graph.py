@@ -19,6 +19,8 @@ T = TypeVar("T")
 
 class Dtype(StrEnum):
     FLOAT = auto()
+    # Only the fusion pass of a vision encoder gives this type, to the inputs of a GPU's GEMMs.
+    FP16 = auto()
     # An expert that a token is routed to, and the weight of that expert's output.
     ROUTE = auto()
     # 64 bits, each of which says whether a token attends to one block of keys.
@@ -28,7 +30,7 @@ class Dtype(StrEnum):
 
     @property
     def itemsize(self) -> int:
-        return 4 if self in (Dtype.FLOAT, Dtype.INDEX) else 8
+        return {Dtype.FP16: 2, Dtype.FLOAT: 4, Dtype.INDEX: 4}.get(self, 8)
 
 
 @dataclass_transform(frozen_default=True, eq_default=False, field_specifiers=(field,))

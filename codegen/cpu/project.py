@@ -30,7 +30,7 @@ _RANGES = {
 
 def cpu_plan(program: Program, config: Config) -> Plan:
     _check(config.kernels.cpu)
-    return lower(program, config, lambda context: CpuLowering(context, _tile_outputs(config)))
+    return lower(program, config, lambda context: CpuLowering(context, tile_outputs(config)))
 
 
 def cpu_project(plan: Plan, manifest: Manifest, config: Config) -> Project:
@@ -40,13 +40,13 @@ def cpu_project(plan: Plan, manifest: Manifest, config: Config) -> Project:
     files = {
         **common_files(plan, manifest),
         **verbatim("cpu/*.h", "cpu/*.cpp", "cpu/kernels/*.h", "cpu/vector/*.h"),
-        "settings.h": render("cpu/settings.h.j2", path=path, tile=_tile_outputs(config), settings=config.kernels.cpu),
+        "settings.h": render("cpu/settings.h.j2", path=path, tile=tile_outputs(config), settings=config.kernels.cpu),
         "kernels.cpp": render("cpu/kernels.cpp.j2", kernels=plan.kernels, portable=portable, headers=sorted(headers)),
     }
     return Project(files, manifest, _FLAGS + path.flags)
 
 
-def _tile_outputs(config: Config) -> int:
+def tile_outputs(config: Config) -> int:
     return vector_path(config.hardware.arch).lanes * config.kernels.cpu.tile_vectors
 
 

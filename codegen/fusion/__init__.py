@@ -59,12 +59,14 @@ PATTERNS: tuple[Pattern, ...] = (
 )
 
 
-def fuse(roots: Sequence[Value], exports: Collection[Value] = ()) -> dict[Value, Value]:
+def fuse(
+    roots: Sequence[Value], exports: Collection[Value] = (), patterns: Sequence[Pattern] = PATTERNS
+) -> dict[Value, Value]:
     """Maps each root to its fused op. Those for `exports` get a buffer of their own, so none is a view."""
     fusion = Fusion(roots, exports)
     for op in fusion.ops:
         if op not in fusion.fused:
-            matches = (match for pattern in PATTERNS if (match := pattern(op, fusion)))
+            matches = (match for pattern in patterns if (match := pattern(op, fusion)))
             fusion.fused[op] = next(matches, None) or _unmatched(op, fusion)
     return {root: columns.dense(fusion[root]) if root in exports else fusion[root] for root in roots}
 

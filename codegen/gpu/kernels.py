@@ -6,6 +6,7 @@ from dataclasses import replace
 from luce.codegen.constants import Partials, declarations
 from luce.codegen.gpu import specs
 from luce.codegen.gpu.attention import attention_functions
+from luce.codegen.gpu.encoder import EncoderKernel
 from luce.codegen.gpu.functions import Function, functions_of
 from luce.codegen.gpu.fused_functions import FusedFunction, fused_functions
 from luce.codegen.gpu.fused_specs import Fused
@@ -22,6 +23,8 @@ def functions_for(kernel: Kernel, config: Config) -> Sequence[Function]:
     """Returns a function for each range of batch sizes, from the smallest."""
     if isinstance(kernel.spec, Fused):
         return fused_functions(kernel.name, kernel.spec, config, _function_of_part)
+    if isinstance(kernel.spec, EncoderKernel):
+        return [kernel.spec.function(kernel.name, config)]
     if isinstance(kernel.spec, specs.GroupedGemm):
         return grouped_gemm_functions(kernel.name, kernel.spec, config)
     if isinstance(kernel.spec, specs.Gemm):

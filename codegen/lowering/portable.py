@@ -13,7 +13,13 @@ from luce.models.caches import Cache
 from luce.models.graph import Dtype, Value
 from luce.models.tensor import Tensor
 
-CTYPES = {Dtype.FLOAT: "float", Dtype.ROUTE: "ExpertChoice", Dtype.BLOCK_MASK: "uint64_t", Dtype.INDEX: "int32_t"}
+CTYPES = {
+    Dtype.FLOAT: "float",
+    Dtype.ROUTE: "ExpertChoice",
+    Dtype.BLOCK_MASK: "uint64_t",
+    Dtype.INDEX: "int32_t",
+    Dtype.FP16: "Float16",
+}
 
 Binding = tuple[Operand, Argument]
 NO_BINDINGS: Mapping[str, Binding] = MappingProxyType({})

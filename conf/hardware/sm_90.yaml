@@ -31,5 +31,7 @@ kernels:
     w8a8: # memory is fast enough that even a short prefill gains
       min_tokens: 257
       block_n: 160
+    encoder:
+      chunk_patches: 4096
     recurrence:
       batch_columns: 4

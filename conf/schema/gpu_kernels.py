@@ -259,6 +259,22 @@ class Fusion:
 
 
 @dataclass
+class EncoderKernels:
+    """These serve a vision encoder, which has a build of its own."""
+
+    # The max patches of a pass. Fewer take less scratch memory, and return to the scheduler sooner.
+    chunk_patches: Annotated[int, Field(ge=64, le=16384, multiple_of=64)] = 2048
+    # Whether the GEMMs and attention use Hopper's wgmma. The GEMM's thread block is then `block_n` x `block_m`.
+    warpgroup_mma: bool = True
+    block_n: Annotated[int, Field(ge=128, le=192, multiple_of=64)] = 192
+    block_m: Annotated[int, Field(ge=128, le=MAX_WGMMA_N, multiple_of=64)] = 192
+    # A thread block of attention takes this many times 16 queries.
+    query_warps: Annotated[int, Field(ge=4, le=16, multiple_of=4)] = 8
+    # The max pipeline stages. There are fewer where shared memory is short.
+    stages: Annotated[int, Field(ge=3, le=8)] = 4
+
+
+@dataclass
 class GpuKernels:
     small_m: SmallMGemm = field(default_factory=SmallMGemm)
     mid_m: MidMGemm = field(default_factory=MidMGemm)
@@ -278,3 +294,4 @@ class GpuKernels:
     warpgroup: WarpgroupGemm = field(default_factory=WarpgroupGemm)
     w8a8: W8A8Gemm = field(default_factory=W8A8Gemm)
     fusion: Fusion = field(default_factory=Fusion)
+    encoder: EncoderKernels = field(default_factory=EncoderKernels)

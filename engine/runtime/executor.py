@@ -150,9 +150,10 @@ class Executor:
                 return self._sampled()
             yield
 
-    def run_stage(self, stage: str, batch: abc.Sequence[ScheduledSequence]) -> None:
-        """Runs a stage that the program has added, such as a range of layers. Its results are its exports."""
-        self._write_batch(batch)
+    def run_stage(self, stage: str, batch: abc.Sequence[ScheduledSequence] | None) -> None:
+        """Runs a stage that the program has added, whose results are its exports. None repeats the last batch."""
+        if batch is not None:
+            self._write_batch(batch)
         self._model.run_stage(self.manifest.stages.index(stage), self._batch.address)
 
     def speculate(self, trees: abc.Sequence[TreeInput], *, verify: bool = True) -> list[TreeResult]:
@@ -200,6 +201,11 @@ class Executor:
     def read(self, export: str, rows: int, first: int = 0) -> NDArray[np.float32]:
         """Returns rows of one of the manifest's exports, as the last call left it."""
         return self._model.read(self._export_indices[export], first, rows, self.manifest.exports[export])
+
+    def read_into(self, export: str, rows: NDArray[np.float32]) -> None:
+        """Fills a contiguous array with an export's first rows, which saves a copy where those are large."""
+        assert rows.flags.c_contiguous and rows.shape[1] == self.manifest.exports[export]
+        self._model.read_into(self._export_indices[export], rows)
 
     def write(self, export: str, rows: NDArray[np.float32], first: int = 0) -> None:
         """Fills rows of an export that the next pass takes as an input."""

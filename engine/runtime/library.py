@@ -153,8 +153,11 @@ class NativeModel:
 
     def read(self, export: int, first: int, rows: int, width: int) -> NDArray[np.float32]:
         floats = np.empty((rows, width), np.float32)
-        self._check(self._api.luce_read(self._open(), export, first, rows, floats.ctypes.data))
+        self.read_into(export, floats, first)
         return floats
+
+    def read_into(self, export: int, floats: NDArray[np.float32], first: int = 0) -> None:
+        self._check(self._api.luce_read(self._open(), export, first, len(floats), floats.ctypes.data))
 
     def write(self, export: int, floats: NDArray[np.float32], first: int = 0) -> None:
         self._check(self._api.luce_write(self._open(), export, first, len(floats), floats.ctypes.data))

@@ -1,12 +1,16 @@
 """Resolves `model.projector` to a header or a file. It downloads, imports or writes random weights as needed."""
 
 import os
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
+from gguf import GGML_QUANT_SIZES, GGMLQuantizationType, dequantize
+from numpy.typing import NDArray
 
 from luce.conf.schema.model import ModelConfig
 from luce.errors import LuceError
@@ -22,6 +26,7 @@ from luce.models.sources.projector_files import NoProjector, find_projector, on_
 from luce.models.sources.resolve import known_header
 from luce.models.sources.store import cached_gguf, checkpoint_fingerprint
 from luce.models.sources.synthetic import DESCRIPTION, random_pieces
+from luce.models.tensor import Tensor
 from luce.models.vision import require_match, vision_network
 from luce.models.vision.shapes import header_of_shapes
 from luce.progress import bar
@@ -62,6 +67,30 @@ def has_known_projector(model: ModelConfig) -> bool:
     with suppress(LuceError):
         return projector_header(model) is not None
     return False
+
+
+def dequantized_header(header: Header) -> Header:
+    """Returns the header that the projector would have with F16 in place of each quantized type."""
+    quantized = (tensor for tensor in header.tensors.values() if GGML_QUANT_SIZES[tensor.type][0] > 1)
+    converted = {tensor.name: replace(tensor, type=GGMLQuantizationType.F16) for tensor in quantized}
+    return replace(header, tensors={**header.tensors, **converted})
+
+
+def dequantized_projector(file: ModelFile) -> ModelFile:
+    """Returns the file itself if nothing in it is quantized, and otherwise a cached copy with `dequantized_header`."""
+    header, stat = dequantized_header(file.header), file.path.stat()
+    if header.tensors == file.header.tensors:
+        return file
+
+    def pieces(tensor: Tensor) -> Iterator[NDArray[Any]]:
+        stored, data = file.header.tensors[tensor.name], file.data(tensor.name)
+        yield data if stored == tensor else dequantize(data, stored.type).astype(np.float16)
+
+    def write(path: Path) -> None:
+        with bar("Converting the projector to F16", header.nbytes, unit="B") as advance:
+            write_gguf(header, path, pieces, advance)
+
+    return cached_gguf("dequantized-projector", (file.path.resolve(), stat.st_size, stat.st_mtime_ns), write)
 
 
 def write_synthetic_projector(header: Header, path: Path, seed: int = 0) -> None:

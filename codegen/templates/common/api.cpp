@@ -175,6 +175,7 @@ int luce_open(const luce_options* options, luce_model** model) {
                 "pages, slots and threads must be positive");
         require(options->pages > int64_t(options->slots) * SLOT_PAGES, "the pages do not hold the slots");
         *model = new luce_model{*options, open_backend(*options)};
+        for (Region region = FIRST_DEFERRED_REGION; region < REGION_COUNT; region++) (*model)->freed.insert(region);
         for (size_t index = 0; index < TENSORS.size(); index++)
             for (int expert = 0; TENSORS[index].expert_bytes && expert < TENSORS[index].matrices; expert++)
                 (*model)->unplaced.emplace(index, expert);

@@ -83,6 +83,8 @@ extern const CacheBuffer COUNTERS;
 extern const std::vector<TensorInfo> TENSORS;
 extern const Stage STAGES[STAGE_COUNT];
 extern const uint64_t REGION_BYTES[REGION_COUNT];  // KV's are for one page, and STATE's for one slot
+// luce_open allocates the regions before this one. Any later weight group waits for luce_set_weights_resident.
+extern const Region FIRST_DEFERRED_REGION;
 extern const std::vector<Export> EXPORTS;
 
 // The allocated regions. A buffer in KV is an array over the pages, so its offset scales with their count.

@@ -51,7 +51,7 @@ struct MutableBatch : luce_batch {
 class CpuBackend : public Backend {
 public:
     explicit CpuBackend(const luce_options& options) : regions(options), pool(options.threads) {
-        for (Region region = 0; region < REGION_COUNT; region++) map(region);
+        for (Region region = 0; region < FIRST_DEFERRED_REGION; region++) map(region);
     }
 
     void load_tensor(const TensorInfo& tensor, const uint8_t* data) override {

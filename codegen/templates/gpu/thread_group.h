@@ -3,6 +3,7 @@
 #pragma once
 #include <type_traits>
 
+#include "gpu/float16.h"
 #include "gpu/rotary.h"
 #include "gpu/tiles/split_k.h"
 

@@ -18,7 +18,7 @@ struct Elementwise {
     static GROUP_FUNCTION void run(const ThreadGroup& group, const Operands& operands, int item) {
         int token = item / SEGMENTS;
         int first = item % SEGMENTS * SEGMENT;
-        float* __restrict out = operands.out + size_t(token) * Spec::WIDTH + OFFSET + first;
+        auto* __restrict out = operands.out + size_t(token) * Spec::WIDTH + OFFSET + first;
         group.for_each(minimum(SEGMENT, WIDTH - first),
                        [&](int i) { out[i] = Op::element(group, operands, token, first + i); });
     }

@@ -21,7 +21,7 @@ struct LayerNorm {
         float squares = 0;
         group.for_each(Spec::WIDTH, [&](int i) { squares += (x(i) - mean) * (x(i) - mean); });
         float scale = 1 / sqrtf(group.reduce_sum(squares) / Spec::WIDTH + Spec::EPS);
-        float* out = operands.out + size_t(token) * Spec::WIDTH;
+        auto* out = operands.out + size_t(token) * Spec::WIDTH;
         group.for_each(Spec::WIDTH, [&](int i) {
             out[i] = (x(i) - mean) * scale * operands.weight[i] + (Spec::HAS_BIAS ? operands.bias[i] : 0);
         });

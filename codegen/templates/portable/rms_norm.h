@@ -19,7 +19,7 @@ struct RmsNorm {
         float squares = 0;
         group.for_each(Spec::SIZE, [&](int i) { squares += x(i) * x(i); });
         float scale = 1 / sqrtf(group.reduce_sum(squares) / Spec::SIZE + Spec::EPS);
-        float* out = operands.out + size_t(item) * Spec::SIZE;
+        auto* out = operands.out + size_t(item) * Spec::SIZE;
         group.for_each(Spec::SIZE, [&](int i) { out[i] = x(i) * scale * (Spec::HAS_WEIGHT ? operands.weight[i] : 1); });
     }
 };

@@ -9,9 +9,9 @@ A right build must never fail through a near tie.
 So a discrete choice is either checked against the device's own logits, or is made so clear that rounding cannot tip it.
 """
 
-import hashlib
 from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import replace
+from functools import partial
 
 from luce.build.builder import Build
 from luce.codegen.plan import ceil_div
@@ -19,15 +19,13 @@ from luce.conf.detect.device import Device
 from luce.conf.schema.context import KvConfig
 from luce.engine.runtime.runner import Runner
 from luce.engine.startup.self_test.drafting import DrafterCase, check_drafter
-from luce.engine.startup.self_test.results import TOLERANCE, Result
+from luce.engine.startup.self_test.results import TOLERANCE, Result, require_passed_once
 from luce.engine.startup.self_test.sampling import check_sampler
 from luce.engine.startup.self_test.sublayers import PASS_TOKENS, PATH, TREE, check_sublayer
 from luce.engine.startup.self_test.weights import PERIOD, PeriodicReference, WeightLoader
-from luce.errors import LuceError
 from luce.models.graph import Block
 from luce.models.network import Layer, Network
 from luce.models.sublayers import isolated, kind_of
-from luce.progress import notice
 
 __all__ = ["PASS_TOKENS", "PATH", "PERIOD", "TOLERANCE", "TREE", "require_self_test", "self_test", "worst_result"]
 
@@ -49,20 +47,8 @@ def require_self_test(
 ) -> None:
     """Success is recorded beside the build, for this model of GPU and this driver."""
     identity = f"{device.name} {device.arch} {device.driver} {min(slots, MAX_SLOTS)}"
-    passed = build.directory / f"passed-{hashlib.sha256(identity.encode()).hexdigest()[:12]}"
-    if passed.exists():
-        return
-    notice(f"Testing the kernels on {device.name}, once.")
-    result = worst_result(build, network, kv, index, drafters=drafters, slots=slots)
-    if not result.passed:
-        raise LuceError(
-            f"this build computes wrong numbers on {device.name} ({result}); "
-            f"update the driver and the compiler, or use hardware=cpu, and please report it with `luce check`"
-        )
-    try:
-        passed.touch()
-    except OSError as error:
-        notice(f"The kernels will be tested again at the next start: {error}")
+    test = partial(worst_result, build, network, kv, index, drafters=drafters, slots=slots)
+    require_passed_once(build, device, identity, test)
 
 
 def self_test(

@@ -20,7 +20,7 @@ public:
           extra_executors_(extra_executors(device_)),
           timestamps_(device_memory((STAGES[BODY].calls.size() + STAGES[HEAD].calls.size() + 1) * sizeof(uint64_t))),
           copy_stream_(stream_on(options.device)) {
-        for (Region region = 0; region < REGION_COUNT; region++) allocate(region);
+        for (Region region = 0; region < FIRST_DEFERRED_REGION; region++) allocate(region);
         finish(graphs_);
     }
 
