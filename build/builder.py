@@ -2,8 +2,8 @@
 
 import shutil
 import tempfile
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from filelock import FileLock
@@ -14,10 +14,12 @@ from luce.build.resources import read_report, with_planned
 from luce.build.runnable import is_for_this_machine
 from luce.build.toolchain import Toolchain, find_toolchain
 from luce.codegen.manifest import Manifest
+from luce.codegen.planning import merged_manifest
 from luce.codegen.project import Project
 from luce.conf.last_model import last_model, remember_model
 from luce.conf.schema import Config
 from luce.conf.schema.hardware import HardwareConfig
+from luce.conf.split import Part
 from luce.errors import LuceError
 from luce.progress import notice_once
 from luce.storage import checksum, replacing
@@ -35,10 +37,14 @@ class Build:
     manifest: Manifest
     # The CUDA or HIP release that compiled it.
     toolkit: str | None = None
+    # For a model that is split by layers, each part's own build. The other fields then describe the last part.
+    parts: tuple[tuple[Part, "Build"], ...] = ()
 
 
 def build(project: Project, config: Config) -> Build:
     """Returns the cached build, or compiles it. Concurrent callers that want the same build wait on a file lock."""
+    if project.parts:
+        return build_parts(project, build)
     _require_within_limits(project.manifest, config.hardware)
     toolchain = find_toolchain(config.hardware, config.toolchain)
     files = source_files(project, toolchain)
@@ -57,6 +63,13 @@ def build(project: Project, config: Config) -> Build:
     if chosen and chosen != last_model() and not config.model.synthetic and is_for_this_machine(manifest):
         remember_model(chosen)
     return Build(directory, directory / LIBRARY, manifest, toolchain.toolkit)
+
+
+def build_parts(project: Project, build_one: Callable[[Project, Config], Build]) -> Build:
+    """Builds each part of a split model for its own device."""
+    parts = tuple((part, build_one(own, part.config)) for part, own in project.parts)
+    manifest = merged_manifest([built.manifest for _, built in parts], project.manifest.split_layers)
+    return replace(parts[-1][1], manifest=manifest, parts=parts)
 
 
 def _is_intact(directory: Path) -> bool:

@@ -10,22 +10,46 @@ from luce.codegen.extensions import GpuPass, Passes
 from luce.codegen.gpu.project import gpu_plan, gpu_project
 from luce.codegen.manifest import Manifest
 from luce.codegen.plan import Plan
-from luce.codegen.planning import manifest_of
+from luce.codegen.planning import manifest_of, merged_manifest
 from luce.codegen.program import HOST, Program
 from luce.codegen.project import Project
+from luce.codegen.split import LayerGraph
 from luce.conf.schema import Config
 from luce.conf.schema.hardware import Backend
+from luce.conf.split import Part, parts_of
 from luce.models.network import Network
 
 
 def generate_project(network: Network, config: Config, passes: Passes) -> Project:
     """Equal inputs give equal text."""
-    return generate_program(program_of(network, config, passes), config, passes.gpu)
+    program = program_of(network, config, passes)
+    if not (programs := part_programs(program, config)):
+        return generate_program(program, config, passes.gpu)
+    parts = tuple((part, generate_program(own, part.config, passes.gpu)) for part, own in programs)
+    files = {f"{index}/{name}": text for index, (_, each) in enumerate(parts) for name, text in each.files.items()}
+    return Project(files, merged_manifest([each.manifest for _, each in parts], config.split.layers), parts=parts)
 
 
 def plan_manifest(network: Network, config: Config, passes: Passes) -> Manifest:
     """Returns the manifest alone, which has the sizes that memory planning needs."""
-    return program_manifest(program_of(network, config, passes), config)
+    program = program_of(network, config, passes)
+    if not (programs := part_programs(program, config)):
+        return program_manifest(program, config)
+    return merged_manifest([program_manifest(own, part.config) for part, own in programs], config.split.layers)
+
+
+def part_programs(program: Program, config: Config) -> list[tuple[Part, Program]]:
+    """Cuts the program as `split.layers` says. There are no parts if one device has all the layers."""
+    if not config.split.layers:
+        return []
+    graph, parts = LayerGraph(program), parts_of(config, config.split.layers)
+    graph.require_valid([part.layers for part in parts])
+    programs = [(part, graph.part(part.layers)) for part in parts] if len(parts) > 1 else []
+    for part, own in programs:
+        own.offloads_experts = bool(part.config.experts.offload)
+        if not can_keep_embedding_on_host(program.network, part.config):
+            own.weight_groups = {tensor: group for tensor, group in own.weight_groups.items() if group != HOST}
+    return programs
 
 
 def program_of(network: Network, config: Config, passes: Passes) -> Program:

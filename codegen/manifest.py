@@ -69,6 +69,8 @@ class Sizes(BaseModel, frozen=True):
     host_weights: int = 0
     # If state slots are pooled with the KV cache, each takes the place of this many pages.
     slot_pages: int = 0
+    # In a part of a split model, the host memory through which values cross its cuts.
+    link: int = 0
 
     @property
     def device_slot(self) -> int:
@@ -110,3 +112,6 @@ class Manifest(BaseModel, frozen=True):
     bidirectional_images: bool = False
     # The exports that the host fills before every pass, from Engram's tables.
     ngram_inputs: tuple[str, ...] = ()
+    # For a model that is split by layers: each part's own manifest, in pipeline order, and `split.layers`.
+    parts: tuple["Manifest", ...] = ()
+    split_layers: tuple[int, ...] = ()

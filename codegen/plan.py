@@ -6,7 +6,7 @@ from enum import StrEnum
 from itertools import count
 
 from luce.codegen.kernel_spec import Access, KernelSpec
-from luce.codegen.program import BODY, HEAD, MODEL
+from luce.codegen.program import BODY, HEAD, LINKS, MODEL
 from luce.models.tensor import Tensor
 
 PAGE_TOKENS = 64
@@ -23,14 +23,17 @@ def round_up(count: int, size: int) -> int:
 
 @dataclass(frozen=True)
 class Region:
-    """One allocation of a loaded model. Each weight group is a region, after the three that every build has."""
+    """One allocation of a loaded model. Each weight group is a region, after the four that every build has."""
 
     index: int
     name: str
 
 
 # KV is laid out for one page, and STATE for one slot. The order is that of templates/common/program.h.
-SCRATCH, KV, STATE = FIXED_REGIONS = Region(0, "scratch"), Region(1, "kv"), Region(2, "state")
+SCRATCH, KV, STATE = Region(0, "scratch"), Region(1, "kv"), Region(2, "state")
+# What crosses a cut between two devices. It is host memory, which a GPU's kernels read and write in place.
+LINK = Region(3, "link")
+FIXED_REGIONS = (SCRATCH, KV, STATE, LINK)
 
 
 class Form(StrEnum):
@@ -260,6 +263,10 @@ class Plan:
         buffer = self._named[region, name]
         buffer.nbytes = max(buffer.nbytes, nbytes)
         return buffer
+
+    def export_memory(self, name: str, nbytes: int) -> Buffer:
+        """Returns the buffer of an input or an export, which no other value shares."""
+        return self.named(LINK if name in LINKS else SCRATCH, name, nbytes)
 
     def matrix(self, tensor: Tensor, packed_bytes: int) -> Buffer:
         if tensor in self.offloaded:

@@ -1,9 +1,10 @@
 """Describes a plan in a manifest."""
 
 from collections import defaultdict
+from collections.abc import Sequence
 
 from luce.codegen.manifest import KernelEntry, Limits, Manifest, Sizes, TensorEntry
-from luce.codegen.plan import KV, PAGE_TOKENS, SCRATCH, STATE, Call, Kernel, Placement, Plan
+from luce.codegen.plan import KV, LINK, PAGE_TOKENS, SCRATCH, STATE, Call, Kernel, Placement, Plan
 from luce.codegen.program import ACCEPT, DRAFTER, HOST, ngram_input
 from luce.conf.schema import Config
 from luce.models.network import Network
@@ -43,6 +44,7 @@ def describe_plan(plan: Plan, config: Config) -> Manifest:
             state_slot=sizes[STATE],
             host_weights=group_bytes.get(HOST, 0),
             slot_pages=plan.slot_layout.pages,
+            link=sizes[LINK],
         ),
         stages=tuple(plan.stages),
         weight_groups=tuple(group_bytes),
@@ -92,4 +94,27 @@ def _kernel_entries(plan: Plan) -> tuple[KernelEntry, ...]:
             decode_bytes=sum(weights_of(call) for call in by_kernel[kernel.index] if call.serves(1)),
         )
         for kernel in plan.kernels
+    )
+
+
+def merged_manifest(parts: Sequence[Manifest], split_layers: Sequence[int]) -> Manifest:
+    """Describes a split model as a whole. Its sizes are sums; its device, stages and exports are the last part's."""
+    main = parts[-1]
+    kernels = [
+        kernel.model_copy(update={"name": f"{kernel.name} (part {number})"})
+        for number, part in enumerate(parts, 1)
+        for kernel in part.kernels
+    ]
+    # A flag holds for the model if it holds for any part.
+    flags = {name: any(getattr(part, name) for part in parts) for name, value in main if isinstance(value, bool)}
+    return main.model_copy(
+        update={
+            **flags,
+            "sizes": Sizes(**{name: sum(getattr(part.sizes, name) for part in parts) for name in Sizes.model_fields}),
+            "tensors": tuple({tensor.name: tensor for part in parts for tensor in part.tensors}.values()),
+            "kernels": tuple(kernels),
+            "expert_layers": (),
+            "parts": tuple(parts),
+            "split_layers": tuple(split_layers),
+        }
     )

@@ -30,6 +30,15 @@ LOGITS = "logits"
 DRAFTED = "drafted"
 # The export to which the host writes given embeddings. It is the result of the body's embedding lookup.
 EMBEDDINGS = "embeddings"
+# In a model that is split by layers, what a part receives from the part before it, and what it sends to the next.
+LINK_INPUT, LINK_OUTPUT = LINKS = "link input", "link output"
+
+
+@op
+class LinkValue(Value):
+    """Marks a value that another device goes on with (codegen/split.py). It computes nothing."""
+
+    x: Value
 
 
 @op

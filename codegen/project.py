@@ -12,6 +12,7 @@ from luce.codegen.formats import TEMPLATES, TERNARY_TYPES, codebook_of, header_o
 from luce.codegen.manifest import ABI_VERSION, Manifest
 from luce.codegen.plan import Plan
 from luce.codegen.program import HOST, LOGITS
+from luce.conf.split import Part
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,8 @@ class Project:
     manifest: Manifest
     # Compiler flags that the source needs, such as a CPU's vector extensions.
     flags: tuple[str, ...] = ()
+    # For a model that is split by layers, each part's own project. `files` then has them all, in numbered folders.
+    parts: tuple[tuple[Part, "Project"], ...] = ()
 
 
 @cache

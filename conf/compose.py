@@ -14,6 +14,7 @@ from pathlib import Path
 from luce.compat.settings import with_current_keys
 from luce.conf import files, groups
 from luce.conf.auto import auto_hardware, named_hardware
+from luce.conf.devices import find_devices, main_position
 from luce.conf.fallback_draft import fallback_drafts
 from luce.conf.hub_names import parse_hub_name
 from luce.conf.last_model import last_model
@@ -68,11 +69,8 @@ def load_config(
     model = _absolute("model", chosen["model"] if "model" in chosen else _default_model(quiet="profile" in given))
     hardware = _absolute("hardware", chosen.get("hardware", "auto"))
     model_choice = _choose_weights("model", model)
-    layers = groups.compose(
-        model=model_choice,
-        hardware=auto_hardware() if hardware == "auto" else named_hardware(hardware),
-    )
     above = [Layer(below), Layer(values)]
+    layers = groups.compose(model=model_choice, hardware=_choose_hardware(hardware, above))
     above.insert(0, _without_hub_files(above))
     above.insert(0, _for_both_modes([*model_choice.layers, *above]))
     has_own_draft = "draft" in chosen or top_value([*layers, *above], "model", "draft") is not None
@@ -101,6 +99,18 @@ def load_config(
                 break
     config.choices = {"model": model, "hardware": hardware, "draft": draft}
     return config
+
+
+def _choose_hardware(name: str, above: Sequence[Layer]) -> groups.Choice:
+    """With `split.devices`, the hardware is that of the list's main device."""
+    listed = top_value(above, "split", "devices")
+    if not listed:
+        return auto_hardware() if name == "auto" else named_hardware(name)
+    devices = find_devices(checked([Layer({"split.devices": listed})]).split.devices, "split.devices")
+    main = devices[main_position(devices)]
+    if name != "auto" and not main.is_ordinal and name != main.name:
+        raise LuceError(f"hardware={name} must describe {main.name}, the main device of split.devices; leave it out")
+    return main.hardware_choice() if name == "auto" else named_hardware(name)
 
 
 def _identify(

@@ -4,7 +4,7 @@ A hardware config describes a card that this machine need not have, so that `luc
 """
 
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 from luce.conf import detect, files, groups
@@ -88,6 +88,20 @@ def find_device(name: str, setting: str, *, taken: Collection[DeviceId] = ()) ->
         return NamedDevice(setting, name, backend, index, present[index])
     beyond = max([len(present), *(index + 1 for kind, index in taken if kind is backend)])
     return NamedDevice(setting, name, backend, beyond, None)
+
+
+def find_devices(names: Sequence[str], setting: str) -> list[NamedDevice]:
+    """Resolves a list in which a hardware config's name stands for a further card each time that it occurs."""
+    by_ordinal = [find_device(name, setting).id for name in names if _ORDINAL_NAME.fullmatch(name)]
+    devices: list[NamedDevice] = []
+    for name in names:
+        devices.append(find_device(name, setting, taken=[*by_ordinal, *(device.id for device in devices)]))
+    return devices
+
+
+def main_position(devices: Sequence[NamedDevice]) -> int:
+    """Returns the position of the device that `hardware` describes: the first GPU, or else the first device."""
+    return next((position for position, device in enumerate(devices) if device.backend is not Backend.cpu), 0)
 
 
 def device_label(backend: Backend, index: int) -> str:

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from luce.conf.auto import detected_settings
-from luce.conf.devices import DeviceId, NamedDevice, find_device
+from luce.conf.devices import NamedDevice, find_device, find_devices
 from luce.conf.schema import Config, MegakernelConfig
 from luce.conf.schema.hardware import Backend
 
@@ -15,9 +15,7 @@ def index_of(device: str | None) -> int:
 
 def other_device(config: Config, name: str, setting: str) -> NamedDevice:
     """Resolves `setting=name`. A hardware config's name stands for a card that the model itself does not use."""
-    taken: list[DeviceId] = []
-    for each in config.split.devices:
-        taken.append(find_device(each, "split.devices", taken=taken).id)
+    taken = [device.id for device in find_devices(config.split.devices, "split.devices")]
     return find_device(name, setting, taken=taken or [(config.hardware.backend, 0)])
 
 

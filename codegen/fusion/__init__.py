@@ -37,6 +37,7 @@ PATTERNS: tuple[Pattern, ...] = (
     moe.combine,
     norms.residual_add_and_norm,
     norms.residual_add,
+    norms.residual_add_before_link,
     norms.rms_norm,
     hyper_connections.update_streams,
     hyper_connections.mixing_weights,

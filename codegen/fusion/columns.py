@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from luce.codegen.fusion.context import Fusion
 from luce.codegen.portable import Portable
-from luce.codegen.program import GatherOutputs
+from luce.codegen.program import GatherOutputs, LinkValue
 from luce.models.graph import Value
 from luce.models.ops.columns import Concat, View
 
@@ -15,6 +15,8 @@ COLUMN_ALIGNMENT = 32
 def view_or_concat(op: Value, fusion: Fusion) -> Value | None:
     if isinstance(op, View):
         return view(fusion[op.x], op.offset, op.size, op.groups, op.stride)
+    if isinstance(op, LinkValue):
+        return fusion[op.x]
     if isinstance(op, Concat):
         return copy_side_by_side([fusion[part] for part in parts_of(op)])
     return None

@@ -6,7 +6,7 @@ from typing import TypeGuard
 from luce.codegen.fusion.columns import COLUMN_ALIGNMENT, dense, in_runs_of
 from luce.codegen.fusion.context import Fusion
 from luce.codegen.fusion.fused import AddRmsNorm, Residual
-from luce.codegen.program import GatherOutputs
+from luce.codegen.program import GatherOutputs, LinkValue
 from luce.models.graph import Add, Value
 from luce.models.ops.elementwise import LearnedScale, Scale
 from luce.models.ops.linear import Linear
@@ -34,6 +34,13 @@ def residual_add(op: Value, fusion: Fusion) -> Value | None:
     if op.width % COLUMN_ALIGNMENT or not any(isinstance(user, Linear) for user in fusion.users[op]):
         return None
     return _with_residual_add(op, None, fusion) if isinstance(op, Add) and is_token_norm(op.y) else None
+
+
+def residual_add_before_link(op: Value, fusion: Fusion) -> Value | None:
+    """The residual's norm is on the next device. The same kernel adds it here, so a cut changes no rounding."""
+    if op.width % COLUMN_ALIGNMENT or not any(isinstance(user, LinkValue) for user in fusion.users[op]):
+        return None
+    return _with_residual_add(op, None, fusion)
 
 
 def rms_norm(op: Value, fusion: Fusion) -> Value | None:

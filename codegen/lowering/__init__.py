@@ -22,7 +22,7 @@ from luce.codegen.lowering.limits import require_runnable
 from luce.codegen.lowering.moe import MoeLowering, export_usage_counts
 from luce.codegen.lowering.portable import portable_call
 from luce.codegen.lowering.row_caches import commit_compressor_call, commit_rows_call, compress_call, store_calls
-from luce.codegen.plan import SCRATCH, Buffer, Call, Export, Plan
+from luce.codegen.plan import Buffer, Call, Export, Plan
 from luce.codegen.portable import Portable
 from luce.codegen.program import ACCEPT, BODY, BUILD_TREE, COMMIT, DRAFT, EMBEDDINGS, HEAD, LOGITS, Program
 from luce.conf.schema import Config
@@ -43,7 +43,7 @@ def lower(
     plan = Plan(program.weight_groups, program.offloaded_layers(), {name: [] for name in RUNTIME_STAGES})
     usage_counts = export_usage_counts(plan)
     for name, value in program.inputs.items():
-        buffer = plan.named(SCRATCH, name, value.dtype.itemsize * config.batch.tokens * value.width)
+        buffer = plan.export_memory(name, value.dtype.itemsize * config.batch.tokens * value.width)
         plan.exports[name] = Export(buffer, value.width, value.width, config.batch.tokens)
     inputs: dict[Value, Buffer] = {value: plan.exports[name].buffer for name, value in program.inputs.items()}
     committed: set[str] = set()

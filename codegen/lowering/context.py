@@ -122,11 +122,12 @@ class StageContext:
         return self._persistent[op, name]
 
     def export(self, value: Value, memory: str) -> Export:
-        """Moves the value's buffer into the scratch memory of this name, where no other op overwrites it."""
+        """Moves the value's buffer into the memory of this name, where no other op overwrites it."""
         buffer, layout = self.buffer(value), self.layout(value)
         assert layout.split_k == 1
         if buffer.transient:
-            buffer.transient, buffer.alias_of = False, self.plan.named(SCRATCH, memory, buffer.nbytes)
+            buffer.transient, buffer.alias_of = False, self.plan.export_memory(memory, buffer.nbytes)
+            buffer.region = buffer.alias_of.region
         return Export(buffer, value.width, layout.stride, self.max_tokens(value))
 
     def prewritten(self, value: Value) -> Export:

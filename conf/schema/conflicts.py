@@ -76,6 +76,13 @@ CONFLICTS = (
         "leave out experts.offload, experts.resident and experts.host_gb",
         lambda config, lacks: config.experts.offload and lacks.experts,
     ),
+    Conflict(
+        "memory.pool_slots=true",
+        "split.devices",
+        "all devices number their KV pages alike",
+        "leave out memory.pool_slots",
+        lambda config, _: config.memory.pool_slots and len(config.split.devices) > 1,
+    ),
 )
 
 

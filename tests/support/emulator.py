@@ -6,9 +6,10 @@ from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from luce.build.builder import Build
+from luce.build.builder import Build, build, build_parts
 from luce.build.cache import cache_path
 from luce.codegen.project import Project
+from luce.conf.schema.hardware import Backend
 from luce.storage import replacing
 
 SIMT = Path(__file__).parents[1] / "emulator" / "simt"
@@ -32,6 +33,10 @@ _DEVICE_FLAGS = (
 
 def emulate(project: Project, *, seed: int = 0) -> Build:
     """A build that `Runner` opens like any other. `seed` picks the order in which blocks, warps and lanes run."""
+    if project.parts:
+        return build_parts(
+            project, lambda own, config: build(own, config) if own.manifest.backend is Backend.cpu else emulate(own)
+        )
     library = emulated_library(project.files, project.manifest.arch, seed=seed)
     return Build(library.parent, library, project.manifest)
 

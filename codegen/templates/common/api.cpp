@@ -306,6 +306,13 @@ int luce_write(luce_model* model, int32_t index, int32_t first, int32_t rows, co
     });
 }
 
+int luce_link_memory(luce_model* model, int32_t index, float** rows) {
+    return guarded([&] {
+        require(in_range(index, EXPORTS.size()) && EXPORTS[index].address.region == LINK, "no such link");
+        *rows = static_cast<float*>(model->backend->resolve(EXPORTS[index].address));
+    });
+}
+
 int luce_time_kernels(luce_model* model, const luce_batch* batch, float* milliseconds) {
     return guarded([&] {
         check_weights(*model, {BODY, HEAD});

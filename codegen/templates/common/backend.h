@@ -35,6 +35,7 @@ struct Backend {
     virtual void clear_slot(int slot) = 0;
     virtual void read(const Export& from, int rows, float* to) = 0;
     virtual void write(const Export& to, int rows, const float* from) = 0;
+    virtual void* resolve(Address address) const = 0;
     // Adds each kernel's time to its entry of `milliseconds`.
     virtual void time_kernels(const luce_batch& batch, float* milliseconds) = 0;
 };

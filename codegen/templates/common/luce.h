@@ -159,6 +159,7 @@ LUCE_API int luce_forward_layers(luce_model* model, const luce_batch* batch, int
 
 // Commits one path of each pending tree, exactly as if the path had been run as a chain. Each sequence is as it was in
 // luce_forward, except that its tokens are the path from the root. Only their `node` and `sequence` are read.
+// A GPU may still be committing when this returns. Later calls wait for that.
 LUCE_API int luce_commit(luce_model* model, const luce_batch* paths);
 
 // Runs a step of speculative decoding: drafts, builds the trees, verifies them, and commits the accepted paths.
@@ -195,6 +196,9 @@ LUCE_API int luce_read(luce_model* model, int32_t index, int32_t first, int32_t 
 
 // Writes rows of an export that the next pass reads as an input.
 LUCE_API int luce_write(luce_model* model, int32_t index, int32_t first, int32_t rows, const float* floats);
+
+// Finds the rows of a link export, which lie in host memory. The caller may read and write them between two calls.
+LUCE_API int luce_link_memory(luce_model* model, int32_t index, float** rows);
 
 // Runs the batch as luce_forward does, and writes the time spent in each kernel of the manifest.
 LUCE_API int luce_time_kernels(luce_model* model, const luce_batch* batch, float* milliseconds);

@@ -6,8 +6,9 @@
 #include "model.h"
 
 // A region is one allocation. Each weight group is a region, from FIRST_WEIGHT_GROUP on.
+// LINK is host memory on every back end, for the values that cross from one device to the next.
 using Region = int;
-constexpr Region NO_REGION = -1, SCRATCH = 0, KV = 1, STATE = 2, FIRST_WEIGHT_GROUP = 3;
+constexpr Region NO_REGION = -1, SCRATCH = 0, KV = 1, STATE = 2, LINK = 3, FIRST_WEIGHT_GROUP = 4;
 
 struct Address {
     Region region = NO_REGION;

@@ -132,6 +132,8 @@ public:
         memcpy(regions.resolve(to.address), from, size_t(rows) * to.width * sizeof(float));
     }
 
+    void* resolve(Address address) const override { return regions.resolve(address); }
+
     void time_kernels(const luce_batch& given, float* milliseconds) override {
         luce_batch batch = given;
         run(STAGES[BODY], begin(batch, batch.token_count), milliseconds);

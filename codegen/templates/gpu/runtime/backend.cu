@@ -52,7 +52,7 @@ public:
 
     void commit(const luce_batch& paths) override {
         graphs_.enqueue_commit(begin(paths));
-        finish(graphs_);
+        check(GPU(EventRecord)(committed_.get(), stream()), "running a pass");
     }
 
     void run_stage(const Stage& stage, const luce_batch& batch) override {
@@ -129,6 +129,8 @@ public:
         finish(graphs_);
     }
 
+    void* resolve(Address address) const override { return device_.regions.resolve(address); }
+
     // A call is timed from the end of its wait() to the end of the next call's, so overlapping kernels sum to the pass.
     void time_kernels(const luce_batch& batch, float* milliseconds) override {
         Pass pass = begin(batch);
@@ -156,6 +158,12 @@ private:
 
     void allocate(Region region) {
         size_t bytes = device_.regions.bytes(region);
+        if (region == LINK) {
+            // Kernels read and write it in place, which is sooner done than starting a copy engine.
+            if (bytes) link_ = pinned_memory(bytes);
+            device_.regions.base[region] = link_.get();
+            return;
+        }
         if (region == HOST_REGION && allocate_on_host(region, bytes)) return;
         memory_[region] = device_memory(bytes);
         device_.regions.base[region] = memory_[region].get();
@@ -229,7 +237,7 @@ private:
 
     Device device_;
     DeviceMemory memory_[REGION_COUNT];
-    PinnedMemory host_weights_;
+    PinnedMemory host_weights_, link_;
     Uploader uploader_, draft_uploader_;
     Loader loader_;
     SuspendedPass suspended_;
