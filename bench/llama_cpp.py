@@ -6,6 +6,7 @@ import re
 import shutil
 import subprocess
 import tempfile
+from collections.abc import Sequence
 from pathlib import Path
 
 import cmake
@@ -24,9 +25,10 @@ from luce.progress import notice
 from luce.storage import home, replacing
 
 TIMER_SOURCE = Path(__file__).parent / "llama_timer"
-# A user may keep a timer that an earlier release built. All versions time alike, and version 2 adds `--logits`.
-LOGITS_VERSION = 2
-TIMER_VERSION = f"luce llama.cpp timer {LOGITS_VERSION}"
+# A user may keep a timer that an earlier release built. All versions time alike.
+# Version 2 adds `--logits`, and version 3 the placement flags.
+LOGITS_VERSION, PLACEMENT_VERSION = 2, 3
+TIMER_VERSION = f"luce llama.cpp timer {PLACEMENT_VERSION}"
 _REMEDY = "set bench.llama_cpp to a llama.cpp source folder with a finished build, or to a timer that luce built"
 
 
@@ -38,18 +40,25 @@ def find_timer(config: Config, *, min_version: int = 1) -> Path:
     timer = _built_timer(_build_folder(given), config) if given.is_dir() else given
     if not os.access(timer, os.X_OK):
         raise LuceError(f"{timer} is not executable; {_REMEDY}")
+    _require_version(timer, min_version)
+    return timer
+
+
+def _require_version(timer: Path, min_version: int) -> None:
     process = _run([timer, "--version"])
     if not (version := re.fullmatch(r"luce llama\.cpp timer (\d+)", process.stdout.strip())):
         raise LuceError(f"{timer} is not luce's timer, or cannot start ({_error_summary(process)}); {_REMEDY}")
     if int(version[1]) < min_version:
         raise LuceError(f"{timer} is too old for this benchmark; set bench.llama_cpp to the llama.cpp source folder")
-    return timer
 
 
-def time_llama_cpp(timer: Path, model: Path, workload: Workload, config: Config) -> Times:
-    notice(f"Timing llama.cpp with {timer}.")
+def time_llama_cpp(timer: Path, model: Path, workload: Workload, config: Config, flags: Sequence[str] = ()) -> Times:
+    """`flags` are those of `placement_flags`."""
+    if flags:
+        _require_version(timer, PLACEMENT_VERSION)
+    notice(f"Timing llama.cpp with {' '.join([str(timer), *flags])}.")
     counts = (workload.context, workload.users, workload.warmup, workload.repeats, *workload.step_tokens)
-    return Times.model_validate_json(_output([timer, model, *_device_arguments(config), *map(str, counts)]))
+    return Times.model_validate_json(_output([timer, *flags, model, *_device_arguments(config), *map(str, counts)]))
 
 
 def llama_cpp_logits(timer: Path, model: Path, config: Config, tokens: list[int]) -> Logits:
@@ -63,7 +72,7 @@ def llama_cpp_logits(timer: Path, model: Path, config: Config, tokens: list[int]
 def _device_arguments(config: Config) -> list[str]:
     """Returns the timer's device, KV type and thread count that come closest to luce's config."""
     on_cpu = config.hardware.backend is Backend.cpu
-    threads = config.hardware.compute_units if on_cpu else usable_cores()
+    threads = config.hardware.compute_units if on_cpu else config.split.threads or usable_cores()
     # llama.cpp has no tq3_0, and its FlashAttention needs the same type for keys and values.
     kv_type = KvType.q4_0 if config.kv.types[0] is KvType.tq3_0 else config.kv.types[0]
     if config.kv.label != kv_type:

@@ -32,7 +32,8 @@ def _case_summary(case: Case) -> str:
 
 def _heading(result: SpeedResult) -> list[str]:
     speculation = [f"Speculation   {_speculation(result.speculation)}"] if result.speculation else []
-    return [*_setup(result), f"Prefill       {_prefill(result.prefill)}", *speculation]
+    flags = [f"llama.cpp     {' '.join(result.llama_cpp_flags)}"] if result.llama_cpp_flags else []
+    return [*_setup(result), *flags, f"Prefill       {_prefill(result.prefill)}", *speculation]
 
 
 def _setup(setup: Setup) -> list[str]:
@@ -40,8 +41,10 @@ def _setup(setup: Setup) -> list[str]:
     lines = [f"{setup.model} on {setup.host}, {setup.kv_type} KV, {settings}"]
     if setup.random_weights:
         lines.append("The weights are RANDOM, in the model's shapes and types: these are times, not answers.")
+    if setup.split:
+        lines.append(f"Layers        {', '.join(f'{part.layers} on {part.device}' for part in setup.split)}")
     if (bandwidth := setup.bandwidth) is None:
-        limit = "unknown; set hardware.bandwidth_gbs"
+        limit = "not given for several devices" if setup.split else "unknown; set hardware.bandwidth_gbs"
     else:
         source = "rated" if bandwidth.source == "rated" else f"measured now, reading with {setup.host.units} threads"
         limit = f"{bandwidth.gbs:,.1f} GB/s ({source})"

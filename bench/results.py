@@ -85,6 +85,11 @@ class Memory(BaseModel, frozen=True):
     used_bytes: int | None
 
 
+class PartLayers(BaseModel, frozen=True):
+    device: str
+    layers: int
+
+
 class Setup(BaseModel, frozen=True):
     """What was timed, and where."""
 
@@ -98,6 +103,8 @@ class Setup(BaseModel, frozen=True):
     load_seconds: float
     memory: Memory
     bandwidth: Bandwidth | None
+    # For a model that is split by layers, its parts in pipeline order. `memory` is then the main device's.
+    split: list[PartLayers] = []
 
 
 class SpeedResult(Setup, frozen=True):
@@ -106,6 +113,8 @@ class SpeedResult(Setup, frozen=True):
     steps: list[Step]
     breakdowns: list[Breakdown]
     speculation: Speculation | None = None
+    # The flags that gave llama.cpp the same placement of layers and experts.
+    llama_cpp_flags: list[str] = []
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,19 @@ from statistics import median
 from luce.bench.bandwidth import measure_read_gbs
 from luce.bench.host import device_for, host_for
 from luce.bench.llama_cpp import find_timer, time_llama_cpp
-from luce.bench.results import Bandwidth, Breakdown, KernelTime, Memory, Prefill, Setup, SpeedResult, Step, Traffic
+from luce.bench.llama_placement import placement_flags
+from luce.bench.results import (
+    Bandwidth,
+    Breakdown,
+    KernelTime,
+    Memory,
+    PartLayers,
+    Prefill,
+    Setup,
+    SpeedResult,
+    Step,
+    Traffic,
+)
 from luce.bench.speculation import longest_reply, steady_drafting, time_speculation
 from luce.bench.timing import Stopwatch, Times, Workload
 from luce.build.builder import Build
@@ -23,10 +35,11 @@ from luce.codegen.program import BODY
 from luce.conf.detect.device import Device
 from luce.conf.schema import Config
 from luce.conf.schema.hardware import Backend, HardwareConfig
+from luce.conf.split import main_index
 from luce.engine.runtime.runner import Runner
 from luce.engine.scheduling.decoding import Decoder
 from luce.engine.speculation.blocks import BlockSpeculator
-from luce.engine.startup.loading import usable_bytes
+from luce.engine.startup.loading import device_at, require_split_working, usable_bytes
 from luce.engine.startup.memory import MemoryPlan
 from luce.errors import LuceError
 from luce.models.families import network_of
@@ -75,7 +88,10 @@ class Subject:
 
     def setup(self) -> Setup:
         """Call this after the first steps, since the driver allocates memory for them."""
-        device = require_runnable(self.build.manifest)
+        device = require_runnable(self.build.manifest, device=main_index(self.config))
+        main = self.plan.split[-1].device if self.plan.split else None
+        on_main = [part.plan for part in self.plan.split if part.device == main] or [self.plan]
+        planned = {name: sum(plan.parts[name] for plan in on_main) for name in self.plan.parts}
         used = None if device.unified_memory else self.free_bytes - device.free_bytes or None
         return Setup(
             model=self.config.model.name,
@@ -85,8 +101,9 @@ class Subject:
             build=str(self.build.directory),
             kv_type=self.config.kv.label,
             load_seconds=self.load_seconds,
-            memory=Memory(planned_bytes=self.plan.parts, used_bytes=used),
+            memory=Memory(planned_bytes=planned, used_bytes=used),
             bandwidth=self.bandwidth,
+            split=[PartLayers(device=part.device.label, layers=len(part.layers)) for part, _ in self.build.parts],
         )
 
 
@@ -94,13 +111,16 @@ class Subject:
 def load_subject(config: Config, users: int, kv_tokens: int, *, remedy: str) -> Iterator[Subject]:
     """Loads the model with room for `users` sequences and `kv_tokens` in all. `remedy` is advice if they do not fit."""
     hardware = config.hardware
-    device = _require_device(hardware)
-    require_working(config)
+    _require_device(hardware)
+    (require_split_working if config.split.devices else require_working)(config)
+    device = device_at(hardware, index := main_index(config))
     model = fetch_weights(config)
     config = resolve_memory(network_of(model.header), config, usable_bytes(config, device))
-    build, bandwidth = build_model(model.header, config), _bandwidth(hardware)
-    free_bytes = require_runnable(build.manifest, build.toolkit).free_bytes
-    plan = _plan(build.manifest, config, users, kv_tokens, free_bytes, remedy)
+    build = build_model(model.header, config)
+    bandwidth = _bandwidth(hardware) if len({part.device.id for part, _ in build.parts}) < 2 else None
+    device = require_runnable(build.manifest, build.toolkit, device=index)
+    free_bytes = device.free_bytes
+    plan = _plan(build.manifest, config, users, kv_tokens, usable_bytes(config, device), remedy)
     began = time.perf_counter()
     with start_runner(build, _steady(config), model, plan) as runner:
         decoder = open_decoder(runner, _steady(config))
@@ -115,6 +135,7 @@ def measure_speed(config: Config) -> SpeedResult:
     with load_subject(config, users, _kv_tokens(workload, config), remedy=remedy) as subject:
         notice("Timing luce.")
         config, decoder = subject.config, subject.decoder
+        flags = placement_flags(subject.model.header, config, subject.plan) if timer else []
         stopwatch = Stopwatch(subject.runner, users)
         stopwatch.prefill(workload.context)
         ours = stopwatch.run(workload)
@@ -124,7 +145,7 @@ def measure_speed(config: Config) -> SpeedResult:
             breakdowns.append(breakdown_of(subject, stopwatch, workload, size))
         stopwatch.release()
         speculation = time_speculation(decoder, workload, config) if isinstance(decoder, BlockSpeculator) else None
-    theirs = time_llama_cpp(timer, subject.model.path, workload, config) if timer else None
+    theirs = time_llama_cpp(timer, subject.model.path, workload, config, flags) if timer else None
 
     tokens = workload.context * users
     prefill = Prefill(
@@ -137,7 +158,13 @@ def measure_speed(config: Config) -> SpeedResult:
         for size in workload.step_tokens
     ]
     return SpeedResult(
-        **dict(setup), users=users, prefill=prefill, steps=steps, breakdowns=breakdowns, speculation=speculation
+        **dict(setup),
+        users=users,
+        prefill=prefill,
+        steps=steps,
+        breakdowns=breakdowns,
+        speculation=speculation,
+        llama_cpp_flags=flags,
     )
 
 

@@ -2,6 +2,7 @@
 // A step computes the logits of all its tokens and copies them to the host. It samples nothing, which favours llama.cpp.
 //
 // With --logits it times nothing. It reads token ids from a text file, and writes each token's logits as raw fp32.
+// The placement flags mean what they do in llama.cpp's own programs.
 #include <algorithm>
 #include <chrono>
 #include <cmath>
@@ -11,6 +12,7 @@
 #include <fstream>
 #include <iterator>
 #include <random>
+#include <sstream>
 #include <string>
 #include <vector>
 
@@ -18,10 +20,11 @@
 
 namespace {
 
-constexpr const char* VERSION = "luce llama.cpp timer 2";
+constexpr const char* VERSION = "luce llama.cpp timer 3";
 constexpr const char* USAGE =
-    "usage: llama-timer MODEL.gguf cpu|gpu KV_TYPE THREADS CONTEXT USERS WARMUP REPEATS STEP_TOKENS...\n"
-    "       llama-timer --logits MODEL.gguf cpu|gpu KV_TYPE THREADS TOKENS_FILE LOGITS_FILE";
+    "usage: llama-timer [PLACEMENT] MODEL.gguf cpu|gpu KV_TYPE THREADS CONTEXT USERS WARMUP REPEATS STEP_TOKENS...\n"
+    "       llama-timer [PLACEMENT] --logits MODEL.gguf cpu|gpu KV_TYPE THREADS TOKENS_FILE LOGITS_FILE\n"
+    "PLACEMENT: [-ngl GPU_LAYERS] [-ts SHARE,SHARE...] [--n-cpu-moe LAYERS]";
 constexpr int PROMPT_CHUNK = 2048;
 // The batch size with --logits. llama.cpp holds the logits of a whole batch in memory.
 constexpr int LOGITS_CHUNK = 512;
@@ -41,12 +44,41 @@ ggml_type cache_type(const char* name) {
     fail("llama.cpp has no such KV type");
 }
 
+struct Placement {
+    // Returns false for any other flag.
+    bool set(const std::string& flag, const char* value) {
+        if (flag == "-ngl") gpu_layers = std::atoi(value);
+        else if (flag == "-ts") set_tensor_split(value);
+        else if (flag == "--n-cpu-moe") set_cpu_experts(std::atoi(value));
+        else return false;
+        return true;
+    }
+
+    void set_tensor_split(const char* list) {
+        std::istringstream shares(list);
+        for (std::string share; std::getline(shares, share, ',');) tensor_split.push_back(std::atof(share.c_str()));
+        tensor_split.resize(llama_max_devices());
+    }
+
+    void set_cpu_experts(int layers) {
+        std::string numbers;
+        for (int layer = 0; layer < layers; layer++) numbers += (layer ? "|" : "") + std::to_string(layer);
+        cpu_tensors = R"(^blk\.()" + numbers + R"()\.ffn_\w+exps)";
+    }
+
+    int gpu_layers = -1;
+    std::vector<float> tensor_split;
+    // A regular expression for the tensors that stay on the CPU, whatever their layer's device.
+    std::string cpu_tensors;
+};
+
 // The four arguments that both modes start with.
 struct Setup {
-    explicit Setup(char** arguments)
-        : path(arguments[0]), on_gpu(!std::strcmp(arguments[1], "gpu")), kv_type(cache_type(arguments[2])),
-          threads(std::atoi(arguments[3])) {}
+    Setup(const Placement& placement, char** arguments)
+        : placement(placement), path(arguments[0]), on_gpu(!std::strcmp(arguments[1], "gpu")),
+          kv_type(cache_type(arguments[2])), threads(std::atoi(arguments[3])) {}
 
+    Placement placement;
     const char* path;
     bool on_gpu;
     ggml_type kv_type;
@@ -61,8 +93,13 @@ class LoadedModel {
         llama_backend_init();
         if (setup.on_gpu && !llama_supports_gpu_offload()) fail("this build of llama.cpp finds no GPU");
         llama_model_params loading = llama_model_default_params();
-        loading.n_gpu_layers = setup.on_gpu ? -1 : 0;
-        loading.split_mode = LLAMA_SPLIT_MODE_NONE;
+        const Placement& placement = setup.placement;
+        loading.n_gpu_layers = setup.on_gpu ? placement.gpu_layers : 0;
+        loading.split_mode = placement.tensor_split.empty() ? LLAMA_SPLIT_MODE_NONE : LLAMA_SPLIT_MODE_LAYER;
+        if (!placement.tensor_split.empty()) loading.tensor_split = placement.tensor_split.data();
+        llama_model_tensor_buft_override overrides[] = {
+            {placement.cpu_tensors.c_str(), ggml_backend_cpu_buffer_type()}, {nullptr, nullptr}};
+        if (!placement.cpu_tensors.empty()) loading.tensor_buft_overrides = overrides;
         loading.main_gpu = setup.on_gpu ? 0 : -1;
         model = llama_model_load_from_file(setup.path, loading);
         if (!model) fail("llama.cpp cannot load the model");
@@ -184,12 +221,14 @@ void write_logits(const Setup& setup, const char* tokens_path, const char* logit
 
 int main(int argc, char** argv) {
     if (argc == 2 && !std::strcmp(argv[1], "--version")) return std::puts(VERSION) < 0;
+    Placement placement;
+    while (argc > 2 && placement.set(argv[1], argv[2])) argc -= 2, argv += 2;
     if (argc == 8 && !std::strcmp(argv[1], "--logits")) {
-        write_logits(Setup(argv + 2), argv[6], argv[7]);
+        write_logits(Setup(placement, argv + 2), argv[6], argv[7]);
         return 0;
     }
     if (argc < 10) fail(USAGE);
     std::vector<int> counts;
     for (int i = 5; i < argc; i++) counts.push_back(std::atoi(argv[i]));
-    print_times(Setup(argv + 1), counts);
+    print_times(Setup(placement, argv + 1), counts);
 }
