@@ -143,6 +143,16 @@ def test_llama_cpp_is_timed_on_the_same_workload_and_its_timer_can_be_reused(ben
     assert "llama.cpp ms" in bench(RATED, f"bench.llama_cpp={timer}")[0]
 
 
+@pytest.mark.slow
+def test_a_split_model_is_timed_as_a_whole(bench, model):
+    settings = (RATED, "split.devices=cpu,cpu", "bench.kernel_tokens=1")
+    result, whole = result_of(bench, *settings), result_of(bench, RATED)
+    assert [(part.device, part.layers) for part in result.split] == [("cpu", 1), ("cpu", 1)]
+    assert result.steps[0].read_bytes == whole.steps[0].read_bytes
+    assert {kernel.name[-8:] for kernel in result.breakdowns[0].kernels} == {"(part 1)", "(part 2)"}
+    assert "1 on cpu, 1 on cpu" in bench(*settings)[0]
+
+
 @pytest.mark.parametrize(
     ("word", "cause"),
     [

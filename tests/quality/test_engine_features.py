@@ -33,6 +33,9 @@ CASES = [
     ("qwen35moe", "draft={drafter} ddtree.budget=0 kv.type=bf16"),
     ("laguna", "draft=lookup kv.key_type=q8_0 kv.value_type=tq3_0"),
     ("deepseek2", "draft=mtp kv.type=q8_0"),
+    ("qwen35moe", "split.devices=cpu,cpu draft={drafter} kv.type=q8_0"),
+    ("qwen35moe", "split.devices=cpu,cpu draft=mtp"),
+    ("gemma4", "split.devices=cpu,cpu draft={drafter} draft.device=cpu"),
 ]
 LETTERS = range(ord("a"), ord("e"))
 SAMPLING = Sampling(seed=1, temperature=1.5, presence_penalty=0.5, logit_bias=dict.fromkeys(LETTERS, 30.0))
