@@ -117,7 +117,8 @@ class Runner:
         self._layers.load_tensor(name, data)
 
     def use_ngram_tables(self, network: Network, reader: WeightReader) -> None:
-        self.executor.use_ngram_tables(network, reader)
+        for executor in self.executors:
+            executor.use_ngram_tables(network, reader)
 
     def load_drafter(self, weights: Weights) -> None:
         self.draft_executor.load_drafter(weights)

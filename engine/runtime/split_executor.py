@@ -10,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import ExitStack
 from copy import copy
 from dataclasses import replace
+from functools import partial
 from itertools import pairwise, repeat
 from typing import NamedTuple
 
@@ -23,7 +24,7 @@ from luce.engine.experts.slots import ExpertSlots
 from luce.engine.runtime.batch import AcceptedPath, Outputs, ScheduledSequence
 from luce.engine.runtime.executor import Executor, Weights
 from luce.engine.runtime.library import CacheLocation
-from luce.engine.speculation.trees import TreeInput, TreeResult
+from luce.engine.speculation.trees import TreeInput, TreeResult, draft_then_verify
 
 Batch = abc.Sequence[ScheduledSequence]
 
@@ -98,24 +99,8 @@ class SplitExecutor:
     def speculate(self, trees: abc.Sequence[TreeInput], *, verify: bool = True) -> list[TreeResult]:
         """The main part drafts and accepts. So the trees, and then the accepted paths, pass through the host."""
         self.flush()
-        if not verify:
-            return self.main.speculate(trees, verify=False)
-        drafted = self.main.speculate(trees, verify=False) if any(tree.block for tree in trees) else []
-        if drafted:
-            trees = [_as_given(tree, built) for tree, built in zip(trees, drafted, strict=True)]
-        batch = [tree.scheduled for tree in trees]
-        self._run_upstream(batch)
-        results = self.main.speculate(trees)
-        paths = [
-            (each.sequence, each.sequence.pending, result.path(each))
-            for each, result in zip(batch, results, strict=True)
-            if each.sequence.pending
-        ]
-        for part in self._upstream:
-            part.commit(paths)
-        if not drafted:
-            return results
-        return [built._replace(output_tokens=run.output_tokens) for built, run in zip(drafted, results, strict=True)]
+        draft = partial(self.main.speculate, verify=False)
+        return draft_then_verify(trees, draft, self._verify) if verify else draft(trees)
 
     def commit(self, paths: abc.Sequence[AcceptedPath]) -> None:
         self.flush()
@@ -147,6 +132,19 @@ class SplitExecutor:
         if self._in_flight or self._failure:
             with self._lock:
                 self._finish_passes()
+
+    def _verify(self, trees: abc.Sequence[TreeInput]) -> list[TreeResult]:
+        batch = [tree.scheduled for tree in trees]
+        self._run_upstream(batch)
+        results = self.main.speculate(trees)
+        paths = [
+            (each.sequence, each.sequence.pending, result.path(each))
+            for each, result in zip(batch, results, strict=True)
+            if each.sequence.pending
+        ]
+        for part in self._upstream:
+            part.commit(paths)
+        return results
 
     def _run_upstream(self, batch: Batch) -> None:
         layers_only = _without_outputs(batch)
@@ -214,11 +212,3 @@ def _snapshot(scheduled: ScheduledSequence) -> ScheduledSequence:
     sequence = scheduled.sequence
     frozen = replace(sequence, tokens=copy(sequence.tokens), pages=copy(sequence.pages))
     return replace(scheduled, sequence=frozen, tokens=list(scheduled.tokens))
-
-
-def _as_given(tree: TreeInput, built: TreeResult) -> TreeInput:
-    """Puts the tree that the device built in place of the scheduled one, which only reserved room for it."""
-    sequence = tree.scheduled.sequence
-    assert sequence.pending
-    sequence.pending = replace(sequence.pending, tokens=tuple(built.tokens), parents=tuple(built.parents))
-    return replace(tree, scheduled=replace(tree.scheduled, tokens=built.tokens, parents=built.parents), block=None)
