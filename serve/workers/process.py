@@ -103,9 +103,9 @@ class Worker:
         pickle.dump(message, SimpleNamespace(write=pieces.append), pickle.HIGHEST_PROTOCOL)
         assert self._writer, "the worker has not started"
         with suppress(ConnectionError):  # `receive` reports a worker that has died
-            for piece in map(memoryview, pieces):
+            for piece in pieces:
                 for start in range(0, len(piece), _SLICE_BYTES):
-                    self._writer.write(piece[start : start + _SLICE_BYTES])
+                    self._writer.write(memoryview(piece)[start : start + _SLICE_BYTES])
                     await self._writer.drain()
 
     async def receive(self) -> Any:
