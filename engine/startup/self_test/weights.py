@@ -16,6 +16,7 @@ from luce.conf.schema.context import KvConfig
 from luce.engine.runtime.runner import Runner
 from luce.models.gguf.quant_mix import is_router, is_vector
 from luce.models.network import Network
+from luce.models.ops.compressed_attention import SelectEntries
 from luce.models.reference import Reference
 from luce.models.reference.functions import Floats
 from luce.models.sources.synthetic import (
@@ -58,6 +59,9 @@ class PeriodicReference(Reference):
         self._factors, self._disk_tables = vector_factors(network), network.disk_tables
         self._data = {tensor.name: data for tensor, data in self._extra.fixed.items()}
         self._data |= random_token_tables(np.random.default_rng(0), network)
+        # With head weights of zero, all of an indexer's scores tie exactly, so no rounding can change its selection.
+        silenced = (tensor for op in network.find(SelectEntries) for tensor in op.head_weights.weights)
+        self._data |= {tensor.name: np.zeros(PERIOD * tensor.nbytes // tensor.outputs, np.uint8) for tensor in silenced}
 
     def data(self, name: str) -> NDArray[np.uint8]:
         return self._data[name]
