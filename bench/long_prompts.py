@@ -24,7 +24,7 @@ from luce.tables import aligned
 WARM_UP_TOKENS = 3000
 POLL_SECONDS = 0.05
 # The entries of the server's memory plan that are bytes of device memory.
-_PLANNED_PARTS = ("weights", "drafter", "scorer", "kv", "state", "scratch", "driver")
+_PLANNED_PARTS = ("weights", "drafter", "scorer", "encoder", "kv", "state", "scratch", "driver")
 
 
 class LongPrompt(BaseModel, frozen=True):

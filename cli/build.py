@@ -10,6 +10,7 @@ from luce.cli.output import print_json
 from luce.conf.detect.device import GIB
 from luce.conf.schema import Config
 from luce.engine.experts.slots import bytes_of
+from luce.engine.startup.images import ImageSetup
 from luce.engine.startup.memory import MemoryPlan
 from luce.models.families import network_of
 from luce.models.sources.resolve import header_for
@@ -25,11 +26,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     config = resolve_config(args.overrides, speculate=True)
     find_toolchain(config.hardware, config.toolchain)  # a drafter with no config may have to be downloaded
-    network = network_of(header_for(config.model))
-    config = resolve_memory(network, config)
+    header = header_for(config.model)
+    network, images = network_of(header), ImageSetup(config, header, fetch=False)
+    config = resolve_memory(network, images.config)
     project = generate(network, config)
     plan = plan_memory(project.manifest, config)
     plan.require_fit()
+    plan = images.add_to_plan(plan, config)
     built = build(project, config)
     roofline = roofline_of(program_of(network, config), config, plan.request_context)
     if not args.json:
@@ -57,6 +60,7 @@ def _summary(config: Config, built: Build, plan: MemoryPlan, roofline: Roofline 
         ("experts", plan.experts, ""),
         ("drafter", plan.drafter, ""),
         ("scorer", plan.scorer, ""),
+        ("encoder", plan.encoder, "from the first image on"),
         ("KV cache", plan.kv, f"for {cache_tokens:,} tokens, in {config.kv.label}"),
         ("state", plan.state, f"for {plan.slots} requests{pooled}"),
         ("scratch", plan.scratch, ""),
@@ -68,6 +72,8 @@ def _summary(config: Config, built: Build, plan: MemoryPlan, roofline: Roofline 
     for where, counts in (("to host memory", plan.expert_slots.host), ("to disk", plan.expert_slots.on_disk)):
         if size := bytes_of(counts):
             lines.append(f"{size / GIB:.2f} GiB of experts are offloaded {where}")
+    if plan.streamed_encoder:
+        lines.append(f"During each image, the vision encoder borrows {plan.streamed_encoder / GIB:.2f} GiB more")
     if plan.host_weights:
         lines.append(f"The input embedding, {plan.host_weights / GIB:.2f} GiB, stays in host memory")
     if plan.cold:

@@ -4,10 +4,12 @@ import argparse
 import sys
 
 from luce.cli.arguments import add_overrides, split_overrides
+from luce.engine.startup.images import open_encoder
 from luce.engine.startup.loading import open_prefix_cache
 from luce.errors import LuceError
 from luce.pipeline import load_runner, open_scheduler, prepare
 from luce.serve.clients.terminal import Chat
+from luce.serve.images.files import process_image_files, read_image_files
 from luce.serve.model import Model
 from luce.serve.workers.templates import BoundedTemplate
 from luce.tune.profiles.resolve import resolve_config
@@ -16,6 +18,9 @@ from luce.tune.profiles.resolve import resolve_config
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_overrides(parser, metavar="PROMPT | key=value")
     parser.add_argument("--prompt", help="a prompt that would be mistaken for a setting, such as size=2")
+    parser.add_argument(
+        "--image", action="append", default=[], metavar="FILE", help="an image for the prompt; it may be repeated"
+    )
 
 
 def run(args: argparse.Namespace) -> None:
@@ -25,13 +30,17 @@ def run(args: argparse.Namespace) -> None:
     config.prefix_cache.disk_gb = 0
     config.prefix_cache.log_misses = False
     prompt = _prompt(args.prompt, words)
-    prepared, weights = prepare(config)
+    files = read_image_files(args.image, config.serve)
+    prepared, weights = prepare(config, images=bool(files))
     config = prepared.config
-    model = Model(weights.header, config, template=BoundedTemplate(weights.header, config))
+    template, processor = BoundedTemplate(weights.header, config), prepared.image_processor
+    model = Model(weights.header, config, template=template, image_processor=processor, no_images=prepared.no_images)
+    images = process_image_files(files, model)
     runner, plan = load_runner(prepared.build, config, weights)
     with runner:
         prefixes = open_prefix_cache(runner, prepared) if prompt is None else None
-        chat = Chat(model, open_scheduler(runner, config, prefixes), plan.request_context)
+        scheduler = open_scheduler(runner, config, prefixes, open_encoder(runner, prepared, plan))
+        chat = Chat(model, scheduler, plan.request_context, images)
         if prompt is None:
             chat.converse()
         else:

@@ -31,7 +31,9 @@ def run(args: argparse.Namespace) -> None:
 def _prepare(model: ResolvedModel) -> ModelToServe:
     """Every model is fetched and built at start-up, so that no request ever waits for a download or a compiler."""
     with blaming(model.entry):
-        prepared, weights = prepare(model.config, device=model.device)
+        prepared, weights = prepare(model.config, device=model.device, images=True)
         host = host_for(model.config.hardware).model_dump(mode="json")
         props = fixed_props(prepared, host, parse_overrides(model.overrides))
-        return ModelToServe(Model(weights.header, prepared.config), prepared, props, plan_alone(prepared))
+        processor = prepared.image_processor
+        served = Model(weights.header, prepared.config, image_processor=processor, no_images=prepared.no_images)
+        return ModelToServe(served, prepared, props, plan_alone(prepared))

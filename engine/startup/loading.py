@@ -18,17 +18,15 @@ from luce.build.runnable import require_runnable
 from luce.codegen.manifest import Manifest
 from luce.conf import detect
 from luce.conf.detect.device import GIB, Device
-from luce.conf.devices import main_position
 from luce.conf.other_device import index_of, on_device
 from luce.conf.schema import Config
 from luce.conf.schema.hardware import Backend, HardwareConfig
-from luce.conf.split import Part, config_on, main_index, split_devices
 from luce.engine.experts.usage import open_placer
+from luce.engine.images.encoder_build import PreparedEncoder
 from luce.engine.prefixes.cache import PrefixCache
 from luce.engine.prefixes.files import DiskStore, prefixes_folder
 from luce.engine.runtime.executor import Executor, Weights, check_tensors
 from luce.engine.runtime.runner import Runner
-from luce.engine.runtime.split_executor import PartExperts
 from luce.engine.scheduling.scheduler import Scheduler
 from luce.engine.startup.checks import require_device, require_features, require_room_for_weights
 from luce.engine.startup.memory import MemoryPlan
@@ -41,6 +39,7 @@ from luce.models.gguf.header import Header
 from luce.models.network import Network
 from luce.models.sources.resolve import checked_header, fetch, header_for
 from luce.models.text.chat import read_template
+from luce.models.vision.processor import ImageProcessor
 from luce.progress import notice_once
 
 # A model of up to this size answers at a bearable speed on a CPU.
@@ -58,16 +57,21 @@ class Prepared:
     build: Build
     weights: Path
     device: int = 0
+    # A model that takes images has both of these. Otherwise `no_images` may say why it does not.
+    encoder: PreparedEncoder | None = None
+    image_processor: ImageProcessor | None = None
+    no_images: str = ""
 
     @property
     def identity(self) -> str:
-        """A hash of all that a cached prefix depends on beside its tokens: the build, the weights and the drafter."""
+        """A hash of what a cached prefix depends on beside its tokens: the build, weights, drafter and encoder."""
         draft, files = self.config.draft, [self.weights]
         if draft.source and os.path.isfile(draft.source):  # noqa: PTH113 (never raises)
             files.append(Path(draft.source))
         stamps = [(str(path), path.stat().st_size, path.stat().st_mtime_ns) for path in files]
-        parts = (self.build.directory.name, stamps, draft, *(own.directory.name for _, own in self.build.parts))
-        return hashlib.sha256(ascii(parts).encode()).hexdigest()[:32]
+        parts = (self.build.directory.name, stamps, draft)
+        encoder = (self.encoder.identity,) if self.encoder else ()
+        return hashlib.sha256(ascii((*parts, *encoder)).encode()).hexdigest()[:32]
 
 
 class LoadedEngine(NamedTuple):
@@ -93,9 +97,6 @@ def on_working_device(config: Config, index: int) -> tuple[Config, int]:
 
     Where `hardware=auto` has chosen a GPU that cannot be used, a small model moves to the CPU.
     """
-    if config.split.devices:
-        require_split_working(config)
-        return config, main_index(config)
     device = device_at(config.hardware, index)
     try:
         require_working(config, index)
@@ -110,16 +111,6 @@ def on_working_device(config: Config, index: int) -> tuple[Config, int]:
         notice_once(f"Using the CPU, because {problem}.")
         return on_cpu, 0
     return config, index
-
-
-def require_split_working(config: Config) -> None:
-    """Raises unless this machine has every device of `split.devices`, and can build for each."""
-    devices = split_devices(config)
-    for device in devices:
-        device.require_present()
-    main = devices[main_position(devices)]
-    for device in devices:
-        require_working(config_on(config, device, main), device.index)
 
 
 def usable_bytes(config: Config, device: Device) -> int:
@@ -156,8 +147,6 @@ def check_device(
     drafters: Iterable[DrafterCase] = (),
 ) -> MemoryPlan:
     """Raises unless the device can run the build, has room for it and passes the self-test. Returns the plan."""
-    for part, own in build.parts:
-        require_runnable(own.manifest, own.toolkit, device=part.device.index)
     device = require_runnable(build.manifest, build.toolkit, device=index)
     plan = plan_memory(build.manifest, config, usable_bytes(config, device))
     plan.require_fit()
@@ -188,10 +177,6 @@ def open_runner(
         expert_slots=plan.expert_slots,
         placement=partial(open_placer, config, weights.header),
         draft_executor=open_draft_executor(),
-        part_experts=[
-            PartExperts(own.plan.expert_slots, partial(open_placer, _counting_alone(part), weights.header))
-            for (part, _), own in zip(build.parts, plan.split, strict=True)
-        ],
     )
     with ExitStack() as on_failure:
         on_failure.enter_context(runner)
@@ -200,12 +185,6 @@ def open_runner(
         runner.load(weights)
         on_failure.pop_all()
     return runner
-
-
-def _counting_alone(part: Part) -> Config:
-    """Each part of a split model saves the usage counts of its own experts, under a name of its own."""
-    model = replace(part.config.model, name=f"{part.config.model.name}, layers {part.layers.start}-{part.layers[-1]}")
-    return replace(part.config, model=model, profile=None)
 
 
 def open_auxiliary_runner(

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from luce.conf.schema.hardware import Backend
 from luce.engine.ipc.launcher import Launcher
 from luce.engine.ipc.process import EngineProcess
+from luce.engine.startup.images import plan_with_encoder
 from luce.engine.startup.loading import Prepared, device_at, usable_bytes
 from luce.engine.startup.memory import MemoryPlan
 from luce.pipeline import find_optimizations, load_engine, plan_memory
@@ -36,7 +37,7 @@ def plan_alone(prepared: Prepared) -> MemoryPlan:
     free_bytes = usable_bytes(config, device_at(config.hardware, prepared.device))
     plan = plan_memory(prepared.build.manifest, config, free_bytes)
     plan.require_fit()
-    return plan
+    return plan_with_encoder(prepared, plan)
 
 
 def _served_model(model: Model, prepared: Prepared, props: Json, plan: MemoryPlan, launcher: Launcher) -> ServedModel:

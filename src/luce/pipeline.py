@@ -27,7 +27,6 @@ from luce.conf.detect.device import Device
 from luce.conf.fallback_draft import fallback_drafts
 from luce.conf.schema import Config
 from luce.conf.schema.draft import DraftConfig, DraftKind
-from luce.conf.split import main_index
 from luce.engine.prefixes.cache import PrefixCache
 from luce.engine.runtime.executor import Executor
 from luce.engine.runtime.library import NativeError
@@ -37,12 +36,11 @@ from luce.engine.scheduling.encodings import ImageEncoder
 from luce.engine.scheduling.relevance import Rankings, Scorer
 from luce.engine.scheduling.scheduler import Scheduler
 from luce.engine.startup import loading, memory
+from luce.engine.startup.images import ImageSetup, open_encoder, plan_with_encoder
 from luce.engine.startup.loading import LoadedEngine, Prepared
 from luce.engine.startup.memory import MemoryPlan
 from luce.engine.startup.memory_resolver import MemoryResolver
 from luce.engine.startup.self_test.drafting import DrafterCase
-from luce.engine.startup.split.memory import plan_split_memory
-from luce.engine.startup.split.resolver import SplitResolver, usable_gpus
 from luce.errors import LuceError
 from luce.models.families import network_of
 from luce.models.gguf.file import ModelFile
@@ -64,7 +62,7 @@ def find_optimizations() -> dict[str, Optimization]:
 
 
 def generate(network: Network, config: Config) -> Project:
-    return codegen.generate_project(network, _with_layers(network, config), _passes())
+    return codegen.generate_project(network, config, _passes())
 
 
 def program_of(network: Network, config: Config) -> Program:
@@ -73,7 +71,7 @@ def program_of(network: Network, config: Config) -> Program:
 
 def plan_manifest(network: Network, config: Config) -> Manifest:
     """Returns the sizes and limits that a build would have. It needs neither the weights nor a compiler."""
-    return codegen.plan_manifest(network, _with_layers(network, config), _passes())
+    return codegen.plan_manifest(network, config, _passes())
 
 
 def build_model(header: Header, config: Config) -> Build:
@@ -82,9 +80,8 @@ def build_model(header: Header, config: Config) -> Build:
 
 def plan_memory(manifest: Manifest, config: Config, free_bytes: int | None = None) -> MemoryPlan:
     """Plans for `free_bytes`, or else for `hardware.memory_gib`. The plan may not fit: see `require_fit`."""
-    if manifest.parts:
-        return plan_split_memory(manifest, config, free_bytes, _plan_device)
-    return _plan_device(manifest, config, free_bytes, is_main=True)
+    scorer_bytes = sum(size(config) for size in _hooks(lambda each: each.scorer_bytes))
+    return memory.plan_device_memory(manifest, config, free_bytes, scorer_bytes=scorer_bytes)
 
 
 def memory_resolver(network: Network, free_bytes: int | None = None, *, quiet: bool = False) -> MemoryResolver:
@@ -95,13 +92,13 @@ def resolve_memory(network: Network, config: Config, free_bytes: int | None = No
     """Returns a copy of the config in which the settings that depend on the device's memory are decided."""
 
     def fits(candidate: Config) -> bool:
-        return not _resolved_plan(candidate, network, free_bytes).problem
+        resolved = memory_resolver(network, free_bytes, quiet=True).resolve(candidate)
+        return not plan_memory(plan_manifest(network, resolved), resolved, free_bytes).problem
 
     if _has_optional_drafter(config) and not fits(config) and fits(smaller := _without_drafter(config)):
         if not quiet:
             notice(f"Using draft={smaller.draft.name}, because the model does not fit with draft={config.draft.name}.")
         config = smaller
-    config = _split_resolver(network, free_bytes, quiet=quiet).resolve(config)
     return memory_resolver(network, free_bytes, quiet=quiet).resolve(config)
 
 
@@ -116,10 +113,9 @@ def fetch_weights(config: Config, device: Device | None = None) -> ModelFile:
     """Fetches the model, and whatever the optimizations need. Refuses first what cannot run, or cannot fit `device`."""
     checks, downloads = _hooks(lambda each: each.check), _hooks(lambda each: each.fetch)
     checks.insert(0, lambda _, network: require_quant_types(network))
-    may_split = config.split.devices or usable_gpus(config)
-    if device and (may_split or awaits_download(config.model)):
+    if device and awaits_download(config.model):
         checks.append(partial(_require_fit, free_bytes=loading.usable_bytes(config, device)))
-    return loading.check_and_fetch(config, None if may_split else device, checks=checks, downloads=downloads)
+    return loading.check_and_fetch(config, device, checks=checks, downloads=downloads)
 
 
 def fetch_with_usable_drafter(config: Config, device: Device | None = None) -> tuple[Config, ModelFile]:
@@ -136,17 +132,22 @@ def fetch_with_usable_drafter(config: Config, device: Device | None = None) -> t
     return config, weights
 
 
-def prepare(config: Config, *, device: int = 0) -> tuple[Prepared, ModelFile]:
+def prepare(config: Config, *, device: int = 0, images: bool = False) -> tuple[Prepared, ModelFile]:
     """Fetches and builds what is missing. Load the result with `Prepared.config`, which is the resolved config.
 
     The build follows the file's tensor table, whatever shapes the config lists.
     `device` is an index among the devices of the config's back end.
+    With `images`, the projector is fetched and its encoder is built too, if the model has one.
     """
     config, device = loading.on_working_device(config, device)
     found = loading.device_at(config.hardware, device)
     config, weights = fetch_with_usable_drafter(config, found)
-    resolved = resolve_memory(network_of(weights.header), config, loading.usable_bytes(config, found))
-    return Prepared(resolved, build_model(weights.header, resolved), weights.path, device), weights
+    setup, free_bytes = ImageSetup(config, weights.header) if images else None, loading.usable_bytes(config, found)
+    resolved = resolve_memory(network_of(weights.header), setup.config if setup else config, free_bytes)
+    prepared = Prepared(resolved, build_model(weights.header, resolved), weights.path, device)
+    if setup:
+        prepared = setup.add_to(prepared, plan_memory(prepared.build.manifest, resolved, free_bytes))
+    return prepared, weights
 
 
 def drafter_cases(network: Network, config: Config) -> Iterator[DrafterCase]:
@@ -157,7 +158,7 @@ def drafter_cases(network: Network, config: Config) -> Iterator[DrafterCase]:
 
 def load_runner(build: Build, config: Config, weights: Weights, *, device: int = 0) -> tuple[Runner, MemoryPlan]:
     """Checks that the device can run the build, has room for it and passes the self-test. Then loads the model."""
-    drafters, device = drafter_cases(network_of(weights.header), config), main_index(config, device)
+    drafters = drafter_cases(network_of(weights.header), config)
     plan = loading.check_device(build, config, weights.header, plan_memory, device, drafters)
     try:
         return start_runner(build, config, weights, plan, device=device), plan
@@ -177,7 +178,7 @@ def start_runner(build: Build, config: Config, weights: Weights, plan: MemoryPla
             lambda hook: hook(config, weights, all_pages, plan.slots),
         )
 
-    before_load, device = _hooks(lambda each: each.before_load), main_index(config, device)
+    before_load = _hooks(lambda each: each.before_load)
     return loading.open_runner(
         build, config, weights, plan, device=device, open_draft_executor=open_draft_executor, before_load=before_load
     )
@@ -217,24 +218,9 @@ def open_scheduler(
 def load_engine(prepared: Prepared) -> LoadedEngine:
     """Loads all that an engine process serves with. Give this function to `EngineProcess`."""
     runner, plan = load_runner(prepared.build, prepared.config, ModelFile(prepared.weights), device=prepared.device)
-    scheduler = open_scheduler(runner, prepared.config, loading.open_prefix_cache(runner, prepared))
-    return LoadedEngine(runner, scheduler, plan)
-
-
-def _plan_device(manifest: Manifest, config: Config, free_bytes: int | None, is_main: bool) -> MemoryPlan:
-    """Of a split model's devices, only the main one holds anything beside its layers."""
-    scorer_bytes = sum(size(config) for size in _hooks(lambda each: each.scorer_bytes)) if is_main else 0
-    return memory.plan_device_memory(manifest, config, free_bytes, scorer_bytes=scorer_bytes)
-
-
-def _split_resolver(network: Network, free_bytes: int | None = None, *, quiet: bool = True) -> SplitResolver:
-    quiet_memory = memory_resolver(network, free_bytes, quiet=True)
-    return SplitResolver(quiet_memory, partial(program_of, network), free_bytes, quiet)
-
-
-def _with_layers(network: Network, config: Config) -> Config:
-    """A split that `resolve_memory` has not decided is planned for the devices' rated memory."""
-    return _split_resolver(network).with_layers(config)
+    prefixes, encoder = loading.open_prefix_cache(runner, prepared), open_encoder(runner, prepared, plan)
+    scheduler = open_scheduler(runner, prepared.config, prefixes, encoder)
+    return LoadedEngine(runner, scheduler, plan_with_encoder(prepared, plan))
 
 
 def _has_optional_drafter(config: Config) -> bool:
@@ -250,13 +236,8 @@ def _without_drafter(config: Config) -> Config:
 
 
 def _require_fit(config: Config, network: Network, free_bytes: int) -> None:
-    _resolved_plan(config, network, free_bytes).require_fit()
-
-
-def _resolved_plan(config: Config, network: Network, free_bytes: int | None) -> MemoryPlan:
-    split = _split_resolver(network, free_bytes)
-    resolved = split.memory.resolve(split.resolve(config))
-    return plan_memory(plan_manifest(network, resolved), resolved, free_bytes)
+    resolved = memory_resolver(network, free_bytes, quiet=True).resolve(config)
+    plan_memory(plan_manifest(network, resolved), resolved, free_bytes).require_fit()
 
 
 def _optimization_in(package: str) -> Optimization:

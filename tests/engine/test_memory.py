@@ -42,7 +42,7 @@ def test_the_parts_and_the_largest_context():
         "scratch": 256 * MIB,
         "driver": 768 * MIB,
     }
-    assert roomy.parts == sizes | {"scorer": 0, "experts": 0}
+    assert roomy.parts == sizes | {"scorer": 0, "experts": 0, "encoder": 0}
     assert (roomy.context, roomy.pages, roomy.slots) == (90112, 1408, 8)
     assert (roomy.largest_context, roomy.problem) == (98304, None)
     assert plan(24, backend="cpu").driver == 0
