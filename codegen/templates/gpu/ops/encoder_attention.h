@@ -21,8 +21,6 @@ struct WarpAttentionMma {
 
     template <int K_STEPS>
     static DEVICE void score(Scores& scores, const FragmentA (&q)[K_STEPS], const uint8_t* stage) {
-        UNROLL for (int f = 0; f < KEY_FRAGMENTS; f++)
-            UNROLL for (int i = 0; i < Layout::ACC_SIZE; i++) scores[f][i] = 0;
         UNROLL for (int k_step = 0; k_step < K_STEPS; k_step++) gemm_fp16(scores, q[k_step], stage + 32 * k_step, STRIDE);
     }
 

@@ -18,6 +18,7 @@ struct EncoderGemmWarpgroup {
 
     using Block = EncoderGemmBlock<Spec, SwizzledRows>;
     using Operands = typename Spec::Operands;
+    using Accumulators = float[Spec::BLOCK_M / 8][4];
     static constexpr int THREADS = Block::THREADS, SHARED_BYTES = Spec::STAGES * Block::STAGE_BYTES;
     static constexpr int STEPS = Block::STEPS;
     static_assert(2 * Spec::BLOCK_K == SwizzledRows::STRIDE && Spec::BLOCK_N == 16 * Spec::WARPS);
@@ -34,6 +35,19 @@ struct EncoderGemmWarpgroup {
         block.fetch(k_tile + Spec::STAGES - 2);
     }
 
+    // Multiplies a K tile whose weights are `a`, and meanwhile acquires the next. After the last, `next` is not used.
+    static DEVICE void multiply(Accumulators& acc, const Block& block, int k_tile, FragmentA (&a)[STEPS],
+                                FragmentA (&next)[STEPS]) {
+        const uint64_t tokens = warpgroup::swizzled_descriptor(Block::tokens(k_tile));
+        warpgroup::fence_accumulators(acc);
+        warpgroup::arrive(a);
+        UNROLL for (int step = 0; step < STEPS; step++)
+            ptx::wgmma_f16(acc, a[step].data, warpgroup::advanced(tokens, 32 * step), true);
+        ptx::wgmma_commit_group();
+        acquire(block, k_tile + 1, next);
+        warpgroup::finish(acc);
+    }
+
     template <class Wait>
     static DEVICE void run(const Pass& pass, const Operands& operands, int item, Wait wait) {
         static_assert(Spec::STAGES >= 3);
@@ -42,21 +56,15 @@ struct EncoderGemmWarpgroup {
         if (!block.has_work()) return;
         UNROLL for (int k_tile = 0; k_tile < Spec::STAGES - 2; k_tile++) block.fetch(k_tile);
 
-        float acc[Spec::BLOCK_M / 8][4] = {};
-        FragmentA a[STEPS], next[STEPS];
-        acquire(block, 0, next);
-        _Pragma("unroll 1") for (int k_tile = 0; k_tile < Block::K_TILES; k_tile++) {
-            UNROLL for (int step = 0; step < STEPS; step++) a[step] = next[step];
-            const uint64_t tokens = warpgroup::swizzled_descriptor(Block::tokens(k_tile));
-            warpgroup::fence_accumulators(acc);
-            warpgroup::arrive(a);
-            UNROLL for (int step = 0; step < STEPS; step++)
-                ptx::wgmma_f16(acc, a[step].data, warpgroup::advanced(tokens, 32 * step), true);
-            ptx::wgmma_commit_group();
-            // After the last K tile this copies nothing, and loads weights that are not used.
-            acquire(block, k_tile + 1, next);
-            warpgroup::finish(acc);
+        Accumulators acc = {};
+        // Even and odd K tiles have registers of their own. If they shared them, ptxas would serialize the wgmmas.
+        FragmentA even[STEPS], odd[STEPS];
+        acquire(block, 0, even);
+        _Pragma("unroll 1") for (int k_tile = 0; k_tile + 1 < Block::K_TILES; k_tile += 2) {
+            multiply(acc, block, k_tile, even, odd);
+            multiply(acc, block, k_tile + 1, odd, even);
         }
+        if constexpr (Block::K_TILES % 2) multiply(acc, block, Block::K_TILES - 1, even, odd);
         block.store(acc, warp_index(), 0);
     }
 };

@@ -9,7 +9,7 @@
 //   STAGE_BYTES, OUT_FRAGMENTS
 //   chunk(index)                      where one of the 16-byte chunks of a page comes from, and where it goes
 //   publish()                         what a thread must do between its copies' arrival and the barrier
-//   score(scores, q, stage)           scores = Q K^T
+//   score(scores, q, stage)           scores = Q K^T, where they start as zeros
 //   accumulate(out, scores, stage)    out += P V
 #pragma once
 #include "gpu/float16.h"
@@ -46,7 +46,7 @@ public:
             Mma::publish();
             __syncthreads();  // this page has arrived, and every warp is done with the previous one
             fetch(operands, head, page + Spec::STAGES - 1, pages);
-            Scores scores;
+            Scores scores = {};
             Mma::score(scores, q, stage(page));
             if (page == pages - 1) mask(scores, keys - page * PAGE_TOKENS);
             softmax.update(scores);

@@ -37,7 +37,7 @@ public:
     }
 
     // Starts a K tile's copies, as one group. Indices beyond an edge are clamped, so that no copy needs a predicate.
-    // Those rows and outputs are never stored, and those inputs meet the zeros that pad the weights.
+    // The inputs beyond K then meet the zeros that pad the weights.
     DEVICE void fetch(int k_tile) const {
         if (k_tile < K_TILES) {
             const unsigned k = k_tile * Spec::BLOCK_K;
@@ -60,28 +60,32 @@ public:
     }
 
     // The epilogue of one of the block's weight tiles, for the fragments of tokens from `first_row` on.
+    // A row beyond the edge is a copy of the last, and is stored over it. A branch for each would serialize them all.
     template <int FRAGMENTS>
     DEVICE void store(const float (&acc)[FRAGMENTS][Layout::ACC_SIZE], int tile, int first_row) const {
-        constexpr int BATCH = FRAGMENTS % 4 ? FRAGMENTS : 4;
-        const size_t start = size_t(first_m_) * Spec::OUTPUTS;
-        auto output = [&](int i) { return first_n_ + 16 * tile + Layout::row(Layout::lane_row_of_acc(i)); };
-        auto row = [&](int f, int i) { return first_row + f * Layout::COLUMNS + Layout::column_of_acc(i); };
-        auto is_stored = [&](int f, int i) { return row(f, i) < rows_ && output(i) < Spec::OUTPUTS; };
+        constexpr int BATCH = FRAGMENTS % 8 ? FRAGMENTS : 8;
+        const int first_output = first_n_ + 16 * tile;
+        if (first_output >= Spec::OUTPUTS) return;
+        auto output = [&](int i) { return first_output + Layout::row(Layout::lane_row_of_acc(i)); };
+        auto exists = [&](int i) { return Spec::OUTPUTS % 16 == 0 || output(i) < Spec::OUTPUTS; };
+        auto at = [&](auto* matrix, int f, int i) {
+            const int row = min(first_row + f * Layout::COLUMNS + Layout::column_of_acc(i), rows_ - 1);
+            return matrix + (size_t(first_m_) * Spec::OUTPUTS + output(0)) + row * Spec::OUTPUTS + (output(i) - output(0));
+        };
         float bias[Layout::ACC_SIZE];
         UNROLL for (int i = 0; i < Layout::ACC_SIZE; i++)
-            bias[i] = Spec::HAS_BIAS ? operands_.bias[min(output(i), Spec::OUTPUTS - 1)] : 0;
+            bias[i] = Spec::HAS_BIAS && exists(i) ? operands_.bias[output(i)] : 0;
         UNROLL for (int first = 0; first < FRAGMENTS; first += BATCH) {
+            if (first_row + first * Layout::COLUMNS >= rows_) return;
             // A batch's loads all come before its stores, so that their latencies overlap.
-            float other[BATCH][Layout::ACC_SIZE] = {};
-            UNROLL for (int f = first; f < first + BATCH; f++)
+            float other[BATCH][Layout::ACC_SIZE];
+            UNROLL for (int f = 0; f < BATCH; f++)
                 UNROLL for (int i = 0; i < Layout::ACC_SIZE; i++)
-                    if (!Spec::Combine::NONE && is_stored(f, i))
-                        other[f - first][i] = (operands_.other + start + output(i))[row(f, i) * Spec::OUTPUTS];
-            UNROLL for (int f = first; f < first + BATCH; f++)
-                UNROLL for (int i = 0; i < Layout::ACC_SIZE; i++) {
-                    const float result = combine(activate(acc[f][i] + bias[i]), other[f - first][i]);
-                    if (is_stored(f, i)) (operands_.out + start + output(i))[row(f, i) * Spec::OUTPUTS] = result;
-                }
+                    other[f][i] = !Spec::Combine::NONE && exists(i) ? *at(operands_.other, first + f, i) : 0;
+            UNROLL for (int f = 0; f < BATCH; f++)
+                UNROLL for (int i = 0; i < Layout::ACC_SIZE; i++)
+                    if (exists(i))
+                        *at(operands_.out, first + f, i) = combine(activate(acc[first + f][i] + bias[i]), other[f][i]);
         }
     }
 
