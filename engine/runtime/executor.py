@@ -118,6 +118,9 @@ class Executor:
         if group in self.manifest.weight_groups:
             self._model.set_weights_resident(self.manifest.weight_groups.index(group), resident)
 
+    def has_tensor(self, name: str) -> bool:
+        return name in self._tensor_indices
+
     def load_tensor(self, name: str, data: NDArray[np.uint8]) -> None:
         index = self._tensor_indices[name]
         entry = self.manifest.tensors[index]
@@ -211,6 +214,14 @@ class Executor:
         """Fills rows of an export that the next pass takes as an input."""
         shaped = np.ascontiguousarray(rows, np.float32).reshape(-1, self.manifest.exports[export])
         self._model.write(self._export_indices[export], shaped, first)
+
+    def flush(self) -> None:
+        """Does nothing, since a pass has ended when its call returns. That is not so for a SplitExecutor."""
+
+    def link_memory(self, export: str) -> NDArray[np.float32]:
+        """Returns the host memory of a link, with a row for each token. It is valid until the executor is closed."""
+        rows, width = self.manifest.limits.tokens, self.manifest.exports[export]
+        return self._model.link_memory(self._export_indices[export], rows, width)
 
     def copy(self, to: CacheLocation, source: CacheLocation, *, is_state: bool) -> None:
         """Copies a state slot, or else a KV page. Another thread may call this during a pass."""

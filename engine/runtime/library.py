@@ -72,6 +72,7 @@ _ARGUMENTS: dict[str, list[type]] = {
     "luce_clear_slot": [c_void_p, c_int32],
     "luce_read": [c_void_p, c_int32, c_int32, c_int32, c_void_p],
     "luce_write": [c_void_p, c_int32, c_int32, c_int32, c_void_p],
+    "luce_link_memory": [c_void_p, c_int32, POINTER(POINTER(c_float))],
     "luce_time_kernels": [c_void_p, c_void_p, POINTER(c_float)],
 }
 
@@ -161,6 +162,11 @@ class NativeModel:
 
     def write(self, export: int, floats: NDArray[np.float32], first: int = 0) -> None:
         self._check(self._api.luce_write(self._open(), export, first, len(floats), floats.ctypes.data))
+
+    def link_memory(self, export: int, rows: int, width: int) -> NDArray[np.float32]:
+        address = POINTER(c_float)()
+        self._check(self._api.luce_link_memory(self._open(), export, byref(address)))
+        return np.ctypeslib.as_array(address, (rows, width))
 
     def time_kernels(self, batch: int, kernels: int) -> list[float]:
         milliseconds = (c_float * kernels)()

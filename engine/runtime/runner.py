@@ -21,6 +21,7 @@ from luce.engine.runtime.page_pool import PagePool, SlotPool
 from luce.engine.runtime.pool import Pool, PoolExhausted
 from luce.engine.runtime.remote_drafter import CommittedTokens, RemoteDrafter
 from luce.engine.runtime.sampling import Sampling
+from luce.engine.runtime.split_executor import PartExperts, SplitExecutor
 from luce.engine.speculation.trees import TreeInput, TreeResult
 from luce.models.gguf.header import Header
 from luce.models.network import Network
@@ -35,6 +36,7 @@ class Runner:
     With `weights=None` nothing is loaded yet. `load` and `load_tensor` fill or replace tensors at any time.
     `draft_executor` holds a drafter on another device, with the same page and slot numbers. The runner closes it.
     If the build pools its slots, a sequence may also use the pages of the slots that no other sequence has.
+    The parts of a split build name their own devices and threads, and take `part_experts` for expert offload.
     """
 
     def __init__(
@@ -49,6 +51,7 @@ class Runner:
         expert_slots: ExpertSlots | None = None,
         placement: PolicyFactory | None = None,
         draft_executor: Executor | None = None,
+        part_experts: abc.Sequence[PartExperts] = (),
     ) -> None:
         self.manifest = build.manifest
         self._page_tokens = build.manifest.limits.page_tokens
@@ -59,18 +62,26 @@ class Runner:
                 stack.enter_context(draft_executor)
             if weights is not None:
                 check_tensors(build.manifest, weights.header)  # before any device memory is allocated
-            self.executor = Executor(
-                build,
-                pages=pages,
-                slots=slots,
-                threads=threads,
-                device=device,
-                expert_slots=expert_slots,
-                placement=placement,
-            )
-            stack.enter_context(self.executor)
+            # What runs the layers. `executor` has the LM head, so in a split model it is the last part's.
+            self._layers: Executor | SplitExecutor
+            if build.parts:
+                self._layers = split = SplitExecutor(build, pages=pages, slots=slots, experts=part_experts)
+                self.executors = split.parts
+            else:
+                self._layers = Executor(
+                    build,
+                    pages=pages,
+                    slots=slots,
+                    threads=threads,
+                    device=device,
+                    expert_slots=expert_slots,
+                    placement=placement,
+                )
+                self.executors = [self._layers]
+            stack.callback(self._layers.close)
+            self.executor = self.executors[-1]
             self.pages, self.slots = _pools(self.executor, pages, slots)
-            self.experts = self.executor.experts
+            self.experts = next((each.experts for each in reversed(self.executors) if each.experts), None)
             # The executor that holds the drafter's weights.
             self.draft_executor = draft_executor or self.executor
             self.remote_drafter = RemoteDrafter(self.executor, draft_executor) if draft_executor else None
@@ -99,14 +110,15 @@ class Runner:
         return self.draft_executor is not self.executor
 
     def load(self, weights: Weights) -> None:
-        self.executor.load(weights)
+        self._layers.load(weights)
         self.weights = weights
 
     def load_tensor(self, name: str, data: NDArray[np.uint8]) -> None:
-        self.executor.load_tensor(name, data)
+        self._layers.load_tensor(name, data)
 
     def use_ngram_tables(self, network: Network, reader: WeightReader) -> None:
-        self.executor.use_ngram_tables(network, reader)
+        for executor in self.executors:
+            executor.use_ngram_tables(network, reader)
 
     def load_drafter(self, weights: Weights) -> None:
         self.draft_executor.load_drafter(weights)
@@ -120,6 +132,7 @@ class Runner:
         return sequence
 
     def release(self, sequence: Sequence) -> None:
+        self._layers.flush()
         self._sequences.remove(sequence)
         self.pages.release(sequence.pages)
         self.slots.release([sequence.slot])
@@ -137,7 +150,7 @@ class Runner:
         """Runs one pass, and returns each sequence's sampled tokens. A sequence's earlier pending tree is dropped."""
         try:
             self._allocate(batch)
-            sampled = self.executor.forward(batch)
+            sampled = self._layers.forward(batch)
         except BaseException:
             _drop_trees(batch)
             raise
@@ -153,7 +166,7 @@ class Runner:
         A pass that is abandoned spoils its sequences' state.
         """
         self._allocate(batch)
-        sampled = yield from self.executor.forward_layers(batch, layers_per_step)
+        sampled = yield from self._layers.forward_layers(batch, layers_per_step)
         self._append_chains(batch)
         return sampled
 
@@ -170,7 +183,7 @@ class Runner:
                     self.reserve(tree.scheduled.sequence, tree.scheduled.sequence.cached + len(tree.block))
             if self.drafts_remotely and not verify:
                 return self.draft_executor.speculate([_with_seed_only(tree) for tree in trees], verify=False)
-            results = self.executor.speculate(trees, verify=verify)
+            results = self._layers.speculate(trees, verify=verify)
         finally:
             _drop_trees(batch)
         if verify:
@@ -198,7 +211,7 @@ class Runner:
             if len(path):
                 accepted.append((sequence, tree, path))
         if accepted:
-            self.executor.commit(accepted)
+            self._layers.commit(accepted)
         for sequence, tree, path in accepted:
             sequence.tokens += [tree.tokens[node] for node in path]
         for sequence, _ in paths:
@@ -208,7 +221,7 @@ class Runner:
         """Returns a pass's milliseconds in each kernel. The sequences keep their length, but their state is spoiled."""
         try:
             self._allocate(batch)
-            return self.executor.time_kernels(batch)
+            return self._layers.time_kernels(batch)
         finally:
             _drop_trees(batch)
 
@@ -220,7 +233,7 @@ class Runner:
         return [self.read("logits", 1, output)[0] for output in self.executor.sampled_outputs(index)]
 
     def read(self, export: str, rows: int, first: int = 0) -> NDArray[np.float32]:
-        return self.executor.read(export, rows, first)
+        return self._layers.read(export, rows, first)
 
     def write(self, export: str, rows: NDArray[np.float32]) -> None:
         self.executor.write(export, rows)
@@ -228,7 +241,8 @@ class Runner:
     def copy_bytes(self, *, is_state: bool) -> int:
         """Returns the size on the host of a state slot, or else of a page. A remote drafter's part comes last."""
         if is_state:
-            return sum(executor.manifest.sizes.state_slot for executor in {self.executor, self.draft_executor})
+            drafter = self.draft_executor.manifest.sizes.state_slot if self.drafts_remotely else 0
+            return self.manifest.sizes.state_slot + drafter
         return self.manifest.sizes.kv_page + (self.remote_drafter.page_bytes if self.remote_drafter else 0)
 
     def copy(self, to: CacheLocation, source: CacheLocation, *, is_state: bool) -> None:
@@ -236,7 +250,7 @@ class Runner:
         size = self.copy_bytes(is_state=is_state)
         if any(not isinstance(location, int) and location.nbytes != size for location in (to, source)):
             raise ValueError(f"a copy on the host must have {size} bytes")
-        self.executor.copy(to, source, is_state=is_state)
+        self._layers.copy(to, source, is_state=is_state)
         offset = self.manifest.sizes.state_slot if is_state else self.manifest.sizes.kv_page
         to, source = (at if isinstance(at, int) else at[offset:] for at in (to, source))
         if is_state and offset < size:
@@ -270,6 +284,7 @@ class Runner:
 
     def _append(self, committed: abc.Sequence[CommittedTokens]) -> None:
         if self.remote_drafter and committed:
+            self._layers.flush()
             self.remote_drafter.follow(committed)
         for sequence, tokens, _ in committed:
             sequence.tokens += tokens

@@ -13,7 +13,8 @@ def step_clock(runner: Runner) -> Callable[[], float]:
     Unlike wall time, that leaves out the time slices of other programs, which would make a small step look large.
     Wall time remains for a step that may sleep on another device or on the disk.
     """
-    never_sleeps = runner.manifest.backend is Backend.cpu and not (runner.drafts_remotely or runner.experts)
+    is_on_cpu = all(executor.manifest.backend is Backend.cpu for executor in runner.executors)
+    never_sleeps = is_on_cpu and not (runner.drafts_remotely or runner.experts)
     return thread_time if never_sleeps and _is_precise(thread_time) else perf_counter
 
 

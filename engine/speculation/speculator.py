@@ -81,7 +81,8 @@ class Speculator(Decoder, ABC):
         # With a remote drafter, every step drafts in one call and verifies in another.
         self.remote_draft = partial(runner.speculate, verify=False) if runner.drafts_remotely else None
         # A GPU's step costs the tokens that it was launched for. A CPU's costs those that the trees turn out to have.
-        self._pays_per_token = runner.manifest.backend is Backend.cpu
+        # In a model that is split with the CPU, the CPU's layers take most of a step.
+        self._pays_per_token = any(each.manifest.backend is Backend.cpu for each in runner.executors)
         self._clock = step_clock(runner)
         self._costs = StepCosts(per_token=self._pays_per_token)
         self._pause = DrafterPause()

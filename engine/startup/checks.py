@@ -5,12 +5,16 @@ from luce.conf.detect.device import GIB, Device
 from luce.conf.schema import Config
 from luce.conf.schema.conflicts import Lacks, refuse_conflicts
 from luce.conf.schema.hardware import HardwareConfig
+from luce.engine.startup.remedies import cpu_offer
 from luce.errors import LuceError
 from luce.models.families import network_of
 from luce.models.gguf.header import Header
 from luce.models.gguf.quant_mix import is_experts
 from luce.models.network import Network
 from luce.models.ops.moe import Route
+
+# About this share of a full GPU holds weights. The rest is for the caches, scratch memory and the driver.
+LAYER_SHARE = 0.75
 
 
 def require_device(hardware: HardwareConfig) -> Device:
@@ -29,9 +33,10 @@ def require_features(network: Network, config: Config) -> None:
 
 
 def require_room_for_weights(header: Header, config: Config, device: Device) -> None:
-    experts = (tensor.nbytes for tensor in header.tensors.values() if is_experts(tensor))
+    experts = [tensor.nbytes for tensor in header.tensors.values() if is_experts(tensor)]
     on_disk = sum(table.nbytes for table in network_of(header).disk_tables)
     weights = header.nbytes - on_disk - (0 if config.experts.offload is False else sum(experts))
     if weights > device.total_bytes:
         sizes = f"its weights take {weights / GIB:.2f} GiB, and {device.name} has {device.total_bytes / GIB:.2f} GiB"
-        raise LuceError(f"the model does not fit: {sizes}; use a smaller model or quant")
+        offer = () if experts else cpu_offer(config, header.nbytes, 1 - LAYER_SHARE * device.total_bytes / weights)
+        raise LuceError(f"the model does not fit: {sizes}; {', or '.join(['use a smaller model or quant', *offer])}")

@@ -18,15 +18,18 @@ from luce.build.runnable import require_runnable
 from luce.codegen.manifest import Manifest
 from luce.conf import detect
 from luce.conf.detect.device import GIB, Device
+from luce.conf.devices import main_position
 from luce.conf.other_device import index_of, on_device
 from luce.conf.schema import Config
 from luce.conf.schema.hardware import Backend, HardwareConfig
+from luce.conf.split import Part, config_on, main_index, split_devices
 from luce.engine.experts.usage import open_placer
 from luce.engine.images.encoder_build import PreparedEncoder
 from luce.engine.prefixes.cache import PrefixCache
 from luce.engine.prefixes.files import DiskStore, prefixes_folder
 from luce.engine.runtime.executor import Executor, Weights, check_tensors
 from luce.engine.runtime.runner import Runner
+from luce.engine.runtime.split_executor import PartExperts
 from luce.engine.scheduling.scheduler import Scheduler
 from luce.engine.startup.checks import require_device, require_features, require_room_for_weights
 from luce.engine.startup.memory import MemoryPlan
@@ -69,7 +72,7 @@ class Prepared:
         if draft.source and os.path.isfile(draft.source):  # noqa: PTH113 (never raises)
             files.append(Path(draft.source))
         stamps = [(str(path), path.stat().st_size, path.stat().st_mtime_ns) for path in files]
-        parts = (self.build.directory.name, stamps, draft)
+        parts = (self.build.directory.name, stamps, draft, *(own.directory.name for _, own in self.build.parts))
         encoder = (self.encoder.identity,) if self.encoder else ()
         return hashlib.sha256(ascii((*parts, *encoder)).encode()).hexdigest()[:32]
 
@@ -97,6 +100,9 @@ def on_working_device(config: Config, index: int) -> tuple[Config, int]:
 
     Where `hardware=auto` has chosen a GPU that cannot be used, a small model moves to the CPU.
     """
+    if config.split.devices:
+        require_split_working(config)
+        return config, main_index(config)
     device = device_at(config.hardware, index)
     try:
         require_working(config, index)
@@ -111,6 +117,16 @@ def on_working_device(config: Config, index: int) -> tuple[Config, int]:
         notice_once(f"Using the CPU, because {problem}.")
         return on_cpu, 0
     return config, index
+
+
+def require_split_working(config: Config) -> None:
+    """Raises unless this machine has every device of `split.devices`, and can build for each."""
+    devices = split_devices(config)
+    for device in devices:
+        device.require_present()
+    main = devices[main_position(devices)]
+    for device in devices:
+        require_working(config_on(config, device, main), device.index)
 
 
 def usable_bytes(config: Config, device: Device) -> int:
@@ -147,6 +163,8 @@ def check_device(
     drafters: Iterable[DrafterCase] = (),
 ) -> MemoryPlan:
     """Raises unless the device can run the build, has room for it and passes the self-test. Returns the plan."""
+    for part, own in build.parts:
+        require_runnable(own.manifest, own.toolkit, device=part.device.index)
     device = require_runnable(build.manifest, build.toolkit, device=index)
     plan = plan_memory(build.manifest, config, usable_bytes(config, device))
     plan.require_fit()
@@ -177,6 +195,10 @@ def open_runner(
         expert_slots=plan.expert_slots,
         placement=partial(open_placer, config, weights.header),
         draft_executor=open_draft_executor(),
+        part_experts=[
+            PartExperts(own.plan.expert_slots, partial(open_placer, _counting_alone(part), weights.header))
+            for (part, _), own in zip(build.parts, plan.split, strict=True)
+        ],
     )
     with ExitStack() as on_failure:
         on_failure.enter_context(runner)
@@ -185,6 +207,12 @@ def open_runner(
         runner.load(weights)
         on_failure.pop_all()
     return runner
+
+
+def _counting_alone(part: Part) -> Config:
+    """Each part of a split model saves the usage counts of its own experts, under a name of its own."""
+    model = replace(part.config.model, name=f"{part.config.model.name}, layers {part.layers.start}-{part.layers[-1]}")
+    return replace(part.config, model=model, profile=None)
 
 
 def open_auxiliary_runner(

@@ -11,7 +11,7 @@ from luce.conf.detect.device import GIB
 from luce.conf.schema import Config
 from luce.conf.schema.hardware import Backend
 from luce.engine.experts.slots import ExpertSlots, all_experts, bytes_of, expert_slots_within
-from luce.engine.startup.remedies import Demand, remedies_for
+from luce.engine.startup.remedies import Demand, cpu_offer, remedies_for
 from luce.errors import LuceError
 
 # Reserved on a GPU for the driver's context, the kernels' code and the CUDA graphs.
@@ -64,6 +64,8 @@ class MemoryPlan:
     # The vision encoder, which is allocated at the first image. It counts in `total` only if it then stays there.
     encoder: int = 0
     streamed_encoder: int = 0
+    # For a model that is split by layers, each part's plan in pipeline order. The sizes above are the last part's.
+    split: tuple["PartPlan", ...] = ()
 
     @property
     def experts(self) -> int:
@@ -81,6 +83,8 @@ class MemoryPlan:
     @property
     def problem(self) -> str | None:
         """Says why the plan does not fit, and what to change. It is None for a plan that fits."""
+        if self.split:
+            return next((part.problem for part in reversed(self.split) if part.problem), None)
         if self.capacity is None or self.total <= self.capacity:
             return None
         parts = ", ".join(f"{name} {size / GIB:.2f}" for name, size in self.parts.items() if size)
@@ -98,6 +102,22 @@ class MemoryPlan:
             raise LuceError(self.problem)
 
 
+@dataclass(frozen=True)
+class PartPlan:
+    """The plan of a split model's layers from `first_layer` up to `end_layer`. `hardware` names the device's config."""
+
+    device: str
+    hardware: str
+    first_layer: int
+    end_layer: int
+    plan: MemoryPlan
+
+    @property
+    def problem(self) -> str | None:
+        where = f"on {self.device} ({self.hardware}), which has {self.end_layer - self.first_layer} of the layers"
+        return self.plan.problem and f"{where}, {self.plan.problem}, or change split.layers or split.devices"
+
+
 def plan_device_memory(manifest: Manifest, config: Config, free_bytes: int | None, *, scorer_bytes: int) -> MemoryPlan:
     """Plans for `free_bytes`, or else for `hardware.memory_gib`. The plan may not fit: see `require_fit`."""
 
@@ -109,7 +129,13 @@ def plan_device_memory(manifest: Manifest, config: Config, free_bytes: int | Non
     plan = _plan(demand, free_bytes)
     if not plan.problem:
         return plan
-    return replace(plan, remedies=remedies_for(demand, plan.largest_context or 0, excess_bytes))
+    remedies = remedies_for(demand, plan.largest_context or 0, excess_bytes)
+    if not plan.largest_context:
+        useful = demand.with_setting("kv", context=config.kv.context or min(MIN_AUTO_CONTEXT, manifest.trained_context))
+        read_bytes = sum(kernel.decode_bytes for kernel in manifest.kernels)
+        share = (excess_bytes(useful) + plan.headroom) / (plan.weights + plan.state + _plan(useful, free_bytes).kv)
+        remedies += cpu_offer(config, read_bytes, share)
+    return replace(plan, remedies=remedies)
 
 
 def _plan(demand: Demand, free_bytes: int | None) -> MemoryPlan:

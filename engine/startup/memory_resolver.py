@@ -68,14 +68,18 @@ class MemoryResolver:
         assert nearest
         return self._announced(nearest, config)
 
+    def with_savings(self, config: Config) -> Config:
+        """Turns on the unset savings that apply."""
+        memory = config.memory
+        host_embedding = self._suits_the_host(config) if memory.host_embedding is None else memory.host_embedding
+        pool_slots = memory.pool_slots is not False and len(config.split.devices) < 2
+        return replace(config, memory=replace(memory, pool_slots=pool_slots, host_embedding=host_embedding))
+
     def _savings(self, config: Config) -> Iterator[Config]:
         """Yields the config without the unset savings, and then with them. Offloaded experts can use any room."""
-        memory = config.memory
         if not config.experts.offload:
             yield config
-        host_embedding = self._suits_the_host(config) if memory.host_embedding is None else memory.host_embedding
-        saving = replace(memory, pool_slots=memory.pool_slots is not False, host_embedding=host_embedding)
-        yield replace(config, memory=saving)
+        yield self.with_savings(config)
 
     def _suits_the_host(self, config: Config) -> bool:
         """The plan must not count on pinned memory that WSL2 may refuse."""

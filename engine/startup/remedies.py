@@ -7,6 +7,7 @@ from luce.codegen.manifest import Manifest
 from luce.codegen.plan import ceil_div
 from luce.conf.detect.device import GIB
 from luce.conf.schema import Config
+from luce.conf.schema.hardware import Backend, HardwareConfig
 from luce.models.kv_types import BITS, head_bytes
 
 MAX_REMEDIES = 3
@@ -14,6 +15,8 @@ MAX_REMEDIES = 3
 MIN_USEFUL_CONTEXT = 2048
 # The ratio between two KV types' sizes is taken at this head size.
 _HEAD_DIM = 256
+# The GB/s that are assumed where `hardware.bandwidth_gbs` is unknown. The CPU's is what dual-channel DDR5 delivers.
+ASSUMED_CPU_GBS, ASSUMED_GPU_GBS = 60.0, 300.0
 
 
 @dataclass(frozen=True)
@@ -52,6 +55,22 @@ def remedies_for(demand: Demand, largest_context: int, excess_bytes: Callable[[D
         found.append(f"choose a model.quant, or a smaller model, whose file is under {file_gb} GB")
     found.append(f"free {ceil_div(100 * excess, GIB) / 100:.2f} GiB of the device's memory")
     return tuple(found[:MAX_REMEDIES])
+
+
+def bandwidth_of(hardware: HardwareConfig) -> float:
+    return hardware.bandwidth_gbs or (ASSUMED_CPU_GBS if hardware.backend is Backend.cpu else ASSUMED_GPU_GBS)
+
+
+def cpu_offer(config: Config, read_bytes: int, share: float) -> tuple[str, ...]:
+    """Offers to run this share of the layers on the CPU, with its cost. A decode step reads `read_bytes` in all."""
+    hardware = config.hardware
+    if hardware.backend is Backend.cpu or hardware.unified_memory or config.split.devices or not 0 < share < 1:
+        return ()
+    on_gpu = read_bytes / bandwidth_of(hardware) / 1e9
+    split = (1 - share) * on_gpu + share * read_bytes / ASSUMED_CPU_GBS / 1e9
+    cost = f"about {share:.0%} of the layers then run on the CPU, and with RAM of {ASSUMED_CPU_GBS:.0f} GB/s"
+    speeds = f"decoding is bounded by {1 / split:.0f} tok/s instead of {1 / on_gpu:.0f}"
+    return (f"add the CPU with split.devices={hardware.backend}:0,cpu ({cost} {speeds})",)
 
 
 def _combination(demand: Demand, excess_bytes: Callable[[Demand], int]) -> list[str]:

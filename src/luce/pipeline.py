@@ -27,6 +27,7 @@ from luce.conf.detect.device import Device
 from luce.conf.fallback_draft import fallback_drafts
 from luce.conf.schema import Config
 from luce.conf.schema.draft import DraftConfig, DraftKind
+from luce.conf.split import main_index
 from luce.engine.prefixes.cache import PrefixCache
 from luce.engine.runtime.executor import Executor
 from luce.engine.runtime.library import NativeError
@@ -41,6 +42,8 @@ from luce.engine.startup.loading import LoadedEngine, Prepared
 from luce.engine.startup.memory import MemoryPlan
 from luce.engine.startup.memory_resolver import MemoryResolver
 from luce.engine.startup.self_test.drafting import DrafterCase
+from luce.engine.startup.split.memory import plan_split_memory
+from luce.engine.startup.split.resolver import SplitResolver, usable_gpus
 from luce.errors import LuceError
 from luce.models.families import network_of
 from luce.models.gguf.file import ModelFile
@@ -62,7 +65,7 @@ def find_optimizations() -> dict[str, Optimization]:
 
 
 def generate(network: Network, config: Config) -> Project:
-    return codegen.generate_project(network, config, _passes())
+    return codegen.generate_project(network, _with_layers(network, config), _passes())
 
 
 def program_of(network: Network, config: Config) -> Program:
@@ -71,7 +74,7 @@ def program_of(network: Network, config: Config) -> Program:
 
 def plan_manifest(network: Network, config: Config) -> Manifest:
     """Returns the sizes and limits that a build would have. It needs neither the weights nor a compiler."""
-    return codegen.plan_manifest(network, config, _passes())
+    return codegen.plan_manifest(network, _with_layers(network, config), _passes())
 
 
 def build_model(header: Header, config: Config) -> Build:
@@ -80,8 +83,9 @@ def build_model(header: Header, config: Config) -> Build:
 
 def plan_memory(manifest: Manifest, config: Config, free_bytes: int | None = None) -> MemoryPlan:
     """Plans for `free_bytes`, or else for `hardware.memory_gib`. The plan may not fit: see `require_fit`."""
-    scorer_bytes = sum(size(config) for size in _hooks(lambda each: each.scorer_bytes))
-    return memory.plan_device_memory(manifest, config, free_bytes, scorer_bytes=scorer_bytes)
+    if manifest.parts:
+        return plan_split_memory(manifest, config, free_bytes, _plan_device)
+    return _plan_device(manifest, config, free_bytes, is_main=True)
 
 
 def memory_resolver(network: Network, free_bytes: int | None = None, *, quiet: bool = False) -> MemoryResolver:
@@ -92,13 +96,13 @@ def resolve_memory(network: Network, config: Config, free_bytes: int | None = No
     """Returns a copy of the config in which the settings that depend on the device's memory are decided."""
 
     def fits(candidate: Config) -> bool:
-        resolved = memory_resolver(network, free_bytes, quiet=True).resolve(candidate)
-        return not plan_memory(plan_manifest(network, resolved), resolved, free_bytes).problem
+        return not _resolved_plan(candidate, network, free_bytes).problem
 
     if _has_optional_drafter(config) and not fits(config) and fits(smaller := _without_drafter(config)):
         if not quiet:
             notice(f"Using draft={smaller.draft.name}, because the model does not fit with draft={config.draft.name}.")
         config = smaller
+    config = _split_resolver(network, free_bytes, quiet=quiet).resolve(config)
     return memory_resolver(network, free_bytes, quiet=quiet).resolve(config)
 
 
@@ -113,9 +117,10 @@ def fetch_weights(config: Config, device: Device | None = None) -> ModelFile:
     """Fetches the model, and whatever the optimizations need. Refuses first what cannot run, or cannot fit `device`."""
     checks, downloads = _hooks(lambda each: each.check), _hooks(lambda each: each.fetch)
     checks.insert(0, lambda _, network: require_quant_types(network))
-    if device and awaits_download(config.model):
+    may_split = config.split.devices or usable_gpus(config)
+    if device and (may_split or awaits_download(config.model)):
         checks.append(partial(_require_fit, free_bytes=loading.usable_bytes(config, device)))
-    return loading.check_and_fetch(config, device, checks=checks, downloads=downloads)
+    return loading.check_and_fetch(config, None if may_split else device, checks=checks, downloads=downloads)
 
 
 def fetch_with_usable_drafter(config: Config, device: Device | None = None) -> tuple[Config, ModelFile]:
@@ -158,7 +163,7 @@ def drafter_cases(network: Network, config: Config) -> Iterator[DrafterCase]:
 
 def load_runner(build: Build, config: Config, weights: Weights, *, device: int = 0) -> tuple[Runner, MemoryPlan]:
     """Checks that the device can run the build, has room for it and passes the self-test. Then loads the model."""
-    drafters = drafter_cases(network_of(weights.header), config)
+    drafters, device = drafter_cases(network_of(weights.header), config), main_index(config, device)
     plan = loading.check_device(build, config, weights.header, plan_memory, device, drafters)
     try:
         return start_runner(build, config, weights, plan, device=device), plan
@@ -178,7 +183,7 @@ def start_runner(build: Build, config: Config, weights: Weights, plan: MemoryPla
             lambda hook: hook(config, weights, all_pages, plan.slots),
         )
 
-    before_load = _hooks(lambda each: each.before_load)
+    before_load, device = _hooks(lambda each: each.before_load), main_index(config, device)
     return loading.open_runner(
         build, config, weights, plan, device=device, open_draft_executor=open_draft_executor, before_load=before_load
     )
@@ -223,6 +228,22 @@ def load_engine(prepared: Prepared) -> LoadedEngine:
     return LoadedEngine(runner, scheduler, plan_with_encoder(prepared, plan))
 
 
+def _plan_device(manifest: Manifest, config: Config, free_bytes: int | None, is_main: bool) -> MemoryPlan:
+    """Of a split model's devices, only the main one holds anything beside its layers."""
+    scorer_bytes = sum(size(config) for size in _hooks(lambda each: each.scorer_bytes)) if is_main else 0
+    return memory.plan_device_memory(manifest, config, free_bytes, scorer_bytes=scorer_bytes)
+
+
+def _split_resolver(network: Network, free_bytes: int | None = None, *, quiet: bool = True) -> SplitResolver:
+    quiet_memory = memory_resolver(network, free_bytes, quiet=True)
+    return SplitResolver(quiet_memory, partial(program_of, network), free_bytes, quiet)
+
+
+def _with_layers(network: Network, config: Config) -> Config:
+    """A split that `resolve_memory` has not decided is planned for the devices' rated memory."""
+    return _split_resolver(network).with_layers(config)
+
+
 def _has_optional_drafter(config: Config) -> bool:
     return config.draft.optional and config.draft.kind.has_weights
 
@@ -236,8 +257,13 @@ def _without_drafter(config: Config) -> Config:
 
 
 def _require_fit(config: Config, network: Network, free_bytes: int) -> None:
-    resolved = memory_resolver(network, free_bytes, quiet=True).resolve(config)
-    plan_memory(plan_manifest(network, resolved), resolved, free_bytes).require_fit()
+    _resolved_plan(config, network, free_bytes).require_fit()
+
+
+def _resolved_plan(config: Config, network: Network, free_bytes: int | None) -> MemoryPlan:
+    split = _split_resolver(network, free_bytes)
+    resolved = split.memory.resolve(split.resolve(config))
+    return plan_memory(plan_manifest(network, resolved), resolved, free_bytes)
 
 
 def _optimization_in(package: str) -> Optimization:

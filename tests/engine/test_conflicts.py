@@ -19,6 +19,7 @@ EXAMPLES = [
     "draft=lookup ddtree.chain=4",
     "draft=mtp",
     "experts.resident=0.5",
+    "memory.pool_slots=true split.devices=cpu,cpu",
 ]
 
 

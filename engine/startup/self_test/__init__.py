@@ -1,7 +1,7 @@
 """Checks a build against the NumPy reference on the device at hand, once, before it serves anything.
 
 The build's own kernels run at their real sizes, but on few and simple weights (weights.py).
-The sampler comes first, then each kind of drafter layer, and then each kind of the model's sublayers.
+A split model's links come first, then the sampler, each kind of drafter layer, and each kind of the model's sublayers.
 Only the part under test has random weights, so that no other drowns its errors.
 The rest hold the zeros that a GPU build starts with, and add nothing to the residual stream.
 
@@ -17,8 +17,10 @@ from luce.build.builder import Build
 from luce.codegen.plan import ceil_div
 from luce.conf.detect.device import Device
 from luce.conf.schema.context import KvConfig
+from luce.conf.schema.hardware import Backend
 from luce.engine.runtime.runner import Runner
 from luce.engine.startup.self_test.drafting import DrafterCase, check_drafter
+from luce.engine.startup.self_test.links import check_links
 from luce.engine.startup.self_test.results import TOLERANCE, Result, require_passed_once
 from luce.engine.startup.self_test.sampling import check_sampler
 from luce.engine.startup.self_test.sublayers import PASS_TOKENS, PATH, TREE, check_sublayer
@@ -47,6 +49,9 @@ def require_self_test(
 ) -> None:
     """Success is recorded beside the build, for this model of GPU and this driver."""
     identity = f"{device.name} {device.arch} {device.driver} {min(slots, MAX_SLOTS)}"
+    for part, own in build.parts:
+        found = part.device.require_present()
+        identity += f" {own.directory.name} {part.device.label} {found.name} {found.driver}"
     test = partial(worst_result, build, network, kv, index, drafters=drafters, slots=slots)
     require_passed_once(build, device, identity, test)
 
@@ -72,7 +77,7 @@ def worst_result(
     pages = ceil_div(sum(PASS_TOKENS), build.manifest.limits.page_tokens) + _SPARE_PAGES
     slots = min(slots, MAX_SLOTS)
     with Runner(build, None, pages=pages, slots=slots, device=device) as runner:
-        for result in _results(runner, slots, network, kv, drafters):
+        for result in _results(runner, build, slots, network, kv, drafters):
             if not result.passed:
                 return result
             results.append(result)
@@ -80,13 +85,15 @@ def worst_result(
 
 
 def _results(
-    runner: Runner, slots: int, network: Network, kv: KvConfig, drafters: Iterable[DrafterCase]
+    runner: Runner, build: Build, slots: int, network: Network, kv: KvConfig, drafters: Iterable[DrafterCase]
 ) -> Iterator[Result]:
     loader = WeightLoader(runner, network)
     # The layers stay in place, though empty, because a drafter names its feature layers by their index.
     bare = replace(network, layers=(Layer(()),) * len(network.layers))
     reference = PeriodicReference(bare, kv)
     loader.load(reference, bare.weights)
+    if build.parts:
+        yield check_links(runner, reference, [part.device.label for part, _ in build.parts])
     yield check_sampler(runner, slots, reference.outlier_rows(network.lm_head_weight))
 
     for case in drafters:
@@ -94,10 +101,17 @@ def _results(
         loader.load(reference, bare.weights | case.weights.tensors)
         yield from check_drafter(runner, slots, reference, case)
 
+    # Each GPU of a split model has kernels of its own. As in a model that is not split, a CPU's are left out.
+    on_gpus = [part.layers for part, own in build.parts if own.manifest.backend is not Backend.cpu]
+    for layers in on_gpus if build.parts else [range(len(network.layers))]:
+        for sublayer in _first_of_each_kind(network.layers[layers.start : layers.stop]):
+            reference = PeriodicReference(isolated(sublayer, network), kv)
+            loader.load(reference, reference.network.weights)
+            yield from check_sublayer(runner, slots, reference, sublayer)
+
+
+def _first_of_each_kind(layers: Iterable[Layer]) -> Iterable[Block]:
     first_of_kind: dict[Hashable, Block] = {}
-    for sublayer in network.sublayers:
+    for sublayer in (sublayer for layer in layers for sublayer in layer.sublayers):
         first_of_kind.setdefault(kind_of(sublayer), sublayer)
-    for sublayer in first_of_kind.values():
-        reference = PeriodicReference(isolated(sublayer, network), kv)
-        loader.load(reference, reference.network.weights)
-        yield from check_sublayer(runner, slots, reference, sublayer)
+    return first_of_kind.values()
