@@ -94,6 +94,7 @@ class Model:
         self.replays = replays or ReplayCache(config.serve.replay_mib * 2**20)
         self._thinking = config.model.thinking
         self._template = template or ChatTemplate(header, config.model.chat_template)
+        self.part_separator = self._template.part_separator
         self._sampler = asdict(config.model.sampler)
         self._non_thinking_sampler = config.model.non_thinking_sampler.values
         self._defaults, self._pool = config.generate, config.kvflash.pool

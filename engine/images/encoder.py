@@ -22,9 +22,9 @@ from luce.engine.runtime.executor import Executor
 from luce.errors import LuceError
 from luce.models.gguf.file import ModelFile
 from luce.models.reference.functions import Floats
-from luce.models.reference.weights import Weights
+from luce.models.reference.weights import WeightReader, Weights
 from luce.models.vision import vision_network
-from luce.models.vision.transformer import ProjectorWeights
+from luce.models.vision.transformer import ProjectorWeights, framed
 
 
 class VisionEncoder:
@@ -48,7 +48,8 @@ class VisionEncoder:
 
     def encode(self, image: Image) -> Generator[None, None, Floats]:
         """Yields about every `images.step_ms`, and returns an embedding for each of the image's tokens."""
-        return (yield from self.encode_pixels(image.pixels))
+        embeddings = yield from self.encode_pixels(image.pixels)
+        return framed(self._network, WeightReader(self._weights), embeddings, image.grid, image.tokens)
 
     def encode_pixels(self, pixels: NDArray[np.uint8]) -> Generator[None, None, Floats]:
         """Takes [height, width, 3] bytes, and returns the projector's result for each merged patch, in raster order."""

@@ -27,7 +27,8 @@ ACTIVATION = "gelu_pytorch_tanh"
 
 def has_vision_tower(folder: Path) -> bool:
     with reading(folder):
-        return bool(read_json(folder / "config.json").get("vision_config"))
+        config = read_json(folder / "config.json")
+        return any(config.get(each.checkpoint.tower_key) for each in registry().values() if each.checkpoint)
 
 
 def checkpoint_projector_header(folder: Path, quant: str) -> Header:
@@ -36,13 +37,13 @@ def checkpoint_projector_header(folder: Path, quant: str) -> Header:
         config, image_processor = read_json(folder / "config.json"), _image_processor(folder)
         checkpoint = _checkpoint_of(config.get("model_type"))
         for key in ("hidden_act", "hidden_activation"):
-            if (activation := config["vision_config"].get(key, ACTIVATION)) != ACTIVATION:
+            if (activation := config.get("vision_config", {}).get(key, ACTIVATION)) != ACTIVATION:
                 raise unsupported(f"the activation {activation!r} in its vision encoder")
         shapes = checkpoint.shapes(config, image_processor)
         for key in image_processor.keys() & {"image_mean", "image_std"}:
             shapes.metadata[key] = np.broadcast_to(image_processor[key], 3).astype(float).tolist()
         matrix_type = GGMLQuantizationType[quant if quant in FLOAT_TYPES else "F16"]
-        return header_of_shapes(shapes, config["text_config"]["hidden_size"], matrix_type)
+        return header_of_shapes(shapes, config.get("text_config", config)["hidden_size"], matrix_type)
 
 
 def import_projector(folder: Path, quant: str, path: Path) -> None:

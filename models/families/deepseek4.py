@@ -41,7 +41,9 @@ def attention(layer: LayerReader, x: Value) -> Value:
     if ratio == SPARSE_RATIO:
         keys = compressor(layer, "indexer_compressor", x, parts.index_key_cache(model, ratio, INDEX_FORMAT))
         selection = SelectEntries(*parts.index_queries(layer, x, latent), keys, model.count("attention.indexer.top_k"))
-    attended = CompressedAttention(q, rows, parts.sinks(layer), entries, selection, q_norm_eps=model.eps)
+    attended = CompressedAttention(
+        q, rows, parts.sinks(layer), entries, selection, q_norm_eps=model.eps, bidirectional_images=takes_images(layer)
+    )
     return parts.grouped_output(layer, attended)
 
 
@@ -74,7 +76,6 @@ def route(layer: LayerReader, x: Value) -> Value:
     is_hashed = layer.index < model.count("hash_layer_count", default=0, minimum=0)
     if is_hashed:
         model.ignore(f"blk.{layer.index}.exp_probs_b.bias")
-    takes_images = model.has(f"blk.{layer.index}.exp_probs_b_vl.bias", usually=bool(model.setting("vision", False)))
     return Route(
         logits,
         top_k,
@@ -84,8 +85,14 @@ def route(layer: LayerReader, x: Value) -> Value:
         token_table=model.integers(f"blk.{layer.index}.ffn_gate_tid2eid.weight", model.vocab, top_k)
         if is_hashed
         else None,
-        image_bias=layer.tensor("exp_probs_b_vl.bias", logits.width) if takes_images else None,
+        image_bias=layer.tensor("exp_probs_b_vl.bias", logits.width) if takes_images(layer) else None,
     )
+
+
+def takes_images(layer: LayerReader) -> bool:
+    """Only the router's bias for image tokens marks the file of such a model."""
+    model = layer.model
+    return model.has(f"blk.{layer.index}.exp_probs_b_vl.bias", usually=bool(model.setting("vision", False)))
 
 
 FAMILY = Family(

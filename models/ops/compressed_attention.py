@@ -16,6 +16,13 @@ from luce.models.tensor import Tensor
 FP16_BYTES = 2
 # A ring buffer has this many rows beyond its window, so a pass of so many tokens overwrites none that it reads.
 SPARE_RING_ROWS = 128
+# Leading pads make an image's start token close a group of this many tokens, so that its patches fill whole groups.
+IMAGE_ALIGNMENT = 4
+
+
+def leading_pads(position: int) -> int:
+    """Returns the number of pads before the start token of an image that follows this many tokens."""
+    return IMAGE_ALIGNMENT - 1 - position % IMAGE_ALIGNMENT
 
 
 @dataclass(frozen=True)
@@ -173,6 +180,7 @@ class CompressedAttention(Value):
     # Without a causal mask, a token sees all tokens of its pass, and a whole window before the first of them.
     causal: bool = True
     # Whether a token of an image also sees all of that image's rows, even beyond the window.
+    # The image's leading pads count as text, and compressed entries stay causal.
     bidirectional_images: bool = False
 
     def output_width(self) -> int:

@@ -12,6 +12,7 @@ from luce.models.ops.compressed_attention import (
     StoredRows,
     StoredSelection,
     StoreRows,
+    leading_pads,
 )
 from luce.models.reference.forward import Forward, evaluate
 from luce.models.reference.functions import Floats, rms_norm, rotate, round_to_fp16
@@ -121,6 +122,10 @@ def _window_of(op: CompressedAttention, forward: Forward, token: int) -> Floats:
     rows, window = forward[op.rows], op.rows.cache.window
     cached = len(rows) - len(forward[op.q])
     first, end = (cached + token + 1 - window, cached + token + 1) if op.causal else (cached - window, len(rows))
+    for image in forward.images if op.bidirectional_images else ():
+        span = range(image.start + leading_pads(image.start), image.tokens.stop)
+        if cached + token in span:
+            first, end = min(first, span.start), span.stop
     return rows[max(first, 0) : end]
 
 

@@ -16,7 +16,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from luce.conf.files import literal_path
 from luce.errors import LuceError
 from luce.models.gguf.header import Header
-from luce.models.text.deepseek import deepseek_history, deepseek_template
+from luce.models.text.deepseek import PART_SEPARATOR, deepseek_history, deepseek_template
 from luce.models.text.tokenizer import Tokenizer, token_id, tokenizer_metadata
 
 Messages = Sequence[Mapping[str, Any]]
@@ -32,8 +32,10 @@ class ChatTemplate:
 
     def __init__(self, header: Header, file: str | None = None) -> None:
         metadata = tokenizer_metadata(header)
-        own = deepseek_template(header.architecture, metadata) or metadata.get("tokenizer.chat_template")
-        source = read_template(file) if file else own
+        built_in = deepseek_template(header.architecture, metadata)
+        source = read_template(file) if file else built_in or metadata.get("tokenizer.chat_template")
+        # What joins the text parts of a message that is not the assistant's.
+        self.part_separator = PART_SEPARATOR if built_in else "\n"
         self.source = source if isinstance(source, str) else None
         self._special_tokens: dict[str, str] = {}
         for role in ("bos", "eos"):

@@ -11,10 +11,12 @@ from collections.abc import Mapping, Sequence
 from importlib.metadata import version
 from typing import Any
 
-from luce.models.text.special_tokens import DSML
+from luce.models.text.special_tokens import DEEPSEEK_IMAGE, DSML
 from luce.models.text.tokenizer import SURROGATES
 
-ASSISTANT, IMAGE = "<\uff5cAssistant\uff5c>", "<\uff5cimage\uff5c>"
+ASSISTANT = "<\uff5cAssistant\uff5c>"
+# It stands between the parts of a message, be they texts or images.
+PART_SEPARATOR = "\n\n"
 # The package's class for each architecture.
 _ENCODINGS = {"deepseek4": "DeepseekV4Encoding", "deepseek41": "DeepseekV41Encoding"}
 _EFFORTS = ("low", "high", "xhigh", "max")
@@ -70,7 +72,8 @@ def _message(message: Json, *, thinks: bool) -> Any:
 
     content = message["content"] or ""
     if not isinstance(content, str):
-        content = "".join(IMAGE if part["type"] == "image" else part.get("text", "") for part in content)
+        parts = (DEEPSEEK_IMAGE if part["type"] == "image" else part.get("text", "") for part in content)
+        content = PART_SEPARATOR.join(parts)
     if message["role"] != "assistant":
         kinds = {"system": recipe.SystemMessage, "user": recipe.UserMessage, "tool": recipe.ToolMessage}
         return kinds[message["role"]](content)

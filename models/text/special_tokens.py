@@ -32,6 +32,8 @@ _MESSAGE_ENDS = ("<|end|>", "<|eom|>")
 _MESSAGE_HEADER = ("<|channel|>", "<|constrain|>")
 # Only DeepSeek's vocabularies have this token. It is the namespace of each tag of a tool call.
 DSML = "\uff5cDSML\uff5c"
+# It stands for an image in the vocabularies of DeepSeek's models that read images.
+DEEPSEEK_IMAGE = "<\uff5cdeepseek_image\uff5c>"
 # Python compiles a regex recursively, and the vocabulary is untrusted.
 _MAX_TRIE_DEPTH = 12
 

@@ -38,7 +38,8 @@ def family_named(projector_type: object) -> VisionFamily:
 
 def family_of(projector: Header) -> VisionFamily:
     if projector.architecture != ARCHITECTURE:
-        raise LuceError("the file is not a projector; give one that llama.cpp's converter has written with --mmproj")
+        cause = f"the file is not a projector of llama.cpp's, but of type {reprlib.repr(projector.architecture)}"
+        raise LuceError(f"{cause}; give one that llama.cpp's converter has written with --mmproj")
     return family_named(next((projector.metadata[key] for key in TYPE_KEYS if key in projector.metadata), None))
 
 
@@ -46,6 +47,7 @@ def families_for(decoder: Header) -> list[VisionFamily]:
     """Lists the families that the model could have a projector of. For most text models there are none."""
     tokens = decoder.metadata.get("tokenizer.ggml.tokens")
     candidates = (family for family in registry().values() if decoder.architecture in family.architectures)
+    candidates = (each for each in candidates if all(name in decoder.tensors for name in each.decoder_tensors))
     return [each for each in candidates if isinstance(tokens, list) and all(t in tokens for t in each.control_tokens)]
 
 
@@ -73,6 +75,8 @@ def require_match(projector: Header, decoder: Header) -> None:
         cause = f"it is of type {family.projector_type}, and the model's architecture is {decoder.architecture}"
     elif width != hidden_size:
         cause = f"its embeddings have {width} values, and the model's have {hidden_size}"
+    elif missing := [name for name in family.decoder_tensors if name not in decoder.tensors]:
+        cause = f"the model's file is a text-only one, without the tensor {missing[0]}"
     elif family not in families_for(decoder):
         cause = f"the model's vocabulary lacks some of {', '.join(family.control_tokens)}"
     else:

@@ -30,6 +30,8 @@ class VisionCheckpoint:
     tensor_names: Mapping[str, str]
     # Takes a tensor's name in GGUF and its stored values, and returns GGUF's values.
     convert_tensor: Callable[[str, NDArray[Any]], NDArray[Any]] = lambda name, values: values
+    # The key of config.json that a checkpoint has only if it has a vision tower.
+    tower_key: str = "vision_config"
 
 
 @dataclass(frozen=True)
@@ -46,3 +48,7 @@ class VisionFamily:
     checkpoint: VisionCheckpoint | None = None
     # The maximum of each count that only this family reads.
     limits: Mapping[str, int] = field(default_factory=dict)
+    # A model of this family has these tensors, which its text-only version lacks.
+    decoder_tensors: tuple[str, ...] = ()
+    # The key by which a file names the activation of its FFNs to llama.cpp.
+    activation_key: str = "clip.use_gelu"

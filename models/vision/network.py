@@ -1,10 +1,22 @@
 """A vision encoder and its projector, at the first level of the IR."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from luce.models.graph import Block
 from luce.models.network import Layer
 from luce.models.ops.vision import MergePatches, Patches
+from luce.models.tensor import Tensor
+
+
+@dataclass(frozen=True)
+class Framing:
+    """Learned embeddings, such as a newline's, that the host puts among those of the projector."""
+
+    learned: tuple[Tensor, ...]
+    # Takes the grid of merged patches and the image's number of tokens.
+    # Returns for each token an index into the projector's embeddings, followed by the learned ones.
+    order: Callable[[tuple[int, int], int], list[int]]
 
 
 @dataclass(frozen=True)
@@ -15,6 +27,7 @@ class VisionNetwork:
     # A final norm is the last sublayer of the last layer.
     layers: tuple[Layer, ...]
     projector: Block
+    framing: Framing | None = None
 
     @property
     def patch_size(self) -> int:

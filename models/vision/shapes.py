@@ -46,7 +46,7 @@ def header_of_shapes(shapes: VisionConfig, output_size: int, matrix_type: GGMLQu
     metadata = {
         "general.type": "mmproj",
         "clip.has_vision_encoder": True,
-        "clip.use_gelu": True,
+        family.activation_key: True,
         TYPE_KEYS[0]: family.projector_type,
         **{f"{KEY_PREFIX}.{key}": value for key, value in settings.items()},
     }

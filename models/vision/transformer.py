@@ -13,6 +13,7 @@ from luce.models.network import Layer
 from luce.models.ops.elementwise import gelu_tanh
 from luce.models.ops.linear import Linear
 from luce.models.ops.vision import CHANNELS, InterpolatedPositions, Patches, PatchGrid
+from luce.models.reference.functions import Floats
 from luce.models.reference.weights import WeightReader
 from luce.models.tensor import Tensor
 from luce.models.vision.network import VisionNetwork
@@ -71,6 +72,16 @@ def gelu_mlp_sublayer(layer: VisionLayer, x: Value, up: str = "ffn_up", down: st
     """SigLIP's pre-norm MLP."""
     hidden = layer.linear(up, layer.layer_norm("ln2", x), layer.count("feed_forward_length"), bias=True)
     return x + layer.linear(down, gelu_tanh(hidden), x.width, bias=True)
+
+
+def framed(
+    network: VisionNetwork, weights: WeightReader, embeddings: Floats, grid: tuple[int, int], tokens: int
+) -> Floats:
+    """Turns the projector's embeddings into those of the image's `tokens`, which for most families are the same."""
+    if not network.framing:
+        return embeddings
+    learned = [weights.floats(tensor) for tensor in network.framing.learned]
+    return np.vstack([embeddings, *learned])[network.framing.order(grid, tokens)]
 
 
 class ProjectorWeights:

@@ -111,9 +111,9 @@ class Block(ContentPart):
         raw = arguments.get(INVALID_JSON)
         return Call(self.id, self.name, raw if isinstance(raw, str) else arguments)
 
-    def result(self) -> Message:
+    def result(self, separator: str = "\n") -> Message:
         failed = self.is_error or self.status == "failed"
-        return Message("tool", ("Error: " if failed else "") + self._inner_text(), call_id=self.tool_use_id)
+        return Message("tool", ("Error: " if failed else "") + self._inner_text(separator), call_id=self.tool_use_id)
 
     def _document_text(self) -> str | None:
         match self.source:
@@ -123,8 +123,8 @@ class Block(ContentPart):
                 return text_of(content)
         return None
 
-    def _inner_text(self) -> str:
-        return as_json(self.content) if isinstance(self.content, dict) else text_of(self.content)
+    def _inner_text(self, separator: str = "\n") -> str:
+        return as_json(self.content) if isinstance(self.content, dict) else text_of(self.content, separator)
 
 
 class Turn(BaseModel):
@@ -148,13 +148,14 @@ class Turn(BaseModel):
     def blocks(self, *types: str) -> list[Block]:
         return [block for block in self.parts if block.type in types]
 
-    def messages(self) -> list[Message]:
+    def messages(self, separator: str = "\n") -> list[Message]:
+        """`separator` joins the blocks of a tool result."""
         text_blocks = [block for block in self.parts if block.type not in _NON_TEXT_BLOCKS]
         if self.role == "assistant":
             reasoning = "".join(block.reasoning() for block in self.blocks("thinking"))
             calls = [block.call() for block in self.blocks("tool_use")]
             return [Message("assistant", text_of(text_blocks, ""), reasoning, calls)]
-        results = [block.result() for block in self.blocks("tool_result")]
+        results = [block.result(separator) for block in self.blocks("tool_result")]
         if results and not text_blocks:
             return results
         # A reminder beside tool results must not become a user message, or templates would drop the earlier reasoning.
@@ -214,7 +215,7 @@ class MessagesBody(DialectBody):
         )
         images = attach_images(model, [Content(self.system, "system", "system"), *contents])
         messages = [Message("system", text_of(self.system, _BETWEEN_BLOCKS))]
-        messages += [message for turn in turns for message in turn.messages()]
+        messages += [message for turn in turns for message in turn.messages(model.part_separator)]
         begun = messages.pop() if last.role == "assistant" and not messages[-1].calls else Message("assistant")
         reasoning = ReasoningPrefix(begun.reasoning, is_open=not begun.text) if begun.reasoning else None
         choice = (self.tool_choice or Choice()).choice()

@@ -55,7 +55,7 @@ class ChatMessage(BaseModel):
     prefix: bool | None = None  # Mistral's form of `continue_final_message`
     tools: "Items[ChatTool] | None" = None  # SGLang lets a system message add tools
 
-    def message(self) -> Message:
+    def message(self, separator: str = "\n") -> Message:
         if self.role == "assistant":
             calls = [call.call() for call in self.tool_calls or []]
             parts = self.content if isinstance(self.content, list) else [ChatPart(text=self.content or "")]
@@ -65,7 +65,7 @@ class ChatMessage(BaseModel):
             return Message(self.role, text, self.reasoning_content or self.reasoning or "".join(pieces), calls)
         role = "system" if self.role == "developer" else self.role
         name = self.name if role == "tool" else None
-        return Message(role, text_of(self.content), call_id=self.tool_call_id or "", name=name or "")
+        return Message(role, text_of(self.content, separator), call_id=self.tool_call_id or "", name=name or "")
 
 
 class Function(BaseModel):
@@ -133,7 +133,7 @@ class ChatBody(CompletionFields):
             for index, message in enumerate(self.messages)
         )
         images = attach_images(model, contents)
-        messages = [message.message() for message in self.messages]
+        messages = [message.message(model.part_separator) for message in self.messages]
         begun, field = messages.pop() if self._continues else Message("assistant"), self.continue_final_message
         is_open = bool(begun.reasoning) and (field == "reasoning_content" or (field != "content" and not begun.text))
         reasoning = ReasoningPrefix(begun.reasoning, is_open) if begun.reasoning else None

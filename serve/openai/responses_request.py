@@ -61,11 +61,11 @@ class InputItem(BaseModel):
     def speaker(self) -> str:
         return self.role if self.kind == "message" else "tool" if self.kind in _RESULTS else "assistant"
 
-    def message(self) -> Message | None:
+    def message(self, separator: str = "\n") -> Message | None:
         match self.kind:
             case "message":
                 role = "system" if self.role == "developer" else self.role
-                return Message(role, text_of(self.content, "" if role == "assistant" else "\n"))
+                return Message(role, text_of(self.content, "" if role == "assistant" else separator))
             case "reasoning":
                 return Message("assistant", reasoning=text_of(self.content or self.summary))
             case "function_call":
@@ -73,7 +73,7 @@ class InputItem(BaseModel):
             case "custom_tool_call":
                 return self._calling({CUSTOM_PARAMETER: self.input})
             case result if result in _RESULTS:
-                text = as_json(self.output) if isinstance(self.output, dict) else text_of(self.output)
+                text = as_json(self.output) if isinstance(self.output, dict) else text_of(self.output, separator)
                 return Message("tool", text, call_id=self.call_id or "", name=self.name or "")
             case "item_reference":
                 raise unsupported("input", _NO_REFERENCES)
@@ -125,7 +125,8 @@ class ResponsesBody(DialectBody):
             for field in ("content", "output")
         )
         images = attach_images(model, contents)
-        messages = [Message("system", self.instructions or ""), *filter(None, (item.message() for item in items))]
+        given = (item.message(model.part_separator) for item in items)
+        messages = [Message("system", self.instructions or ""), *filter(None, given)]
         tools = [declared.tool for declared in self._declared_tools.values()]
         return model.chat_prompt(self.conversation(_as_turns(messages), tools, self._choice(), images=images))
 
