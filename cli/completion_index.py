@@ -20,6 +20,8 @@ from luce.storage import home, replacing
 
 class _Command(TypedDict):
     options: list[str]
+    # The options that take a file, whose name the shell completes.
+    file_options: list[str]
     actions: list[str]
     # The setting whose values may follow the action.
     names: str | None
@@ -45,6 +47,8 @@ def _after(before: Sequence[str], typed: str) -> list[str]:
         return []
     index = _load_index()
     command, values = index["commands"][before[0]], index["values"]
+    if before[-1] in command["file_options"]:
+        return []
     if typed.startswith("-"):
         return command["options"]
     if "=" in typed:
@@ -92,6 +96,7 @@ def _command(name: str) -> _Command:
     usage = parser.format_usage()
     return _Command(
         options=["--help", *re.findall(r"(?m)^  (?:-\w[^,\n]*, )?(--[\w-]+)", parser.format_help())],
+        file_options=re.findall(r"(--[\w-]+) FILE", usage),
         actions=list(getattr(module, "ACTIONS", ())),
         names=getattr(module, "NAMES", None),
         takes_settings="key=value" in usage,

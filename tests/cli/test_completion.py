@@ -57,6 +57,7 @@ def test_commands_actions_options_keys_and_values_are_offered(offered):
         "build model.quant=Q6": ["model.quant=Q6_K"],
         "run -- prof": ["profile="],
         "build serve.port=": [],
+        "run --image mod": [],
         "profiles show k": [],
         "nonsense ": [],
     }

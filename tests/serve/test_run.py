@@ -16,6 +16,7 @@ from luce.engine.startup import loading
 from luce.models.text.tokenizer import Tokenizer
 from luce.serve.model import Model
 from support.engine import SETTINGS
+from support.images import image_file
 
 
 @pytest.fixture
@@ -100,6 +101,20 @@ def test_bad_input_is_one_line(run, capsys, words, message):
     assert run(*words) == 1
     output = capsys.readouterr()
     assert not output.out and re.fullmatch(f"luce: .*{message}.*", output.err.splitlines()[-1])
+
+
+@pytest.mark.parametrize(
+    ("data", "cause"),
+    [(None, "No such file"), (b"<svg/>", "format is unknown"), (image_file(), "the model reads only text")],
+    ids=["missing", "unknown", "no projector"],
+)
+def test_a_bad_image_is_named_in_one_line(run, capsys, tmp_path, data, cause):
+    path = tmp_path / "my picture.png"
+    if data:
+        path.write_bytes(data)
+    assert run("--image", str(path), "Hello") == 1
+    output = capsys.readouterr()
+    assert not output.out and re.fullmatch(f"luce: --image '{path}': .*{cause}.*", output.err.splitlines()[-1])
 
 
 def test_what_cannot_run_here_is_refused_before_it_is_fetched(capsys, monkeypatch):
