@@ -34,20 +34,34 @@ _REMEDY = "set bench.llama_cpp to a llama.cpp source folder with a finished buil
 
 def find_timer(config: Config, *, min_version: int = 1) -> Path:
     """Returns the timer that `bench.llama_cpp` names. If it names a folder, links a timer against that build."""
-    given = literal_path(config.bench.llama_cpp or "")
-    if not given.exists():
-        raise LuceError(f"{given} does not exist; {_REMEDY}")
-    timer = _built_timer(_build_folder(given), config) if given.is_dir() else given
-    if not os.access(timer, os.X_OK):
-        raise LuceError(f"{timer} is not executable; {_REMEDY}")
+    timer = _named_timer(config, images=False)
     _require_version(timer, min_version)
     return timer
 
 
-def _require_version(timer: Path, min_version: int) -> None:
+def find_mtmd_timer(config: Config) -> Path:
+    """Returns the timer of prompts with an image. It is a program of its own, since not every build has libmtmd."""
+    timer = _named_timer(config, images=True)
+    _require_version(timer, 1, "mtmd")
+    return timer
+
+
+def _named_timer(config: Config, *, images: bool) -> Path:
+    given = literal_path(config.bench.llama_cpp or "")
+    if not given.exists():
+        raise LuceError(f"{given} does not exist; {_REMEDY}")
+    timer = _built_timer(_build_folder(given), config, images=images) if given.is_dir() else given
+    if not os.access(timer, os.X_OK):
+        raise LuceError(f"{timer} is not executable; {_REMEDY}")
+    return timer
+
+
+def _require_version(timer: Path, min_version: int, kind: str = "llama.cpp") -> None:
     process = _run([timer, "--version"])
-    if not (version := re.fullmatch(r"luce llama\.cpp timer (\d+)", process.stdout.strip())):
-        raise LuceError(f"{timer} is not luce's timer, or cannot start ({_error_summary(process)}); {_REMEDY}")
+    if not (version := re.fullmatch(rf"luce {re.escape(kind)} timer (\d+)", process.stdout.strip())):
+        raise LuceError(
+            f"{timer} is not luce's timer for this benchmark, or cannot start ({_error_summary(process)}); {_REMEDY}"
+        )
     if int(version[1]) < min_version:
         raise LuceError(f"{timer} is too old for this benchmark; set bench.llama_cpp to the llama.cpp source folder")
 
@@ -58,18 +72,18 @@ def time_llama_cpp(timer: Path, model: Path, workload: Workload, config: Config,
         _require_version(timer, PLACEMENT_VERSION)
     notice(f"Timing llama.cpp with {' '.join([str(timer), *flags])}.")
     counts = (workload.context, workload.users, workload.warmup, workload.repeats, *workload.step_tokens)
-    return Times.model_validate_json(_output([timer, *flags, model, *_device_arguments(config), *map(str, counts)]))
+    return Times.model_validate_json(timer_output([timer, *flags, model, *device_arguments(config), *map(str, counts)]))
 
 
 def llama_cpp_logits(timer: Path, model: Path, config: Config, tokens: list[int]) -> Logits:
     with tempfile.TemporaryDirectory(prefix="luce-logits-") as folder:
         tokens_file, logits_file = Path(folder, "tokens"), Path(folder, "logits")
         tokens_file.write_text(" ".join(map(str, tokens)), encoding="ascii")
-        _output([timer, "--logits", model, *_device_arguments(config), tokens_file, logits_file])
+        timer_output([timer, "--logits", model, *device_arguments(config), tokens_file, logits_file])
         return np.fromfile(logits_file, np.float32).reshape(len(tokens), -1)
 
 
-def _device_arguments(config: Config) -> list[str]:
+def device_arguments(config: Config) -> list[str]:
     """Returns the timer's device, KV type and thread count that come closest to luce's config."""
     on_cpu = config.hardware.backend is Backend.cpu
     threads = config.hardware.compute_units if on_cpu else config.split.threads or usable_cores()
@@ -80,7 +94,7 @@ def _device_arguments(config: Config) -> list[str]:
     return ["cpu" if on_cpu else "gpu", kv_type, str(threads)]
 
 
-def _output(command: list[Path | str]) -> str:
+def timer_output(command: list[Path | str]) -> str:
     process = _run(command)
     if process.returncode:
         raise LuceError(
@@ -100,16 +114,19 @@ def _build_folder(given: Path) -> Path:
     return finished[0]
 
 
-def _built_timer(build: Path, config: Config) -> Path:
+def _built_timer(build: Path, config: Config, *, images: bool) -> Path:
     """The timer is linked again whenever its source or one of llama.cpp's libraries changes."""
-    inputs = sorted([*TIMER_SOURCE.iterdir(), *build.rglob("libllama.*"), *build.rglob("libggml*")])
+    mtmd = list(build.rglob("libmtmd.*")) if images else []
+    if images and not mtmd:
+        raise LuceError(f"{build} has no libmtmd; build llama.cpp's target mtmd, or leave out bench.llama_cpp")
+    inputs = sorted([*TIMER_SOURCE.iterdir(), *mtmd, *build.rglob("libllama.*"), *build.rglob("libggml*")])
     mtimes = [(str(path), path.stat().st_mtime_ns) for path in inputs]
     timer = home() / "timers" / hashlib.sha256(ascii(mtimes).encode()).hexdigest()[:16] / "llama-timer"
     if timer.exists():
         return timer
     notice(f"Linking a timer against {build}.")
     program = Path(cmake.CMAKE_BIN_DIR) / "cmake"
-    options = [f"-DLLAMA_BUILD={build}", f"-DCMAKE_MAKE_PROGRAM={Path(ninja.BIN_DIR) / 'ninja'}"]
+    options = [f"-DLLAMA_BUILD={build}", f"-DIMAGES={images}", f"-DCMAKE_MAKE_PROGRAM={Path(ninja.BIN_DIR) / 'ninja'}"]
     if compiler := config.toolchain.cxx_compiler:
         options.append(f"-DCMAKE_CXX_COMPILER={compiler}")
     with tempfile.TemporaryDirectory(prefix="luce-timer-") as folder:
