@@ -41,7 +41,7 @@ def _layer_flags(header: Header, config: Config) -> list[str]:
 
 def _expert_flags(network: Network, config: Config, plan: MemoryPlan) -> list[str]:
     """luce places single experts and llama.cpp whole layers of them, so the two match in the share on the GPU."""
-    slots = [own.expert_slots for own in [part.plan for part in plan.split] or [plan]]
+    slots = [own.expert_slots for own in plan.part_plans]
     if not (config.experts.offload and any(own.device for own in slots)):
         return []
     moe_layers = [

@@ -4,11 +4,13 @@ from dataclasses import dataclass
 
 from pydantic import BaseModel, computed_field
 
+from luce.build.builder import Build
 from luce.codegen.costs import Batch, Cost, Mma, Part, StageCosts
 from luce.codegen.plan import ceil_div
 from luce.codegen.program import BODY, DRAFT, Program
 from luce.conf.schema import Config
 from luce.conf.schema.hardware import Backend, HardwareConfig
+from luce.engine.startup.remedies import bandwidth_of
 from luce.tables import aligned
 
 SHORT_CONTEXT = 2048
@@ -99,6 +101,18 @@ def roofline_lines(roofline: Roofline | None, hardware: HardwareConfig) -> list[
     if roofline.assumes_uniform_routing:
         lines.append("  It assumes that all experts are on the device, and that routing is uniform")
     return lines
+
+
+def split_roofline_lines(build: Build) -> list[str]:
+    """A decode step visits the parts in turn, so their times to read their weights add up."""
+    table, total_ms = [], 0.0
+    for part, own in build.parts:
+        hardware, nbytes = part.config.hardware, sum(kernel.decode_bytes for kernel in own.manifest.kernels)
+        gbs, source = bandwidth_of(hardware), "rated" if hardware.bandwidth_gbs else "assumed"
+        total_ms += (ms := nbytes / gbs / 1e6)
+        table.append([part.device.label, f"{nbytes / 1e9:.2f} GB", f"at {gbs:,.0f} GB/s ({source})", f"{ms:.2f} ms"])
+    bound = f"Roofline: reading the weights bounds decoding by {1e3 / total_ms:,.0f} tok/s, which is not a measurement"
+    return [bound, *(f"  {line}" for line in aligned(table))]
 
 
 def _verified_tokens(program: Program, config: Config) -> int:

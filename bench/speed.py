@@ -33,6 +33,7 @@ from luce.codegen.manifest import Manifest
 from luce.codegen.plan import PAGE_TOKENS, round_up
 from luce.codegen.program import BODY
 from luce.conf.detect.device import Device
+from luce.conf.devices import device_label
 from luce.conf.schema import Config
 from luce.conf.schema.hardware import Backend, HardwareConfig
 from luce.conf.split import main_index
@@ -89,8 +90,8 @@ class Subject:
     def setup(self) -> Setup:
         """Call this after the first steps, since the driver allocates memory for them."""
         device = require_runnable(self.build.manifest, device=main_index(self.config))
-        main = self.plan.split[-1].device if self.plan.split else None
-        on_main = [part.plan for part in self.plan.split if part.device == main] or [self.plan]
+        main = device_label(self.config.hardware.backend, main_index(self.config))
+        on_main = self.plan.by_device(main)[main]
         planned = {name: sum(plan.parts[name] for plan in on_main) for name in self.plan.parts}
         used = None if device.unified_memory else self.free_bytes - device.free_bytes or None
         return Setup(

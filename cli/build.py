@@ -2,7 +2,7 @@
 
 import argparse
 
-from luce.bench.roofline import Roofline, roofline_lines, roofline_of
+from luce.bench.roofline import Roofline, roofline_lines, roofline_of, split_roofline_lines
 from luce.build.builder import Build, build
 from luce.build.toolchain import find_toolchain
 from luce.cli.arguments import add_json, add_overrides
@@ -34,7 +34,7 @@ def run(args: argparse.Namespace) -> None:
     plan.require_fit()
     plan = images.add_to_plan(plan, config)
     built = build(project, config)
-    roofline = roofline_of(program_of(network, config), config, plan.request_context)
+    roofline = None if built.parts else roofline_of(program_of(network, config), config, plan.request_context)
     if not args.json:
         print(_summary(config, built, plan, roofline))
         return
@@ -45,6 +45,7 @@ def run(args: argparse.Namespace) -> None:
             "arch": config.hardware.arch,
             "directory": built.directory,
             "library": built.library,
+            "part_libraries": [own.library for _, own in built.parts],
             "memory": plan.to_json() | {"experts": plan.experts, "total": plan.total},
             "resources": {name: used.model_dump() for name, used in built.manifest.resources.items()},
             "roofline": roofline and roofline.model_dump(),
@@ -53,6 +54,30 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _summary(config: Config, built: Build, plan: MemoryPlan, roofline: Roofline | None) -> str:
+    if built.parts:
+        lines = [f"{config.model.name} in {len(built.parts)} parts, in pipeline order"]
+        for (part, own), own_plan in zip(built.parts, plan.part_plans, strict=True):
+            layers, hardware = f"Layers {part.layers.start} to {part.layers[-1]}", part.config.hardware
+            head = ", and the LM head," if part.is_main else ""
+            lines.append(f"{layers}{head} on {part.device.label}: {hardware.name} ({hardware.arch})")
+            lines += _device_lines(config, own, own_plan)
+    else:
+        lines = [f"{config.model.name} for {config.hardware.name} ({config.hardware.arch})"]
+        lines += _device_lines(config, built, plan)
+    if plan.cold:
+        lines.append(f"A request of {plan.request_context:,} tokens keeps {plan.cold / GIB:.2f} GiB in host memory")
+    elif plan.largest_context is not None:
+        trained = built.manifest.trained_context
+        beyond = f" (one request uses at most {trained:,})" if plan.largest_context > trained else ""
+        lines.append(f"Largest context that fits: {plan.largest_context:,} tokens{beyond}")
+    builds = [own for _, own in built.parts] or [built]
+    if spilling := [name for own in builds for name, used in own.manifest.resources.items() if used.spill_bytes]:
+        lines.append(f"Kernels that spill registers: {', '.join(spilling)}")
+    lines += split_roofline_lines(built) if built.parts else roofline_lines(roofline, config.hardware)
+    return "\n".join([*lines, *(f"Library: {own.library}" for own in builds)])
+
+
+def _device_lines(config: Config, built: Build, plan: MemoryPlan) -> list[str]:
     cache_tokens = config.kvflash.pool * config.kvflash.pools or plan.context
     pooled = "; unused slots hold KV pages" if built.manifest.sizes.slot_pages else ""
     sizes = [
@@ -67,8 +92,7 @@ def _summary(config: Config, built: Build, plan: MemoryPlan, roofline: Roofline 
         ("driver", plan.driver, ""),
         ("total", plan.total, f"of {plan.capacity / GIB:.2f} GiB" if plan.capacity else ""),
     ]
-    lines = [f"{config.model.name} for {config.hardware.name} ({config.hardware.arch})"]
-    lines += [f"  {name:<9}{size / GIB:7.2f} GiB {note}".rstrip() for name, size, note in sizes if size]
+    lines = [f"  {name:<9}{size / GIB:7.2f} GiB {note}".rstrip() for name, size, note in sizes if size]
     for where, counts in (("to host memory", plan.expert_slots.host), ("to disk", plan.expert_slots.on_disk)):
         if size := bytes_of(counts):
             lines.append(f"{size / GIB:.2f} GiB of experts are offloaded {where}")
@@ -76,12 +100,4 @@ def _summary(config: Config, built: Build, plan: MemoryPlan, roofline: Roofline 
         lines.append(f"During each image, the vision encoder borrows {plan.streamed_encoder / GIB:.2f} GiB more")
     if plan.host_weights:
         lines.append(f"The input embedding, {plan.host_weights / GIB:.2f} GiB, stays in host memory")
-    if plan.cold:
-        lines.append(f"A request of {plan.request_context:,} tokens keeps {plan.cold / GIB:.2f} GiB in host memory")
-    elif plan.largest_context is not None:
-        trained = built.manifest.trained_context
-        beyond = f" (one request uses at most {trained:,})" if plan.largest_context > trained else ""
-        lines.append(f"Largest context that fits: {plan.largest_context:,} tokens{beyond}")
-    if spilling := [name for name, used in built.manifest.resources.items() if used.spill_bytes]:
-        lines.append(f"Kernels that spill registers: {', '.join(spilling)}")
-    return "\n".join([*lines, *roofline_lines(roofline, config.hardware), f"Library: {built.library}"])
+    return lines

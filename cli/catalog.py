@@ -76,7 +76,8 @@ def entry_for(name: str, load: Callable[[], Config], *, online: bool = False) ->
     except LuceError as error:
         return replace(entry, problem=str(error))
     plan = plan_memory(manifest, config)
-    entry = replace(entry, draft=config.draft.name, memory=plan.total, context=plan.context, problem=plan.problem)
+    memory = sum(each.total for each in plan.part_plans)
+    entry = replace(entry, draft=config.draft.name, memory=memory, context=plan.context, problem=plan.problem)
     if plan.largest_context is None:
         return replace(entry, problem="the memory is unknown; set hardware.memory_gib")
     return replace(entry, fits=not plan.problem, largest_context=min(plan.largest_context, manifest.trained_context))

@@ -48,6 +48,12 @@ def main_index(config: Config, otherwise: int = 0) -> int:
     return devices[main_position(devices)].index if devices else otherwise
 
 
+def cpu_assists(config: Config) -> bool:
+    """Says whether the CPU computes a part of the model beside its main device, with `split.threads` threads."""
+    devices = split_devices(config)
+    return any(devices[position].backend is Backend.cpu for position in pipeline_order(devices)[:-1])
+
+
 def parts_of(config: Config, layers: Sequence[int]) -> list[Part]:
     """Returns the parts in pipeline order. `layers` is as `split.layers`, and a device with none has no part."""
     devices, first = split_devices(config), 0

@@ -11,13 +11,15 @@ from luce.bench.host import device_for, host_for
 from luce.build.checks import require_working
 from luce.compat.settings import with_released_keys
 from luce.conf.compose import parse_overrides
-from luce.conf.detect.cpu import runnable_archs
+from luce.conf.detect.cpu import runnable_archs, usable_cores
 from luce.conf.detect.device import Device
 from luce.conf.files import literal_path
 from luce.conf.schema import Config
 from luce.conf.schema.hardware import Backend, HardwareConfig
+from luce.conf.split import cpu_assists
 from luce.engine.experts.usage import UNSAVED, gathering_for
-from luce.engine.startup.loading import usable_bytes
+from luce.engine.startup.loading import require_split_working, usable_bytes
+from luce.engine.startup.split.resolver import usable_gpus
 from luce.errors import LuceError
 from luce.models.families import network_of
 from luce.models.sources.synthetic import is_synthetic
@@ -40,7 +42,7 @@ from luce.tune.profiles.record import (
     write_profile,
 )
 from luce.tune.profiles.resolve import Composer, model_layer, without_profile
-from luce.tune.profiles.values import TUNABLE, Values, value_of
+from luce.tune.profiles.values import THREADS, TUNABLE, Values, value_of
 from luce.tune.report.page import write_report
 from luce.tune.search.candidates import candidate_for
 from luce.tune.search.conditions import kernel_conditions, serving_conditions
@@ -76,9 +78,11 @@ def tune(overrides: Sequence[str]) -> Tuned:
     device = require_present(requested.hardware)
     if requested.tune.storage:
         parse_storage(requested.tune.storage)  # rejects a bad URL before any download
-    require_working(requested)
+    (require_split_working if requested.split.devices else require_working)(requested)
     requested, model = fetch_with_usable_drafter(requested)
     network = network_of(model.header)
+    if usable_gpus(requested):
+        requested.split.devices = resolve_memory(network, requested, quiet=True).split.devices
     requested.experts.offload = memory_resolver(network, usable_bytes(requested, device)).offload(requested)
     declarations = Declarations(
         replace(requested, model=replace(requested.model, synthetic=is_synthetic(model.header)))
@@ -87,7 +91,7 @@ def tune(overrides: Sequence[str]) -> Tuned:
     # A searched key on the command line is only a starting point, so the baseline config leaves it out.
     starts = declarations.starts(given)
     config = Composer().load([f"{key}={given[key]}" for key in given if key not in {"profile", *starts}], inherited)
-    config.experts.offload = requested.experts.offload
+    config.experts.offload, config.split.devices = requested.experts.offload, requested.split.devices
     if config.draft.optional and not requested.draft.kind.has_weights:
         config.draft = requested.draft
     fit_sizes(network, config, set(SIZES))
@@ -98,7 +102,10 @@ def tune(overrides: Sequence[str]) -> Tuned:
 
     settings = {key: value_of(requested, key) for key in given if key.startswith(TUNABLE)}
     fixed = {key: value for key, value in settings.items() if key not in starts}
-    space = declarations.space(config, settings, largest_sizes(defaults.project.manifest, config))
+    largest = largest_sizes(defaults.project.manifest, config) | (
+        {THREADS: usable_cores()} if cpu_assists(config) else {}
+    )
+    space = declarations.space(config, settings, largest)
     kernel_space, serving_space = space.of_stage(kernels=True), space.of_stage(kernels=False)
     context = defaults.plan.request_context
     workload = None

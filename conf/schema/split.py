@@ -17,6 +17,8 @@ class SplitConfig:
     devices: Annotated[list[DeviceName], Field(max_length=MAX_DEVICES)] = field(default_factory=list)
     # How many layers each of `devices` takes. If unset, they are planned from the devices' memory and bandwidth.
     layers: list[NonNegativeInt] = field(default_factory=list)
+    # Moves this many more layers to the first GPU from the device before it, or away if negative. `luce tune` sets it.
+    shift: int = 0
     # The threads of a CPU that works beside the model's first device. If unset, there is one for each core.
     threads: Annotated[int, Field(ge=1, le=4096)] | None = None
 

@@ -94,6 +94,18 @@ class MemoryPlan:
             subject = "with its pools the model" if self.cold else f"a context of {self.context} tokens"
         return f"{subject} {sizes}; {', or '.join(self.remedies)}"
 
+    @property
+    def part_plans(self) -> list["MemoryPlan"]:
+        """Each part's plan, or only this one. The main part's includes what was added later, such as an encoder."""
+        return [*(part.plan for part in self.split[:-1]), replace(self, split=())]
+
+    def by_device(self, main: str) -> dict[str, list["MemoryPlan"]]:
+        """Returns the plans that lie on each device. `main` names the device of a model that is not split."""
+        plans: dict[str, list[MemoryPlan]] = {}
+        for device, plan in zip([part.device for part in self.split] or [main], self.part_plans, strict=True):
+            plans.setdefault(device, []).append(plan)
+        return plans
+
     def to_json(self) -> dict[str, Any]:
         return with_released_keys(asdict(self))
 

@@ -143,16 +143,16 @@ class ModelPool:
         if self._is_closed:
             return
         leaving = {served for served in self.models if served.is_unload_requested}
-        blocked_devices = set()
+        blocked_devices: set[str] = set()
         for lease in list(self._waiting):
             served = lease.served
             if served.state is ModelState.LOADED and served not in leaving:
                 self._decide(lease)
-            elif served.state is not ModelState.LOADING and served.device not in blocked_devices:
+            elif served.state is not ModelState.LOADING and blocked_devices.isdisjoint(served.planned_by_device):
                 victims = self._victims_for(served)
                 if victims or served.holds_memory:
                     leaving.update(victims)
-                    blocked_devices.add(served.device)
+                    blocked_devices.update(served.planned_by_device)
                 else:
                     self._start_engine(served)
         for served in self.models:
@@ -177,8 +177,7 @@ class ModelPool:
             self._idle_timer = asyncio.get_running_loop().call_later(delay, self._schedule)
 
     def _victims_for(self, served: ServedModel) -> list[ServedModel]:
-        others = [other for other in self.models if other is not served and other.device == served.device]
-        return choose_victims(served, others, self.settings.max_loaded)
+        return choose_victims(served, [other for other in self.models if other is not served], self.settings.max_loaded)
 
     def _start_engine(self, served: ServedModel) -> None:
         served.start_engine(lambda: self._on_engine_change(served))

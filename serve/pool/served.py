@@ -76,6 +76,11 @@ class ServedModel:
         return self.planned
 
     @property
+    def planned_by_device(self) -> dict[str, list[MemoryPlan]]:
+        """A model that is split by layers takes memory on further devices."""
+        return self.planned.by_device(self.device)
+
+    @property
     def context(self) -> int:
         return self.plan.request_context
 

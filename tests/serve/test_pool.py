@@ -5,10 +5,12 @@ import json
 import math
 import random
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import pytest
 
 from luce.engine.ipc.process import EngineDown
+from luce.engine.startup.memory import PartPlan
 from luce.serve.pool import pool as pool_module
 from luce.serve.pool.pool import ModelPool
 from luce.serve.pool.served import ModelState
@@ -76,6 +78,15 @@ async def test_models_on_different_devices_stay_loaded(pool, a, b, c):
     for served in (a, b, c):
         await pool.load(served)
     assert loaded(pool) == "bc"
+
+
+@with_room_for(ROOM_FOR_ONE)
+async def test_a_split_model_makes_room_on_each_of_its_devices(pool, a, b, c):
+    b.device = "cuda:1"
+    c.planned = replace(c.planned, split=tuple(PartPlan(each.device, "", 0, 1, c.planned) for each in (b, a)))
+    for served, expected in [(a, "a"), (b, "ab"), (c, "c"), (b, "b")]:
+        await pool.load(served)
+        assert loaded(pool) == expected
 
 
 @with_room_for(100)

@@ -25,7 +25,7 @@ from luce.tune.profiles.record import (
     read_profile,
     stored_profiles,
 )
-from luce.tune.profiles.values import DRAFTING, Values
+from luce.tune.profiles.values import DRAFTING, Values, as_layer
 from luce.tune.search.space import Declarations
 
 
@@ -38,7 +38,7 @@ class Composer:
 
     def load(self, overrides: Sequence[str], layer: Values | None = None) -> Config:
         inspect = partial(facts_of, online=self.online)
-        return load_config(overrides, layer=layer, inspect=inspect, speculate=self.speculate)
+        return load_config(overrides, layer=as_layer(layer or {}), inspect=inspect, speculate=self.speculate)
 
     def header(self, config: Config) -> Header | None:
         return header_for(config.model) if self.online else known_header(config.model)
@@ -114,6 +114,8 @@ class _Stored:
         values = {key: value for key, value in self.profile.chosen_values.items() if key not in given}
         if serving and serving.draft != draft:
             values = {key: value for key, value in values.items() if not key.startswith(DRAFTING)}
+        if given.keys() & {"split.devices", "split.layers"}:  # the profile's cut is for its own devices and plan
+            values = {key: value for key, value in values.items() if key not in ("split.layers", "split.shift")}
         try:
             config = composer.load(overrides, model | values)
         except LuceError as error:

@@ -9,7 +9,7 @@ from typing import Annotated
 from pydantic import AfterValidator
 
 from luce.compat.settings import current_key, with_current_keys
-from luce.conf.layers import Layer, checked, parse_value, settings
+from luce.conf.layers import Layer, checked, parse_value, settings, takes_list
 from luce.conf.schema import Config
 from luce.conf.schema.draft import DraftKind
 from luce.errors import LuceError
@@ -21,12 +21,13 @@ StoredValues = Annotated[Values, AfterValidator(lambda values: with_current_keys
 
 # These settings affect only the generated source, so candidates whose source is identical are duplicates.
 COMPILED = ("kernels.", "megakernel.", "batch.")
+THREADS = "split.threads"
 # The kernel stage searches these, and the serving stage searches all others.
-KERNELS = ("kernels.", "megakernel.", "hardware.compute_units")
+KERNELS = ("kernels.", "megakernel.", "hardware.compute_units", THREADS)
 # These suit only the drafter that they were tuned with.
 DRAFTING = ("ddtree.", "draft.block", "draft.vocab", "draft.residency", *(f"draft.{kind}." for kind in DraftKind))
 # Profiles get passed around, so they cannot name a compiler to run or an address to listen on.
-TUNABLE = (*KERNELS, *DRAFTING, "batch.", "kv.", "experts.", "pflash.", "prefix_cache.")
+TUNABLE = (*KERNELS, *DRAFTING, "batch.", "kv.", "experts.", "split.", "pflash.", "prefix_cache.")
 
 
 def require_known(key: str) -> None:
@@ -43,13 +44,20 @@ def value_of(config: Config, key: str) -> Value:
     if current_key(key) not in settings():
         mapping, _, entry = key.rpartition(".")
         return next((value for name, value in attrgetter(mapping)(config).items() if str(name) == entry), None)
-    value: Value = attrgetter(key)(config)
+    value: Value | list[object] = attrgetter(key)(config)
+    if isinstance(value, list):
+        return ",".join(map(str, value))
     return value.value if isinstance(value, Enum) else value
+
+
+def as_layer(values: Mapping[str, Value]) -> dict[str, object]:
+    """A list is kept as the command line spells it, such as "cuda:0,cpu". This parses it."""
+    return {key: parse_value(key, str(value)) if takes_list(key) else value for key, value in values.items()}
 
 
 def with_values(config: Config, values: Mapping[str, Value]) -> Config:
     """Returns a validated copy of the config with these values."""
-    return checked([Layer(asdict(config)), Layer(values)])
+    return checked([Layer(asdict(config)), Layer(as_layer(values))])
 
 
 def describe(values: Mapping[str, Value]) -> str:

@@ -22,6 +22,8 @@ def kernel_conditions(config: Config, digests: Digests, fixed: Values) -> object
     hardware = _section(config, "hardware") | {"memory_gib": round(config.hardware.memory_gib)}
     hardware = {key: value for key, value in hardware.items() if key not in _ROOFLINE_ONLY}
     sections = [_section(config, key) for key in ("kernels", "batch", "draft", "ddtree")]
+    if config.split.devices:
+        sections.append(_section(config, "split"))
     model = [digests.model_dump(), sections, with_released_keys(fixed)]
     weights = _section(config, "tune.weights")
     long_weight = weights.pop("workload_context")

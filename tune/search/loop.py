@@ -11,6 +11,7 @@ from luce.build.builder import Build
 from luce.conf.detect.cpu import usable_cores
 from luce.conf.schema import Config
 from luce.conf.schema.hardware import Backend
+from luce.conf.split import cpu_assists
 from luce.errors import LuceError
 from luce.progress import notice
 from luce.tune.profiles.values import describe
@@ -26,7 +27,7 @@ MAX_BUILDS_AHEAD = 4
 
 def builds_ahead(config: Config) -> int:
     """Returns how many candidates compile while one is timed. On the CPU, a compiler would take the trial's cores."""
-    if config.hardware.backend is Backend.cpu:
+    if config.hardware.backend is Backend.cpu or cpu_assists(config):
         return 0
     return min(MAX_BUILDS_AHEAD, (usable_cores() - 1) // CORES_FOR_A_BUILD)
 

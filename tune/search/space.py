@@ -15,20 +15,31 @@ from luce.conf.documents import Document
 from luce.conf.files import literal_path
 from luce.conf.schema import Config
 from luce.conf.schema.hardware import Backend
+from luce.conf.split import cpu_assists
 from luce.errors import LuceError
 from luce.tune.profiles.offload_sizes import SIZES
-from luce.tune.profiles.values import KERNELS, Value, Values, require_known, require_tunable, value_of, with_values
+from luce.tune.profiles.values import (
+    KERNELS,
+    THREADS,
+    Value,
+    Values,
+    require_known,
+    require_tunable,
+    value_of,
+    with_values,
+)
 
 SPACES = Path(conf.__file__).parent / "tune" / "space"
 OPTIMIZATIONS = Path(optimizations.__file__).parent
 Choices = Annotated[list[Value], Field(min_length=1)]
+RELATIVE = (*SIZES, THREADS)
 
 
 class Declared(BaseModel, frozen=True, extra="forbid"):
     """A setting's entry in a space's file, where a plain list stands for `choices`."""
 
     choices: Choices
-    # For an expert offload size: each choice is a share of the largest size that the machine and command line allow.
+    # For a key of RELATIVE: each choice is a share of the largest value that the machine and command line allow.
     relative: bool = False
     # The setting is searched if every key in `when` has one of its listed values, and no key in `unless` has.
     when: dict[str, list[Value]] = {}
@@ -90,7 +101,8 @@ class Declarations:
     """The entries of the packaged space files for a back end. If `tune.space` is set, only its keys are searched."""
 
     def __init__(self, config: Config) -> None:
-        names = ("any.yaml", "cpu.yaml" if config.hardware.backend is Backend.cpu else "gpu.yaml")
+        on_cpu = config.hardware.backend is Backend.cpu
+        names = ["any.yaml", *["cpu.yaml"] * (on_cpu or cpu_assists(config)), *["gpu.yaml"] * (not on_cpu)]
         folders = [SPACES, *sorted(OPTIMIZATIONS.glob("*/space"))]
         paths = [folder / name for folder in folders for name in names if (folder / name).exists()]
         shipped = {key: found for path in paths for key, found in _read(path).items()}
@@ -122,17 +134,17 @@ class Declarations:
             is_free = key in start or key not in given
             if key in largest if entry.relative else is_free:
                 with document.blaming(key):
-                    listed = [_share(each, largest[key]) if entry.relative else each for each in entry.choices]
+                    listed = [_share(key, each, largest[key]) if entry.relative else each for each in entry.choices]
                     typed = [value_of(with_values(defaults, {key: choice}), key) for choice in listed]
                 default = value_of(defaults, key)
                 choices[key] = list(dict.fromkeys([default, *typed, start.get(key, default)]))
         return Space(choices, start, self._trading)
 
 
-def _share(choice: Value, whole: float) -> float:
+def _share(key: str, choice: Value, whole: float) -> float:
     if not (isinstance(choice, int | float) and 0 <= choice <= 1):
         raise LuceError(f"{choice!r} is not a share; give relative choices from 0 to 1")
-    return min(whole, round(choice * whole, 4))
+    return max(1, round(choice * whole)) if key == THREADS else min(whole, round(choice * whole, 4))
 
 
 def _read(path: Path) -> dict[str, tuple[Declared, Document]]:
@@ -143,8 +155,8 @@ def _read(path: Path) -> dict[str, tuple[Declared, Document]]:
     for key, entry in entries.items():
         with document.blaming(key):
             require_tunable(key)
-            if entry.relative and key not in SIZES:
-                raise LuceError(f"{key} cannot be relative; only {' and '.join(SIZES)} can")
+            if entry.relative and key not in RELATIVE:
+                raise LuceError(f"{key} cannot be relative; only {', '.join(RELATIVE)} can")
             for other in (*entry.when, *entry.unless, *entry.exact):
                 require_known(other)
     return {key: (entry, document) for key, entry in entries.items()}

@@ -13,10 +13,11 @@ from luce.bench.timing import Stopwatch, Workload
 from luce.build.builder import Build
 from luce.codegen.plan import ceil_div
 from luce.conf.schema import Config
+from luce.conf.split import main_index
 from luce.engine.runtime.runner import Runner
+from luce.engine.runtime.split_executor import PartExperts
 from luce.engine.speculation.speculator import Speculator
-from luce.engine.startup.checks import require_device
-from luce.engine.startup.loading import usable_bytes
+from luce.engine.startup.loading import device_at, usable_bytes
 from luce.errors import LuceError
 from luce.models.gguf.file import ModelFile
 from luce.pipeline import open_decoder, plan_memory
@@ -60,9 +61,19 @@ def _measure(build: Build, model: Path, config: Config, is_reference: bool) -> t
     long = _workload(config, config.tune.workload_context or 0, filled=True)
     longest = max(workload.context + _tokens_beyond(workload, config) for workload in (short, long))
     pages = ceil_div(longest, build.manifest.limits.page_tokens)
-    plan = plan_memory(build.manifest, config, usable_bytes(config, require_device(config.hardware)))
-    threads = config.hardware.compute_units
-    runner = Runner(build, ModelFile(model), pages=pages, slots=1, threads=threads, expert_slots=plan.expert_slots)
+    plan = plan_memory(
+        build.manifest, config, usable_bytes(config, device_at(config.hardware, device := main_index(config)))
+    )
+    runner = Runner(
+        build,
+        ModelFile(model),
+        pages=pages,
+        slots=1,
+        threads=config.hardware.compute_units,
+        device=device,
+        expert_slots=plan.expert_slots,
+        part_experts=[PartExperts(part.plan.expert_slots) for part in plan.split],
+    )
     with runner:
         drafter = _open_drafter(runner, config)
         outputs = record_outputs(runner, config, drafter, is_reference=is_reference, long_context=long.context)

@@ -23,6 +23,15 @@ prefix_cache.min_tokens:
   unless: {tune.workload: [chat, code, long-context]}
   trades: memory
 
+# These apply to a model that is split by layers. The threads are searched only if the CPU works beside the main device.
+split.shift:
+  choices: [-4, -2, -1, 1, 2, 4]
+  unless: {split.devices: [""]}
+  trades: memory
+split.threads:
+  choices: [0.9, 0.75, 0.5]
+  relative: true
+
 # These apply to expert offload.
 experts.resident:
   choices: [1, 0.9, 0.8, 0.6]

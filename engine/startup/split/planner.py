@@ -18,7 +18,7 @@ from luce.codegen.split import LayerGraph
 from luce.conf.schema import Config
 from luce.conf.schema.context import KvType
 from luce.conf.schema.hardware import Backend
-from luce.conf.split import config_on, pipeline_order, split_devices
+from luce.conf.split import config_on, parts_of, pipeline_order, split_devices
 from luce.engine.startup.memory import DRIVER_BYTES, MIN_AUTO_CONTEXT, MemoryPlan
 from luce.engine.startup.remedies import MIN_USEFUL_CONTEXT, bandwidth_of
 from luce.engine.startup.split.memory import capacity_of
@@ -67,6 +67,21 @@ def plan_layers(
     return planner.config_for(min(scores, key=scores.__getitem__)).split.layers
 
 
+def shifted_layers(graph: LayerGraph, config: Config) -> list[int]:
+    """Returns `split.layers` with its last cut moved by `split.shift` legal cuts, as far as there are any."""
+    layers, order = list(config.split.layers), pipeline_order(split_devices(config))
+    graph.require_valid([part.layers for part in parts_of(config, layers)])
+    if len(order) < 2:
+        return layers
+    before, main = order[-2:]
+    cut = graph.layers - layers[main]
+    cuts = [each for each in (0, *graph.legal_cuts()) if each >= cut - layers[before]]
+    moved = cut - cuts[min(max(cuts.index(cut) - config.split.shift, 0), len(cuts) - 1)]
+    layers[before] -= moved
+    layers[main] += moved
+    return layers
+
+
 class _Planner:
     """Its devices, and the counts of layers that it takes and returns, are in pipeline order."""
 
@@ -91,7 +106,8 @@ class _Planner:
         kv = replace(
             config.kv, context=context, type=config.kv.type or (KvType.f16 if config.kv.context else KvType.q8_0)
         )
-        self._config, self._slots = replace(config, kv=kv), config.serve.max_running
+        self._config = replace(config, kv=kv, split=replace(config.split, shift=0))
+        self._slots = config.serve.max_running
         self._kv_tokens = config.kvflash.pool * config.kvflash.pools or context
         self._min_kv_tokens = self._kv_tokens if config.kv.context else min(self._kv_tokens, MIN_USEFUL_CONTEXT)
         self._cuts = [0, *graph.legal_cuts(), graph.layers]
@@ -125,7 +141,7 @@ class _Planner:
         """Sets the overheads so that the model gives this plan's totals."""
         self._slots = plan.slots
         used = [each for each in self._ranges(counts) if each[2] > each[1]]
-        for (device, start, end), own in zip(used, [part.plan for part in plan.split] or [plan], strict=True):
+        for (device, start, end), own in zip(used, plan.part_plans, strict=True):
             load = self._load(start, end)
             total = own.total - own.experts + load.experts * device.offloads
             device.overhead, device.headroom = total - self._bytes(load, self._kv_tokens), own.headroom

@@ -14,7 +14,7 @@ from luce.conf.schema import Config
 from luce.conf.schema.hardware import Backend
 from luce.engine.startup.memory import MIN_AUTO_CONTEXT, MemoryPlan
 from luce.engine.startup.memory_resolver import MemoryResolver
-from luce.engine.startup.split.planner import plan_layers
+from luce.engine.startup.split.planner import plan_layers, shifted_layers
 from luce.errors import LuceError
 from luce.progress import notice_once
 
@@ -34,7 +34,7 @@ class SplitResolver:
     def resolve(self, config: Config) -> Config:
         """Returns a copy with `split.layers` set, or else the config itself if one device runs the model."""
         if config.split.devices:
-            return self.with_layers(config)
+            return self._announced(self.with_layers(config))
         if not (gpus := usable_gpus(config)) or (alone := self._rank(config)) == _COMFORTABLE:
             return config
         spread = self.with_layers(replace(config, split=replace(config.split, devices=gpus)))
@@ -42,15 +42,24 @@ class SplitResolver:
             return config
         if not self.quiet:
             notice_once(f"Using split.devices={','.join(gpus)}, because {gpus[0]} is too small for the model.")
-        return spread
+        return self._announced(spread)
 
     def with_layers(self, config: Config) -> Config:
-        """Every byte of a full GPU counts, so a planned cut takes the lossless savings."""
-        if config.split.layers or not config.split.devices:
+        """Plans `split.layers` if they are unset, and applies `split.shift` to them."""
+        if not config.split.devices or (config.split.layers and not config.split.shift):
             return config
-        config = self.memory.with_savings(config)
-        layers = plan_layers(LayerGraph(self.program_of(config)), config, self.free_bytes, self._plan)
-        return replace(config, split=replace(config.split, layers=layers))
+        graph = LayerGraph(self.program_of(config))
+        if not config.split.layers:
+            config = self.memory.with_savings(config)  # every byte of a full GPU counts
+            layers = plan_layers(graph, config, self.free_bytes, self._plan)
+            config = replace(config, split=replace(config.split, layers=layers))
+        return replace(config, split=replace(config.split, layers=shifted_layers(graph, config), shift=0))
+
+    def _announced(self, config: Config) -> Config:
+        if not self.quiet:
+            shares = zip(config.split.layers, config.split.devices, strict=True)
+            notice_once(f"The model's layers: {', '.join(f'{layers} on {device}' for layers, device in shares)}.")
+        return config
 
     def _plan(self, config: Config) -> MemoryPlan:
         return self.memory.plan_memory(self.memory.plan_manifest(config), config)
