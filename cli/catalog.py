@@ -1,12 +1,20 @@
 """Finds out whether a model's weights are on this machine, and whether the model fits the hardware."""
 
-from collections.abc import Callable, Collection
-from contextlib import suppress
+import gc
+import multiprocessing
+import os
+import signal
+import sys
+import threading
+from collections.abc import Callable, Collection, Iterator, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
 from luce.conf import files, groups
+from luce.conf.detect.cpu import usable_cores
 from luce.conf.last_model import last_model
 from luce.conf.ollama_names import is_ollama_name, ollama_names
 from luce.conf.schema import Config
@@ -16,10 +24,12 @@ from luce.models.families import network_of
 from luce.models.sources.hub import DRAFTERS, MODEL, QUANT_IN_NAME, HubError, HubModel, Role, cached_models
 from luce.models.sources.locations import local_path, location_of
 from luce.models.sources.resolve import header_for, known_header, look_up, require_supported
-from luce.pipeline import plan_manifest, plan_memory, require_quant_types, resolve_memory
+from luce.pipeline import plan_memory, require_quant_types, resolved_manifest
 
 _DRAFT = Role("draft")
 IS_DRAFTER = "it is a drafter"
+# A worker process is worth starting only for this many models.
+_MODELS_PER_WORKER = 3
 
 
 @dataclass(frozen=True)
@@ -71,8 +81,7 @@ def entry_for(name: str, load: Callable[[], Config], *, online: bool = False) ->
     except LuceError as error:
         return replace(entry, fits=False, problem=str(error))
     try:
-        config = resolve_memory(network, config, quiet=True)
-        manifest = plan_manifest(network, config)
+        config, manifest = resolved_manifest(network, config)
     except LuceError as error:
         return replace(entry, problem=str(error))
     plan = plan_memory(manifest, config)
@@ -81,6 +90,44 @@ def entry_for(name: str, load: Callable[[], Config], *, online: bool = False) ->
     if plan.largest_context is None:
         return replace(entry, problem="the memory is unknown; set hardware.memory_gib")
     return replace(entry, fits=not plan.problem, largest_context=min(plan.largest_context, manifest.trained_context))
+
+
+@contextmanager
+def entries_for(names: Sequence[str], load: Callable[[str], Config], *, online: bool) -> Iterator[Iterator[Entry]]:
+    """Yields the entries in order. Planning a large model takes a second, so a long list is planned on every core.
+
+    The workers are forked, so that they have the families that a user's script has registered.
+    Enter this before detecting a GPU, since a process that is forked after cuInit cannot detect one itself.
+    """
+    describe = partial(_named_entry, load, online)
+    workers = min(usable_cores(), len(names) // _MODELS_PER_WORKER)
+    if workers < 2 or online or sys.platform != "linux":
+        yield map(describe, names)
+        return
+    pool = ProcessPoolExecutor(workers, multiprocessing.get_context("fork"), _start_worker)
+    try:
+        yield pool.map(describe, names)
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def _named_entry(load: Callable[[str], Config], online: bool, name: str) -> Entry:
+    return entry_for(name, partial(load, name), online=online)
+
+
+def _start_worker() -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent handles Ctrl-C
+    threading.Thread(target=_exit_with_parent, daemon=True).start()
+    # A plan is a great many small objects, which the collector would scan again and again.
+    gc.freeze()
+    gc.set_threshold(100_000)
+
+
+def _exit_with_parent() -> None:
+    """A worker whose parent was killed would otherwise wait for its next model for ever."""
+    if parent := multiprocessing.parent_process():
+        parent.join()
+        os._exit(1)
 
 
 def other_entries(listed: Collection[Entry], load: Callable[[str], Config]) -> list[Entry]:

@@ -5,7 +5,7 @@ from dataclasses import asdict
 from functools import partial
 
 from luce.cli.arguments import add_actions, add_dry_run, add_json, add_overrides, split_overrides, take_action
-from luce.cli.catalog import IS_DRAFTER, Entry, downloads_of, entry_for, other_entries
+from luce.cli.catalog import IS_DRAFTER, Entry, downloads_of, entries_for, other_entries
 from luce.cli.output import disk_size, print_json, table
 from luce.conf import files
 from luce.conf.compose import FIRST_MODEL, parse_overrides
@@ -91,16 +91,17 @@ def _config(name: str, overrides: list[str], *, online: bool = False) -> Config:
 
 
 def _list(names: list[str], overrides: list[str], *, as_json: bool) -> None:
-    # An error in the command line ends the command here, while an error in one config affects only that model's row.
-    hardware = [_config(name, overrides) for name in names or [FIRST_MODEL]][-1].hardware
     # Reading every configured model's header would download hundreds of megabytes, so only named ones are looked up.
     online = bool(names)
     load = partial(_config, overrides=overrides, online=online)
     listed, entries = names or files.names("model"), []
-    with bar("Planning", len(listed)) as advance:
-        for name in listed:
-            entries.append(entry_for(name, partial(load, name), online=online))
-            advance(1)
+    with entries_for(listed, load, online=online) as planned:
+        # An error in the command line ends the command here, while one in a config affects only that model's row.
+        hardware = [_config(name, overrides) for name in names or [FIRST_MODEL]][-1].hardware
+        with bar("Planning", len(listed)) as advance:
+            for entry in planned:
+                entries.append(entry)
+                advance(1)
     entries += [] if names else other_entries(entries, load)
     if as_json:
         print_json({"hardware": hardware.name, "memory_gib": hardware.memory_gib, "models": list(map(asdict, entries))})

@@ -89,21 +89,27 @@ def plan_memory(manifest: Manifest, config: Config, free_bytes: int | None = Non
 
 
 def memory_resolver(network: Network, free_bytes: int | None = None, *, quiet: bool = False) -> MemoryResolver:
-    return MemoryResolver(network, partial(plan_manifest, network), partial(plan_memory, free_bytes=free_bytes), quiet)
+    """Deciding the settings comes back to the same configs, so a resolver plans each of them only once."""
+    manifests: dict[str, Manifest] = {}
+
+    def manifest_for(config: Config) -> Manifest:
+        if (key := repr(config)) not in manifests:
+            manifests[key] = plan_manifest(network, config)
+        return manifests[key]
+
+    return MemoryResolver(network, manifest_for, partial(plan_memory, free_bytes=free_bytes), quiet)
 
 
 def resolve_memory(network: Network, config: Config, free_bytes: int | None = None, *, quiet: bool = False) -> Config:
     """Returns a copy of the config in which the settings that depend on the device's memory are decided."""
+    return _resolved(_split_resolver(network, free_bytes), config, quiet=quiet)
 
-    def fits(candidate: Config) -> bool:
-        return not _resolved_plan(candidate, network, free_bytes).problem
 
-    if _has_optional_drafter(config) and not fits(config) and fits(smaller := _without_drafter(config)):
-        if not quiet:
-            notice(f"Using draft={smaller.draft.name}, because the model does not fit with draft={config.draft.name}.")
-        config = smaller
-    config = _split_resolver(network, free_bytes, quiet=quiet).resolve(config)
-    return memory_resolver(network, free_bytes, quiet=quiet).resolve(config)
+def resolved_manifest(network: Network, config: Config) -> tuple[Config, Manifest]:
+    """Quietly does what `resolve_memory` and then `plan_manifest` do, without planning the result again."""
+    resolver = _split_resolver(network)
+    config = _resolved(resolver, config, quiet=True)
+    return config, resolver.memory.plan_manifest(config)
 
 
 def require_quant_types(network: Network) -> None:
@@ -234,9 +240,21 @@ def _plan_device(manifest: Manifest, config: Config, free_bytes: int | None, is_
     return memory.plan_device_memory(manifest, config, free_bytes, scorer_bytes=scorer_bytes)
 
 
-def _split_resolver(network: Network, free_bytes: int | None = None, *, quiet: bool = True) -> SplitResolver:
+def _split_resolver(network: Network, free_bytes: int | None = None) -> SplitResolver:
     quiet_memory = memory_resolver(network, free_bytes, quiet=True)
-    return SplitResolver(quiet_memory, partial(program_of, network), free_bytes, quiet)
+    return SplitResolver(quiet_memory, partial(program_of, network), free_bytes, quiet=True)
+
+
+def _resolved(resolver: SplitResolver, config: Config, *, quiet: bool) -> Config:
+    def fits(candidate: Config) -> bool:
+        return not _resolved_plan(resolver, candidate).problem
+
+    if _has_optional_drafter(config) and not fits(config) and fits(smaller := _without_drafter(config)):
+        if not quiet:
+            notice(f"Using draft={smaller.draft.name}, because the model does not fit with draft={config.draft.name}.")
+        config = smaller
+    config = replace(resolver, quiet=quiet).resolve(config)
+    return replace(resolver.memory, quiet=quiet).resolve(config)
 
 
 def _with_layers(network: Network, config: Config) -> Config:
@@ -257,13 +275,13 @@ def _without_drafter(config: Config) -> Config:
 
 
 def _require_fit(config: Config, network: Network, free_bytes: int) -> None:
-    _resolved_plan(config, network, free_bytes).require_fit()
+    _resolved_plan(_split_resolver(network, free_bytes), config).require_fit()
 
 
-def _resolved_plan(config: Config, network: Network, free_bytes: int | None) -> MemoryPlan:
-    split = _split_resolver(network, free_bytes)
-    resolved = split.memory.resolve(split.resolve(config))
-    return plan_memory(plan_manifest(network, resolved), resolved, free_bytes)
+def _resolved_plan(resolver: SplitResolver, config: Config) -> MemoryPlan:
+    memory = resolver.memory
+    resolved = memory.resolve(resolver.resolve(config))
+    return memory.plan_memory(memory.plan_manifest(resolved), resolved)
 
 
 def _optimization_in(package: str) -> Optimization:

@@ -1,3 +1,5 @@
+import os
+
 import pytest
 
 from support.machines import fit, nvidia, write_tree
@@ -30,6 +32,24 @@ def test_the_list_says_what_fits_this_machine(luce, short_catalog, fake_hub, luc
     assert (models["qwen3.6-27b"]["fits"], models["qwen3.6-27b"]["largest_context"]) == (False, 0)
     assert "broken.yaml" in models["broken"]["problem"]
     assert not fake_hub.downloads
+
+
+@pytest.mark.slow
+def test_worker_processes_give_the_same_list(luce, short_catalog, fake_hub, monkeypatch):
+    card, initialized_in = nvidia("NVIDIA GeForce RTX 3090", compute_units=82, total_bytes=24 * 2**30), []
+
+    def nvidia_gpus():
+        """As with the driver, a process that is forked after the first call finds no GPU."""
+        initialized_in.append(os.getpid())
+        return [card] if initialized_in[0] == os.getpid() else []
+
+    fit(monkeypatch, card)
+    alone = luce("models", "--json")
+    monkeypatch.setattr("luce.conf.detect.nvidia_gpus", nvidia_gpus)
+    monkeypatch.setattr("luce.cli.catalog._MODELS_PER_WORKER", 1)
+    monkeypatch.setattr("luce.cli.catalog.usable_cores", lambda: 2)
+    before = os.times().children_user
+    assert luce("models", "--json") == alone and initialized_in and os.times().children_user > before
 
 
 @pytest.mark.slow
