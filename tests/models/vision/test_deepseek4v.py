@@ -15,7 +15,7 @@ from luce.models.reference import Reference
 from luce.models.reference.images import GivenImage
 from luce.models.reference.vision import encode
 from luce.models.reference.weights import WeightReader
-from luce.models.sources.projectors import fetch_projector
+from luce.models.sources.projectors import fetch_projector, projector_header
 from luce.models.text.special_tokens import DEEPSEEK_IMAGE
 from luce.models.vision import families_for, image_processor, require_match, vision_network
 from luce.models.vision.families.deepseek4v import shapes
@@ -69,6 +69,11 @@ def test_the_projector_is_refused_for_a_text_only_file():
         require_match(PROJECTOR, decoder())
     with pytest.raises(LuceError, match=r"of type 'deepseek4_vision'; give one that llama\.cpp's converter"):
         require_match(replace(PROJECTOR, architecture="deepseek4_vision"), decoder(vision=True))
+
+
+def test_the_config_has_the_published_projectors_size():
+    header = projector_header(load_config(["model=deepseek-v4-flash-vision", "model.projector=synthetic"]).model)
+    assert len(header.tensors) == 299 and header.nbytes == pytest.approx(933_251_200, rel=2e-3)
 
 
 def test_a_file_may_have_separate_matrices_for_q_k_and_v():
