@@ -10,6 +10,7 @@ from pydantic import BaseModel
 
 from luce.bench.acceptance import acceptance_report, measure_acceptance
 from luce.bench.accuracy import accuracy_report, measure_accuracy
+from luce.bench.encoder import encoder_report, measure_encoder
 from luce.bench.long_prompts import long_prompts_report, measure_long_prompts
 from luce.bench.loss import loss_tables, measure_loss
 from luce.bench.offload import OffloadResult, measure_offload, offload_report
@@ -38,6 +39,7 @@ ACTIONS = {
     "accuracy": "compare a quant's logits with the float model's: mean KL and top-1 agreement",
     "acceptance": "measure a drafter's tokens per step, with a tree and with a chain",
     "loss": "measure what quantized KV, PFlash and KVFlash lose",
+    "encoder": "time the vision encoder alone, with its weights resident and streamed",
     "offload": "time decode with offloaded experts, and with all experts on the device",
     "streaming": "measure the HTTP server's overhead on a streamed reply",
     "swapping": "time the reload of an unloaded model, and measure what a second, idle model costs",
@@ -66,6 +68,7 @@ def run(args: argparse.Namespace) -> None:
         "accuracy": _accuracy,
         "acceptance": _acceptance,
         "loss": _loss,
+        "encoder": _encoder,
         "offload": _offload,
         "streaming": _streaming,
         "swapping": _swapping,
@@ -107,6 +110,11 @@ def _accuracy(overrides: list[str]) -> Report:
 def _acceptance(overrides: list[str]) -> Report:
     result = measure_acceptance(resolve_config(overrides))
     return result, acceptance_report(result)
+
+
+def _encoder(overrides: list[str]) -> Report:
+    result = measure_encoder(resolve_config(overrides))
+    return result, encoder_report(result)
 
 
 def _offload(overrides: list[str]) -> Report:

@@ -39,9 +39,7 @@ CLAMP_LIMIT = 2.0
 def fetch_projector(model: ModelConfig, decoder: Header) -> ModelFile:
     """Raises NoProjector if the model has none, and LuceError if it has one that cannot be fetched or used."""
     if model.projector == SYNTHETIC:
-        header = _configured_header(model)
-        write = partial(write_synthetic_projector, header)
-        file = cached_gguf("synthetic-projector", (header.metadata, header.tensors), write)
+        file = synthetic_projector(model)
     elif os.path.isdir(source := _source(model, decoder, download=True)):  # noqa: PTH112 (never raises)
         quant, inputs = quant_of(model), checkpoint_fingerprint(source)
         file = cached_gguf("imported-projector", (inputs, quant), lambda path: import_projector(source, quant, path))
@@ -49,6 +47,13 @@ def fetch_projector(model: ModelConfig, decoder: Header) -> ModelFile:
         file = ModelFile(source)
     require_match(file.header, decoder)
     return file
+
+
+def synthetic_projector(model: ModelConfig) -> ModelFile:
+    """Returns a cached file of random weights, with the shapes under `model.vision`."""
+    header = _configured_header(model)
+    write = partial(write_synthetic_projector, header)
+    return cached_gguf("synthetic-projector", (header.metadata, header.tensors), write)
 
 
 def projector_header(model: ModelConfig) -> Header | None:

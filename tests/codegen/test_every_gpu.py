@@ -5,11 +5,15 @@ import re
 import pytest
 
 from luce.build import builder
+from luce.build.driver import LOG
+from luce.codegen.encoder.generate import generate_encoder
 from luce.conf.compose import load_config
 from luce.conf.files import names
 from luce.conf.schema.hardware import Backend, Matrix
 from luce.models.families import network_of
+from luce.models.sources.projectors import projector_header
 from luce.models.sources.resolve import header_for
+from luce.models.vision import vision_network
 from luce.optimizations.pflash.program import scorer_config, scorer_project
 from luce.pipeline import build_model
 from support.disassembly import disassemble
@@ -91,3 +95,13 @@ def test_the_scorer_compiles(hardware):
     config = scorer_config(load_config(["model=qwen3.6-27b", f"hardware={hardware}", "pflash.mode=auto"]))
     build = builder.build(scorer_project(network_of(header_for(config.model)), config), config)
     assert INSTRUCTIONS[config.hardware.matrix][-1] in disassemble(build, USES_MMA)
+
+
+@pytest.mark.parametrize("hardware", ["h100", "rtx3090", "rtx2080ti", "rx7900xtx", "r9700"])
+def test_the_vision_encoder_compiles_without_spills(hardware):
+    config = load_config(["model=qwen3.8-27b", "model.projector=synthetic", f"hardware={hardware}"])
+    build = builder.build(generate_encoder(vision_network(projector_header(config.model)), config), config)
+    assert [name for name, used in build.manifest.resources.items() if used.spill_bytes] == []
+    expected = "HGMMA" if config.hardware.has_warpgroup_mma else INSTRUCTIONS[config.hardware.matrix][-1]
+    assert expected in disassemble(build, r"attention_kernel|\w+_gemm_kernel")
+    assert "wgmma.mma_async instructions are serialized" not in (build.directory / LOG).read_text()

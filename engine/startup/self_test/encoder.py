@@ -25,6 +25,8 @@ from luce.models.vision.transformer import ProjectorWeights
 
 # The image is not square, has more patches than a GEMM's thread block, and ends within a page of keys.
 PATCH_ROWS, PATCH_COLUMNS = 12, 18
+# An encoder quantizes no activations, and rounding them to fp16 gives an error of about a thousandth.
+TOLERANCE = 0.03
 
 
 @dataclass(frozen=True)
@@ -61,4 +63,4 @@ def encoder_result(prepared: PreparedEncoder) -> Result:
 
     found = VisionEncoder(prepared, resident=False, weights=_WithZeros(weights, zeroed)).encode_at_once(pixels)
     expected = encode(tested, WeightReader(weights, gpu_rounding=True), pixels)
-    return Result("the vision encoder", relative_error(found, expected))
+    return Result("the vision encoder", relative_error(found, expected), TOLERANCE)

@@ -21,10 +21,11 @@ class Result(NamedTuple):
     # What was checked, as it reads in a message.
     part: str
     error: float
+    tolerance: float = TOLERANCE
 
     @property
     def passed(self) -> bool:
-        return self.error < TOLERANCE
+        return self.error < self.tolerance
 
     def __str__(self) -> str:
         if math.isfinite(self.error):
