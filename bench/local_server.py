@@ -5,7 +5,7 @@ import re
 import subprocess
 import sys
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from time import perf_counter
@@ -46,12 +46,8 @@ class LocalServer:
 
     def complete(self, prompt: str | list[int], reply_tokens: int) -> TimedCompletion:
         """Streams a greedy completion of exactly `reply_tokens` tokens."""
-        body = {"prompt": prompt, "max_tokens": reply_tokens, "temperature": 0, "ignore_eos": True, "stream": True}
         sent_at = perf_counter()
-        with self._http.stream("POST", "/v1/completions", json=body) as response:
-            if not response.is_success:
-                response.read()
-                raise LuceError(f"the server refused a timed request: {response.json()['error']['message']}")
+        with self._streaming({"prompt": prompt, "max_tokens": reply_tokens}) as response:
             # Frames are parsed only at the end, so that the client's work is not timed.
             chunks = [(perf_counter(), chunk) for chunk in response.iter_bytes()]
         lines = b"".join(chunk for _, chunk in chunks).split(b"\n")
@@ -62,6 +58,21 @@ class LocalServer:
         if last["timings"]["predicted_n"] != reply_tokens:
             raise LuceError(f"the context has no room for a reply of {reply_tokens} tokens; raise kv.context")
         return TimedCompletion(sent_at, arrivals[0], arrivals[-1], last["timings"])
+
+    def frame_times(self, prompt: list[int], logit_bias: dict[int, int]) -> Generator[float, None, None]:
+        """Yields the client's `perf_counter` whenever tokens arrive, until it is closed or the context is full."""
+        body = {"prompt": prompt, "max_tokens": self.props["context_length"], "logit_bias": logit_bias}
+        with self._streaming(body) as response:
+            yield from (perf_counter() for chunk in response.iter_bytes() if b"data: " in chunk)
+
+    @contextmanager
+    def _streaming(self, body: Json) -> Iterator[httpx.Response]:
+        body = body | {"temperature": 0, "ignore_eos": True, "stream": True}
+        with self._http.stream("POST", "/v1/completions", json=body) as response:
+            if not response.is_success:
+                response.read()
+                raise LuceError(f"the server refused a timed request: {response.json()['error']['message']}")
+            yield response
 
 
 @contextmanager

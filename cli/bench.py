@@ -11,6 +11,7 @@ from pydantic import BaseModel
 from luce.bench.acceptance import acceptance_report, measure_acceptance
 from luce.bench.accuracy import accuracy_report, measure_accuracy
 from luce.bench.encoder import encoder_report, measure_encoder
+from luce.bench.images import default_overrides, images_report, measure_images
 from luce.bench.long_prompts import long_prompts_report, measure_long_prompts
 from luce.bench.loss import loss_tables, measure_loss
 from luce.bench.offload import OffloadResult, measure_offload, offload_report
@@ -44,6 +45,7 @@ ACTIONS = {
     "streaming": "measure the HTTP server's overhead on a streamed reply",
     "swapping": "time the reload of an unloaded model, and measure what a second, idle model costs",
     "long-prompts": "measure TTFT, inter-token latency and peak GPU memory for long prompts",
+    "images": "measure an image's TTFT, and another user's inter-token latency while images are prefilled",
     "quality": "grade a server's answers",
     "report": "[RUN...] compares stored quality runs, or all of them",
     "regrade": "[RUN...] grades stored quality runs again, or all of them",
@@ -73,6 +75,7 @@ def run(args: argparse.Namespace) -> None:
         "streaming": _streaming,
         "swapping": _swapping,
         "long-prompts": _long_prompts,
+        "images": _images,
     }
     measure = benchmarks.get(args.benchmark, partial(_quality, args.benchmark))
     result, text = measure(args.overrides)
@@ -137,6 +140,12 @@ def _swapping(overrides: list[str]) -> Report:
 def _long_prompts(overrides: list[str]) -> Report:
     result = measure_long_prompts(resolve_config(overrides), overrides)
     return result, long_prompts_report(result)
+
+
+def _images(overrides: list[str]) -> Report:
+    overrides = [*default_overrides(resolve_config(overrides)), *overrides]
+    result = measure_images(resolve_config(overrides), overrides)
+    return result, images_report(result)
 
 
 def _loss(overrides: list[str]) -> Report:

@@ -6,6 +6,7 @@ from typing import Annotated, Literal
 from pydantic import Field, NonNegativeInt, PositiveInt
 
 from luce.conf.schema.context import KvType, Share
+from luce.conf.schema.images import ImageTokens
 from luce.conf.schema.speed_case import SpeedCase
 
 Seconds = Annotated[float, Field(ge=0.01, le=86400)]
@@ -129,6 +130,17 @@ class LongPromptsBench:
 
 
 @dataclass
+class ImagesBench:
+    """`bench.rounds` and `bench.llama_cpp` apply too."""
+
+    # The tokens of the image whose time to first token is measured.
+    tokens: ImageTokens = 1024
+    # This many images of `burst_tokens` each arrive at once while another user's reply is streamed.
+    burst: Annotated[int, Field(ge=1, le=64)] = 4
+    burst_tokens: ImageTokens = 4096
+
+
+@dataclass
 class BenchConfig(RemoteBench, QualityBench):
     loss: LossBench = field(default_factory=LossBench)
     # The tokens per sequence of the steps to time. Logits are computed and a token is sampled for each of them.
@@ -153,6 +165,7 @@ class BenchConfig(RemoteBench, QualityBench):
     long_prompts: LongPromptsBench = field(default_factory=LongPromptsBench)
     # If any are listed, `speed` times only these, in place of `tokens`, `context`, `users` and `kernel_tokens`.
     only: list[str] = field(default_factory=list)
+    images: ImagesBench = field(default_factory=ImagesBench)
 
     def __post_init__(self) -> None:
         for case in self.only:
