@@ -2,10 +2,13 @@
 
 import asyncio
 import pickle
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from io import BufferedIOBase
 from struct import Struct
 from typing import Any
+
+import numpy as np
 
 from luce.engine.prefixes.cache import CacheReport
 from luce.engine.scheduling.relevance import Ranking
@@ -13,6 +16,9 @@ from luce.engine.scheduling.requests import Request
 from luce.engine.startup.memory import MemoryPlan
 
 LENGTH = Struct("=I")
+# Added to the length of a frame that holds an array's bytes.
+_OUT_OF_BAND = 2**31
+_MIN_OUT_OF_BAND_BYTES = 2**16
 
 
 @dataclass(frozen=True)
@@ -80,10 +86,52 @@ def framed(message: object) -> bytes:
     return LENGTH.pack(len(body)) + body
 
 
+def frames(message: object) -> list[bytes | memoryview]:
+    """Returns the pieces to send for a message that may hold large arrays, such as an image's pixels.
+
+    Each such array is an out-of-band buffer of the pickle, in a frame of its own before it, and so is never copied.
+    One copy of a large image takes as long as a decode step, during which no stream would advance.
+    """
+    pieces: list[bytes | memoryview] = []
+
+    def is_in_band(buffer: pickle.PickleBuffer) -> bool:
+        if len(data := buffer.raw()) < _MIN_OUT_OF_BAND_BYTES:
+            return True
+        pieces.extend((LENGTH.pack(_OUT_OF_BAND + len(data)), data))
+        return False
+
+    body = pickle.dumps(message, pickle.HIGHEST_PROTOCOL, buffer_callback=is_in_band)
+    return [*pieces, LENGTH.pack(len(body)) + body]
+
+
 async def read_framed(reader: asyncio.StreamReader) -> Any:
     """Raises EOFError if the other process has ended."""
+    buffers = []
     try:
-        size = LENGTH.unpack(await reader.readexactly(LENGTH.size))[0]
-        return pickle.loads(await reader.readexactly(size))
+        while (size := LENGTH.unpack(await reader.readexactly(LENGTH.size))[0]) >= _OUT_OF_BAND:
+            buffers.append(rest := _new_buffer(size))
+            while rest:
+                if not (data := await reader.read(len(rest))):
+                    raise EOFError
+                rest[: len(data)], rest = data, rest[len(data) :]
+        return pickle.loads(await reader.readexactly(size), buffers=buffers)
     except ConnectionError as error:
         raise EOFError from error
+
+
+def read_messages(stream: BufferedIOBase) -> Iterator[Any]:
+    """Yields messages from a blocking stream until the other process has ended."""
+    buffers = []
+    while prefix := stream.read(LENGTH.size):
+        (size,) = LENGTH.unpack(prefix)
+        if size >= _OUT_OF_BAND:
+            buffers.append(_new_buffer(size))
+            stream.readinto(buffers[-1])
+        else:
+            yield pickle.loads(stream.read(size), buffers=buffers)
+            buffers = []
+
+
+def _new_buffer(flagged_size: int) -> memoryview:
+    """Unlike a bytearray's, its pages are not touched until they are filled."""
+    return np.empty(flagged_size - _OUT_OF_BAND, np.uint8).data

@@ -8,7 +8,8 @@ from contextlib import suppress
 from typing import Protocol
 
 from luce.engine.ipc.launcher import Launcher
-from luce.engine.ipc.messages import Cancel, Failed, Rank, Ranked, Ready, Report, Stop, Submit, framed, read_framed
+from luce.engine.ipc.messages import Cancel, Failed, Rank, Ranked, Ready, Report, Stop, Submit, read_framed
+from luce.engine.ipc.outbox import Outbox
 from luce.engine.ipc.pixels import PixelSender
 from luce.engine.scheduling.relevance import Ranking
 from luce.engine.scheduling.requests import Request, Update
@@ -71,7 +72,7 @@ class EngineProcess:
         self._rankings: dict[int, asyncio.Future[Ranking]] = {}
         self._plan: MemoryPlan | None = None
         self._down_reason = "the model is loading"
-        self._writer: asyncio.StreamWriter | None = None
+        self._outbox: Outbox | None = None
         self._pixels = PixelSender(prepared.config)
         self._last_message_at = 0.0
         self._loads = 0
@@ -146,7 +147,7 @@ class EngineProcess:
     async def _run_once(self, on_ready: Callable[[MemoryPlan], None]) -> str:
         """Runs one engine process from its start to its end, and returns why it ended."""
         child = await self._launcher.launch()
-        process, reader, self._writer = child.process, child.reader, child.writer
+        process, reader, self._outbox = child.process, child.reader, Outbox(child.writer)
         self._pixels = PixelSender(self._prepared.config)  # the new process has no pixels
         self._send((self._prepared, self._load))
         tasks = [asyncio.create_task(self._receive(reader, process, on_ready)), asyncio.create_task(self._watchdog())]
@@ -215,8 +216,8 @@ class EngineProcess:
             listener(update)
 
     def _send(self, message: object) -> None:
-        if self._writer and not self._writer.is_closing():
-            self._writer.write(framed(message))
+        if self._outbox:
+            self._outbox.send(message)
 
     def _go_down(self, why: str) -> None:
         self._plan, self._down_reason = None, why

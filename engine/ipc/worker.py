@@ -6,7 +6,6 @@ Even an empty list is sent, as a heartbeat.
 """
 
 import os
-import pickle
 import socket
 import sys
 import threading
@@ -15,7 +14,19 @@ from queue import Empty, SimpleQueue
 from time import monotonic
 from typing import Any
 
-from luce.engine.ipc.messages import LENGTH, Cancel, Failed, Preload, Rank, Ranked, Ready, Report, Stop, Submit, framed
+from luce.engine.ipc.messages import (
+    Cancel,
+    Failed,
+    Preload,
+    Rank,
+    Ranked,
+    Ready,
+    Report,
+    Stop,
+    Submit,
+    framed,
+    read_messages,
+)
 from luce.engine.ipc.pixels import PixelReceiver
 from luce.engine.scheduling.relevance import Rankings
 from luce.engine.startup.loading import EngineLoader, Prepared
@@ -39,9 +50,8 @@ def main(descriptor: int) -> None:
 def _listen(server: socket.socket, inbox: SimpleQueue[Any]) -> None:
     """Queues messages. It exits the process, even in mid-step, when the socket closes, however the server died."""
     try:
-        stream = server.makefile("rb")
-        while prefix := stream.read(LENGTH.size):
-            inbox.put(pickle.loads(stream.read(*LENGTH.unpack(prefix))))
+        for message in read_messages(server.makefile("rb")):
+            inbox.put(message)
     finally:
         os._exit(0)
 

@@ -13,7 +13,7 @@ from typing import Any
 
 import psutil
 
-from luce.engine.ipc.messages import framed
+from luce.engine.ipc.messages import frames
 from luce.engine.scheduling.constraints import CHECKED_STACK_BYTES
 from luce.errors import LuceError
 from luce.serve.workers.messages import FIRST_STAGE, Done, Job, Log, Query, Stage
@@ -28,7 +28,8 @@ class _Connection(io.TextIOBase):
         self.stages = [FIRST_STAGE]
 
     def send(self, message: object) -> None:
-        self._server.sendall(framed(message))
+        for piece in frames(message):
+            self._server.sendall(piece)
 
     def receive(self) -> Any:
         """Raises EOFError once the socket has closed."""
