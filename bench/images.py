@@ -7,6 +7,7 @@ import threading
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from copy import deepcopy
 from itertools import count, islice, pairwise
 from math import isqrt
 from statistics import median
@@ -100,19 +101,10 @@ class Screenshots:
         return {"messages": [{"role": "user", "content": content}], "max_tokens": 1, "temperature": 0}
 
 
-def default_overrides(config: Config) -> list[str]:
-    """Returns the settings that the benchmark needs, and that the user has left unset."""
-    settings, overrides = config.bench.images, []
-    if not config.images.max_tokens:
-        overrides.append(f"images.max_tokens={max(settings.tokens, settings.burst_tokens)}")
-    if config.model.synthetic and not config.model.projector:
-        overrides.append(f"model.projector={SYNTHETIC}")
-    return overrides
-
-
 def measure_images(config: Config, overrides: Sequence[str]) -> ImagesResult:
     """`overrides` are the command-line settings that gave `config`. The server's process is started with them."""
     settings, rounds = config.bench.images, config.bench.rounds
+    config, overrides = _with_defaults(config, overrides)
     require_working(config)
     weights = fetch_weights(config)
     projector = fetch_projector(config.model, weights.header)
@@ -176,6 +168,18 @@ def images_report(result: ImagesResult) -> str:
             *aligned(bursts),
         ]
     )
+
+
+def _with_defaults(config: Config, overrides: Sequence[str]) -> tuple[Config, list[str]]:
+    """Adds the settings that the benchmark needs and that the user has left unset, for this process and the server."""
+    config, settings, added = deepcopy(config), config.bench.images, []
+    if not config.images.max_tokens:
+        config.images.max_tokens = max(settings.tokens, settings.burst_tokens)
+        added.append(f"images.max_tokens={config.images.max_tokens}")
+    if config.model.synthetic and not config.model.projector:
+        config.model.projector = SYNTHETIC
+        added.append(f"model.projector={SYNTHETIC}")
+    return config, [*overrides, *added]
 
 
 def _time_first_token(server: LocalServer, screenshots: Screenshots, rounds: int) -> FirstToken:

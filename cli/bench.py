@@ -11,7 +11,7 @@ from pydantic import BaseModel
 from luce.bench.acceptance import acceptance_report, measure_acceptance
 from luce.bench.accuracy import accuracy_report, measure_accuracy
 from luce.bench.encoder import encoder_report, measure_encoder
-from luce.bench.images import default_overrides, images_report, measure_images
+from luce.bench.images import images_report, measure_images
 from luce.bench.long_prompts import long_prompts_report, measure_long_prompts
 from luce.bench.loss import loss_tables, measure_loss
 from luce.bench.offload import OffloadResult, measure_offload, offload_report
@@ -143,7 +143,6 @@ def _long_prompts(overrides: list[str]) -> Report:
 
 
 def _images(overrides: list[str]) -> Report:
-    overrides = [*default_overrides(resolve_config(overrides)), *overrides]
     result = measure_images(resolve_config(overrides), overrides)
     return result, images_report(result)
 

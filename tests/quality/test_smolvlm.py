@@ -57,7 +57,9 @@ def test_two_images_of_one_size_have_answers_of_their_own():
 
 def test_a_second_turn_prefills_only_its_new_tokens(server):
     first = ask(server, question := message_of(QUESTIONS["5-tiles"]))
-    second = ask(server, question, first["choices"][0]["message"], {"role": "user", "content": "What colour is the shape?"})
+    second = ask(
+        server, question, first["choices"][0]["message"], {"role": "user", "content": "What colour is the shape?"}
+    )
     # The stop token was sampled, but has not been through the model.
     assert second["timings"]["cache_n"] == first["usage"]["total_tokens"] - 1
     assert "red" in second["choices"][0]["message"]["content"].lower()
