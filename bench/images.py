@@ -15,12 +15,12 @@ from string import ascii_lowercase
 from time import perf_counter
 from typing import Literal
 
-from luce.bench.mtmd import time_first_token
 from PIL import Image, ImageDraw
 from pydantic import BaseModel
 
 from luce.bench.host import Host, host_for
 from luce.bench.local_server import LocalServer, local_server
+from luce.bench.mtmd import time_first_token
 from luce.bench.session import model_title
 from luce.build.checks import require_working
 from luce.conf.schema import Config

@@ -21,7 +21,7 @@ from luce.models.text.tokenizer import Tokenizer
 from luce.models.vision import image_processor
 from luce.serve.chat.images import PlaceholderExpander
 from luce.serve.images.processed import ProcessedImage
-from support.encoders import prepared_on
+from support.encoders import CHUNKS, prepared_on
 from support.oracles_vision import small_vlm_logits
 from support.targets import CPU, EMULATED, GPUS, case, row_errors
 from support.vision import SETTINGS, SIZES, picture, small_vlm
@@ -48,7 +48,7 @@ class Case:
         model = self.config.model
         if is_converted:
             model = replace(model, projector=str(small_vlm(self.name).converted_projector("F16")))
-        return closing(VisionEncoder(prepared_on(self.target, fetch_projector(model, self.decoder))))
+        return closing(VisionEncoder(prepared_on(self.target, fetch_projector(model, self.decoder), CHUNKS)))
 
 
 @pytest.fixture(

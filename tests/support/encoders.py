@@ -11,6 +11,8 @@ from luce.models.sources.projectors import dequantized_projector, write_syntheti
 from luce.models.vision import vision_network
 from luce.models.vision.shapes import header_of_shapes
 
+# A CPU's chunks have this size too.
+CHUNKS = "kernels.gpu.encoder.chunk_patches=256"
 TINY_QWEN = VisionConfig(family="qwen3vl_merger", layers=3, hidden_size=144, heads=2, ffn=72, image_size=96)
 
 

@@ -19,14 +19,12 @@ from luce.models.sources.resolve import fetch
 from luce.models.vision import image_processor, vision_network
 from luce.models.vision.processor import ImageProcessor
 from luce.models.vision.transformer import ProjectorWeights
-from support.encoders import TINY_QWEN, noise, prepared_on, random_projector
+from support.encoders import CHUNKS, TINY_QWEN, noise, prepared_on, random_projector
 from support.targets import CPU, EMULATED, EMULATED_SM_86, GPUS, Target, case, row_errors
 from support.vision import NAMES, SETTINGS, SIZES, picture, small_vlm
 
 pytestmark = pytest.mark.slow
 
-# A CPU's chunks have this size too.
-CHUNKS = "kernels.gpu.encoder.chunk_patches=256"
 # These patches make two chunks, of which one has two thread blocks of a GEMM. They also end inside a page of keys,
 # and inside a merged token along both sides.
 RAGGED_GRID = 25, 17
