@@ -1,6 +1,7 @@
 """Images in the scheduler and the prefix cache, for a decoder with M-RoPE and for one with bidirectional images."""
 
 import random
+from contextlib import closing
 from dataclasses import replace
 
 import numpy as np
@@ -67,6 +68,17 @@ def engine(request, models):
 
 
 only_gemma = pytest.mark.parametrize("engine", ["gemma"], indirect=True)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["qwen", "gemma"])
+def test_images_cross_the_cut_of_a_split_model(models, name):
+    build, weights = models[name]
+    in_parts = CPU.values[0].build(network_of(weights.header), "split.devices=cpu,cpu")
+    requests = [request(text(30), OWL, text(150), CAT, text(4)), request(text(9))]
+    with closing(Engine(build, weights)) as whole, closing(Engine(in_parts, weights)) as split:
+        found = answers(split.open(prefill_chunk_tokens=16)[0], requests)
+        assert [replies(each) for each in found] == [whole.alone(each) for each in requests]
 
 
 def test_a_prompt_is_scored_as_the_reference_scores_it(engine):

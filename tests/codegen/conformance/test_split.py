@@ -6,11 +6,16 @@ import numpy as np
 import pytest
 
 from luce.engine.runtime.library import NativeError
-from luce.engine.runtime.runner import Outputs, ScheduledSequence
+from luce.engine.runtime.runner import Outputs, Runner, Sampling, ScheduledSequence
+from luce.engine.scheduling.requests import Request
+from luce.engine.scheduling.scheduler import Scheduler
 from luce.engine.startup import self_test
 from luce.models.families import network_of
 from luce.models.reference import Reference
+from luce.pipeline import drafter_cases, open_decoder
+from support.drafters import random_drafter
 from support.engine import tiny_weights
+from support.speculation import plain_tokens, tokens_of
 from support.targets import CPU, EMULATED, GPUS, Target, logits_of, row_errors
 from support.tiny import SHAPES, tiny_model
 
@@ -86,6 +91,19 @@ def test_mixed_devices_match_the_reference_and_pass_the_self_test(target, device
         assert len({part.manifest.backend for part in runner.executors}) == 2
         assert row_errors(conversation(runner), expected_conversation(network, weights)).max() < ROUNDING
     assert self_test.worst_result(target.build(network, *settings), network, target.config().kv).passed
+
+
+@pytest.mark.parametrize("target", [EMULATED[0], GPUS[0]])
+def test_a_drafter_on_the_gpu_reads_the_features_of_layers_on_the_cpu(target, hybrid, tmp_path):
+    network, weights = hybrid
+    draft = random_drafter(tmp_path / "drafter.gguf", weights)
+    settings = ("split.devices=cuda:0,cpu", "split.layers=1,1", f"draft={draft}", "ddtree.adaptive=false")
+    config, build = target.config(*settings), target.build(network, *settings)
+    assert self_test.worst_result(build, network, config.kv, drafters=drafter_cases(network, config)).passed
+    request = Request([97, 98, 99] * 3, 8, Sampling(seed=1, temperature=1.5, logit_bias={97: 30.0, 98: 30.0}))
+    with Runner(build, weights, pages=4, slots=2) as runner:
+        updates = list(Scheduler(runner, decoder=open_decoder(runner, config)).generate(request))
+        assert updates[-1].drafted and tokens_of(updates) == plain_tokens(runner, request)
 
 
 def test_per_layer_embeddings_and_windows_pass_through_a_middle_part(tmp_path):
