@@ -14,6 +14,8 @@ from luce.models.ops.moe import ExpertLinear
 
 # Every matrix is one more operand, and every call of a build has room for as many as its longest.
 MAX_MERGED = 4
+# Up to this many matrices are merged if those are all that read the input, as in an attention layer of DeepSeek V4.
+MAX_MERGED_AT_ONCE = 7
 
 AnyLinear = TypeVar("AnyLinear", Linear, ExpertLinear)
 
@@ -77,7 +79,8 @@ def _may_merge(linear: Linear, fusion: Fusion) -> bool:
 
 def _next_group(siblings: Sequence[AnyLinear], fusion: Fusion) -> list[AnyLinear]:
     """Matrices of an odd size go last, so that the results of the others stay aligned."""
-    waiting = [each for each in siblings if each not in fusion.fused][:MAX_MERGED]
+    limit = MAX_MERGED_AT_ONCE if len(siblings) <= MAX_MERGED_AT_ONCE else MAX_MERGED
+    waiting = [each for each in siblings if each not in fusion.fused][:limit]
     return sorted(waiting, key=lambda each: each.weight.outputs % COLUMN_ALIGNMENT != 0)
 
 

@@ -76,6 +76,7 @@ class _Rewrite:
             (self._prologue, self._max_tokens == 1),
             (self._epilogue, True),
             (self._shared_expert, self._settings.shared_expert),
+            (self._cache_writes, self._settings.cache_writes),
         ]
         for pattern, is_enabled in patterns:
             for position in range(self._length if is_enabled else 0):
@@ -163,6 +164,15 @@ class _Rewrite:
             name = "moe_down_gemms" if first in shared else "moe_activations"
             self._fuse(spec, first, second, name=name, at=max(first, second))
 
+    def _cache_writes(self, position: int) -> None:
+        """Joins a write to a cache of rows with the next call, if that is another. The result may join a third."""
+        following = next((each for each in range(position + 1, self._length) if self._calls[each]), None)
+        if following is None or not all(_writes_rows(self._spec(each)) for each in (position, following)):
+            return
+        if self._call(position).writes.isdisjoint(self._call(following).reads):
+            spec = Concurrent(self._spec(position), self._spec(following), self._max_tokens)
+            self._fuse(spec, position, following, name="cache_writes", at=following)
+
     def _fuse(
         self, spec: Fused, first: int, second: int, *counters: Buffer, name: str | None = None, at: int | None = None
     ) -> None:
@@ -218,6 +228,10 @@ def _max_prologue_kib(config: Config) -> int:
     if (kib := config.kernels.gpu.fusion.prologue_kib) is not None:
         return kib
     return 32 if config.hardware.dependent_launch and not config.megakernel.enabled else 128
+
+
+def _writes_rows(spec: KernelSpec) -> bool:
+    return _writes_rows(spec.second) if isinstance(spec, Concurrent) else spec.template in ("store_rows", "compress")
 
 
 def _writes_floats(producer: _PRODUCERS) -> bool:

@@ -256,6 +256,8 @@ class Fusion:
     swiglu_epilogue: bool = False
     # The shared expert's down projection runs in one grid with the routed experts'.
     shared_expert: bool = True
+    # DeepSeek V4's window and its two compressors write their caches in one grid.
+    cache_writes: bool = True
 
 
 @dataclass

@@ -12,9 +12,13 @@ struct AttendedKeys {
         const luce_sequence& sequence = path.sequence;
         int end = Keys::CAUSAL ? path.position() + 1 : sequence.cached + sequence.token_count;
         first_position = (Keys::CAUSAL ? end : sequence.cached) - Keys::WINDOW;
-        if (Keys::BIDIRECTIONAL_IMAGES && path.node >= sequence.image_start && path.node < sequence.image_end) {
-            end = sequence.cached + sequence.image_end;
-            first_position = minimum(first_position, sequence.cached + sequence.image_start);
+        if constexpr (Keys::BIDIRECTIONAL_IMAGES) {
+            // An image is padded until a token closes a group of four. Those pads are causal, as text is.
+            const int image_begin = (sequence.cached + sequence.image_start) | 3;
+            if (path.position() >= image_begin && path.node < sequence.image_end) {
+                first_position = minimum(first_position, image_begin);
+                end = sequence.cached + sequence.image_end;
+            }
         }
         if (first_position < 0) first_position = 0;
         rows = end - first_position;

@@ -78,7 +78,8 @@ struct OperandPointers {
     DEVICE Operands as() const {
         static_assert(sizeof(Operands) <= sizeof pointers);
         Operands operands;
-        memcpy(&operands, pointers, sizeof operands);
+        // HIP's memcpy is a loop over bytes, which would leave a struct of over 20 pointers in scratch memory.
+        __builtin_memcpy(&operands, pointers, sizeof operands);
         return operands;
     }
 };

@@ -127,20 +127,21 @@ private:
 
     template <class Rows>
     static DEVICE void fetch_row(uint8_t* tile, const uint8_t* row) {
-        constexpr int CHUNKS = ceil_div(DIM / 8, WARPS), BATCH = 4;
+        constexpr int CHUNKS = ceil_div(DIM / 8, WARPS), BATCH = CHUNKS < 4 ? CHUNKS : 4;
         uint8_t* to = tile + threadIdx.x / WARPS * STRIDE;
         // Where the threads do not divide a row evenly, some repeat its last chunk.
         auto first = [](int n) {
             const int value = 8 * (n * WARPS + threadIdx.x % WARPS);
-            return 8 * (n + 1) * WARPS <= DIM ? value : min(value, DIM - 8);
+            return DIM % (8 * BATCH * WARPS) == 0 ? value : min(value, DIM - 8);
         };
         if constexpr (ASYNC_COPY && Rows::FP16_CHANNELS == DIM) {
             UNROLL for (int n = 0; n < CHUNKS; n++) async_copy_16(to + 2 * first(n), row + 2 * first(n));
         } else {
-            UNROLL for (int start = 0; start < CHUNKS; start += BATCH) {
+            // Unrolled, this loop would keep more offsets in registers than the mainloop has to spare on RDNA.
+            _Pragma("unroll 1") for (int start = 0; start < CHUNKS; start += BATCH) {
                 Fp16Chunk chunks[BATCH];
-                UNROLL for (int n = 0; n < BATCH && start + n < CHUNKS; n++) chunks[n] = load_chunk<Rows>(row, first(start + n));
-                UNROLL for (int n = 0; n < BATCH && start + n < CHUNKS; n++) chunks[n].store(to + 2 * first(start + n));
+                UNROLL for (int n = 0; n < BATCH; n++) chunks[n] = load_chunk<Rows>(row, first(start + n));
+                UNROLL for (int n = 0; n < BATCH; n++) chunks[n].store(to + 2 * first(start + n));
             }
         }
     }

@@ -58,7 +58,7 @@ struct ProjectStreams {
         }
         if constexpr (OUTPUTS > 0) {
             __syncthreads();
-            _Pragma("unroll 2") for (int i = 0; i < tokens; i++) {
+            _Pragma("unroll 1") for (int i = 0; i < tokens; i++) {
                 Float4 streams[COUNT];
                 UNROLL for (int s = 0; s < COUNT; s++) streams[s] = staged(i, s);
                 float sums[WARP_OUTPUTS];
