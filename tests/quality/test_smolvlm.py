@@ -1,7 +1,8 @@
-"""SmolVLM-256M's real weights through `luce serve`, against transformers' greedy text."""
+"""SmolVLM-256M's real weights through `luce serve` and `luce run`, against transformers' greedy text."""
 
 import pytest
 
+from luce.cli.main import main
 from support.images import data_url, image_file
 from support.oracles_vision import REPLY_TOKENS, Question, smolvlm_checkpoint, smolvlm_greedy
 from support.server import serving
@@ -20,11 +21,14 @@ QUESTIONS = {
 }
 
 
+def settings():
+    return [f"model={smolvlm_checkpoint()}", "model.quant=F16", "hardware=cpu", "kv.context=4096", "draft=lookup"]
+
+
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
     """The drafter's trees are verified after every image, and must not change the text."""
-    settings = [f"model={smolvlm_checkpoint()}", "model.quant=F16", "hardware=cpu", "kv.context=4096", "draft=lookup"]
-    with serving(tmp_path_factory.mktemp("server"), *settings, "prefix_cache.disk_gb=0") as server:
+    with serving(tmp_path_factory.mktemp("server"), *settings(), "prefix_cache.disk_gb=0") as server:
         yield server
         print(server.log.read_text())  # pytest shows it after a failure
 
@@ -63,3 +67,12 @@ def test_a_second_turn_prefills_only_its_new_tokens(server):
     # The stop token was sampled, but has not been through the model.
     assert second["timings"]["cache_n"] == first["usage"]["total_tokens"] - 1
     assert "red" in second["choices"][0]["message"]["content"].lower()
+
+
+def test_luce_run_puts_its_image_files_before_the_prompt(tmp_path, capsys):
+    question, paths = QUESTIONS["two"], [tmp_path / "first é.png", tmp_path / "second.tiff"]
+    for path, image in zip(paths, question.images(), strict=True):
+        image.save(path)
+    limits = ["images.max_tokens=256", f"generate.max_tokens={REPLY_TOKENS}", "model.sampler.temperature=0"]
+    assert main(["run", *settings(), *(f"--image={path}" for path in paths), *limits, question.text]) == 0
+    assert capsys.readouterr().out.strip() == smolvlm_greedy(question)[1].strip()
