@@ -4,6 +4,7 @@ transformers has no class for this encoder, so its checkpoint is written here, w
 """
 
 import json
+import zlib
 from dataclasses import dataclass
 from itertools import accumulate
 from pathlib import Path
@@ -13,7 +14,6 @@ from safetensors.numpy import save_file
 
 from luce.models.sources.synthetic import write_synthetic
 from luce.models.text.special_tokens import DEEPSEEK_IMAGE
-from support import tiny_deepseek
 from support.oracles import DRIVER, Conversion, ask_mtmd, cached, digest, llama_convert
 from support.tiny_deepseek import DEEPSEEK_SHAPES, deepseek_header
 from support.vision import picture
@@ -120,7 +120,7 @@ def small_deepseek_vlm():
         llama_convert(*(Conversion(vlm.checkpoint, vlm.projector(q), q.lower(), options=("--mmproj",)) for q in quants))
         vlm._run_llama()
 
-    name = f"deepseek-vision-{digest(__file__, tiny_deepseek.__file__, DRIVER / 'mtmd.cpp')}"
+    name = f"deepseek-vision-{digest(__file__, DRIVER / 'mtmd.cpp')}-{zlib.crc32(repr(SHAPES).encode()):x}"
     return SmallDeepseekVlm(cached(name, make))
 
 
