@@ -39,7 +39,7 @@ def _plan(network: VisionNetwork, config: Config) -> Plan:
 
 
 def _encoder_config(config: Config) -> Config:
-    """Keeps only the device's settings, so that no setting of the decoder's makes the encoder build again."""
+    """Keeps only the device's settings, so that another batch size or drafter does not make the encoder build again."""
     on_cpu = config.hardware.backend is Backend.cpu
     tokens = CPU_CHUNK_PATCHES if on_cpu else config.kernels.gpu.encoder.chunk_patches
     return Config(hardware=config.hardware, kernels=config.kernels, batch=BatchConfig(tokens, outputs=1, tree_tokens=1))
