@@ -48,8 +48,9 @@ class SplitExecutor:
         parts: list[Executor] = []
         with ExitStack() as stack:
             for (part, own), offload in zip(build.parts, experts or repeat(PartExperts()), strict=False):
-                where = {"threads": part.config.hardware.compute_units, "device": part.device.index}
-                parts.append(stack.enter_context(Executor(own, pages=pages, slots=slots, **where, **offload._asdict())))
+                threads, device = part.config.hardware.compute_units, part.device.index
+                executor = Executor(own, pages=pages, slots=slots, threads=threads, device=device, **offload._asdict())
+                parts.append(stack.enter_context(executor))
             self.parts, self._upstream, self.main = parts, parts[:-1], parts[-1]
             self._links = [(a.link_memory(LINK_OUTPUT), b.link_memory(LINK_INPUT)) for a, b in pairwise(parts)]
             stack.callback(self._links.clear)
