@@ -65,6 +65,7 @@ class ProjectStreams(Value):
     """Multiplies the streams by a mixing matrix, and leaves split-K partials that only a FusedCollapse reads.
 
     With `y` and `mixing`, the streams are first updated as by UpdateStreams. There may then be no matrix.
+    Its width is that of the streams, and the partials have a layout of their own (templates/common/stream_mixing.h).
     """
 
     x: Value

@@ -16,7 +16,9 @@ struct EntryScan {
 
     static LUCE_INLINE int splits(int tokens) { return minimum(maximum(Shape::GROUPS / tokens, 1), Shape::MAX_SPLITS); }
     // This is at least tokens * splits(tokens), and never falls as the tokens grow.
-    static LUCE_INLINE int items(int tokens) { return maximum(tokens, minimum(tokens * Shape::MAX_SPLITS, Shape::GROUPS)); }
+    static LUCE_INLINE int items(int tokens) {
+        return maximum(tokens, minimum(tokens * Shape::MAX_SPLITS, Shape::GROUPS));
+    }
 
     LUCE_INLINE EntryScan(const TokenPath& path, int splits) : entries((path.position() + 1) / Shape::RATIO) {
         units = ceil_div(entries, Shape::BLOCK_SIZE);

@@ -16,7 +16,7 @@ struct StreamMixing {
     static constexpr int POST = COUNT, MATRIX = 2 * COUNT, WIDTH = MATRIX + COUNT * COUNT;
 
     // In these three, `affine` has the op's `bias` and `scales`, and `sums` has a token's, added over its slices.
-    // Sinkhorn's iterations are a long chain, so the back end supplies its fastest sigmoid, exp and reciprocal in `math`.
+    // Sinkhorn's iterations are a long chain, so `math` has the back end's fastest sigmoid, exp and reciprocal.
     template <class Affine>
     static GROUP_FUNCTION float logit(const Affine& affine, const float* sums, int output) {
         const float inverse_rms = 1 / sqrtf(sums[0] / (COUNT * SIZE) + Spec::MIXING_NORM_EPS);

@@ -1,4 +1,4 @@
-// A streaming top-k for one thread group, by radix selection. It keeps the K largest keys in the order of their arrival,
+// A streaming top-k for one thread group, by radix selection. It keeps the K largest keys in their order of arrival,
 // and the earlier of two equal keys wins. Keys that arrive by ascending index thus leave as a sorted list.
 //
 // Each round adds up to ROUND keys to those kept. Four histograms of one byte each find the K-th largest key.

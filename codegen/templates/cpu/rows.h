@@ -23,5 +23,6 @@ LUCE_INLINE void load_row(const uint8_t* row, float* to) {
             to[i] = scale * CODE_VALUES<typename Row::Element>[code];
         }
     }
-    for (int i = 0; i < Rows::FP16_CHANNELS; i += LANES) store(to + Row::CODED + i, from_fp16(load<Uint16s>(row + 2 * i)));
+    for (int i = 0; i < Rows::FP16_CHANNELS; i += LANES)
+        store(to + Row::CODED + i, from_fp16(load<Uint16s>(row + 2 * i)));
 }

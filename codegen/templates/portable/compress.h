@@ -1,9 +1,9 @@
 // DeepSeek V4's compressor, which pools each group of RATIO tokens with a softmax for each channel.
 // With STORES_ROWS it appends the result to a cache, as store_rows.h does. Otherwise the result goes to `out`.
 //
-// The softmax is online, and takes one token at a time. So the state of an open group has three floats a channel however
-// many tokens it has seen, and a group gets the same bits wherever the passes end. With OVERLAP, a group starts with
-// the first halves of the previous group's tokens, and two groups are open at a time.
+// The softmax is online, and takes one token at a time. So the state of an open group has three floats a channel
+// however many tokens it has seen, and a group gets the same bits wherever the passes end. With OVERLAP, a group starts
+// with the first halves of the previous group's tokens, and two groups are open at a time.
 // A tree's pass leaves the state alone, and logs each node's inputs. Its commit (IS_COMMIT) replays the accepted path.
 //
 // Layout: `state` is [group % OPEN_GROUPS][WIDTH] Pools in each slot. `tree_log` is [node][values | gates].
@@ -51,7 +51,8 @@ struct Compress {
         }
         group.template for_each<WIDTH>([&](int channel) {
             Pool open[OPEN_GROUPS];
-            for (int i = 0; i < OPEN_GROUPS; i++) open[i] = pool(group, operands, path, length / RATIO + i, length, channel);
+            for (int i = 0; i < OPEN_GROUPS; i++)
+                open[i] = pool(group, operands, path, length / RATIO + i, length, channel);
             for (int i = 0; i < OPEN_GROUPS; i++) state_of(operands, path, length / RATIO + i)[channel] = open[i];
         });
     }

@@ -75,7 +75,8 @@ struct ScanEntries {
 
     // The queries get the RoPE and the rounding of the keys. The padding has zeros. It ends with a barrier.
     template <class ThreadGroup>
-    static GROUP_FUNCTION void load_queries(const ThreadGroup& group, const Operands& operands, int token, int position) {
+    static GROUP_FUNCTION void load_queries(const ThreadGroup& group, const Operands& operands, int token,
+                                            int position) {
         using Embedding = RotaryEmbedding<typename Spec::Rotary>;
         using Row = kv::Row<Rows>;
         constexpr int HEADS = Spec::STAGED_HEADS;
@@ -89,7 +90,8 @@ struct ScanEntries {
         for (int first = 0; first < Spec::PADDED_HEADS; first += HEADS) {
             group.template for_each<HEADS * SIZE>([&](int i) {
                 const bool is_padding = Spec::PADDED_HEADS > Spec::HEADS && first + i / SIZE >= Spec::HEADS;
-                shared.staged[i / SIZE * STRIDE + i % SIZE] = is_padding ? 0 : operands.q.at(group, token, first * SIZE + i);
+                shared.staged[i / SIZE * STRIDE + i % SIZE] =
+                    is_padding ? 0 : operands.q.at(group, token, first * SIZE + i);
             });
             group.sync();
             group.for_each(HEADS * PAIRS, [&](int i) {

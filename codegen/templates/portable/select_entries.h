@@ -29,7 +29,9 @@ struct SelectEntries {
         Shared& best = group.shared;
         int kept = 0;
         for (int first = 0; first < total; first += Spec::ROUND) {
-            auto result = [&](unsigned i) { return results[(first + i) / split_kept * TOP_K + (first + i) % split_kept]; };
+            auto result = [&](unsigned i) {
+                return results[(first + i) / split_kept * TOP_K + (first + i) % split_kept];
+            };
             const int count = minimum(Spec::ROUND, total - first);
             group.for_each(count, [&](int i) { best.keys[kept + i] = uint32_t(result(i) >> 32); });
             group.sync();

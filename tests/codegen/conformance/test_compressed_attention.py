@@ -108,7 +108,9 @@ def model(request, tmp_path_factory):
         sequence = runner.new_sequence()
         results = results_of(runner, sequence, TOKENS[:PROMPT], CHUNKS)
         pages = [runner.copy_out(page, is_state=False) for page in sequence.pages]
-        yield Model(target, runner, reference, results, runner.copy_out(sequence.slot, is_state=True), pages)
+        state = runner.copy_out(sequence.slot, is_state=True)
+        runner.release(sequence)
+        yield Model(target, runner, reference, results, state, pages)
 
 
 def results_of(runner, sequence, tokens, chunks):
@@ -161,17 +163,20 @@ def test_the_lower_index_wins_a_tie(model):
 
 
 def test_a_token_is_the_same_alone_and_in_any_batch(model):
-    runner, tokens = model.runner, TOKENS[PROMPT : PROMPT + 9]
+    """The batch is too large for a GPU's fused calls, which plain decoding runs."""
+    runner, tokens, other = model.runner, TOKENS[PROMPT : PROMPT + 9], model.runner.new_sequence()
     alone = model.decoded(tokens)
     with model.resumed() as sequence, model.resumed(2) as ahead, model.resumed() as branching:
         runner.forward(
             [
+                ScheduledSequence(other, TOKENS[:20], None, Outputs.NONE),
                 ScheduledSequence(branching, TOKENS[: len(PARENTS)], PARENTS, Outputs.NONE),
                 ScheduledSequence(sequence, tokens, None, Outputs.ALL),
                 ScheduledSequence(ahead, tokens[2:], None, Outputs.ALL),
             ]
         )
-        np.testing.assert_array_equal(runner.logits(), np.vstack([alone, alone[2:]]))
+    runner.release(other)
+    np.testing.assert_array_equal(runner.logits(), np.vstack([alone, alone[2:]]))
 
 
 @pytest.mark.parametrize("extra", range(4))

@@ -62,7 +62,8 @@ struct CompressedAttention : Spec::Operands {
     }
 
     void start(Head& head, int token, int index, const Rotation* rotations) const {
-        const float* q = this->q.values + size_t(token) * Spec::Q::STRIDE + buffer_column<typename Spec::Q>(index * DIM);
+        using Q = typename Spec::Q;
+        const float* q = this->q.values + size_t(token) * Q::STRIDE + buffer_column<Q>(index * DIM);
         if constexpr (Spec::Q_NORM_EPS > 0) rms_norm<DIM>(q, nullptr, Spec::Q_NORM_EPS, head.query);
         else std::copy_n(q, DIM, head.query);
         for (int pair = 0; pair < Embedding::PAIRS; pair++)
@@ -80,11 +81,13 @@ struct CompressedAttention : Spec::Operands {
         for (int dim = 0; dim < DIM; dim += 2 * LANES) {
             Floats acc[QUERIES][2];
             UNROLL for (int q = 0; q < QUERIES; q++)
-                UNROLL for (int v = 0; v < 2; v++) acc[q][v] = load<Floats>(heads[q].out + dim + v * LANES) * rescales[q];
+                UNROLL for (int v = 0; v < 2; v++)
+                    acc[q][v] = load<Floats>(heads[q].out + dim + v * LANES) * rescales[q];
             for (int key = 0; key < keys; key++)
                 UNROLL for (int q = 0; q < QUERIES; q++)
                     UNROLL for (int v = 0; v < 2; v++)
-                        acc[q][v] = mul_add(load<Floats>(tile[key] + dim + v * LANES), splat(scores[q][key]), acc[q][v]);
+                        acc[q][v] =
+                            mul_add(load<Floats>(tile[key] + dim + v * LANES), splat(scores[q][key]), acc[q][v]);
             UNROLL for (int q = 0; q < QUERIES; q++)
                 UNROLL for (int v = 0; v < 2; v++) store(heads[q].out + dim + v * LANES, acc[q][v]);
         }
@@ -96,7 +99,8 @@ struct CompressedAttention : Spec::Operands {
             for (int dim = 0; dim < DIM; dim += LANES)
                 UNROLL for (int q = 0; q < QUERIES; q++)
                     UNROLL for (int k = 0; k < 2; k++)
-                        acc[q][k] = mul_add(load<Floats>(heads[q].query + dim), load<Floats>(tile[key + k] + dim), acc[q][k]);
+                        acc[q][k] = mul_add(load<Floats>(heads[q].query + dim),
+                                            load<Floats>(tile[key + k] + dim), acc[q][k]);
             UNROLL for (int q = 0; q < QUERIES; q++)
                 UNROLL for (int k = 0; k < 2; k++) scores[q][key + k] = sum_of(acc[q][k]) * (1 / sqrtf(DIM));
         }

@@ -53,7 +53,8 @@ struct ProjectStreams : Spec::Operands {
                 store(updated + to * SIZE + column, sum);
             }
         }
-        for (int i = 0; first == 0 && COLUMNS + i < Spec::X::WIDTH; i++) updated[COLUMNS + i] = i < COUNT ? mixing[i] : 0;
+        for (int i = 0; first == 0 && COLUMNS + i < Spec::X::WIDTH; i++)
+            updated[COLUMNS + i] = i < COUNT ? mixing[i] : 0;
     }
 
     static float dot(const float* a, const float* b, int first, int end) {

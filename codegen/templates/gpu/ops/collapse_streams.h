@@ -99,10 +99,12 @@ private:
         Float8 streams[ITERATIONS][COUNT];
         UNROLL for (int it = 0; it < ITERATIONS; it++)
             UNROLL for (int s = 0; s < COUNT; s++)
-                streams[it][s] = operands.x.partials.template load<8>(pass, token, s * SIZE + min(column(it), SIZE - 8));
+                streams[it][s] =
+                    operands.x.partials.template load<8>(pass, token, s * SIZE + min(column(it), SIZE - 8));
         float pre[COUNT];
         if constexpr (Spec::IS_LAGGED) {
-            UNROLL for (int s = 0; s < COUNT; s++) pre[s] = operands.x.partials.template load<1>(pass, token, COUNT * SIZE + s)[0];
+            UNROLL for (int s = 0; s < COUNT; s++)
+                pre[s] = operands.x.partials.template load<1>(pass, token, COUNT * SIZE + s)[0];
         } else {
             const auto sums = total<COUNT>(operands, token);
             UNROLL for (int s = 0; s < COUNT; s++) pre[s] = Mixing::pre(affine, sums.data, s, FastMath{});
@@ -110,11 +112,14 @@ private:
         Float8 x[ITERATIONS] = {};
         UNROLL for (int it = 0; it < ITERATIONS; it++)
             UNROLL for (int s = 0; s < COUNT; s++)
-                UNROLL for (int i = 0; i < 8; i++) x[it][i] = fmaf(streams[it][s][i], column(it) < SIZE ? pre[s] : 0.f, x[it][i]);
+                UNROLL for (int i = 0; i < 8; i++)
+                    x[it][i] = fmaf(streams[it][s][i], column(it) < SIZE ? pre[s] : 0.f, x[it][i]);
 
-        if constexpr (Spec::HAS_NORM) normalize_segments<SIZE, WARPS>(x, norm, Spec::NORM_EPS, reinterpret_cast<float*>(shared_memory()));
+        if constexpr (Spec::HAS_NORM)
+            normalize_segments<SIZE, WARPS>(x, norm, Spec::NORM_EPS, reinterpret_cast<float*>(shared_memory()));
         UNROLL for (int it = 0; it < ITERATIONS; it++) {
-            if (Spec::WRITES_FP32 && column(it) < SIZE) x[it].store(operands.out_fp32 + size_t(token) * SIZE + column(it));
+            if (Spec::WRITES_FP32 && column(it) < SIZE)
+                x[it].store(operands.out_fp32 + size_t(token) * SIZE + column(it));
             if (segment(it) < SEGMENTS) operands.out.store(pass, token, segment(it), x[it]);
         }
     }

@@ -2,8 +2,8 @@
 //
 // Each token has keys of its own (common/attended_keys.h), so the queries that share a KV tile are one token's heads.
 // As in latent_attention.h, a tile is both K and V, and four warps divide the dimensions of 16 queries.
-// The block applies the queries' RMSNorm and RoPE itself. A token's keys are numbered as in a chain, and a small pass has
-// a fixed number of splits, so trees and batches are exact with no tail (split_kv.h).
+// The block applies the queries' RMSNorm and RoPE itself. A token's keys are numbered as in a chain, and a small pass
+// has a fixed number of splits, so trees and batches are exact with no tail (split_kv.h).
 //
 // Layout: shared memory has STAGES tiles of fp16 rows, and then the partial scores. Quantized rows are dequantized as
 // they are fetched. The queries pass through the last stage before the mainloop starts.
@@ -22,7 +22,8 @@ struct CompressedAttention {
     static constexpr int HEADS = Spec::HEAD_COUNT, DIM = Spec::Window::SIZE, STRIDE = 2 * DIM + 16;
     static constexpr int TILE_KEYS = Spec::Heads::TILE_TOKENS, QUERIES = 16 * Spec::QUERY_WARPS;
     static constexpr int HEAD_BLOCKS = ceil_div(HEADS, QUERIES), WARPS = Spec::WARPS, THREADS = 32 * WARPS;
-    static constexpr int STAGES = Spec::STAGES, STAGE_BYTES = TILE_KEYS * STRIDE, PREFETCH_DEPTH = STAGES - (STAGES > 1);
+    static constexpr int STAGES = Spec::STAGES, STAGE_BYTES = TILE_KEYS * STRIDE;
+    static constexpr int PREFETCH_DEPTH = STAGES - (STAGES > 1);
     static_assert(TILE_KEYS == 32 && QUERIES <= TILE_KEYS);
 
     // What OnlineSoftmax needs. Queries are numbered from the block's first head.
@@ -164,7 +165,8 @@ private:
             if constexpr (Spec::Q_NORM_EPS > 0) {
                 float squares = 0;
                 UNROLL for (int s = 0; s < SEGMENTS; s++)
-                    UNROLL for (int i = 0; i < 8; i++) squares = fmaf(values[round][s][i], values[round][s][i], squares);
+                    UNROLL for (int i = 0; i < 8; i++)
+                        squares = fmaf(values[round][s][i], values[round][s][i], squares);
                 scale = rsqrtf(fmaf(warp_sum(squares), 1.f / DIM, Spec::Q_NORM_EPS));
             }
             rotation.apply(values[round][SEGMENTS - 1]);

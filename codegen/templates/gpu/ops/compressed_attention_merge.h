@@ -26,8 +26,9 @@ struct CompressedAttentionMergeSegment : AttentionMergeSegment<Spec> {
     DEVICE Float8 compute(const Pass& pass, const typename Spec::Operands& operands) const {
         if (!is_within<WIDTH>(column)) return {};
         const size_t first = size_t(token * Spec::Heads::HEADS + column / DIM) * Partial::slots(pass.bound);
-        Float8 out = Partial::slots(pass.bound) > 1 ? this->template merge<Base::MAX_BATCH>(operands.splits, first, column % DIM)
-                                                    : this->template merge<1>(operands.splits, first, column % DIM);
+        Float8 out = Partial::slots(pass.bound) > 1
+                         ? this->template merge<Base::MAX_BATCH>(operands.splits, first, column % DIM)
+                         : this->template merge<1>(operands.splits, first, column % DIM);
         rotation.apply(out);
         if constexpr (Spec::WRITES_FP32) out.store(operands.out_fp32 + size_t(token) * WIDTH + column);
         return out;

@@ -1,10 +1,10 @@
 // The first kernel of a hyper-connection. With UPDATES, it remixes the residual streams and adds the sublayer's output.
-// It then multiplies the streams by the next mixing matrix, if that has OUTPUTS. That GEMM is in fp32, since the streams
-// are not normalized. One SM would take too long to read its weights, so it is split along K, by slices of columns.
+// It then multiplies the streams by the next mixing matrix, if that has OUTPUTS. That GEMM is in fp32, since the
+// streams are not normalized. One SM would take too long to read its weights, so it is split along K, in slices.
 //
 // Layout: common/stream_mixing.h describes `sums`. Shared memory has the block's new streams, as [token][stream][lane].
-// Work: a block takes one slice of BLOCK_TOKENS tokens, and a lane has four columns of each stream. The warps first take
-// turns at the tokens. Each then keeps the weights of a few outputs in registers, and multiplies them with every token.
+// Work: a block takes one slice of BLOCK_TOKENS tokens, and a lane has four columns of each stream. The warps first
+// take turns at the tokens. Each then multiplies every token by the weights of a few outputs, held in registers.
 #pragma once
 #include "gpu/thread_group.h"
 
@@ -41,7 +41,8 @@ struct ProjectStreams {
         if constexpr (OUTPUTS > 0) {
             UNROLL for (int n = 0; n < WARP_OUTPUTS; n++)
                 UNROLL for (int s = 0; s < COUNT; s++)
-                    weights[n][s] = Float4::load(operands.weight + min(output_of(n), OUTPUTS - 1) * COLUMNS + s * SIZE + column);
+                    weights[n][s] = Float4::load(operands.weight + min(output_of(n), OUTPUTS - 1) * COLUMNS +
+                                                 s * SIZE + column);
         }
         wait();
 

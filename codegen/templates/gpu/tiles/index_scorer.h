@@ -1,7 +1,8 @@
 // The indexer's scores on tensor cores (portable/scan_entries.h).
 //
-// The keys are the A fragments, and go from the cache straight to registers. So a lane finds its own rows, wherever they
-// lie, and the warps need no barrier. The heads are the columns, whose weighted ReLUs are summed mostly within a lane.
+// The keys are the A fragments, and go from the cache straight to registers. So a lane finds its own rows, wherever
+// they lie, and the warps need no barrier.
+// The heads are the columns, whose weighted ReLUs are summed mostly within a lane.
 //
 // Layout: a lane loads whole chunks of eight values, which is not the fragments' order of K. The queries lie in shared
 // memory as fp16 rows, with the same permutation of K.
@@ -57,7 +58,8 @@ struct IndexScorer {
             FragmentA keys[M_TILES][K_STEPS];
             load_keys(keys, first, count, row_of);
             float scores[M_TILES][LANE_ROWS] = {};
-            _Pragma("unroll 2") for (int head = 0; head < HEADS; head += COLUMNS) add_heads(scores, keys, queries, head);
+            _Pragma("unroll 2") for (int head = 0; head < HEADS; head += COLUMNS)
+                add_heads(scores, keys, queries, head);
             UNROLL for (int m = 0; m < M_TILES; m++)
                 UNROLL for (int lane_row = 0; lane_row < LANE_ROWS; lane_row++) {
                     const float score = warp_sum<Layout::ROW_LANES, Layout::ROW_STEP>(scores[m][lane_row]);
