@@ -29,8 +29,8 @@ def store_rows(op: Value, fusion: Fusion) -> Value | None:
     if not isinstance(op, StoreRows):
         return None
     x, fused = op.x, FusedStoreRows(fusion[op.x], op.cache)
-    if is_token_norm(x) and fusion.sole_user(x):
-        x, fused = x.x, replace(fused, x=fusion[x.x], norm=x.weight, norm_eps=x.eps)
+    if is_token_norm(norm := op.x) and fusion.sole_user(norm):
+        x, fused = norm.x, replace(fused, x=fusion[norm.x], norm=norm.weight, norm_eps=norm.eps)
     if isinstance(x, Compress) and fusion.sole_user(x) and x.ratio == op.cache.ratio:
         fused = replace(fused, x=fusion[x.values], gates=fusion[x.gates], position_bias=x.position_bias)
     return _named(op.cache.name, fused, fusion)
@@ -55,7 +55,7 @@ def stored(op: Value, fusion: Fusion) -> Value | None:
 def compressed_attention(op: Value, fusion: Fusion) -> Value | None:
     if not isinstance(op, CompressedAttention):
         return None
-    return FusedCompressedAttention(**fusion.arguments_of(op) | {"q": in_runs_of(fusion[op.q], op.head_dim)})
+    return replace(FusedCompressedAttention(**fusion.arguments_of(op)), q=in_runs_of(fusion[op.q], op.head_dim))
 
 
 def _named(name: str | None, fused: Value, fusion: Fusion) -> Value:

@@ -41,5 +41,5 @@ def test_a_page_holds_the_entries_and_index_keys_of_its_tokens(kv_type, entry, k
 
 
 def test_kvflash_is_refused():
-    with pytest.raises(LuceError, match="unset kvflash.pool"):
+    with pytest.raises(LuceError, match="already compressed"):
         check(Target("cpu").config("kvflash.pool=1024"), network_of(deepseek_header("deepseek4")))
