@@ -14,7 +14,8 @@ namespace {
 
 constexpr const char* VERSION = "luce mtmd timer 1";
 constexpr const char* USAGE =
-    "usage: llama-timer MODEL.gguf cpu|gpu KV_TYPE THREADS MMPROJ.gguf WIDTH HEIGHT MIN_TOKENS MAX_TOKENS WORDS REPEATS";
+    "usage: llama-timer MODEL.gguf cpu|gpu KV_TYPE THREADS MMPROJ.gguf WIDTH HEIGHT "
+    "MIN_TOKENS MAX_TOKENS WORDS REPEATS";
 // Beside its own tokens, an image has a few that mark it and its tiles.
 constexpr int SPARE_TOKENS = 256;
 

@@ -3,6 +3,7 @@
 Each has a form for every matrix layer, and one with Hopper's wgmma.
 """
 
+from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass
 from math import e, log2
@@ -33,7 +34,7 @@ SETTINGS = "kernels.gpu.encoder"
 
 
 @dataclass(frozen=True)
-class EncoderKernel(KernelSpec):
+class EncoderKernel(KernelSpec, ABC):
     element: Dtype
     uses_wgmma: bool
 
@@ -48,8 +49,8 @@ class EncoderKernel(KernelSpec):
     def constants(self) -> Mapping[str, object]:
         return {name: value for name, value in vars(self).items() if name not in ("element", "uses_wgmma")}
 
-    def function(self, name: str, config: Config) -> Function:
-        raise NotImplementedError
+    @abstractmethod
+    def function(self, name: str, config: Config) -> Function: ...
 
 
 @dataclass(frozen=True)

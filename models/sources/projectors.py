@@ -140,7 +140,7 @@ def _configured_header(model: ModelConfig) -> Header:
 
 def _vector_factors(header: Header) -> dict[str, float]:
     """Keeps the clamps and the attention scores of random weights in a trained model's range."""
-    factors = {}
+    factors: dict[str, float] = {}
     for op in (op for block in vision_network(header).blocks for op in block.ops):
         match op:
             case Clamp():

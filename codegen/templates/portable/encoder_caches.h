@@ -29,6 +29,8 @@ struct EncoderCaches {
     static LUCE_INLINE size_t page(int index, int head) {
         return (size_t(index) * Spec::HEADS + head) * 2 * PAGE_TOKENS * ROW;
     }
-    static LUCE_INLINE size_t key(int patch, int head) { return page(patch / PAGE_TOKENS, head) + patch % PAGE_TOKENS * ROW; }
+    static LUCE_INLINE size_t key(int patch, int head) {
+        return page(patch / PAGE_TOKENS, head) + patch % PAGE_TOKENS * ROW;
+    }
     static LUCE_INLINE size_t value(int patch, int head) { return key(patch, head) + PAGE_TOKENS * ROW; }
 };

@@ -13,7 +13,8 @@ struct MergePatches : Elementwise<MergePatches<Spec>, Spec> {
         const int rows = operands.grid[0], columns = operands.grid[1];
         const int index = index_in_image(group, token), tokens_per_row = ceil_div(columns, SIZE);
         auto patch = [&](int within, int feature) {
-            const int y = index / tokens_per_row * SIZE + within / SIZE, x = index % tokens_per_row * SIZE + within % SIZE;
+            const int y = index / tokens_per_row * SIZE + within / SIZE;
+            const int x = index % tokens_per_row * SIZE + within % SIZE;
             return y < rows && x < columns ? operands.hidden[(size_t(y) * columns + x) * HIDDEN + feature] : 0.f;
         };
         if (Spec::Merging::CONCATENATE) return patch(column / HIDDEN, column % HIDDEN);

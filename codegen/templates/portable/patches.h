@@ -10,7 +10,8 @@ struct Patches : Elementwise<Patches<Spec>, Spec> {
     static GROUP_FUNCTION float element(const ThreadGroup&, const Operands& operands, int token, int column) {
         constexpr int AREA = Spec::SIZE * Spec::SIZE, CHANNELS = 3;
         if (column >= CHANNELS * AREA) return 0;
-        return operands.pixels[size_t(token) * Spec::PATCH_BYTES + column % AREA * CHANNELS + column / AREA] / 127.5f - 1;
+        const uint8_t* patch = operands.pixels + size_t(token) * Spec::PATCH_BYTES;
+        return patch[column % AREA * CHANNELS + column / AREA] / 127.5f - 1;
     }
 };
 

@@ -40,9 +40,10 @@ struct EncoderAttention : Spec::Operands {
 
     void attend(int head, int first_query) const {
         const int keys = this->grid[0] * this->grid[1], count = std::min(QUERIES, pass.token_count - first_query);
+        const int first_patch = pass.batch.sequences[0].cached + first_query;
         Row q[DIM] = {}, out[DIM] = {}, row_max, row_sum = {};
         for (int query = 0; query < count; query++) {
-            const float* from = this->queries + Caches::query(pass.batch.sequences[0].cached + first_query + query, head);
+            const float* from = this->queries + Caches::query(first_patch + query, head);
             for (int dim = 0; dim < DIM; dim++) q[dim][query / LANES][query % LANES] = from[dim] * Spec::SCALE;
         }
         for (Floats& vector : row_max) vector = splat(-1e30f);

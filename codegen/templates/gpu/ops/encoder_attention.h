@@ -21,10 +21,12 @@ struct WarpAttentionMma {
 
     template <int K_STEPS>
     static DEVICE void score(Scores& scores, const FragmentA (&q)[K_STEPS], const uint8_t* stage) {
-        UNROLL for (int k_step = 0; k_step < K_STEPS; k_step++) gemm_fp16(scores, q[k_step], stage + 32 * k_step, STRIDE);
+        UNROLL for (int k_step = 0; k_step < K_STEPS; k_step++)
+            gemm_fp16(scores, q[k_step], stage + 32 * k_step, STRIDE);
     }
 
-    static DEVICE void accumulate(float (&out)[OUT_FRAGMENTS][Layout::ACC_SIZE], const Scores& p, const uint8_t* stage) {
+    static DEVICE void accumulate(float (&out)[OUT_FRAGMENTS][Layout::ACC_SIZE], const Scores& p,
+                                  const uint8_t* stage) {
         UNROLL for (int k_step = 0; k_step < PAGE_TOKENS / 16; k_step++) {
             const uint8_t* values = stage + (PAGE_TOKENS + 16 * k_step) * STRIDE;
             gemm_fp16_transposed(out, accumulators_to_fragment_a(p, k_step), values, STRIDE);

@@ -29,7 +29,8 @@ struct WarpgroupAttentionMma {
         const uint64_t keys = warpgroup::descriptor(stage, CORE_MATRIX_BYTES, GROUP_BYTES);
         warpgroup::arrive(q);
         UNROLL for (int k_step = 0; k_step < K_STEPS; k_step++)
-            ptx::wgmma_f16(scores, q[k_step].data, warpgroup::advanced(keys, 2 * k_step * CORE_MATRIX_BYTES), k_step > 0);
+            ptx::wgmma_f16(scores, q[k_step].data, warpgroup::advanced(keys, 2 * k_step * CORE_MATRIX_BYTES),
+                           k_step > 0);
         ptx::wgmma_commit_group();
         warpgroup::finish(scores);
     }
@@ -42,7 +43,8 @@ struct WarpgroupAttentionMma {
         warpgroup::fence_accumulators(out);
         warpgroup::arrive(a);
         UNROLL for (int k_step = 0; k_step < K_STEPS; k_step++)
-            ptx::wgmma_f16_transposed_b(out, a[k_step].data, warpgroup::advanced(values, 2 * k_step * GROUP_BYTES), true);
+            ptx::wgmma_f16_transposed_b(out, a[k_step].data, warpgroup::advanced(values, 2 * k_step * GROUP_BYTES),
+                                        true);
         ptx::wgmma_commit_group();
         warpgroup::finish(out);
     }

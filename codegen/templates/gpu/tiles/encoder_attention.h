@@ -114,7 +114,9 @@ private:
     }
 
     static LUCE_INLINE int query_blocks(const Counts& bound) { return ceil_div(bound.tokens, QUERIES); }
-    static DEVICE uint8_t* stage(int page) { return shared_memory() + unsigned(page) % Spec::STAGES * Mma::STAGE_BYTES; }
+    static DEVICE uint8_t* stage(int page) {
+        return shared_memory() + unsigned(page) % Spec::STAGES * Mma::STAGE_BYTES;
+    }
 
     static DEVICE void fetch(const Operands& operands, int head, int page, int pages) {
         constexpr int CHUNKS = 2 * PAGE_TOKENS * Caches::ROW / 8;

@@ -2,7 +2,7 @@
 //
 // Layout: the weights are the MMAs' A operand, in the fp16 tiles of weights.h. The activations are row-major fp16.
 // A stage holds BLOCK_K inputs of the block's weights, as [tile][K step][lane], and then of its tokens.
-// Work: a block takes BLOCK_N outputs by BLOCK_M tokens. M varies fastest, so blocks with the same weights run together.
+// Work: a block takes BLOCK_N outputs by BLOCK_M tokens. M varies fastest, so blocks that share weights run together.
 #pragma once
 #include "gpu/float16.h"
 #include "gpu/tiles/weights.h"
@@ -70,7 +70,8 @@ public:
         auto exists = [&](int i) { return Spec::OUTPUTS % 16 == 0 || output(i) < Spec::OUTPUTS; };
         auto at = [&](auto* matrix, int f, int i) {
             const int row = min(first_row + f * Layout::COLUMNS + Layout::column_of_acc(i), rows_ - 1);
-            return matrix + (size_t(first_m_) * Spec::OUTPUTS + output(0)) + row * Spec::OUTPUTS + (output(i) - output(0));
+            return matrix + (size_t(first_m_) * Spec::OUTPUTS + output(0)) + row * Spec::OUTPUTS +
+                   (output(i) - output(0));
         };
         float bias[Layout::ACC_SIZE];
         UNROLL for (int i = 0; i < Layout::ACC_SIZE; i++)
