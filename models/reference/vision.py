@@ -67,7 +67,8 @@ def patches(op: Patches, forward: ImageForward) -> Floats:
 def interpolated_positions(op: InterpolatedPositions, forward: ImageForward) -> Floats:
     def weights(count: int) -> Floats:
         distances = np.abs(np.linspace(0, op.side - 1, count)[:, None] - np.arange(op.side))
-        return np.maximum(1 - distances, 0, dtype=np.float32)
+        linear: Floats = np.maximum(1 - distances, 0, dtype=np.float32)
+        return linear
 
     table = forward.weights.floats(op.table).reshape(op.side, op.side, -1)
     resampled = np.einsum("yi,xj,ijc->yxc", *map(weights, forward.grid), table, optimize=True)

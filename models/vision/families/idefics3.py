@@ -126,8 +126,8 @@ def processor(model: VisionReader, settings: ImagesConfig, decoder: Header) -> T
 
 def shapes(config: Json, image_processor: Json) -> VisionConfig:
     # SmolVLM2's files leave out the settings that have transformers' defaults.
-    tower = {"hidden_size": 1152, "intermediate_size": 3072, "num_hidden_layers": 12, "num_attention_heads": 16}
-    tower |= config["vision_config"]
+    defaults = {"hidden_size": 1152, "intermediate_size": 3072, "num_hidden_layers": 12, "num_attention_heads": 16}
+    tower: Json = defaults | config["vision_config"]
     return VisionConfig(
         family=PROJECTOR_TYPE,
         layers=tower["num_hidden_layers"],
