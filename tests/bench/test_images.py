@@ -9,22 +9,13 @@ from luce.models.vision.families.idefics3 import TilingProcessor
 from luce.serve.images.decoding import decode_image
 from luce.serve.images.processed import ProcessedImage
 from luce.serve.images.sources import ImageSource
-from support.engine import SETTINGS
-
-SHAPES = {"layers": 4, "hidden_size": 256, "ffn": 256, "heads": 4, "kv_heads": 2, "head_dim": 64, "vocab": 512}
-SHAPES |= {"key_heads": 2, "value_heads": 4, "ssm_head_dim": 64, "mtp": "false"}
-TOWER = {"layers": 2, "hidden_size": 128, "ffn": 128, "heads": 2}
-TINY_QWEN = [
-    *("model=qwen3.8-27b", "model.synthetic=true", "model.quant=Q8_0", "draft=none", "kv.context=65536", *SETTINGS),
-    *(f"model.shapes.{key}={value}" for key, value in SHAPES.items()),
-    *(f"model.vision.{key}={value}" for key, value in TOWER.items()),
-]
+from support.image_requests import SEEING_QWEN
 
 
 @pytest.mark.slow
 def test_a_lone_image_and_a_burst_beside_a_stream_are_timed(luce_bench):
     own = ["bench.images.tokens=64", "bench.images.burst=2", "bench.images.burst_tokens=150", "bench.rounds=2"]
-    result = ImagesResult.model_validate(json.loads(luce_bench("images", *TINY_QWEN, *own, "--json")))
+    result = ImagesResult.model_validate(json.loads(luce_bench("images", *SEEING_QWEN, *own, "--json")))
     first = result.first_token
     assert (first.image_tokens, result.burst_image_tokens, len(result.bursts)) == (64, 144, 2)
     assert 64 < first.prompt_tokens < 128 and 0 < first.engine_ms < first.client_ms

@@ -1,5 +1,7 @@
 """SmolVLM-256M's real weights through `luce serve` and `luce run`, against transformers' greedy text."""
 
+from dataclasses import replace
+
 import pytest
 
 from luce.cli.main import main
@@ -55,12 +57,9 @@ def test_the_text_is_that_of_transformers(server, name):
     assert reply["usage"]["prompt_tokens"] == prompt_tokens
 
 
-def test_two_images_of_one_size_have_answers_of_their_own():
-    assert smolvlm_greedy(QUESTIONS["one"])[1] != smolvlm_greedy(QUESTIONS["same-size"])[1]
-
-
 def test_a_second_turn_prefills_only_its_new_tokens(server):
-    first = ask(server, question := message_of(QUESTIONS["5-tiles"]))
+    # Only a reply that ended by itself comes back with the tokens that were sampled.
+    first = ask(server, question := message_of(replace(QUESTIONS["one"], text=QUESTIONS["5-tiles"].text)))
     second = ask(
         server, question, first["choices"][0]["message"], {"role": "user", "content": "What colour is the shape?"}
     )

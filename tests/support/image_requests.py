@@ -1,4 +1,4 @@
-"""Requests with images for a decoder alone, whose embeddings are random and follow from each image's digest."""
+"""Tiny decoders that take images, and requests whose embeddings are random and follow from each image's digest."""
 
 import hashlib
 
@@ -7,6 +7,7 @@ import numpy as np
 from luce.engine.images.inputs import Image
 from luce.engine.scheduling.requests import Request
 from luce.errors import LuceError
+from support.engine import SETTINGS
 from support.tiny import SHAPES, tiny_model
 
 PLACEHOLDER = 3
@@ -18,6 +19,15 @@ DECODERS = {
     "gemma4": {"metadata": SHAPES["gemma4"].metadata | {"expert_count": 0} | _WIDE_HEADS},
     "gemma4-e": {},
 }
+_SHAPES = {"layers": 4, "hidden_size": 256, "ffn": 256, "heads": 4, "kv_heads": 2, "head_dim": 64, "vocab": 512}
+_SHAPES |= {"key_heads": 2, "value_heads": 4, "ssm_head_dim": 64, "mtp": "false"}
+_TOWER = {"layers": 2, "hidden_size": 128, "ffn": 128, "heads": 2}
+# The settings of a tiny Qwen for a real server. With model.projector=synthetic it has a random encoder.
+SEEING_QWEN = [
+    *("model=qwen3.8-27b", "model.synthetic=true", "model.quant=Q8_0", "draft=none", "kv.context=65536", *SETTINGS),
+    *(f"model.shapes.{key}={value}" for key, value in _SHAPES.items()),
+    *(f"model.vision.{key}={value}" for key, value in _TOWER.items()),
+]
 
 
 def tiny_decoder(folder, name):
