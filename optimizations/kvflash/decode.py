@@ -145,8 +145,8 @@ class KvFlashManager(KvCacheManager):
             else:
                 # The newest images come first, but take no more of the pool than the newest text does.
                 images = paged.image_pages[::-1][: self._recent_pages]
-                pages = dict.fromkeys([*images, *_pages_by_rank(ranking, paged.page_starts)])
-                paged.residency.recall(list(pages), recent_pages=self._recent_pages)
+                ranked = dict.fromkeys([*images, *_pages_by_rank(ranking, paged.page_starts)])
+                paged.residency.recall(list(ranked), recent_pages=self._recent_pages)
 
 
 def _pages_by_rank(ranking: Ranking, page_starts: list[int]) -> list[int]:

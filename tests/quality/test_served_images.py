@@ -16,14 +16,18 @@ pytestmark = pytest.mark.slow
 
 FIRST, SECOND = (image_file(picture(320, 200, seed)) for seed in range(2))
 QUESTION = "Tell me, at whatever length you like, what this picture shows."
+# The small Gemma's own template writes no header for the reply, before which a snapshot would be taken.
+TEMPLATE = "{% for each in messages %}{{ each.content }}{{ eos_token }}{% endfor %}{{ 'A:' if add_generation_prompt }}"
 FOLLOW_UP = [{"role": "assistant", "content": "Lines."}, {"role": "user", "content": "Go on."}]
 
 
 @pytest.fixture(params=["qwen", "gemma"])
-def settings(request):
+def settings(request, tmp_path):
     if request.param == "qwen":
         return [*SEEING_QWEN, "model.projector=synthetic"]
-    return [f"model={small_vlm('gemma4v').checkpoint}", *SMALL_VLM_SETTINGS, *SETTINGS, "serve.prefill_chunk_tokens=8"]
+    (template := tmp_path / "template.jinja").write_text(TEMPLATE)
+    own = [f"model={small_vlm('gemma4v').checkpoint}", f"model.chat_template={template}"]
+    return [*own, *SMALL_VLM_SETTINGS, *SETTINGS, "serve.prefill_chunk_tokens=8"]
 
 
 def question(image, dialect=CHAT):
