@@ -71,4 +71,4 @@ def dequantize_fp8_rows(rows: NDArray[np.uint8]) -> NDArray[np.float32]:
 def _e4m3_values() -> NDArray[np.float32]:
     import ml_dtypes  # It takes most of a second to import.
 
-    return np.arange(256, dtype=np.uint8).view(ml_dtypes.float8_e4m3fn).astype(np.float32)
+    return np.asarray(np.arange(256, dtype=np.uint8).view(ml_dtypes.float8_e4m3fn), np.float32)

@@ -1,6 +1,7 @@
 """The two ops on either side of the experts' grouped GEMMs."""
 
 from dataclasses import replace
+from typing import Any
 
 from luce.codegen.fusion.context import Fusion
 from luce.codegen.fusion.fused import MoeCombine, MoeRoute
@@ -14,7 +15,8 @@ def routing(op: Value, fusion: Fusion) -> Value | None:
     if not isinstance(op, Route):
         return None
     logits, logit_scale = (op.logits.x, op.logits.factor) if isinstance(op.logits, Scale) else (op.logits, 1.0)
-    return MoeRoute(**op.arguments | {"logits": fusion[logits], "logit_scale": logit_scale})
+    arguments: dict[str, Any] = op.arguments | {"logits": fusion[logits], "logit_scale": logit_scale}
+    return MoeRoute(**arguments)
 
 
 def combine(op: Value, fusion: Fusion) -> Value | None:

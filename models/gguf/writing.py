@@ -68,7 +68,7 @@ def _write_header(header: Header, path: Path) -> int:
         writer.write_header_to_file()
         writer.write_kv_data_to_file()
         writer.write_ti_data_to_file()
-        return writer.data_alignment
+        return int(writer.data_alignment)
 
 
 def _type_of(value: object) -> GGUFValueType:

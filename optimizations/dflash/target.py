@@ -50,8 +50,8 @@ def require_made_for(header: Header, target: Target) -> None:
         raise LuceError(f"its format is {reprlib.repr(version)}, and this luce reads {FORMAT_VERSION}; upgrade luce")
     if is_deepseek(header) and (made_for := version_of(lagged=is_lagged(header))) != target.deepseek_version:
         width = reprlib.repr(header.metadata.get("dflash.embedding_length"))
-        ours = f"is {target.deepseek_version}, with" if target.deepseek_version else "has"
-        raise other_model(f"{made_for}, with a width of {width}, and this {ours} a width of {target.width}")
+        this = f"is {target.deepseek_version}, with" if target.deepseek_version else "has"
+        raise other_model(f"{made_for}, with a width of {width}, and this {this} a width of {target.width}")
     tokens = header.metadata.get("tokenizer.ggml.tokens")
     listed = len(tokens) if isinstance(tokens, list) else None
     for what, theirs, ours in (

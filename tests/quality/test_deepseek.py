@@ -28,8 +28,8 @@ from support.targets import CPU, EMULATED, EMULATED_SM_86, GPUS, Target, case, l
 from support.tiny_deepseek import deepseek_model, dspark_drafter, in_ds4_dialect
 
 TOKENS = np.random.default_rng(0).integers(608, size=300).tolist()
-# llama.cpp drafts for V4 as DeepSeek does only while the text and the block fit in the window.
-DRAFT_CONTEXT, ANCHOR = TOKENS[:19], 7
+# The text is too short for the indexer to drop an entry, so no near tie there changes the features.
+DRAFT_CONTEXT, ANCHOR = TOKENS[:6], 7
 CASES = [case(target, version, slow=True) for target in (CPU, GPUS[0]) for version in ("v4", "v41")]
 CASES += [case(EMULATED[0], "v4"), case(EMULATED_SM_86, "v41")]
 LETTERS = range(ord("a"), ord("e"))
@@ -55,11 +55,15 @@ class Model:
 def llama_answers(model, drafter):
     def make(path):
         draft = llama_draft(model.path, drafter, DRAFT_CONTEXT, ANCHOR)
+        second, best = np.sort(draft.logits)[:, -2:].T
+        assert min(best - second) > 0.05, "fp16 rounding could change this draft; choose another ANCHOR"
         with path.open("wb") as file:
             logits = llama_logits(model.path, TOKENS, exact=True)
             np.savez(file, llama=logits, chain=draft.chain, confidences=draft.confidences)
 
-    return dict(np.load(cached(f"deepseek-answers-{digest(model.path, drafter)}.npz", make)))
+    return dict(
+        np.load(cached(f"deepseek-answers-{digest(model.path, drafter)}-{len(DRAFT_CONTEXT)}-{ANCHOR}.npz", make))
+    )
 
 
 @pytest.fixture(scope="module", params=CASES)
