@@ -77,6 +77,18 @@ def test_the_models_with_other_ops_compile_without_spills_in_decode(model, hardw
     assert [name for name, used in resources.items() if used.spill_bytes and not PREFILL_ONLY.fullmatch(name)] == []
 
 
+@pytest.mark.every_gpu
+@pytest.mark.parametrize("hardware", ["rtx3090", "h100", "rtx5090", "r9700", "strix-halo"])
+@pytest.mark.parametrize("kv_type", ["f16", "fp8_fp4"])
+def test_deepseek_v4_compiles_without_spills_in_decode(kv_type, hardware):
+    """Its first four layers have every kind of attention."""
+    model = ["model=deepseek-v4-flash", "model.shapes.layers=4", "draft=none", "experts.offload=false"]
+    config = load_config([*model, f"kv.type={kv_type}", f"hardware={hardware}", "batch.tokens=16", "batch.outputs=16"])
+    resources = build_model(header_for(config.model), config).manifest.resources
+    assert resources["compressed_attention_kernel"].registers > 0
+    assert [name for name, used in resources.items() if used.spill_bytes and not PREFILL_ONLY.fullmatch(name)] == []
+
+
 @pytest.mark.parametrize("hardware", ["rtx3090", "r9700"])
 def test_offloaded_experts_compile(hardware):
     resources = built("model=qwen3.6-35b-a3b", f"hardware={hardware}", "experts.resident=0.6", "draft=none")

@@ -58,7 +58,8 @@ struct IndexScorer {
             FragmentA keys[M_TILES][K_STEPS];
             load_keys(keys, first, count, row_of);
             float scores[M_TILES][LANE_ROWS] = {};
-            _Pragma("unroll 2") for (int head = 0; head < HEADS; head += COLUMNS)
+            // RDNA3's fragments are twice as large, which leaves no registers for a second iteration.
+            _Pragma("unroll M_TILES") for (int head = 0; head < HEADS; head += COLUMNS)
                 add_heads(scores, keys, queries, head);
             UNROLL for (int m = 0; m < M_TILES; m++)
                 UNROLL for (int lane_row = 0; lane_row < LANE_ROWS; lane_row++) {
