@@ -97,10 +97,6 @@ class Network:
         return self.embedding.output.width
 
     @property
-    def residual_width(self) -> int:
-        return self.final_norm.input.width
-
-    @property
     def embedding_table(self) -> Tensor:
         (embed,) = self.embedding.find(Embed)
         return embed.table

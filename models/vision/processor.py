@@ -37,8 +37,6 @@ class ImageProcessor(ABC):
     placeholder: ClassVar[str]
     # The control token that stands for one row of embeddings.
     row_token: ClassVar[str]
-    # Whether `layout` reads its `position`.
-    depends_on_position: ClassVar[bool] = False
 
     patch_size: int
     # A token covers this many patches along each side.

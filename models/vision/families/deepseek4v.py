@@ -95,7 +95,6 @@ class DeepseekProcessor(ImageProcessor):
     """Scales an image to whole patches, which need not be whole tokens, and letterboxes it."""
 
     placeholder = row_token = DEEPSEEK_IMAGE
-    depends_on_position = True
 
     min_pixels: int
 
