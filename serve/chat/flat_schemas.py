@@ -9,7 +9,7 @@ from typing import Any
 
 from luce.serve.chat.conversation import Json
 from luce.serve.chat.json_text import as_json
-from luce.serve.parsing.values import resolve_ref
+from luce.serve.parsing.values import DEFINITION_KEYS, as_list, resolve_ref
 
 # A few references can describe a huge tree. Beyond these limits, and inside itself, a reference shows only its type.
 _MAX_DEPTH, _MAX_NODES = 16, 2000
@@ -31,14 +31,14 @@ class _Flattener:
             return {}
         self._nodes += 1
         inside = (*enclosing, id(schema))
-        parts = [self.flatten(part, inside) for part in _listed(schema.get("allOf"))]
+        parts = [self.flatten(part, inside) for part in as_list(schema.get("allOf"))]
         if isinstance(target := resolve_ref(schema.get("$ref"), self._root), dict):
             is_cut = id(target) in inside or len(inside) > _MAX_DEPTH or self._nodes > _MAX_NODES
             parts.append({"type": target.get("type", "object")} if is_cut else self.flatten(target, inside))
         own = self._own_keywords(schema, inside)
         if isinstance(types := own.get("type"), list):
             parts.append(_union([{"type": kind} for kind in own.pop("type")] if types else [{}]))
-        if branches := _listed(schema.get("anyOf")) or _listed(schema.get("oneOf")):
+        if branches := as_list(schema.get("anyOf")) or as_list(schema.get("oneOf")):
             parts.append(_union([self.flatten(branch, inside) for branch in branches]))
         flat = _intersection([own, *parts]) if parts else own
         if flat.get("enum") and not isinstance(flat.get("default", ""), str):
@@ -46,10 +46,10 @@ class _Flattener:
         return flat
 
     def _own_keywords(self, schema: Json, inside: tuple[int, ...]) -> Json:
-        own = {key: value for key, value in schema.items() if key not in (*_COMBINERS, "$defs", "definitions")}
+        own = {key: value for key, value in schema.items() if key not in (*_COMBINERS, *DEFINITION_KEYS)}
         if isinstance(properties := own.pop("properties", None), dict):
             own["properties"] = {name: self.flatten(value, inside) for name, value in properties.items()}
-        elif "object" in _listed(own.get("type")):
+        elif "object" in as_list(own.get("type")):
             own["properties"] = {}  # otherwise Gemma's template lists the schema's keywords as properties
         if isinstance(own.get("items"), dict):
             own["items"] = self.flatten(own["items"], inside)
@@ -58,11 +58,11 @@ class _Flattener:
             own = _described(own, f"Each value: {as_json(own['additionalProperties'])}")
         if "const" in own:
             own["enum"] = [own.pop("const")]
-        if choices := _listed(own.get("enum")):
+        if choices := as_list(own.get("enum")):
             if None in choices:
                 own |= {"enum": [choice for choice in choices if choice is not None], "nullable": True}
-            own.setdefault("type", _TYPES.get(type(next(iter(_listed(own["enum"])), None)), "null"))
-            if not all(isinstance(choice, str) for choice in _listed(own["enum"])):
+            own.setdefault("type", _TYPES.get(type(next(iter(as_list(own["enum"])), None)), "null"))
+            if not all(isinstance(choice, str) for choice in as_list(own["enum"])):
                 own = _described(own, f"One of: {as_json(choices)}")
         return own
 
@@ -77,7 +77,7 @@ def _intersection(parts: list[Json]) -> Json:
             name: _intersection(each) if each[1:] else each[0] for name, each in _by_property(parts).items()
         }
     if "required" in result:
-        result["required"] = _unique(name for part in parts for name in _listed(part.get("required")))
+        result["required"] = _unique(name for part in parts for name in as_list(part.get("required")))
     return result
 
 
@@ -89,11 +89,11 @@ def _union(branches: list[Json]) -> Json:
     if len(present) == 1:
         result = present[0]
     elif types == ["string"] and all("enum" in branch for branch in present):
-        result["enum"] = _unique(choice for branch in present for choice in _listed(branch["enum"]))
+        result["enum"] = _unique(choice for branch in present for choice in as_list(branch["enum"]))
         notes = (f"{as_json(each['enum'])}: {each['description']}" for each in present if each.get("description"))
         result = _described(result, " ".join(notes))
     elif types == ["object"]:
-        required = [_listed(branch.get("required")) for branch in present]
+        required = [as_list(branch.get("required")) for branch in present]
         result["properties"] = {name: _union(each) for name, each in _by_property(present).items()}
         result["required"] = [name for name in required[0] if all(name in names for names in required)]
         shapes = [list(branch.get("properties", ())) for branch in present]
@@ -117,7 +117,3 @@ def _described(schema: Json, note: str) -> Json:
 
 def _unique(values: Iterable[Any]) -> list[Any]:
     return list({as_json(value): value for value in values}.values())
-
-
-def _listed(value: object) -> list[Any]:
-    return value if isinstance(value, list) else [] if value is None else [value]

@@ -134,6 +134,11 @@ def json_rule(rule: str, schema: Json) -> str:
     return f"{rule}: %json {json.dumps(schema | {'x-guidance': options})}"
 
 
+def arguments_rule(rule: str, schema: Json | None) -> str:
+    """Returns a Lark rule for a call's arguments, which are a JSON object whatever type the schema names."""
+    return json_rule(rule, (schema or {}) | {"type": "object"})
+
+
 def lark_literal(text: str, control_tags: Sequence[str]) -> str:
     """Returns a Lark expression for the text. Each control tag in it is a rule, which `tag_rules` defines."""
     pieces = re.split(f"({'|'.join(map(re.escape, control_tags)) or '(?!)'})", text)

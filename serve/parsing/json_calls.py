@@ -20,7 +20,7 @@ from luce.serve.parsing.calls import (
     CallFormat,
     CallSink,
     Schemas,
-    json_rule,
+    arguments_rule,
     parse_name,
 )
 from luce.serve.parsing.cursor import Cursor, Parse, Sink
@@ -151,7 +151,7 @@ def _llama_rules(rule: str, name: str, schema: Json | None) -> str:
 
 
 def _rules(rule: str, opening: list[str], schema: Json | None, closing: str) -> str:
-    arguments = json_rule(f"{rule}_json", (schema or {}) | {"type": "object"})
+    arguments = arguments_rule(f"{rule}_json", schema)
     return f"{rule}: {' '.join(map(as_json, opening))} {rule}_json {as_json(closing)}\n{arguments}"
 
 

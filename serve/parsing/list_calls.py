@@ -13,7 +13,7 @@ from functools import partial
 
 from luce.serve.chat.conversation import Call, Json
 from luce.serve.chat.json_text import as_json
-from luce.serve.parsing.calls import CallFormat, CallSink, Schemas, json_rule
+from luce.serve.parsing.calls import CallFormat, CallSink, Schemas, arguments_rule
 from luce.serve.parsing.cursor import Cursor, Parse
 from luce.serve.parsing.json_calls import json_call_text, parse_json_call
 from luce.serve.parsing.mistral_calls import CALL_ID_REGEX, TOOL_CALLS
@@ -76,7 +76,7 @@ def _opening(opener: str, name: str | None) -> str:
 
 
 def _rules(after_arguments: str, rule: str, name: str, schema: Json | None) -> str:
-    arguments = json_rule(f"{rule}_json", (schema or {}) | {"type": "object"})
+    arguments = arguments_rule(f"{rule}_json", schema)
     return f'{rule}: {as_json(_item_opening(name) + " ")} {rule}_json {after_arguments} "}}"\n{arguments}'
 
 

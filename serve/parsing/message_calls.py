@@ -12,7 +12,7 @@ Muse Glimmer's body is XML, with untyped values:
 """
 
 from luce.serve.chat.conversation import Json
-from luce.serve.parsing.calls import FORBIDDEN_IN_NAMES, CallFormat, CallSink, Schemas, json_rule, lark_literal
+from luce.serve.parsing.calls import FORBIDDEN_IN_NAMES, CallFormat, CallSink, Schemas, arguments_rule, lark_literal
 from luce.serve.parsing.cursor import Cursor, Parse
 from luce.serve.parsing.json_calls import parse_json_object
 from luce.serve.parsing.messages import CHANNEL, CONSTRAIN, MESSAGE, parse_header, recipient_of
@@ -60,7 +60,7 @@ def _harmony_rules(rule: str, name: str, schema: Json | None) -> str:
     routes = (f"{_HARMONY_OPENER}.{name}", f" to={_NAMESPACE}.{name}{CHANNEL}commentary")
     content_types = (f" {CONSTRAIN}json", f"{CONSTRAIN}json", " json")
     header = f"({' | '.join(map(literal, routes))}) ({' | '.join(map(literal, content_types))})? {literal(MESSAGE)}"
-    return f"{rule}: {header} {rule}_json\n" + json_rule(f"{rule}_json", (schema or {}) | {"type": "object"})
+    return f"{rule}: {header} {rule}_json\n" + arguments_rule(f"{rule}_json", schema)
 
 
 def _parse_glimmer(cursor: Cursor, schemas: Schemas, sink: CallSink) -> Parse[bool]:

@@ -15,7 +15,7 @@ from luce.serve.parsing.calls import (
     CallFormat,
     CallSink,
     Schemas,
-    json_rule,
+    arguments_rule,
     lark_literal,
 )
 from luce.serve.parsing.cursor import Cursor, Parse
@@ -50,7 +50,7 @@ def _rules(after_name: str, rule: str, name: str, schema: Json | None) -> str:
     head = lark_literal(_opening(after_name, name), _TAGS)
     if after_name == CALL_ID:
         head += f" {CALL_ID_REGEX} {lark_literal(ARGS, _TAGS)}"
-    return f"{rule}: {head} {rule}_json\n" + json_rule(f"{rule}_json", (schema or {}) | {"type": "object"})
+    return f"{rule}: {head} {rule}_json\n" + arguments_rule(f"{rule}_json", schema)
 
 
 def _format(name: str, after_name: str) -> CallFormat:

@@ -5,25 +5,22 @@ from typing import Any
 from luce.serve.chat.conversation import Json
 from luce.serve.chat.json_text import as_json
 from luce.serve.parsing.calls import LarkRules
-from luce.serve.parsing.variants import Variants
+from luce.serve.parsing.variants import Variants, is_map
 
 # The name of a tool or of a parameter cannot contain these.
 DELIMITERS = "()[],= "
 _ANY_KEY = r"/[A-Za-z_][0-9A-Za-z_.-]*/"
-_DEFINITIONS = ("$defs", "definitions")
 _SEPARATOR = '", "'
 _CONSTANTS: dict[str, list[bool | None]] = {"boolean": [True, False], "null": [None]}
 
 
 def python_rules(rule: str, name: str, schema: Json | None) -> str:
     """Arguments come in the schema's order."""
-    root, rules = schema or {}, LarkRules(rule)
-    variants = Variants(root)
+    variants, rules = Variants(schema or {}), LarkRules(rule)
 
     def value(of: Any) -> str:
-        definitions = {key: root[key] for key in _DEFINITIONS if key in root}
         constants = [each for variant in variants.of(of) for each in _constants(variant)]
-        choices = [rules.json(definitions | {"allOf": [of or {}]}), *(f'"{each}"' for each in constants)]
+        choices = [rules.json(variants.definitions() | {"allOf": [of or {}]}), *(f'"{each}"' for each in constants)]
         return f"({' | '.join(choices)})"
 
     def arguments(variant: Json) -> str:
@@ -32,8 +29,7 @@ def python_rules(rule: str, name: str, schema: Json | None) -> str:
             for key, of in variants.members(variant).items()
             if key and not set(key) & set(f'{DELIMITERS}"')
         ]
-        is_map = "properties" not in variant or variant.get("additionalProperties", False) is not False
-        if members or not is_map or not (keys := variants.free_keys(variant, _ANY_KEY)):
+        if members or not is_map(variant) or not (keys := variants.free_keys(variant, _ANY_KEY)):
             return rules.members(members, _SEPARATOR)
         member = rules.rule(" | ".join(f'{rules.terminal(key)} "=" {value(of)}' for key, of in keys))
         return f"({member} ({_SEPARATOR} {member})*)?"

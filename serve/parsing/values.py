@@ -11,6 +11,8 @@ from luce.serve.chat.conversation import Json
 from luce.serve.chat.json_text import as_json
 
 NULLS = ("null", "None")
+# The keys under which a schema keeps the targets of its references.
+DEFINITION_KEYS = ("$defs", "definitions")
 # Templates print past calls with Python's str(), so models have learnt Python's literals.
 _FROM_PYTHON = {"True": "true", "False": "false", "None": "null"}
 JSON_TYPES = {

@@ -10,7 +10,7 @@ from luce.serve.chat.conversation import Json
 from luce.serve.chat.json_text import as_json
 from luce.serve.parsing.calls import grammar_error
 from luce.serve.parsing.patterns import ANY_TEXT, FORMAT_PATTERNS, lark_regex
-from luce.serve.parsing.values import JSON_TYPES, as_list, resolve_ref
+from luce.serve.parsing.values import DEFINITION_KEYS, JSON_TYPES, as_list, resolve_ref
 
 MAX_VARIANTS = 4096
 _COMBINATORS = ("$ref", "allOf", "anyOf", "oneOf")
@@ -47,6 +47,10 @@ class Variants:
             return objects
         raise LuceError("the schema allows no object")
 
+    def definitions(self) -> Json:
+        """Returns the root's definitions, which a part of the schema needs if it is compiled alone."""
+        return {key: self._root[key] for key in DEFINITION_KEYS if key in self._root}
+
     def members(self, variant: Json) -> dict[str, Any]:
         """Returns the schemas of an object's declared and required keys, without those that no value satisfies."""
         required = {key: variant.get("additionalProperties") for key in variant.get("required", ())}
@@ -60,6 +64,11 @@ class Variants:
         keys = [(f"{any_key} & {lark_regex(pattern)}", schema) for pattern, schema in patterns.items()]
         keys = keys or [(any_key, variant.get("additionalProperties"))]
         return [(key, schema) for key, schema in keys if self.of(schema)]
+
+
+def is_map(variant: Json) -> bool:
+    """Says whether an object may have keys that it does not declare."""
+    return "properties" not in variant or variant.get("additionalProperties", False) is not False
 
 
 def text_terminal(strings: Sequence[Json], *limits: str) -> str:

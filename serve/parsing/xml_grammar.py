@@ -9,10 +9,9 @@ from luce.serve.parsing.calls import FORBIDDEN_IN_NAMES, LarkRules, lark_literal
 from luce.serve.parsing.patterns import ANY_TEXT, quoted_regex
 from luce.serve.parsing.tags import Tags
 from luce.serve.parsing.values import NULLS, parameter_types
-from luce.serve.parsing.variants import Variants, json_type, text_terminal
+from luce.serve.parsing.variants import Variants, is_map, json_type, text_terminal
 
 _ANY_KEY = r'/[^<>"\\\n]+/'
-_DEFINITIONS = ("$defs", "definitions")
 # The parser gives text that starts in one of these ways the other type, if the parameter may have that type.
 _LOOKS_LIKE = {
     "number": r"-?\d+(?:\.\d+)?(?:[eE][+-]?\d+)?(?:\s*|[\n<](?s:.*))",
@@ -46,8 +45,7 @@ class XmlParameters:
 
     def json(self, schema: object, types: Iterable[str]) -> str:
         """Matches the schema's values of these types, as JSON."""
-        shared = {name: self._root[name] for name in _DEFINITIONS if name in self._root}
-        return self.rules.json(shared | {"type": sorted(types), "allOf": [schema or {}]})
+        return self.rules.json(self.variants.definitions() | {"type": sorted(types), "allOf": [schema or {}]})
 
     def sequence(self, variant: Json) -> str:
         """Required parameters come in the schema's order, and optional ones anywhere among them."""
@@ -57,8 +55,7 @@ class XmlParameters:
                 value = self.value(schema, parameter_types(self._root, key))
                 parameter = f"{self.literal(tags.parameter(key))} {value}"
                 (mandatory if key in variant.get("required", ()) else optional).append(parameter)
-        is_map = "properties" not in variant or variant.get("additionalProperties", False) is not False
-        if not mandatory and not optional and is_map:
+        if not mandatory and not optional and is_map(variant):
             before, after = self.literal(tags.before_key), self.literal(tags.after_key + tags.before_value)
             for key, schema in self.variants.free_keys(variant, _ANY_KEY):
                 value = self.value(schema, parameter_types(self._root, ""))
