@@ -56,8 +56,18 @@ def _ollama_copy(source: str, model: HubModel) -> Path | None:
 
 def local_path(config: ModelConfig | DraftConfig, role: Role = MODEL) -> Path | None:
     """Returns the GGUF file or the checkpoint's folder, or None if it would have to be downloaded."""
-    location = location_of(config, role)
+    return path_of(location_of(config, role))
+
+
+def path_of(location: Path | HubModel) -> Path | None:
+    """Returns None for a model of the hub that has not been downloaded."""
     return location.cached() if isinstance(location, HubModel) else location
+
+
+def pending_download(config: ModelConfig | DraftConfig, role: Role = MODEL) -> HubModel | None:
+    """Returns the weights' location on the hub, or None if they need no download."""
+    location = location_of(config, role)
+    return location if isinstance(location, HubModel) and not location.cached() else None
 
 
 def obtain(config: ModelConfig | DraftConfig, role: Role = MODEL) -> tuple[Path, str]:

@@ -14,7 +14,7 @@ from luce.models.checkpoint.projector import has_vision_tower
 from luce.models.gguf.file import SHARD_NAME, ModelFile
 from luce.models.gguf.header import Header
 from luce.models.sources.hub import HubModel
-from luce.models.sources.locations import location_of
+from luce.models.sources.locations import location_of, path_of
 from luce.models.vision import families_for, require_match
 from luce.progress import notice
 from luce.storage import home, replacing
@@ -33,7 +33,7 @@ def find_projector(model: ModelConfig, decoder: Header, *, download: bool) -> Pa
     if not families_for(decoder):
         raise NoProjector("the model has no vision encoder that luce runs")
     location = location_of(model)
-    path = location.cached() if isinstance(location, HubModel) else location
+    path = path_of(location)
     if path and os.path.isdir(path):  # noqa: PTH112 (never raises)
         if not has_vision_tower(path):
             raise NoProjector("the checkpoint has no vision encoder")

@@ -14,7 +14,7 @@ from luce.models.gguf.file import ModelFile
 from luce.models.gguf.header import Header
 from luce.models.gguf.quant_mix import UNIFORM, has_quant_mix, with_quant_mix
 from luce.models.sources.hub import HubError, HubModel, NoSuchQuant
-from luce.models.sources.locations import location_of, obtain, quant_of
+from luce.models.sources.locations import location_of, obtain, path_of, pending_download, quant_of
 from luce.models.sources.published import published_header, stored_header
 from luce.models.sources.shapes import float_header
 from luce.models.sources.store import cached_gguf, checkpoint_fingerprint
@@ -31,7 +31,7 @@ def header_for(model: ModelConfig) -> Header:
     It asks the hub only for a header that can be known in no other way.
     """
     if model.source or not model.shapes.family:
-        pending = _pending_download(model)
+        pending = pending_download(model)
         return published_header(pending, _import_quant(model, pending)) if pending else _real(model).header
     if header := known_header(model):
         return header
@@ -49,7 +49,7 @@ def known_header(model: ModelConfig) -> Header | None:
     if is_configured and (not model.hub.repo or (model.synthetic and _has_quant_mix(model))):
         return configured_header(model)
     location = location_of(model)
-    path = location.cached() if isinstance(location, HubModel) else location
+    path = path_of(location)
     if path and not os.path.isdir(path):  # noqa: PTH112 (never raises)
         return _file_header(path)
     if path and not is_configured:
@@ -62,7 +62,7 @@ def look_up(model: ModelConfig) -> Header | None:
     """Returns the published header of a model that has yet to be downloaded, or None if the hub cannot give it."""
     if model.shapes.family and not model.source and not _may_differ_from_config(model):
         return None
-    pending = _pending_download(model)
+    pending = pending_download(model)
     with suppress(HubError):
         return published_header(pending, _import_quant(model, pending)) if pending else None
     return None
@@ -76,12 +76,12 @@ def checked_header(model: ModelConfig) -> Header:
 
 
 def awaits_download(model: ModelConfig) -> bool:
-    return not model.synthetic and _pending_download(model) is not None
+    return not model.synthetic and pending_download(model) is not None
 
 
 def pending_files(model: ModelConfig) -> list[RemoteFile]:
     """Asks the hub for the weights that the model has yet to download."""
-    pending = None if model.synthetic else _pending_download(model)
+    pending = None if model.synthetic else pending_download(model)
     return pending.remote_weights(pending.published_names()) if pending else []
 
 
@@ -116,17 +116,12 @@ def _has_quant_mix(model: ModelConfig) -> bool:
 def _header_of_other_quant(model: ModelConfig, unknown_quant: LuceError) -> Header:
     """Only the published file tells the tensor types of a quant such as UD-Q4_K_XL."""
     try:
-        pending = _pending_download(model)
+        pending = pending_download(model)
         return published_header(pending, quant_of(model)) if pending else _real(model).header
     except NoSuchQuant:
         raise
     except HubError as error:
         raise LuceError(f"{unknown_quant} (any other quant is read from the hub, but {error})") from error
-
-
-def _pending_download(model: ModelConfig) -> HubModel | None:
-    location = location_of(model)
-    return location if isinstance(location, HubModel) and not location.cached() else None
 
 
 def _import_quant(model: ModelConfig, location: Path | HubModel) -> str:

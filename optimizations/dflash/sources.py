@@ -108,11 +108,9 @@ def _pending_download(draft: DraftConfig) -> "HubModel | None":
     if os.path.isfile(draft.source) if draft.source else draft.packaged or not draft.hub.repo:  # noqa: PTH113
         return None
 
-    from luce.models.sources.hub import HubModel
-    from luce.models.sources.locations import location_of
+    from luce.models.sources.locations import pending_download
 
-    location = location_of(draft, _role())
-    return location if isinstance(location, HubModel) and not location.cached() else None
+    return pending_download(draft, _role())
 
 
 def _published(draft: DraftConfig) -> tuple[Header, str] | None:
