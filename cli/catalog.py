@@ -1,18 +1,12 @@
 """Finds out whether a model's weights are on this machine, and whether the model fits the hardware."""
 
-import gc
-import multiprocessing
-import os
-import signal
-import sys
-import threading
 from collections.abc import Callable, Collection, Iterator, Sequence
-from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
+from luce.cli.forked_map import forked_map
 from luce.conf import files, groups
 from luce.conf.detect.cpu import usable_cores
 from luce.conf.last_model import last_model
@@ -99,35 +93,13 @@ def entries_for(names: Sequence[str], load: Callable[[str], Config], *, online: 
     The workers are forked, so that they have the families that a user's script has registered.
     Enter this before detecting a GPU, since a process that is forked after cuInit cannot detect one itself.
     """
-    describe = partial(_named_entry, load, online)
-    workers = min(usable_cores(), len(names) // _MODELS_PER_WORKER)
-    if workers < 2 or online or sys.platform != "linux":
-        yield map(describe, names)
-        return
-    pool = ProcessPoolExecutor(workers, multiprocessing.get_context("fork"), _start_worker)
-    try:
-        yield pool.map(describe, names)
-    finally:
-        pool.shutdown(cancel_futures=True)
+    workers = 1 if online else min(usable_cores(), len(names) // _MODELS_PER_WORKER)
+    with forked_map(partial(_named_entry, load, online), names, workers) as entries:
+        yield entries
 
 
 def _named_entry(load: Callable[[str], Config], online: bool, name: str) -> Entry:
     return entry_for(name, partial(load, name), online=online)
-
-
-def _start_worker() -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent handles Ctrl-C
-    threading.Thread(target=_exit_with_parent, daemon=True).start()
-    # A plan is a great many small objects, which the collector would scan again and again.
-    gc.freeze()
-    gc.set_threshold(100_000)
-
-
-def _exit_with_parent() -> None:
-    """A worker whose parent was killed would otherwise wait for its next model for ever."""
-    if parent := multiprocessing.parent_process():
-        parent.join()
-        os._exit(1)
 
 
 def other_entries(listed: Collection[Entry], load: Callable[[str], Config]) -> list[Entry]:
