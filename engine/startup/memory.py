@@ -11,7 +11,7 @@ from luce.conf.detect.device import GIB
 from luce.conf.schema import Config
 from luce.conf.schema.hardware import Backend
 from luce.engine.experts.slots import ExpertSlots, all_experts, bytes_of, expert_slots_within
-from luce.engine.startup.remedies import Demand, cpu_offer, remedies_for
+from luce.engine.startup.remedies import MAX_REMEDIES, Demand, cpu_offer, remedies_for
 from luce.errors import LuceError
 
 # Reserved on a GPU for the driver's context, the kernels' code and the CUDA graphs.
@@ -146,7 +146,8 @@ def plan_device_memory(manifest: Manifest, config: Config, free_bytes: int | Non
         useful = demand.with_setting("kv", context=config.kv.context or min(MIN_AUTO_CONTEXT, manifest.trained_context))
         read_bytes = sum(kernel.decode_bytes for kernel in manifest.kernels)
         share = (excess_bytes(useful) + plan.headroom) / (plan.weights + plan.state + _plan(useful, free_bytes).kv)
-        remedies += cpu_offer(config, read_bytes, share)
+        offer = cpu_offer(config, read_bytes, share)
+        remedies = remedies[: MAX_REMEDIES - len(offer)] + offer
     return replace(plan, remedies=remedies)
 
 
