@@ -12,8 +12,8 @@ from luce.models.tensor import Tensor
 
 TEMPLATES = Path(__file__).parent / "templates"
 # The bytes of a repacked block on a GPU and on a CPU, for the types where they differ from the file's.
-# A GPU stores the eighth sign bit, which some types leave implicit. A CPU stores a codebook's levels, not its indices.
-# Both widen MXFP4's scale to bf16.
+# A GPU stores the eighth sign bit, which some types leave implicit. A CPU stores a codebook's levels, not its indices,
+# except for routed experts. Both widen MXFP4's scale to bf16.
 _PACKED_BYTES = {
     GGMLQuantizationType.IQ2_XXS: (70, 102),
     GGMLQuantizationType.IQ2_XS: (78, 106),

@@ -40,6 +40,7 @@ class Form(StrEnum):
     """How a tensor is kept on the device."""
 
     PACKED = "PACKED"  # A matrix in the back end's layout.
+    PACKED_EXPERTS = "PACKED_EXPERTS"  # Routed experts in the CPU's layout, which keeps their codebook indices.
     FLOATS = "FLOATS"
     RAW = "RAW"  # The bytes of its file.
     EXPERT_POINTERS = "EXPERT_POINTERS"  # The address of each expert's packed matrix.
@@ -268,11 +269,11 @@ class Plan:
         """Returns the buffer of an input or an export, which no other value shares."""
         return self.named(LINK if name in LINKS else SCRATCH, name, nbytes)
 
-    def matrix(self, tensor: Tensor, packed_bytes: int) -> Buffer:
+    def matrix(self, tensor: Tensor, packed_bytes: int, form: Form = Form.PACKED) -> Buffer:
         if tensor in self.offloaded:
             expert_bytes = round_up(packed_bytes // tensor.matrices, ALIGNMENT)
             return self._place(tensor, 8 * tensor.matrices, Form.EXPERT_POINTERS, expert_bytes)
-        return self._place(tensor, packed_bytes, Form.PACKED)
+        return self._place(tensor, packed_bytes, form)
 
     def floats(self, tensor: Tensor | None) -> Buffer | None:
         return self._place(tensor, 4 * tensor.size, Form.FLOATS) if tensor else None

@@ -28,7 +28,7 @@ from luce.codegen.lowering.compressed_attention import CompressedAttentionKernel
 from luce.codegen.lowering.context import StageContext
 from luce.codegen.lowering.hyper_connections import CollapseStreams, collapse_call
 from luce.codegen.lowering.moe import DispatchShape
-from luce.codegen.plan import Argument, Buffer, Call, ceil_div, round_up
+from luce.codegen.plan import Argument, Buffer, Call, Form, ceil_div, round_up
 from luce.models.graph import Value
 from luce.models.ops.elementwise import Nonlinearity
 from luce.models.ops.latent_attention import row_type
@@ -184,10 +184,12 @@ class CpuLowering(Backend):
     def dispatch_block_m(self) -> tuple[int, int]:
         return self.config.kernels.cpu.panel_m, self.config.kernels.cpu.panel_m
 
-    def _packed(self, matrix: Tensor) -> Buffer:
+    def _packed(self, matrix: Tensor, *, is_routed: bool = False) -> Buffer:
+        """Routed experts keep their codebook indices, and so have the size that they have on a GPU."""
         blocks = matrix.inputs // GGML_QUANT_SIZES[matrix.type][0]
-        row_bytes = blocks * packed_block_bytes(matrix.type, on_cpu=True)
-        return self.plan.matrix(matrix, row_bytes * round_up(matrix.size // matrix.inputs, self._tile))
+        row_bytes = blocks * packed_block_bytes(matrix.type, on_cpu=not is_routed)
+        nbytes = row_bytes * round_up(matrix.size // matrix.inputs, self._tile)
+        return self.plan.matrix(matrix, nbytes, Form.PACKED_EXPERTS if is_routed else Form.PACKED)
 
     def _matrix_specs(self, matrices: Sequence[Tensor], max_outputs: int | None = None) -> tuple[specs.Matrix, ...]:
         formats = list(dict.fromkeys(matrix.type for matrix in matrices))
@@ -212,7 +214,7 @@ class CpuLowering(Backend):
             "out": self.context.output(op, gemm_name(op.matrices)),
             "x": self.context.buffer(op.x),
             "panels": panels,
-            "matrices": [self._packed(matrix) for matrix in op.matrices],
+            "matrices": [self._packed(matrix, is_routed=isinstance(op, GroupedGemm)) for matrix in op.matrices],
             "biases": [self.plan.floats(bias) for bias in op.biases],
             "weight_scales": [self.plan.floats(matrix.scale) for matrix in op.matrices],
         }

@@ -34,8 +34,8 @@ struct Stage {
 enum StageIndex { BODY, HEAD, COMMIT, DRAFT, BUILD_TREE, ACCEPT, FIRST_OWN_STAGE };
 
 // How a tensor is stored: as a matrix repacked for the back end, as fp32, as its bytes in the file, or as a pointer to
-// each expert's repacked matrix.
-enum class Form { PACKED, FLOATS, RAW, EXPERT_POINTERS };
+// each expert's repacked matrix. The CPU repacks routed experts more compactly than other matrices.
+enum class Form { PACKED, PACKED_EXPERTS, FLOATS, RAW, EXPERT_POINTERS };
 
 struct TensorInfo {
     WeightType type;
@@ -47,7 +47,7 @@ struct TensorInfo {
     uint64_t expert_bytes;  // with EXPERT_POINTERS, the size of one expert's repacked matrix
 
     TensorInfo one_expert() const {
-        return {type, Form::PACKED, out_features / matrices, in_features, 1, file_bytes / matrices, {}, 0};
+        return {type, Form::PACKED_EXPERTS, out_features / matrices, in_features, 1, file_bytes / matrices, {}, 0};
     }
 };
 

@@ -147,16 +147,19 @@ private:
         if (tensor.form == Form::RAW) return void(memcpy(to, data, tensor.file_bytes));
         with_format(tensor.type, [&](auto format) {
             using F = decltype(format);
-            if (tensor.form == Form::PACKED) {
-                size_t file_tile_bytes = tensor.file_bytes / tensor.out_features * TILE;
-                size_t packed_tile_bytes = tile_bytes<F>(tensor.in_features);
-                pool.run(ceil_div(tensor.out_features, TILE), [&](int tile, int) {
-                    pack_tile<F>(data + tile * file_tile_bytes, std::min(TILE, tensor.out_features - tile * TILE),
-                                 tensor.in_features, to + tile * packed_tile_bytes);
-                });
-            } else {
-                dequantize_tensor<F>(data, tensor.file_bytes / F::BYTES * F::BLOCK, reinterpret_cast<float*>(to));
-            }
+            if (tensor.form == Form::PACKED) repack<F>(tensor, data, to);
+            else if (tensor.form == Form::PACKED_EXPERTS) repack<ExpertFormat<F>>(tensor, data, to);
+            else dequantize_tensor<F>(data, tensor.file_bytes / F::BYTES * F::BLOCK, reinterpret_cast<float*>(to));
+        });
+    }
+
+    template <class F>
+    void repack(const TensorInfo& tensor, const uint8_t* data, uint8_t* to) {
+        size_t file_tile_bytes = tensor.file_bytes / tensor.out_features * TILE;
+        size_t packed_tile_bytes = tile_bytes<F>(tensor.in_features);
+        pool.run(ceil_div(tensor.out_features, TILE), [&](int tile, int) {
+            pack_tile<F>(data + tile * file_tile_bytes, std::min(TILE, tensor.out_features - tile * TILE),
+                         tensor.in_features, to + tile * packed_tile_bytes);
         });
     }
 

@@ -1,45 +1,19 @@
-// The repacked layout of a weight matrix, for any format in quants/.
-//
-// A tile is TILE outputs, one for each lane of TILE_VECTORS vectors, and its blocks are contiguous along K. So a GEMM
-// reads memory sequentially, and needs no horizontal sums. Within a block, each field is an array over the outputs:
-//
-//   floating-point types   the value
-//   quantized types        each 16 bits of the header; then BITS words of codes for each K step of 32 weights
-//
-// A K step's codes are split into bit planes of 8, 4, 2 or 1 bits, whose widths sum to BITS. A quad is four consecutive
-// weights. A plane of b bits takes b words, and byte i of each word holds those bits of weight i of 8 / b quads. So a
-// shift and a mask extract a quad.
-//
-// The matrix keeps its size in the file, except for the last tile's padding and for the types that formats.py lists.
-// An IQ2 or IQ3 codebook's entries are looked up once, during repacking, and are stored as codes.
-// That would double the size of an IQ1 type, so those keep their indices: a word of low bytes for each K step, and then
-// the high bits of all 32 entries, in the bit planes of one K step.
+// Packs and unpacks the tiles of a weight matrix, whose layout common/cpu_layout.h describes.
+// A tile is TILE outputs, one for each lane of TILE_VECTORS vectors.
 #pragma once
 #include <type_traits>
 
+#include "common/cpu_layout.h"
+#include "cpu/indexed_codes.h"
 #include "cpu/vector.h"
-#include "quants/format.h"
+
+using namespace cpu_layout;
 
 constexpr int TILE = TILE_VECTORS * LANES;
-constexpr int K_STEP = 32, STEP_QUADS = K_STEP / 4;
 
 template <class F>
 LUCE_INLINE constexpr size_t tile_bytes(int k_size) {
-    if constexpr (F::FLOAT) return size_t(k_size) * F::BYTES * TILE;
-    else if constexpr (F::TERNARY) return size_t(k_size / F::BLOCK) * F::BYTES * TILE;
-    else return size_t(k_size / F::BLOCK) * (F::HEADER_BYTES + F::BLOCK * F::BITS / 8) * TILE;
-}
-
-// Calls visit(word, shift, low, mask) for each bit plane.
-// Bits `mask << low` of a quad's codes are in `word`, at `shift`.
-template <int BITS, class Visit>
-LUCE_INLINE void for_each_plane(int quad, Visit visit) {
-    int low = 0;
-    UNROLL for (int bits = 8; bits; bits /= 2) {
-        if (!(BITS & bits)) continue;
-        visit(low + quad * bits / 8, quad * bits % 8, low, 0x01010101u * ((1 << bits) - 1));
-        low += bits;
-    }
+    return size_t(k_size / F::BLOCK) * block_bytes<F>() * TILE;
 }
 
 // Extracts one quad of codes from the BITS words of a K step.
@@ -86,8 +60,14 @@ public:
     static_assert(F::HEADER_BYTES % 2 == 0);
     static constexpr int GROUPS = F::BLOCK / F::GROUP;
     // 8-bit levels are stored signed or unsigned, whichever the vector path's dot product takes.
-    static constexpr int LEVEL_BITS = F::TERNARY ? 5 : F::TABLE ? 8 : F::BITS;
-    static constexpr int ZERO_POINT = F::TERNARY ? 9 : LEVEL_BITS < 8 ? F::ZERO_POINT : UNSIGNED_WEIGHTS ? 128 : 0;
+    // A codebook's levels lie within 64 of zero, so seven unsigned bits hold them, which spares AVX2 its sign handling.
+    static constexpr int LEVEL_BITS = F::TERNARY ? 5 : F::CODEBOOK ? 7 : F::TABLE ? 8 : F::BITS;
+    static constexpr int ZERO_POINT = F::TERNARY         ? 9
+                                      : F::CODEBOOK      ? 64
+                                      : LEVEL_BITS < 8   ? F::ZERO_POINT
+                                      : UNSIGNED_WEIGHTS ? 128
+                                                         : 0;
+    static constexpr bool HAS_PLANES = !F::TERNARY && !F::INDEXED;
 
     LUCE_INLINE void open(const uint8_t* block, int vector) {
         const uint8_t* header = block + 2 * LANES * vector;
@@ -112,11 +92,12 @@ public:
     LUCE_INLINE Words word(int k_step, int word) const { return word_at(k_step * F::BITS + word); }
 
     // Extracts one quad of levels from the BITS words of a K step.
-    static LUCE_INLINE Words quad(const Words* words, int quad) {
-        Words bytes = quad_of<F::BITS>(words, quad);
+    static LUCE_INLINE Words quad(const Words* words, int quad) { return levels_of(quad_of<F::BITS>(words, quad)); }
+
+    static LUCE_INLINE Words levels_of(Words bytes) {
         if constexpr (F::TABLE) {
             Vector<uint32_t, 4> table = {F::levels(0), F::levels(1), F::levels(2), F::levels(3)};
-            return lookup_bytes(table ^ ZERO_POINT * 0x01010101u, bytes);
+            return lookup_bytes(Vector<uint32_t, 4>(Vector<uint8_t, 16>(table) + uint8_t(ZERO_POINT)), bytes);
         }
         return bytes;
     }
@@ -135,6 +116,10 @@ public:
                 UNROLL for (int half = 0; half < 2; half++)
                     visit(2 * i + half, F::offset_levels(entry, half, negative_delta));
             }
+        } else if constexpr (F::INDEXED) {
+            Words nibbles[IndexedCodes<F>::NIBBLE_WORDS];
+            IndexedCodes<F>::unpack(k_step, [&](int index) { return word_at(index); }, nibbles);
+            UNROLL for (int i = 0; i < STEP_QUADS; i++) visit(i, levels_of(quad_of<4>(nibbles, i)));
         } else {
             Words words[F::BITS];
             UNROLL for (int i = 0; i < F::BITS; i++) words[i] = word(k_step, i);
@@ -154,6 +139,10 @@ public:
                 bytes[entry] = F::high_bits(source, entry);
             }
             store_planes<F::HIGH_BITS>(to + BLOCK_STEPS * 4 * TILE, bytes);
+        } else if constexpr (F::INDEXED) {
+            uint32_t words[IndexedLayout<F>::WORDS];
+            IndexedCodes<F>::pack(source, words);
+            for (int word = 0; word < IndexedLayout<F>::WORDS; word++) store(to + word * 4 * TILE, words[word]);
         } else {
             UNROLL for (int k_step = 0; k_step < BLOCK_STEPS; k_step++) {
                 for (int k = 0; k < K_STEP; k++)

@@ -5,6 +5,8 @@
 //   widen, narrow        16-bit lanes to 32 bits; 32-bit lanes to 8 bits, for values within int8's range
 //   lookup_bytes         replaces each byte, from 0 to 15, by that byte of a table
 //   gather               replaces each lane by that word of a table
+//   ShortTable<ENTRIES>  a table of 16-bit entries, which set() fills in ascending order. Its lookup() replaces each
+//                        half of the lanes of two vectors by that entry
 //   Dot<BITS, QUADS>     the exact dot product of QUADS quads of weights with int8 activations that all lanes share.
 //                        The weights are signed only if BITS is 8 and UNSIGNED_WEIGHTS is false.
 //

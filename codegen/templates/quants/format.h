@@ -16,7 +16,7 @@
 
 struct Quantized {
     static constexpr bool FLOAT = false, TABLE = false, CODEBOOK = false, CUSTOM_HEADER = false, BF16_SCALE = false;
-    static constexpr bool TERNARY = false, E4M3_SCALES = false;
+    static constexpr bool TERNARY = false, E4M3_SCALES = false, INDEXED = false;
     static constexpr float SCALE_FACTOR = 1;
     static constexpr int GROUP = 32, ZERO_POINT = 0, HEADER_OFFSET = 0, SCALE_OFFSET = 0, MIN_OFFSET = 2, MIN_SIGN = 0;
 };

@@ -39,6 +39,16 @@ struct Activations {
             if constexpr (ZERO_POINT != 0) zero_point_offsets[group] = -ZERO_POINT * sum_of(sum);
             if constexpr (F::MIN_SIGN != 0) sums[group] = sum_of(sum);
         }
+        if constexpr (F::INDEXED) permute();
+    }
+
+    // Puts the codes in the order in which indexed weights are unpacked. Neighbours move together.
+    LUCE_INLINE void permute() {
+        NO_UNROLL for (int8_t* step = codes; step < codes + WIDTH; step += K_STEP) {
+            uint16_t pairs[K_STEP / 2];
+            memcpy(pairs, step, sizeof pairs);
+            UNROLL for (int k = 0; k < K_STEP; k += 2) store(step + IndexedLayout<F>::position(k), pairs[k / 2]);
+        }
     }
 };
 

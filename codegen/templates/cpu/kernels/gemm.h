@@ -42,10 +42,10 @@ struct UnpackedStep {
     LUCE_INLINE UnpackedStep(const Block* blocks, int k_step) : k_step(k_step) {
         // Bit planes are loaded for all the vectors first, in the order of their addresses.
         [[maybe_unused]] Words words[TILE_VECTORS][F::BITS];
-        UNROLL for (int word = 0; word < (F::TERNARY ? 0 : F::BITS); word++)
+        UNROLL for (int word = 0; word < (Block::HAS_PLANES ? F::BITS : 0); word++)
             UNROLL for (int v = 0; v < TILE_VECTORS; v++) words[v][word] = blocks[v].word(k_step, word);
         UNROLL for (int v = 0; v < TILE_VECTORS; v++) {
-            if constexpr (F::TERNARY) {
+            if constexpr (!Block::HAS_PLANES) {
                 blocks[v].for_each_quad(k_step, [&](int quad, Words levels) { quads[quad][v] = levels; });
             } else {
                 UNROLL for (int quad = 0; quad < STEP_QUADS; quad++) quads[quad][v] = Block::quad(words[v], quad);
@@ -228,11 +228,12 @@ struct DenseTasks {
 };
 
 // Quantizes the activations once for each format, and then multiplies. `Tasks` divides the rows into panels.
-template <class Spec, class Tasks>
+template <class Spec, bool IS_ROUTED = false, class Tasks>
 void run_gemm(const Tasks& tasks, const typename Spec::Operands& operands) {
     auto panels_of = [&](auto matrix) {
         using Placed = decltype(matrix);
-        return static_cast<Activations<typename Placed::Format>*>(operands.panels[Placed::PANELS]);
+        using Format = std::conditional_t<IS_ROUTED, ExpertFormat<typename Placed::Format>, typename Placed::Format>;
+        return static_cast<Activations<Format>*>(operands.panels[Placed::PANELS]);
     };
     tasks.for_each_input([&](int input) {
         Spec::Matrices::for_each([&](auto matrix, int) {

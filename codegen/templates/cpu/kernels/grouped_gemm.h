@@ -64,6 +64,6 @@ struct GroupedGemm : Spec::Operands {
     void run() const {
         DenseTasks gemm = {pass, Spec::INPUTS, Spec::OUTPUTS, this->x, this->out};
         ExpertTasks<typename Spec::Dispatch, Spec::INDIRECT> tasks(gemm, this->dispatch, Spec::PER_EXPERT_INPUTS);
-        run_gemm<Spec>(tasks, *this);
+        run_gemm<Spec, true>(tasks, *this);
     }
 };

@@ -24,6 +24,45 @@ LUCE_INLINE Words gather(const uint32_t* table, Words indices) {
     return Words(_mm256_i32gather_epi32(reinterpret_cast<const int*>(table), __m256i(indices), 4));
 }
 
+#include "cpu/vector/gathered_table.h"
+
+template <int ENTRIES>
+struct ShortTable : GatheredTable<ENTRIES> {};
+
+// A small table takes byte shuffles, since AMD's gathers are slow. A shuffle covers a row of 16 entries, and gives zero
+// for a negative index. So with each row stored as its XOR with the row before, the rows up to an index sum to its entry.
+template <>
+struct ShortTable<256> {
+    // [low or high byte][entries below or from 128][row][column]
+    alignas(16) uint8_t rows[2][2][8][16];
+
+    void set(int index, uint16_t entry) {
+        for (int byte = 0; byte < 2; byte++) {
+            auto& half = rows[byte][index / 128];
+            uint8_t difference = entry >> 8 * byte;
+            for (int row = 0; row < index / 16 % 8; row++) difference ^= half[row][index % 16];
+            half[index / 16 % 8][index % 16] = difference;
+        }
+    }
+
+    LUCE_INLINE void lookup(Words (&indices)[2]) const {
+        const __m256i bytes = _mm256_packus_epi16(__m256i(indices[0]), __m256i(indices[1]));
+        __m256i column = bytes & _mm256_set1_epi8(127), sums[2][2] = {};
+        UNROLL for (int row = 0; row < 8; row++) {
+            UNROLL for (int i = 0; i < 4; i++) {
+                const __m256i table = _mm256_broadcastsi128_si256(load<__m128i>(rows[i / 2][i % 2][row]));
+                sums[i / 2][i % 2] ^= _mm256_shuffle_epi8(table, column);
+                asm("" : "+x"(sums[i / 2][i % 2]));  // GCC would otherwise do all the shuffles first, and spill them
+            }
+            column = _mm256_sub_epi8(column, _mm256_set1_epi8(16));
+        }
+        const __m256i low = _mm256_blendv_epi8(sums[0][0], sums[0][1], bytes);
+        const __m256i high = _mm256_blendv_epi8(sums[1][0], sums[1][1], bytes);
+        indices[0] = Words(_mm256_unpacklo_epi8(low, high));
+        indices[1] = Words(_mm256_unpackhi_epi8(low, high));
+    }
+};
+
 using Shorts = Vector<int16_t, 2 * LANES>;
 
 template <int BITS>

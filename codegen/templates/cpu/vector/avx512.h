@@ -20,6 +20,28 @@ LUCE_INLINE Words gather(const uint32_t* table, Words indices) {
     return Words(_mm512_mask_i32gather_epi32(__m512i{}, 0xffff, __m512i(indices), table, 4));
 }
 
+// One permute covers 64 entries, and the index's further bits select among the results.
+template <int ENTRIES>
+struct ShortTable {
+    alignas(64) uint16_t entries[ENTRIES];
+
+    void set(int index, uint16_t entry) { entries[index] = entry; }
+
+    LUCE_INLINE void lookup(Words (&indices)[2]) const {
+        UNROLL for (Words& each : indices) each = Words(select<ENTRIES>(entries, __m512i(each)));
+    }
+
+    template <int COUNT>
+    static LUCE_INLINE __m512i select(const uint16_t* first, __m512i indices) {
+        if constexpr (COUNT == 64)
+            return _mm512_permutex2var_epi16(load<__m512i>(first), indices, load<__m512i>(first + 32));
+        else
+            return _mm512_mask_blend_epi16(_mm512_test_epi16_mask(indices, _mm512_set1_epi16(COUNT / 2)),
+                                           select<COUNT / 2>(first, indices),
+                                           select<COUNT / 2>(first + COUNT / 2, indices));
+    }
+};
+
 template <int BITS, int QUADS>
 struct Dot {
     Ints sum;

@@ -22,6 +22,11 @@ LUCE_INLINE Words gather(const uint32_t* table, Words indices) {
     return indices;
 }
 
+#include "cpu/vector/gathered_table.h"
+
+template <int ENTRIES>
+struct ShortTable : GatheredTable<ENTRIES> {};
+
 template <int BITS, int QUADS>
 struct Dot {
     Ints sum;

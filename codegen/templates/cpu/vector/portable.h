@@ -35,6 +35,11 @@ LUCE_INLINE Words gather(const uint32_t* table, Words indices) {
     return indices;
 }
 
+#include "cpu/vector/gathered_table.h"
+
+template <int ENTRIES>
+struct ShortTable : GatheredTable<ENTRIES> {};
+
 using Shorts = Vector<int16_t, 2 * LANES>;
 
 template <int BITS>

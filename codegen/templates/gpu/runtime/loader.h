@@ -13,7 +13,7 @@ public:
         if (tensor.form == Form::RAW) return copy_to_device(to, data, tensor.file_bytes, stream, "loading weights");
         with_format(tensor.type, [&](auto format) {
             using Format = decltype(format);
-            if (tensor.form == Form::PACKED) repack<Format>(tensor, data, to, stream, to_host);
+            if (tensor.form != Form::FLOATS) repack<Format>(tensor, data, to, stream, to_host);
             else widen<Format>(tensor, data, to, stream);
         });
     }
