@@ -2,7 +2,7 @@
 
 A random router uses all experts equally, which no trained model does.
 So the benchmark scales down the router logits of the offloaded experts until they get a chosen share of the tokens.
-Both runs use those routers, and must sample the same tokens.
+Both runs use those routers, and must sample the same tokens unless `experts.device` is set.
 """
 
 from dataclasses import dataclass, replace
@@ -47,6 +47,8 @@ class OffloadResult(BaseModel, frozen=True):
     # The share of the routed tokens whose expert was not on the device when decoding began.
     miss_rate: float
     same_tokens: bool
+    # The `experts.device` that computed the offloaded experts. It rounds differently, so the tokens may differ.
+    peer: str | None = None
 
 
 class SkewedRouters:
@@ -102,6 +104,7 @@ def measure_offload(config: Config) -> OffloadResult:
         offloaded_ms=offloaded.step_ms,
         miss_rate=offloaded.miss_rate,
         same_tokens=offloaded.tokens == baseline.tokens,
+        peer=config.experts.device,
     )
 
 
@@ -113,6 +116,8 @@ def offload_report(result: OffloadResult) -> str:
         [f"{result.resident:.0%}", f"{result.miss_rate:.1%}", f"{result.offloaded_ms:.2f}", f"{speed:.0%}"],
     ]
     tokens = "Both runs sampled the same tokens." if result.same_tokens else "The runs sampled DIFFERENT tokens."
+    if result.peer:
+        tokens = f"The offloaded experts were computed on {result.peer}, which rounds differently. {tokens}"
     return "\n".join([model_title(result.model, result.random_weights, result.host), "", *aligned(table), "", tokens])
 
 

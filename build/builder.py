@@ -17,6 +17,7 @@ from luce.codegen.manifest import Manifest
 from luce.codegen.planning import merged_manifest
 from luce.codegen.project import Project
 from luce.conf.last_model import last_model, remember_model
+from luce.conf.peer import Peer
 from luce.conf.schema import Config
 from luce.conf.schema.hardware import HardwareConfig
 from luce.conf.split import Part
@@ -39,12 +40,17 @@ class Build:
     toolkit: str | None = None
     # For a model that is split by layers, each part's own build. The other fields then describe the last part.
     parts: tuple[tuple[Part, "Build"], ...] = ()
+    # With `experts.device`, the build that computes experts there.
+    peer: "tuple[Peer, Build] | None" = None
 
 
 def build(project: Project, config: Config) -> Build:
     """Returns the cached build, or compiles it. Concurrent callers that want the same build wait on a file lock."""
     if project.parts:
         return build_parts(project, build)
+    if project.peer:
+        peer, own = project.peer
+        return replace(build(replace(project, peer=None), config), peer=(peer, build(own, peer.config)))
     _require_within_limits(project.manifest, config.hardware)
     toolchain = find_toolchain(config.hardware, config.toolchain)
     files = source_files(project, toolchain)

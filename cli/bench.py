@@ -83,7 +83,7 @@ def run(args: argparse.Namespace) -> None:
         print_json(result.model_dump(mode="json"))
     else:
         print(text)
-    if isinstance(result, OffloadResult) and not result.same_tokens:
+    if isinstance(result, OffloadResult) and not (result.same_tokens or result.peer):
         raise LuceError("offloading the experts changed the sampled tokens, which is a bug; set experts.offload=false")
 
 

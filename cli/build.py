@@ -96,6 +96,8 @@ def _device_lines(config: Config, built: Build, plan: MemoryPlan) -> list[str]:
     for where, counts in (("to host memory", plan.expert_slots.host), ("to disk", plan.expert_slots.on_disk)):
         if size := bytes_of(counts):
             lines.append(f"{size / GIB:.2f} GiB of experts are offloaded {where}")
+    if plan.expert_slots.peer_bytes:
+        lines.append(f"{plan.expert_slots.peer_bytes / GIB:.2f} GiB of experts are computed on {config.experts.device}")
     if plan.streamed_encoder:
         lines.append(f"During each image, the vision encoder borrows {plan.streamed_encoder / GIB:.2f} GiB more")
     if plan.host_weights:

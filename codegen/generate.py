@@ -4,16 +4,19 @@ Planning stops before the last step, and needs no templates.
 """
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from luce.codegen.cpu.project import cpu_plan, cpu_project
 from luce.codegen.extensions import GpuPass, Passes
 from luce.codegen.gpu.project import gpu_plan, gpu_project
 from luce.codegen.manifest import Manifest
+from luce.codegen.peer import peer_program
 from luce.codegen.plan import Plan
 from luce.codegen.planning import manifest_of, merged_manifest
 from luce.codegen.program import HOST, Program
 from luce.codegen.project import Project
 from luce.codegen.split import LayerGraph
+from luce.conf.peer import peer_of
 from luce.conf.schema import Config
 from luce.conf.schema.hardware import Backend
 from luce.conf.split import Part, parts_of
@@ -24,7 +27,7 @@ def generate_project(network: Network, config: Config, passes: Passes) -> Projec
     """Equal inputs give equal text."""
     program = program_of(network, config, passes)
     if not (programs := part_programs(program, config)):
-        return generate_program(program, config, passes.gpu)
+        return _with_peer(generate_program(program, config, passes.gpu), network, config)
     parts = tuple((part, generate_program(own, part.config, passes.gpu)) for part, own in programs)
     files = {f"{index}/{name}": text for index, (_, each) in enumerate(parts) for name, text in each.files.items()}
     return Project(files, merged_manifest([each.manifest for _, each in parts], config.split.layers), parts=parts)
@@ -34,8 +37,17 @@ def plan_manifest(network: Network, config: Config, passes: Passes) -> Manifest:
     """Returns the manifest alone, which has the sizes that memory planning needs."""
     program = program_of(network, config, passes)
     if not (programs := part_programs(program, config)):
-        return program_manifest(program, config)
+        peer = peer_of(config)
+        peer_manifest = program_manifest(peer_program(network), peer.config) if peer else None
+        return program_manifest(program, config).model_copy(update={"peer": peer_manifest})
     return merged_manifest([program_manifest(own, part.config) for part, own in programs], config.split.layers)
+
+
+def _with_peer(project: Project, network: Network, config: Config) -> Project:
+    if not (peer := peer_of(config)):
+        return project
+    own = generate_program(peer_program(network), peer.config)
+    return replace(project, manifest=project.manifest.model_copy(update={"peer": own.manifest}), peer=(peer, own))
 
 
 def part_programs(program: Program, config: Config) -> list[tuple[Part, Program]]:
@@ -54,6 +66,7 @@ def part_programs(program: Program, config: Config) -> list[tuple[Part, Program]
 
 def program_of(network: Network, config: Config, passes: Passes) -> Program:
     program = Program.forward_pass(network, offloads_experts=bool(config.experts.offload))
+    program.has_peer = bool(config.experts.device)
     program.pools_slots = bool(config.memory.pool_slots)
     if config.memory.host_embedding and can_keep_embedding_on_host(network, config):
         program.weight_groups |= dict.fromkeys(network.lookup_tables, HOST)

@@ -5,7 +5,6 @@ What is live at a cut follows from the dataflow, so it covers a drafter's featur
 """
 
 from collections.abc import Iterator, Sequence
-from itertools import accumulate
 
 from luce.codegen.liveness import live_ranges
 from luce.codegen.manifest import EXPERT_USAGE
@@ -18,13 +17,12 @@ from luce.models.tensor import Tensor
 def layer_cuts(plan: Plan, layers: Sequence[Layer]) -> list[LayerCut]:
     """Returns a cut before each of the layers that the plan runs, and one at the body's end."""
     body = plan.stages[BODY]
-    callbacks = list(accumulate((call.calls_host for call in body), initial=0))
     spans = _live_spans(plan)
     between = [
-        LayerCut(call, callbacks[call], tuple(buffer for buffer, span in spans if call in span))
+        LayerCut(call, tuple(buffer for buffer, span in spans if call in span))
         for call in list(_layer_starts(plan, layers))[1:]
     ]
-    return [LayerCut(0, 0), *between, LayerCut(len(body), callbacks[-1])]
+    return [LayerCut(0), *between, LayerCut(len(body))]
 
 
 def _layer_starts(plan: Plan, layers: Sequence[Layer]) -> Iterator[int]:

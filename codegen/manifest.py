@@ -9,7 +9,7 @@ from luce.codegen.program import DRAFTER, MODEL
 from luce.conf.schema.hardware import Backend
 from luce.models.tensor import Tensor
 
-ABI_VERSION = 6
+ABI_VERSION = 7
 # This export has a row for each of `expert_layers`. In place of floats it holds int32 counts, which wrap around.
 EXPERT_USAGE = "uses"
 
@@ -115,3 +115,5 @@ class Manifest(BaseModel, frozen=True):
     # For a model that is split by layers: each part's own manifest, in pipeline order, and `split.layers`.
     parts: tuple["Manifest", ...] = ()
     split_layers: tuple[int, ...] = ()
+    # With `experts.device`, the manifest of the build that computes experts there.
+    peer: "Manifest | None" = None

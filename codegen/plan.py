@@ -6,7 +6,7 @@ from enum import StrEnum
 from itertools import count
 
 from luce.codegen.kernel_spec import Access, KernelSpec
-from luce.codegen.program import BODY, HEAD, LINKS, MODEL
+from luce.codegen.program import BODY, EXPERT_INPUTS, EXPERT_OUTPUTS, HEAD, LINKS, MODEL
 from luce.models.tensor import Tensor
 
 PAGE_TOKENS = 64
@@ -124,8 +124,9 @@ class Call:
     writes: frozenset[Buffer]
     # The share of its weights that the call reads for one token.
     weights_read: float = 1.0
-    # Whether the host may have to move experts before the next call.
+    # With offloaded experts: whether the host acts on its routing, and whether it reads the results of a peer.
     calls_host: bool = False
+    awaits_peer: bool = False
     # Whether it may change the batch itself, as the ops that build and accept a tree do.
     writes_batch: bool = False
     # The sizes of pass in which it runs, if not all. In the others, different calls do its work (gpu/fusion.py).
@@ -165,8 +166,16 @@ class LayerCut:
     """A place in the body at which a pass can be suspended, as in templates/common/program.h."""
 
     call: int
-    routing_callbacks: int
     live: tuple[Buffer, ...] = ()
+
+
+@dataclass(frozen=True)
+class ExpertLink:
+    """The buffers of templates/common/expert_link.h. Without a peer there is only the first."""
+
+    routing: Buffer
+    inputs: Buffer | None = None
+    outputs: Buffer | None = None
 
 
 @dataclass
@@ -189,6 +198,7 @@ class Plan:
     layer_cuts: list[LayerCut] = field(default_factory=list)
     # Whether the weight groups have no memory until the host makes them resident.
     defers_weights: bool = False
+    expert_link: ExpertLink | None = None
     _kernels: dict[KernelSpec, Kernel] = field(default_factory=dict)
     _placements: dict[str, Placement] = field(default_factory=dict)
     _named: dict[tuple[Region, str], Buffer] = field(default_factory=dict)
@@ -217,6 +227,14 @@ class Plan:
     @property
     def forward_calls(self) -> list[Call]:
         return self.stages[BODY] + self.stages[HEAD]
+
+    @property
+    def expert_calls(self) -> list[tuple[int, int]]:
+        """Returns the two positions of each ExpertLayer (templates/common/program.h). A peer's body has no calls."""
+        body = self.stages[BODY]
+        routers = [index for index, call in enumerate(body) if call.calls_host] or [0] * len(self.offloaded_layers)
+        resumes = [index for index, call in enumerate(body) if call.awaits_peer] or [index + 1 for index in routers]
+        return list(zip(routers, resumes, strict=True))
 
     def all_calls(self) -> Iterator[Call]:
         for calls in self.stages.values():
@@ -267,7 +285,7 @@ class Plan:
 
     def export_memory(self, name: str, nbytes: int) -> Buffer:
         """Returns the buffer of an input or an export, which no other value shares."""
-        return self.named(LINK if name in LINKS else SCRATCH, name, nbytes)
+        return self.named(LINK if name in (*LINKS, EXPERT_INPUTS, EXPERT_OUTPUTS) else SCRATCH, name, nbytes)
 
     def matrix(self, tensor: Tensor, packed_bytes: int, form: Form = Form.PACKED) -> Buffer:
         if tensor in self.offloaded:

@@ -6,7 +6,7 @@ A program starts as a network's forward pass. Optimizations add ops to its stage
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 
-from luce.models.graph import Input, Value, op, schedule
+from luce.models.graph import Dtype, Input, Value, op, schedule
 from luce.models.network import Network
 from luce.models.ops.engram import NgramEmbed
 from luce.models.ops.linear import Embed
@@ -32,6 +32,8 @@ DRAFTED = "drafted"
 EMBEDDINGS = "embeddings"
 # In a model that is split by layers, what a part receives from the part before it, and what it sends to the next.
 LINK_INPUT, LINK_OUTPUT = LINKS = "link input", "link output"
+# With `experts.device`, what the main build sends to its peer in each layer, and what it gets back.
+EXPERT_INPUTS, EXPERT_OUTPUTS = "expert inputs", "expert outputs"
 
 
 @op
@@ -39,6 +41,20 @@ class LinkValue(Value):
     """Marks a value that another device goes on with (codegen/split.py). It computes nothing."""
 
     x: Value
+
+
+@op
+class ReceivedRoutes(Value):
+    """In a peer's program (codegen/peer.py), the experts that the main device's router has chosen."""
+
+    experts: int
+    top_k: int
+
+    def output_width(self) -> int:
+        return self.top_k
+
+    def output_dtype(self) -> Dtype:
+        return Dtype.ROUTE
 
 
 @op
@@ -97,6 +113,8 @@ class Program:
     draft_block: int = 0
     # Whether the state slots lie in the KV cache, if their sizes allow that (codegen/slot_layout.py).
     pools_slots: bool = False
+    # Whether a main build and a peer share the offloaded experts. It is set in the programs of both.
+    has_peer: bool = False
 
     @classmethod
     def forward_pass(cls, network: Network, *, offloads_experts: bool = False) -> "Program":

@@ -12,6 +12,7 @@ from luce.codegen.formats import TEMPLATES, TERNARY_TYPES, codebook_of, header_o
 from luce.codegen.manifest import ABI_VERSION, Manifest
 from luce.codegen.plan import Plan
 from luce.codegen.program import HOST, LOGITS
+from luce.conf.peer import Peer
 from luce.conf.split import Part
 
 
@@ -25,6 +26,8 @@ class Project:
     flags: tuple[str, ...] = ()
     # For a model that is split by layers, each part's own project. `files` then has them all, in numbered folders.
     parts: tuple[tuple[Part, "Project"], ...] = ()
+    # With `experts.device`, the project of the build that computes experts there.
+    peer: "tuple[Peer, Project] | None" = None
 
 
 @cache
@@ -55,13 +58,14 @@ def common_files(plan: Plan, manifest: Manifest) -> dict[str, str]:
     types = sorted({placement.tensor.type for placement in plan.placements})
     headers = [header_of(kind) for kind in types]
     files = verbatim("common/*.h", "common/*.cpp", "kv/*.h", "portable/*.h", "quants/format.h", *headers)
-    files["program.cpp"] = render("common/program.cpp.j2", plan=plan)
+    files["program.cpp"] = render("common/program.cpp.j2", plan=plan, manifest=manifest)
     files["model.h"] = render(
         "common/model.h.j2",
         abi=ABI_VERSION,
         plan=plan,
         manifest=manifest,
         types=types,
+        expert_types=sorted({tensor.type for tensor in plan.offloaded}),
         headers=headers,
         host_region=plan.weight_regions[HOST].index if HOST in plan.weight_regions else -1,
         logits_export=list(plan.exports).index(LOGITS) if LOGITS in plan.exports else -1,

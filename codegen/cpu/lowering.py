@@ -29,6 +29,7 @@ from luce.codegen.lowering.context import StageContext
 from luce.codegen.lowering.hyper_connections import CollapseStreams, collapse_call
 from luce.codegen.lowering.moe import DispatchShape
 from luce.codegen.plan import Argument, Buffer, Call, Form, ceil_div, round_up
+from luce.errors import LuceError
 from luce.models.graph import Value
 from luce.models.ops.elementwise import Nonlinearity
 from luce.models.ops.latent_attention import row_type
@@ -79,6 +80,8 @@ class CpuLowering(Backend):
 
     def grouped_gemm(self, op: GroupedGemm) -> list[Call]:
         matrices, top_k = self._matrix_specs(op.matrices), op.routes.width
+        if any(matrix.outputs % self._tile for matrix in op.matrices):
+            raise LuceError(f"a tile of {self._tile} outputs would span two experts; set kernels.cpu.tile_vectors=2")
         spec = specs.GroupedGemm(
             op.matrices[0].inputs,
             op.width // top_k,

@@ -6,12 +6,15 @@ from typing import Any
 from luce.codegen.fusion.context import Fusion
 from luce.codegen.fusion.fused import MoeCombine, MoeRoute
 from luce.codegen.fusion.norms import is_token_norm
+from luce.codegen.program import ReceivedRoutes
 from luce.models.graph import Add, Mul, Value
 from luce.models.ops.elementwise import Activation, Nonlinearity, Scale
 from luce.models.ops.moe import CombineExperts, Route
 
 
 def routing(op: Value, fusion: Fusion) -> Value | None:
+    if isinstance(op, ReceivedRoutes):
+        return op
     if not isinstance(op, Route):
         return None
     logits, logit_scale = (op.logits.x, op.logits.factor) if isinstance(op.logits, Scale) else (op.logits, 1.0)

@@ -44,6 +44,10 @@ def gpu_project(plan: Plan, manifest: Manifest, config: Config, passes: Sequence
 
     tuning = config.kernels.gpu
     files = common_files(plan, manifest) | verbatim("gpu/**/*.h", "gpu/**/*.cu")
+    if plan.offloaded:
+        files |= verbatim("cpu/pool.*")
+    else:
+        del files["gpu/runtime/expert_fetcher.cu"]
     files["gpu/target.h"] = render(
         "gpu/target.h.j2",
         hardware=config.hardware,

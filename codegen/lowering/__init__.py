@@ -19,12 +19,23 @@ from luce.codegen.lowering.backend import Backend
 from luce.codegen.lowering.context import StageContext
 from luce.codegen.lowering.indexer import select_calls
 from luce.codegen.lowering.limits import require_runnable
-from luce.codegen.lowering.moe import MoeLowering, export_usage_counts
+from luce.codegen.lowering.moe import MoeLowering, allocate_expert_link, export_usage_counts
 from luce.codegen.lowering.portable import portable_call
 from luce.codegen.lowering.row_caches import commit_compressor_call, commit_rows_call, compress_call, store_calls
 from luce.codegen.plan import Buffer, Call, Export, Plan
 from luce.codegen.portable import Portable
-from luce.codegen.program import ACCEPT, BODY, BUILD_TREE, COMMIT, DRAFT, EMBEDDINGS, HEAD, LOGITS, Program
+from luce.codegen.program import (
+    ACCEPT,
+    BODY,
+    BUILD_TREE,
+    COMMIT,
+    DRAFT,
+    EMBEDDINGS,
+    HEAD,
+    LOGITS,
+    Program,
+    ReceivedRoutes,
+)
 from luce.conf.schema import Config
 from luce.models.caches import Commit
 from luce.models.graph import Value
@@ -42,6 +53,7 @@ def lower(
     """`rewrite` may change the calls in place, before the buffers get their offsets."""
     plan = Plan(program.weight_groups, program.offloaded_layers(), {name: [] for name in RUNTIME_STAGES})
     usage_counts = export_usage_counts(plan)
+    plan.expert_link = allocate_expert_link(plan, program, config.batch.tokens)
     for name, value in program.inputs.items():
         buffer = plan.export_memory(name, value.dtype.itemsize * config.batch.tokens * value.width)
         plan.exports[name] = Export(buffer, value.width, value.width, config.batch.tokens)
@@ -82,6 +94,8 @@ def _calls(op: Value, kernels: Backend, moe: MoeLowering) -> Sequence[Call]:
         return [portable_call(op, kernels.context)]
     if isinstance(op, MoeRoute):
         return moe.route(op)
+    if isinstance(op, ReceivedRoutes):
+        return [moe.receive(op)]
     if isinstance(op, MoeCombine):
         return [moe.combine(op)]
     if isinstance(op, FusedCompress):

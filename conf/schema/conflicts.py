@@ -70,10 +70,24 @@ CONFLICTS = (
         lambda config, lacks: config.draft.kind is DraftKind.mtp and lacks.mtp,
     ),
     Conflict(
+        "experts.device",
+        "experts.offload=false",
+        "it computes the experts that are offloaded",
+        "leave out experts.offload",
+        lambda config, _: config.experts.device and config.experts.offload is False,
+    ),
+    Conflict(
+        "experts.device",
+        "split.devices",
+        "a model is split either by experts or by layers",
+        "leave out one of them",
+        lambda config, _: config.experts.device and config.split.devices,
+    ),
+    Conflict(
         "experts.offload=true",
         "a model without experts",
         "only experts can leave the device",
-        "leave out experts.offload, experts.resident and experts.host_gb",
+        "leave out experts.offload, experts.resident, experts.host_gb and experts.device",
         lambda config, lacks: config.experts.offload and lacks.experts,
     ),
     Conflict(

@@ -1,1 +1,1 @@
-"""Expert offload, for a model whose experts do not all fit: each is on the device, in host memory or on disk."""
+"""Expert offload: each expert is on the device, in host memory, on a second device or on disk."""

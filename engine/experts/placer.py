@@ -38,6 +38,8 @@ class Placer:
         offload.priority = counts / MAX_USES
 
     def before_pass(self) -> None:
+        if self._settings.is_placement_fixed:
+            return
         if self._passes >= self._settings.interval:
             self._update_counts()
             self._update_priorities()
@@ -49,7 +51,7 @@ class Placer:
     def save(self) -> None:
         self._update_counts()
         self._saved_at = monotonic()
-        if self._settings.save_counts and self._counts.any():
+        if self._settings.save_counts and not self._settings.is_placement_fixed and self._counts.any():
             self._write(self._counts)
 
     def _update_counts(self) -> None:

@@ -1,21 +1,34 @@
-"""How many expert slots the device and the host get. A slot holds all the matrices of one expert, with no padding."""
+"""How many expert slots each location gets. A slot holds all the matrices of one expert, with no padding."""
 
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from math import ceil
 
 from luce.codegen.manifest import Manifest
 from luce.conf.schema.hardware import Backend
 
+# For streaming, the expert cache has this many times the slots of a layer's average share of the peer's experts.
+STREAMING_MARGIN = 1.5
+
 
 @dataclass(frozen=True)
 class ExpertSlots:
-    """Each field maps an expert's size in bytes to a count. Sizes differ where layers differ in their quant types."""
+    """Each mapping takes an expert's size in bytes to a count. Sizes differ where layers differ in quant type."""
 
     device: Mapping[int, int] = field(default_factory=dict)
     host: Mapping[int, int] = field(default_factory=dict)
     # The experts that have no slot.
     on_disk: Mapping[int, int] = field(default_factory=dict)
+    # The slots of `experts.device`. They too are keyed by the size on the main device, and take `peer_bytes` in all.
+    peer: Mapping[int, int] = field(default_factory=dict)
+    peer_bytes: int = 0
+    # The slots of the device's expert cache, each of the largest size. A pass fetches the experts on disk into them.
+    cache: int = 0
+
+    @property
+    def device_bytes(self) -> int:
+        return bytes_of(self.device) + self.cache * max(self.device, default=0)
 
 
 def bytes_of(counts: Mapping[int, int]) -> int:
@@ -37,40 +50,58 @@ def all_experts(manifest: Manifest) -> dict[int, int]:
     return {size: layers * layer_experts(manifest) for size, layers in Counter(expert_sizes(manifest)).items()}
 
 
-def expert_slots_within(manifest: Manifest, device_bytes: int, host_bytes: int) -> ExpertSlots:
-    """A pass may need all of a layer's experts at once, so the slots exceed these budgets if they must.
+def peer_slot_sizes(manifest: Manifest) -> dict[int, int]:
+    """Maps an expert's size on the main device to that of its slot on the peer, whose layout may differ."""
+    sizes: dict[int, int] = {}
+    for own, on_peer in zip(expert_sizes(manifest), expert_sizes(manifest.peer or manifest), strict=True):
+        sizes[own] = max(sizes.get(own, 0), on_peer)
+    return sizes
 
-    The excess goes to host memory beside a GPU. A CPU build has only device slots.
+
+def can_stream(manifest: Manifest) -> bool:
+    """A second GPU runs a long prompt faster than it could send its experts."""
+    return manifest.backend is not Backend.cpu and manifest.peer is not None and manifest.peer.backend is Backend.cpu
+
+
+def expert_slots_within(
+    manifest: Manifest, device_bytes: int, host_bytes: int, *, streams: bool = True, cache_is_extra: bool = False
+) -> ExpertSlots:
+    """`host_bytes` is for the peer, if there is one. A CPU build without a peer has only device slots.
+
+    The expert cache is a part of `device_bytes`, unless `cache_is_extra`.
+    A pass may need all of a layer's experts from the disk, so the cache then exceeds the budget if it must.
     """
-    experts, per_layer = all_experts(manifest), layer_experts(manifest)
-    has_host = manifest.backend is not Backend.cpu
-    device = _split(experts, dict.fromkeys(experts, 0 if has_host else per_layer), device_bytes)
+    per_layer, largest = layer_experts(manifest), max(expert_sizes(manifest), default=1)
+
+    def with_cache(cache: int) -> ExpertSlots:
+        return _slots(manifest, device_bytes - (0 if cache_is_extra else cache * largest), host_bytes, cache)
+
+    slots = with_cache(0)
+    if streams and can_stream(manifest):
+        cache = min(per_layer, ceil(STREAMING_MARGIN * sum(slots.peer.values()) / len(manifest.expert_layers)))
+        slots = with_cache(cache if cache_is_extra else min(cache, max(0, device_bytes) // largest))
+    return with_cache(per_layer) if any(slots.on_disk.values()) else slots
+
+
+def with_less_host_memory(manifest: Manifest, slots: ExpertSlots) -> ExpertSlots:
+    """Halves the host's slots, and leaves the experts that lose theirs on disk."""
+    return expert_slots_within(manifest, slots.device_bytes, bytes_of(slots.host) // 2)
+
+
+def _slots(manifest: Manifest, device_bytes: int, other_bytes: int, cache: int) -> ExpertSlots:
+    experts, sizes = all_experts(manifest), peer_slot_sizes(manifest)
+    device = _share(experts, bytes_of(experts), device_bytes)
+    rest = {size: count - device[size] for size, count in experts.items()}
+    if manifest.peer:
+        peer = _share(rest, sum(sizes[size] * count for size, count in rest.items()), other_bytes)
+        on_disk = {size: count - peer[size] for size, count in rest.items()}
+        return ExpertSlots(device, {}, on_disk, peer, sum(sizes[size] * count for size, count in peer.items()), cache)
     # The host has one spare slot of each size, through which two experts swap.
-    max_host = {size: count - device[size] + 1 for size, count in experts.items() if has_host and device[size] < count}
-    min_host = {size: 1 + max(0, per_layer - device[size]) for size in max_host}
-    host = _split(max_host, min_host, host_bytes)
-    on_disk = {size: count - device[size] - (host.get(size, 1) - 1) for size, count in experts.items()}
-    return ExpertSlots(device, host, on_disk)
+    wanted = {size: count + 1 for size, count in rest.items() if count and manifest.backend is not Backend.cpu}
+    host = {size: count for size, count in _share(wanted, bytes_of(wanted), other_bytes).items() if count > 1}
+    return ExpertSlots(device, host, {size: count + 1 - host.get(size, 1) for size, count in rest.items()}, cache=cache)
 
 
-def with_less_host_memory(slots: ExpertSlots, per_layer: int) -> ExpertSlots:
-    """Halves the host's slots, and leaves the experts that lose theirs on disk.
-
-    A layer's experts must still fit at once. So once the host is down to that, its slots move to the device instead.
-    """
-    min_host = {size: 1 + max(0, per_layer - slots.device[size]) for size in slots.host}
-    # One of the host's slots of each size is the spare one.
-    experts = {size: count + slots.host.get(size, 1) - 1 + slots.on_disk[size] for size, count in slots.device.items()}
-    if slots.host == min_host:
-        device, host = {size: max(count, per_layer) for size, count in slots.device.items()}, {}
-    else:
-        device, host = dict(slots.device), _split(slots.host, min_host, bytes_of(slots.host) // 2)
-    on_disk = {size: count - device[size] - (host.get(size, 1) - 1) for size, count in experts.items()}
-    return ExpertSlots(device, host, on_disk)
-
-
-def _split(maximum: Mapping[int, int], minimum: Mapping[int, int], nbytes: int) -> dict[int, int]:
-    """Gives each size its minimum of slots, and splits the rest of `nbytes` in proportion to what each size lacks."""
-    lacking = bytes_of(maximum) - bytes_of(minimum)
-    granted = max(0, min(lacking, nbytes - bytes_of(minimum)))
-    return {size: minimum[size] + (maximum[size] - minimum[size]) * granted // max(lacking, 1) for size in maximum}
+def _share(counts: Mapping[int, int], total_bytes: int, nbytes: int) -> dict[int, int]:
+    """Returns the same share of each count, such that they take `nbytes` of the `total_bytes` that all would."""
+    return {size: count * max(0, min(nbytes, total_bytes)) // max(total_bytes, 1) for size, count in counts.items()}

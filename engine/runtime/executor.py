@@ -4,7 +4,7 @@ An executor keeps no sequences. Its caller, the Runner, says which pages and slo
 """
 
 from collections import abc
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from functools import partial
 from types import TracebackType
 from typing import Protocol, Self
@@ -18,6 +18,7 @@ from luce.codegen.program import DRAFTER, EMBEDDINGS
 from luce.conf.detect.amd import hide_unusable_gpus
 from luce.conf.schema.hardware import Backend
 from luce.engine.experts.offload import ExpertOffload, PolicyFactory
+from luce.engine.experts.peer import PeerModel
 from luce.engine.experts.slots import ExpertSlots, expert_slots_within
 from luce.engine.runtime.batch import AcceptedPath, BatchWriter, Outputs, ScheduledSequence
 from luce.engine.runtime.library import CacheLocation, NativeModel
@@ -46,7 +47,7 @@ class Executor:
 
     If the build pools its slots, their pages are numbered after those `pages`.
     `expert_slots` and `placement` apply to a build with expert offload.
-    By default such a build gets the fewest slots that can run, and its experts move only on demand.
+    By default such a build gets only an expert cache, into which each pass fetches its experts from the file.
     """
 
     def __init__(
@@ -75,11 +76,13 @@ class Executor:
         if manifest.backend is Backend.hip:
             hide_unusable_gpus()
         with ExitStack() as stack:
+            # The main build calls its peer, and may have pinned its memory, so the peer is closed last.
+            self._peer = stack.enter_context(closing(PeerModel(manifest, *build.peer))) if build.peer else None
             self._model = NativeModel(build.library, pages=pages, slots=slots, threads=threads, device=device)
             stack.callback(self._model.close)
             if manifest.expert_layers:
                 expert_slots = expert_slots or expert_slots_within(manifest, 0, 0)
-                self.experts = ExpertOffload(self._model, manifest, expert_slots, placement)
+                self.experts = ExpertOffload(self._model, manifest, expert_slots, placement, self._peer)
                 stack.callback(self.experts.close)
             self._exit_stack = stack.pop_all()
 
@@ -130,6 +133,8 @@ class Executor:
             self.experts.set_source(index, data)
         else:
             self._model.load_tensor(index, data)
+            if self._peer:
+                self._peer.load_tensor(name, data)
 
     def forward(self, batch: abc.Sequence[ScheduledSequence]) -> list[list[int]]:
         """Runs one forward pass, and returns the tokens that it sampled for each sequence."""

@@ -2,7 +2,7 @@
 
 import ctypes
 from collections.abc import Callable
-from ctypes import POINTER, byref, c_char_p, c_float, c_int32, c_uint64, c_void_p
+from ctypes import POINTER, byref, c_char_p, c_float, c_int32, c_int64, c_uint64, c_void_p
 from pathlib import Path
 from struct import Struct
 
@@ -65,7 +65,12 @@ _ARGUMENTS: dict[str, list[type]] = {
     "luce_speculate": [c_void_p, c_void_p],
     "luce_run_stage": [c_void_p, c_int32, c_void_p],
     "luce_set_weights_resident": [c_void_p, c_int32, c_int32],
-    "luce_allocate_experts": [c_void_p, c_uint64, c_uint64],
+    "luce_allocate_experts": [c_void_p, c_uint64, c_uint64, c_int32],
+    "luce_set_expert_source": [c_void_p, c_int32, c_void_p, c_uint64],
+    "luce_release_expert": [c_void_p, c_int32, c_int32, c_int64],
+    "luce_describe_peer": [c_void_p, POINTER(c_void_p)],
+    "luce_attach_peer": [c_void_p, c_void_p, c_int32],
+    "luce_pin_peer_memory": [c_void_p],
     "luce_move_expert": [c_void_p, c_char_p],
     "luce_set_routing_callback": [c_void_p, c_void_p],
     "luce_copy": [c_void_p, c_int32, c_char_p, c_char_p],
@@ -121,8 +126,24 @@ class NativeModel:
     def set_weights_resident(self, group: int, resident: bool) -> None:
         self._check(self._api.luce_set_weights_resident(self._open(), group, resident))
 
-    def allocate_experts(self, device_bytes: int, host_bytes: int) -> None:
-        self._check(self._api.luce_allocate_experts(self._open(), device_bytes, host_bytes))
+    def allocate_experts(self, device_bytes: int, host_bytes: int, cache_slots: int = 0) -> None:
+        self._check(self._api.luce_allocate_experts(self._open(), device_bytes, host_bytes, cache_slots))
+
+    def set_expert_source(self, tensor: int, data: NDArray[np.uint8]) -> None:
+        """The caller must keep `data`, which is contiguous, until it gives another source or closes the model."""
+        self._check(self._api.luce_set_expert_source(self._open(), tensor, data.ctypes.data, data.nbytes))
+
+    def release_expert(self, tensor: int, expert: int, peer_offset: int = -1) -> None:
+        self._check(self._api.luce_release_expert(self._open(), tensor, expert, peer_offset))
+
+    def attach_peer(self, peer: "NativeModel", stream_tokens: int) -> None:
+        """The peer must stay open until this model is closed."""
+        description = c_void_p()
+        peer._check(peer._api.luce_describe_peer(peer._open(), byref(description)))
+        self._check(self._api.luce_attach_peer(self._open(), description, stream_tokens))
+
+    def pin_peer_memory(self) -> None:
+        self._check(self._api.luce_pin_peer_memory(self._open()))
 
     def move_expert(self, tensor: int, expert: int, to: int, source: CacheLocation) -> None:
         """`to` is an offset into the memory for experts. `source` is one too, or else the matrix's bytes in a GGUF."""

@@ -20,6 +20,7 @@ from luce.conf import detect
 from luce.conf.detect.device import GIB, Device
 from luce.conf.devices import main_position
 from luce.conf.other_device import index_of, on_device
+from luce.conf.peer import peer_of
 from luce.conf.schema import Config
 from luce.conf.schema.hardware import Backend, HardwareConfig
 from luce.conf.split import Part, config_on, main_index, split_devices
@@ -140,6 +141,9 @@ def check_and_fetch(
     """Runs every check on the model's header alone, and only then downloads the model and what else it needs."""
     if config.model.chat_template:
         read_template(config.model.chat_template)
+    if peer := peer_of(config):
+        peer.device.require_present()
+        require_working(peer.config, peer.device.index)
     header = checked_header(config.model)
     network = network_of(header)
     require_features(network, config)
@@ -165,6 +169,9 @@ def check_device(
     """Raises unless the device can run the build, has room for it and passes the self-test. Returns the plan."""
     for part, own in build.parts:
         require_runnable(own.manifest, own.toolkit, device=part.device.index)
+    if build.peer:
+        peer, own = build.peer
+        require_runnable(own.manifest, own.toolkit, device=peer.device.index)
     device = require_runnable(build.manifest, build.toolkit, device=index)
     plan = plan_memory(build.manifest, config, usable_bytes(config, device))
     plan.require_fit()

@@ -1,6 +1,7 @@
 """The memory plan: what a build needs of its device, and how much context the rest holds."""
 
 from dataclasses import asdict, dataclass, field, replace
+from functools import partial
 from typing import Any
 
 from luce.codegen.manifest import Manifest
@@ -8,6 +9,7 @@ from luce.codegen.plan import ceil_div
 from luce.compat.released.memory_json import with_released_keys
 from luce.conf import detect
 from luce.conf.detect.device import GIB
+from luce.conf.peer import peer_of
 from luce.conf.schema import Config
 from luce.conf.schema.hardware import Backend
 from luce.engine.experts.slots import ExpertSlots, all_experts, bytes_of, expert_slots_within
@@ -69,7 +71,7 @@ class MemoryPlan:
 
     @property
     def experts(self) -> int:
-        return bytes_of(self.expert_slots.device)
+        return self.expert_slots.device_bytes
 
     @property
     def parts(self) -> dict[str, int]:
@@ -164,7 +166,7 @@ def _plan(demand: Demand, free_bytes: int | None) -> MemoryPlan:
 
     room = None
     if capacity is not None:
-        for_caches = capacity - fixed - bytes_of(_expert_slots(manifest, config, 0).device)
+        for_caches = capacity - fixed - _expert_slots(manifest, config, 0).device_bytes
         experts_compete = bool(manifest.expert_layers) and config.experts.resident is None
         if sizes.state_slot > LARGE_STATE_BYTES:
             slots = max(1, min(slots, int(STATE_SHARE * for_caches) // sizes.device_slot))
@@ -266,9 +268,31 @@ def _expert_slots(manifest: Manifest, config: Config, free_bytes: int | None) ->
     host = HOST_SHARE * detect.devices(Backend.cpu)[0].free_bytes
     if config.hardware.unified_memory:
         device = device if device >= total else int(HOST_SHARE * device)
-        host = 0
-    return expert_slots_within(
-        manifest,
-        device if settings.resident is None else int(settings.resident * total),
-        int(host if settings.host_gb is None else settings.host_gb * 1e9),
-    )
+    if settings.resident is not None:
+        device = int(settings.resident * total)
+    if config.hardware.unified_memory:
+        host = max(0, host - device) if manifest.peer else 0
+    if manifest.peer and manifest.peer.backend is not Backend.cpu:
+        host = _peer_gpu_bytes(manifest.peer, config)
+    host_bytes = int(host if settings.host_gb is None else settings.host_gb * 1e9)
+    within = partial(expert_slots_within, manifest, host_bytes=host_bytes, streams=bool(settings.stream_tokens))
+    slots = within(device, cache_is_extra=settings.resident is not None)
+    # The cache for experts on disk must not cost context, so without room beside `resident` it is a part of that.
+    if any(slots.on_disk.values()) and free_bytes is not None and slots.device_bytes > max(device, free_bytes):
+        return within(max(device, free_bytes))
+    return slots
+
+
+def _peer_gpu_bytes(manifest: Manifest, config: Config) -> float:
+    """Returns what the GPU of `experts.device` has for experts. `manifest` is the peer's own."""
+    peer = peer_of(config)
+    assert peer
+    hardware, found = peer.config.hardware, peer.device.found
+    capacity = found.free_bytes if found else (hardware.memory_gib - hardware.desktop_gib) * GIB
+    needed = manifest.sizes.total(pages=1, slots=1) + DRIVER_BYTES + config.memory.headroom_gib * GIB
+    room = (capacity - needed) * (HOST_SHARE if hardware.unified_memory else 1)
+    asked = (config.experts.host_gb or 0) * 1e9
+    if room <= 0 or asked > capacity - needed:
+        has = f"experts.device={peer.device.name} has room for {max(0, capacity - needed) / 1e9:.1f} GB of experts"
+        raise LuceError(f"{has}; {'lower experts.host_gb' if room > 0 else 'choose another device'}")
+    return room

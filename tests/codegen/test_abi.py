@@ -105,4 +105,5 @@ def test_the_tree_has_the_headers_size_offsets_and_types(compiled):
 
 def test_every_struct_of_the_header_is_checked():
     declared = re.findall(r"^struct (\w+) \{", (TEMPLATES / "common/luce.h").read_text(), flags=re.MULTILINE)
-    assert sorted(declared) == sorted([*FIELDS, "luce_sampler"])  # luce_sequence includes the sampler
+    # luce_sequence includes the sampler, and Python only passes the address of a luce_peer on.
+    assert sorted(declared) == sorted([*FIELDS, "luce_sampler", "luce_peer"])

@@ -18,6 +18,8 @@ EXAMPLES = [
     "draft=lookup draft.residency=request",
     "draft=lookup ddtree.chain=4",
     "draft=mtp",
+    "experts.device=cpu experts.offload=false",
+    "experts.device=cpu split.devices=cpu,cpu",
     "experts.resident=0.5",
     "memory.pool_slots=true split.devices=cpu,cpu",
 ]

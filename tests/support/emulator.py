@@ -4,11 +4,13 @@ import subprocess
 import tempfile
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 
 from luce.build.builder import Build, build, build_parts
 from luce.build.cache import cache_path
 from luce.codegen.project import Project
+from luce.conf.schema import Config
 from luce.conf.schema.hardware import Backend
 from luce.storage import replacing
 
@@ -34,11 +36,17 @@ _DEVICE_FLAGS = (
 def emulate(project: Project, *, seed: int = 0) -> Build:
     """A build that `Runner` opens like any other. `seed` picks the order in which blocks, warps and lanes run."""
     if project.parts:
-        return build_parts(
-            project, lambda own, config: build(own, config) if own.manifest.backend is Backend.cpu else emulate(own)
-        )
+        return build_parts(project, _on_cpu_or_emulated)
+    if project.peer:
+        peer, own = project.peer
+        main = emulate(replace(project, peer=None), seed=seed)
+        return replace(main, peer=(peer, _on_cpu_or_emulated(own, peer.config)))
     library = emulated_library(project.files, project.manifest.arch, seed=seed)
     return Build(library.parent, library, project.manifest)
+
+
+def _on_cpu_or_emulated(project: Project, config: Config) -> Build:
+    return build(project, config) if project.manifest.backend is Backend.cpu else emulate(project)
 
 
 def emulated_library(files: Mapping[str, str], arch: str, *, seed: int = 0) -> Path:

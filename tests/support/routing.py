@@ -1,9 +1,12 @@
 """Explains a token's large error by a near tie between two experts, which rounding has broken the other way."""
 
+import sys
 from unittest.mock import patch
 
 import numpy as np
 
+from luce.engine.runtime.library import NativeModel
+from luce.engine.runtime.runner import ScheduledSequence
 from luce.models.families import network_of
 from luce.models.reference import Reference, moe
 
@@ -39,3 +42,23 @@ def logits_with_routing_flips(file, tokens, errors_of, *, tolerance, margin):
                 else:
                     flips.remove((token, op))
     return logits
+
+
+def python_calls_within(runner, tokens):
+    """Runs a pass, and names the Python functions that were called from within the native call."""
+    names = []
+
+    def profile(frame, event, _):
+        caller = frame.f_back
+        if event == "call" and caller.f_code is NativeModel.forward.__code__:
+            names.append(frame.f_code.co_name)
+
+    sequence = runner.new_sequence()
+    sys.setprofile(profile)
+    try:
+        runner.forward([ScheduledSequence(sequence, tokens)])
+    finally:
+        sys.setprofile(None)
+    runner.release(sequence)
+    assert (names[0], names[-1]) == ("_open", "_check")
+    return names[1:-1]

@@ -46,8 +46,9 @@ def lowered_sizes(manifest: Manifest, config: Config) -> Values:
     if (config.experts.resident or 0) > (largest := _max_resident(manifest, config, device)):
         lowered[RESIDENT] = largest
     plan = plan_memory(manifest, with_values(config, lowered), device)
+    has_cpu_peer = manifest.peer is not None and manifest.peer.backend is Backend.cpu
     room = max(0, host - plan.total * config.hardware.unified_memory)
-    if config.experts.host_gb and bytes_of(plan.expert_slots.host) > room:
+    if config.experts.host_gb and bytes_of(plan.expert_slots.host) + plan.expert_slots.peer_bytes * has_cpu_peer > room:
         lowered[HOST_GB] = floor(room / 1e7) / 100
     return lowered
 
@@ -64,7 +65,7 @@ def fit_sizes(network: Network, config: Config, keys: set[str]) -> None:
 
 def as_expert_slots(values: Values, plan: MemoryPlan) -> dict[str, object]:
     """Replaces each size with its slot counts, so that two sizes that hold the same experts compare equal."""
-    slots = {RESIDENT: plan.expert_slots.device, HOST_GB: plan.expert_slots.host}
+    slots = {RESIDENT: plan.expert_slots.device, HOST_GB: plan.expert_slots.host or plan.expert_slots.peer}
     return {key: slots[key] if key in SIZES and value is not None else value for key, value in values.items()}
 
 

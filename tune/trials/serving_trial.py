@@ -17,7 +17,7 @@ WARM_UP_TOKENS = 48
 
 def count_uses(prepared: Prepared, requests: Sequence[ChatBody]) -> None:
     """Saves expert usage counts from these requests only. A trial's random tokens and zero routers would skew them."""
-    prepared.config.experts.save_counts = True
+    prepared.config.experts.save_counts, prepared.config.experts.repeatable = True, False
     with open_session(prepared) as session:
         for body in requests:
             session.answer(body, prepared.config.tune.reply_tokens)

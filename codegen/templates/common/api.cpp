@@ -11,9 +11,10 @@ struct luce_model {
     luce_options options;
     std::unique_ptr<Backend> backend;
     std::set<Region> freed;  // the weight groups that are not resident
+    bool has_expert_memory = false;
     uint64_t device_expert_bytes = 0, host_expert_bytes = 0;
-    std::set<std::pair<int, int>> unplaced;  // the (tensor, expert) pairs that have no address yet
-    int next_layer = 0;                      // of the pass that luce_forward_layers has left unfinished
+    luce_peer as_peer = {};
+    int next_layer = 0;  // of the pass that luce_forward_layers has left unfinished
 };
 
 namespace {
@@ -82,7 +83,6 @@ void check_weights(const luce_model& model, std::initializer_list<int> stages) {
 
 void check_pass(const luce_model& model, const luce_batch& batch) {
     const luce_options& options = model.options;
-    require(model.unplaced.empty() || model.backend->routing_callback, "some experts are not loaded");
     check_sequences(options, batch);
     for (int t = 0; t < batch.token_count; t++) {
         const luce_token& token = batch.tokens[t];
@@ -155,6 +155,25 @@ void check_expert_slot(const luce_model& model, uint64_t offset, uint64_t bytes)
     require(offset % 256 == 0 && offset < end && bytes <= end - offset, "an expert lies outside the experts' memory");
 }
 
+const TensorInfo& offloaded_tensor(int index, int expert = 0) {
+    require(in_range(index, TENSORS.size()), "no such tensor");
+    require(TENSORS[index].expert_bytes && in_range(expert, TENSORS[index].matrices), "no such expert");
+    return TENSORS[index];
+}
+
+// A peer's stages are its layers. Their ops read only the batch's token count.
+const char* run_as_peer(luce_model* model, int32_t layer, uint8_t* link) {
+    static const std::vector<luce_token> TOKENS(MAX_TOKENS);
+    const int status = guarded([&] {
+        luce_batch batch = {TOKENS.data()};
+        batch.token_count = ExpertOffload::routing_in(link).tokens;
+        require(in_range(layer, EXPERT_LAYERS.size()) && in_range(batch.token_count - 1, MAX_TOKENS),
+                "the link holds no valid request");
+        model->backend->run_as_peer(layer, batch, link);
+    });
+    return status ? last_error.c_str() : nullptr;
+}
+
 Export export_slice(int index, int first, int rows) {
     require(in_range(index, EXPORTS.size()), "no such export");
     Export slice = EXPORTS[index];
@@ -176,9 +195,6 @@ int luce_open(const luce_options* options, luce_model** model) {
         require(options->pages > int64_t(options->slots) * SLOT_PAGES, "the pages do not hold the slots");
         *model = new luce_model{*options, open_backend(*options)};
         for (Region region = FIRST_DEFERRED_REGION; region < REGION_COUNT; region++) (*model)->freed.insert(region);
-        for (size_t index = 0; index < TENSORS.size(); index++)
-            for (int expert = 0; TENSORS[index].expert_bytes && expert < TENSORS[index].matrices; expert++)
-                (*model)->unplaced.emplace(index, expert);
     });
 }
 
@@ -231,7 +247,6 @@ int luce_speculate(luce_model* model, const luce_step* step) {
 int luce_run_stage(luce_model* model, int32_t index, const luce_batch* batch) {
     return guarded([&] {
         require(index >= FIRST_OWN_STAGE && index < STAGE_COUNT, "no such stage");
-        require(model->unplaced.empty(), "some experts have not been loaded");
         check_weights(*model, {index});
         check_pass(*model, *batch);
         if (STAGES[index].all_outputs) check_all_tokens_are_outputs(*batch);
@@ -244,34 +259,85 @@ int luce_set_weights_resident(luce_model* model, int32_t index, int32_t resident
         require(in_range(index, REGION_COUNT - FIRST_WEIGHT_GROUP), "no such weight group");
         Region region = FIRST_WEIGHT_GROUP + index;
         if (bool(resident) == bool(model->freed.count(region))) model->backend->set_resident(region, resident);
+        model->backend->experts.invalidate_pointers();
         if (resident) model->freed.erase(region);
         else model->freed.insert(region);
     });
 }
 
-int luce_allocate_experts(luce_model* model, uint64_t device_bytes, uint64_t host_bytes) {
+int luce_allocate_experts(luce_model* model, uint64_t device_bytes, uint64_t host_bytes, int32_t cache_slots) {
     return guarded([&] {
-        require(model->device_expert_bytes + model->host_expert_bytes == 0, "the experts' memory is already allocated");
-        model->backend->allocate_experts(device_bytes, host_bytes);
+        require(OFFLOADS_EXPERTS && cache_slots >= 0, "this build has no offloaded experts");
+        require(!model->has_expert_memory, "the experts' memory is already allocated");
+        const uint64_t cache_bytes = cache_slots * ExpertOffload::cache_slot_bytes();
+        uint8_t* cache = model->backend->allocate_experts(device_bytes, host_bytes, cache_bytes);
+        model->backend->experts.set_cache(cache, cache_slots);
+        model->has_expert_memory = true;
         model->device_expert_bytes = device_bytes;
         model->host_expert_bytes = host_bytes;
     });
 }
 
+int luce_set_expert_source(luce_model* model, int32_t tensor, const void* data, uint64_t bytes) {
+    return guarded([&] {
+        require(bytes == offloaded_tensor(tensor).file_bytes,
+                "a tensor's size is not the one that this build was made for");
+        model->backend->experts.set_source(tensor, static_cast<const uint8_t*>(data));
+    });
+}
+
 int luce_move_expert(luce_model* model, const luce_expert_move* move) {
     return guarded([&] {
-        require(in_range(move->tensor, TENSORS.size()), "no such tensor");
-        const TensorInfo& tensor = TENSORS[move->tensor];
-        require(tensor.expert_bytes && in_range(move->expert, tensor.matrices), "no such expert");
+        const TensorInfo& tensor = offloaded_tensor(move->tensor, move->expert);
         check_expert_slot(*model, move->to, tensor.expert_bytes);
         if (!move->data) check_expert_slot(*model, move->from, tensor.expert_bytes);
-        model->backend->move_expert(tensor, *move);
-        model->unplaced.erase({move->tensor, move->expert});
+        model->backend->experts.place_in_slot(move->tensor, move->expert, model->backend->move_expert(tensor, *move));
+    });
+}
+
+int luce_release_expert(luce_model* model, int32_t tensor, int32_t expert, int64_t peer_offset) {
+    return guarded([&] {
+        ExpertOffload& experts = model->backend->experts;
+        const TensorInfo matrix = offloaded_tensor(tensor, expert).one_expert();
+        if (peer_offset == -1) return experts.place_in_file(tensor, expert);
+        const uint64_t streamed_bytes = experts.peer.memory ? matrix.cpu_expert_bytes() : 1;
+        require(range_within(peer_offset, streamed_bytes, experts.peer.memory_bytes),
+                "an expert lies outside the peer's memory");
+        experts.place_on_peer(tensor, expert, peer_offset);
+    });
+}
+
+int luce_describe_peer(luce_model* model, const luce_peer** peer) {
+    return guarded([&] {
+        require(EXPERT_LINK.has_peer && STAGES[BODY].calls.empty(), "this build is not a peer");
+        require(model->has_expert_memory, "the experts' memory is not allocated");
+        model->as_peer = {model, run_as_peer, REGION_BYTES[LINK], model->device_expert_bytes};
+        model->as_peer.layers = int(EXPERT_LAYERS.size());
+        model->backend->describe_memory(model->as_peer);
+        *peer = &model->as_peer;
+    });
+}
+
+int luce_attach_peer(luce_model* model, const luce_peer* peer, int32_t stream_tokens) {
+    return guarded([&] {
+        require(EXPERT_LINK.has_peer && peer->link_bytes == REGION_BYTES[LINK] &&
+                    peer->layers == int(EXPERT_LAYERS.size()),
+                "the peer was built for another model");
+        require(stream_tokens == 0 || (stream_tokens > 0 && peer->memory), "only a CPU's experts can be streamed");
+        model->backend->experts.peer = *peer;
+        model->backend->experts.stream_tokens = stream_tokens;
+    });
+}
+
+int luce_pin_peer_memory(luce_model* model) {
+    return guarded([&] {
+        require(model->backend->experts.peer.memory, "this build has no CPU as its peer");
+        model->backend->pin_peer_memory();
     });
 }
 
 int luce_set_routing_callback(luce_model* model, luce_routing_callback callback) {
-    return guarded([&] { model->backend->routing_callback = callback; });
+    return guarded([&] { model->backend->experts.routing_callback = callback; });
 }
 
 int luce_copy(luce_model* model, int32_t is_state, const luce_cache_location* to, const luce_cache_location* from) {

@@ -1,23 +1,12 @@
 // The interface that a back end implements. api.cpp has validated the arguments, and failures are exceptions.
 #pragma once
 #include <memory>
-#include <stdexcept>
 
+#include "common/expert_offload.h"
 #include "common/program.h"
 
-// Calls the host after each MoE router of one pass, and counts the layers for it.
-struct RoutingCallbacks {
-    luce_routing_callback callback = nullptr;
-    int layer = 0;
-
-    void after(const Call& call) {
-        if (call.calls_host && callback && callback(layer++))
-            throw std::runtime_error("the routing callback aborted the pass");
-    }
-};
-
-struct Backend {
-    luce_routing_callback routing_callback = nullptr;
+struct Backend : ExpertDevice {
+    ExpertOffload experts{*this};
 
     virtual ~Backend() = default;
     virtual void load_tensor(const TensorInfo& tensor, const uint8_t* data) = 0;
@@ -29,8 +18,13 @@ struct Backend {
     virtual void speculate(const luce_step& step) = 0;
     virtual void run_stage(const Stage& stage, const luce_batch& batch) = 0;
     virtual void set_resident(Region region, bool resident) = 0;
-    virtual void allocate_experts(uint64_t device_bytes, uint64_t host_bytes) = 0;
-    virtual void move_expert(const TensorInfo& tensor, const luce_expert_move& move) = 0;
+    // These two return the address of the expert cache, and the matrix's new address.
+    virtual uint8_t* allocate_experts(uint64_t device_bytes, uint64_t host_bytes, uint64_t cache_bytes) = 0;
+    virtual uint8_t* move_expert(const TensorInfo& tensor, const luce_expert_move& move) = 0;
+    virtual void run_as_peer(int layer, const luce_batch& batch, uint8_t* link) = 0;
+    // A CPU tells where and how its experts lie, and a GPU pins that memory in order to stream them.
+    virtual void describe_memory(luce_peer&) const {}
+    virtual void pin_peer_memory() {}
     virtual void copy(Region region, const luce_cache_location& to, const luce_cache_location& from) = 0;
     virtual void clear_slot(int slot) = 0;
     virtual void read(const Export& from, int rows, float* to) = 0;

@@ -139,6 +139,18 @@ typedef int (*luce_routing_callback)(int32_t layer);
 
 struct luce_model;
 
+// A peer is a build on a second device that has only the routed experts, with one stage for each layer's.
+// This describes an open one to the main build, which calls `run` within its passes.
+struct luce_peer {
+    luce_model* model;
+    // Computes the peer's experts of a layer, on the caller's link (expert_link.h). Returns null, or an error message.
+    const char* (*run)(luce_model* model, int32_t layer, uint8_t* link);
+    uint64_t link_bytes, memory_bytes;
+    // The memory of its experts, if it is a CPU. `tile` and `signed_bytes` complete their layout (cpu_layout.h).
+    const uint8_t* memory;
+    int32_t layers, tile, signed_bytes;
+};
+
 LUCE_API int luce_abi_version();
 LUCE_API const char* luce_error();
 
@@ -174,12 +186,30 @@ LUCE_API int luce_run_stage(luce_model* model, int32_t index, const luce_batch* 
 LUCE_API int luce_set_weights_resident(luce_model* model, int32_t index, int32_t resident);
 
 // Allocates the experts' memory, once, in a build with `expert_layers`. Kernels read the host part in place.
-LUCE_API int luce_allocate_experts(luce_model* model, uint64_t device_bytes, uint64_t host_bytes);
+// The expert cache is further device memory, for so many of the largest experts.
+LUCE_API int luce_allocate_experts(luce_model* model, uint64_t device_bytes, uint64_t host_bytes, int32_t cache_slots);
 
-// Later passes read the matrix at its new offset. Without a routing callback, no pass runs until every matrix has one.
+// Gives a tensor of experts its bytes in a GGUF, which must stay valid. A pass fetches from them any expert that it
+// routes to, and that is neither in a slot nor on the peer.
+LUCE_API int luce_set_expert_source(luce_model* model, int32_t tensor, const void* data, uint64_t bytes);
+
+// Later passes read the matrix at its new offset. Before the next pass, move all the matrices of the expert.
 LUCE_API int luce_move_expert(luce_model* model, const luce_expert_move* move);
 
-// Sets the callback, or removes it with null. It must load any expert that its layer has chosen and that is missing.
+// Frees the matrix from its slot. The peer holds it at `peer_offset` of its own memory, or with -1 only the file does.
+LUCE_API int luce_release_expert(luce_model* model, int32_t tensor, int32_t expert, int64_t peer_offset);
+
+// Describes a peer whose experts' memory is allocated. The description is valid until the peer is closed.
+LUCE_API int luce_describe_peer(luce_model* model, const luce_peer** peer);
+
+// Attaches the peer of a build that has one. In a pass of more than 64 tokens, a GPU streams some of a CPU's experts.
+// Streaming one is taken to last as long as the CPU needs for `stream_tokens` of its tokens. With 0, none is streamed.
+LUCE_API int luce_attach_peer(luce_model* model, const luce_peer* peer, int32_t stream_tokens);
+
+// Pins the memory of a CPU peer's experts, so that streaming them takes no copy on the host.
+LUCE_API int luce_pin_peer_memory(luce_model* model);
+
+// Sets the callback, or removes it with null. The engine needs none.
 LUCE_API int luce_set_routing_callback(luce_model* model, luce_routing_callback callback);
 
 // Copies a state slot or a KV page, whose sizes are in the manifest. Other threads may call this, even during a pass,

@@ -2,6 +2,7 @@
 #pragma once
 #include <vector>
 
+#include "common/cpu_layout.h"
 #include "common/luce.h"
 #include "model.h"
 
@@ -18,7 +19,6 @@ struct Address {
 struct Call {
     int kernel;
     Address operands[MAX_OPERANDS];
-    bool calls_host = false;  // it is the router of a layer with offloaded experts, so the routing callback follows
     // On a GPU, a fused call takes the place of others in passes of few tokens.
     int min_tokens = 1, max_tokens = MAX_TOKENS;
 
@@ -49,6 +49,16 @@ struct TensorInfo {
     TensorInfo one_expert() const {
         return {type, Form::PACKED_EXPERTS, out_features / matrices, in_features, 1, file_bytes / matrices, {}, 0};
     }
+
+    // The size of a matrix of routed experts in the CPU's layout.
+    uint64_t cpu_expert_bytes() const {
+        uint64_t row_bytes = 0;
+        with_expert_format(type, [&](auto format) {
+            using Format = cpu_layout::ExpertFormat<decltype(format)>;
+            row_bytes = in_features / Format::BLOCK * cpu_layout::block_bytes<Format>();
+        });
+        return row_bytes * out_features;
+    }
 };
 
 // Rows of fp32 values that the host may read and write.
@@ -66,7 +76,6 @@ struct CacheBuffer {
 // A place in the body at which a pass can be suspended. Any other pass overwrites the buffers that are `live` there.
 struct LayerCut {
     int call;
-    int routing_callbacks;  // how many the calls before it make
     std::vector<CacheBuffer> live;
 
     uint64_t live_bytes() const {
@@ -76,6 +85,22 @@ struct LayerCut {
     }
 };
 
+// A layer whose experts are offloaded (expert_offload.h). The two calls are positions in the body.
+struct ExpertLayer {
+    int router;
+    int resume;  // the first call that must wait for the peer, or else the one after the router
+    std::vector<int> tensors;
+};
+
+// The offsets in LINK of what expert_link.h describes.
+struct ExpertLink {
+    uint64_t routing;
+    bool has_peer;  // it holds for the peer's own build too
+    uint64_t inputs, outputs;
+};
+
+extern const std::vector<ExpertLayer> EXPERT_LAYERS;
+extern const ExpertLink EXPERT_LINK;
 // One for the start of each layer, and one for the body's end.
 extern const std::vector<LayerCut> LAYER_CUTS;
 extern const std::vector<CacheBuffer> CACHE_BUFFERS;

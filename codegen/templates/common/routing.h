@@ -46,6 +46,7 @@ struct DispatchTable {
 };
 
 // `matrices` holds the experts' matrices contiguously, or with INDIRECT, a pointer to each.
+// A null pointer stands for an expert that another device computes.
 template <bool INDIRECT>
 LUCE_INLINE const uint8_t* expert_matrix(int expert, const uint8_t* matrices, size_t bytes) {
     if constexpr (INDIRECT) return reinterpret_cast<const uint8_t* const*>(matrices)[expert];

@@ -50,7 +50,7 @@ struct MutableBatch : luce_batch {
 
 class CpuBackend : public Backend {
 public:
-    explicit CpuBackend(const luce_options& options) : regions(options), pool(options.threads) {
+    explicit CpuBackend(const luce_options& options) : regions(options), pool(options.threads, SPIN_MICROSECONDS) {
         for (Region region = 0; region < FIRST_DEFERRED_REGION; region++) map(region);
     }
 
@@ -60,16 +60,14 @@ public:
 
     void forward(const luce_batch& given, int32_t* sampled) override {
         luce_batch batch = given;
-        run(STAGES[BODY], begin(batch, batch.token_count));
+        run_body(LAYER_CUTS.front(), LAYER_CUTS.back(), begin(batch, batch.token_count));
         run_head(batch, sampled);
     }
 
     void forward_layers(const luce_batch& given, const LayerCut& from, const LayerCut& to, int32_t* sampled) override {
         luce_batch batch = given;
-        const Call* body = STAGES[BODY].calls.data();
         regions.for_each_live_buffer(from, suspended.data(), memcpy);
-        run(body + from.call, body + to.call, begin(batch, batch.token_count),
-            {routing_callback, from.routing_callbacks});
+        run_body(from, to, begin(batch, batch.token_count));
         suspended.resize(to.live_bytes());
         regions.for_each_live_buffer(to, suspended.data(),
                                      [](void* buffer, void* saved, size_t bytes) { memcpy(saved, buffer, bytes); });
@@ -105,15 +103,39 @@ public:
         else mappings[region].reset();
     }
 
-    void allocate_experts(uint64_t device_bytes, uint64_t host_bytes) override {
-        experts = std::make_unique<Mapping>(device_bytes + host_bytes);
+    uint8_t* allocate_experts(uint64_t device_bytes, uint64_t host_bytes, uint64_t cache_bytes) override {
+        expert_memory = std::make_unique<Mapping>(device_bytes + host_bytes + cache_bytes);
+        return expert_memory->data() + device_bytes + host_bytes;
     }
 
-    void move_expert(const TensorInfo& tensor, const luce_expert_move& move) override {
-        uint8_t* to = experts->data() + move.to;
+    uint8_t* move_expert(const TensorInfo& tensor, const luce_expert_move& move) override {
+        uint8_t* to = expert_memory->data() + move.to;
         if (move.data) load(tensor.one_expert(), static_cast<const uint8_t*>(move.data), to);
-        else memmove(to, experts->data() + move.from, tensor.expert_bytes);
-        static_cast<uint8_t**>(regions.resolve(tensor.address))[move.expert] = to;
+        else memmove(to, expert_memory->data() + move.from, tensor.expert_bytes);
+        return to;
+    }
+
+    void set_pointers(const TensorInfo& tensor, uint8_t* const* matrices) override {
+        std::copy_n(matrices, tensor.matrices, static_cast<uint8_t**>(regions.resolve(tensor.address)));
+    }
+
+    void fetch(const TensorInfo& tensor, SourceLayout layout, const std::vector<MatrixCopy>& copies) override {
+        if (layout != SourceLayout::FILE_ROWS) throw std::invalid_argument("only a GPU streams a peer's experts");
+        for (const MatrixCopy& copy : copies) load(tensor.one_expert(), copy.from, copy.to);
+    }
+
+    // The kernels work on the caller's link in place. A peer uses its own for nothing else.
+    void run_as_peer(int layer, const luce_batch& given, uint8_t* link) override {
+        luce_batch batch = given;
+        regions.base[LINK] = link;
+        experts.point_at_slots();
+        run(STAGES[FIRST_OWN_STAGE + layer], begin(batch, batch.token_count));
+    }
+
+    void describe_memory(luce_peer& peer) const override {
+        peer.memory = expert_memory->data();
+        peer.tile = TILE;
+        peer.signed_bytes = !UNSIGNED_WEIGHTS;
     }
 
     void copy(Region region, const luce_cache_location& to, const luce_cache_location& from) override {
@@ -136,7 +158,7 @@ public:
 
     void time_kernels(const luce_batch& given, float* milliseconds) override {
         luce_batch batch = given;
-        run(STAGES[BODY], begin(batch, batch.token_count), milliseconds);
+        run_body(LAYER_CUTS.front(), LAYER_CUTS.back(), begin(batch, batch.token_count), milliseconds);
         run(STAGES[HEAD], begin(batch, batch.output_count), milliseconds);
     }
 
@@ -183,12 +205,29 @@ private:
         if (LOGITS_EXPORT >= 0) sample(head, floats_of(EXPORTS[LOGITS_EXPORT]), sampled);
     }
 
-    void run(const Stage& stage, const Pass& pass, float* milliseconds = nullptr) {
-        run(stage.calls.data(), stage.calls.data() + stage.calls.size(), pass, {routing_callback}, milliseconds);
+    void run_body(const LayerCut& from, const LayerCut& to, const Pass& pass, float* milliseconds = nullptr) {
+        // A call has ended when it returns, so there is nothing to wait for.
+        struct {
+            CpuBackend& backend;
+            const Pass& pass;
+            float* milliseconds;
+
+            void launch(int first, int end) {
+                const Call* body = STAGES[BODY].calls.data();
+                backend.run(body + first, body + end, pass, milliseconds);
+            }
+            void record() {}
+            void wait() {}
+        } segments = {*this, pass, milliseconds};
+        if constexpr (OFFLOADS_EXPERTS) experts.run(from.call, to.call, pass.token_count, regions.base[LINK], segments);
+        else segments.launch(from.call, to.call);
     }
 
-    void run(const Call* next, const Call* end, const Pass& pass, RoutingCallbacks callbacks,
-             float* milliseconds = nullptr) {
+    void run(const Stage& stage, const Pass& pass, float* milliseconds = nullptr) {
+        run(stage.calls.data(), stage.calls.data() + stage.calls.size(), pass, milliseconds);
+    }
+
+    void run(const Call* next, const Call* end, const Pass& pass, float* milliseconds) {
         if (pass.token_count == 0) return;
         for (; next != end; next++) {
             const Call& call = *next;
@@ -198,12 +237,11 @@ private:
             run_kernel(call.kernel, pass, pointers);
             if (milliseconds)
                 milliseconds[call.kernel] += std::chrono::duration<float, std::milli>(Clock::now() - start).count();
-            callbacks.after(call);
         }
     }
 
     Regions regions;
-    std::unique_ptr<Mapping> mappings[REGION_COUNT], experts;
+    std::unique_ptr<Mapping> mappings[REGION_COUNT], expert_memory;
     std::vector<uint8_t> suspended;  // the live buffers of an unfinished pass
     Workspace workspace;
     RopeTable rope_table;

@@ -2,14 +2,12 @@
 
 #include <chrono>
 
-#include "settings.h"
-
 namespace {
 
-// Spins until ready(), and yields the core now and then. It returns false if SPIN_MICROSECONDS pass first.
+// Spins until ready(), and yields the core now and then. It returns false if `microseconds` pass first.
 template <class Ready>
-bool spin_until(Ready ready) {
-    auto deadline = std::chrono::steady_clock::now() + std::chrono::microseconds(SPIN_MICROSECONDS);
+bool spin_until(int microseconds, Ready ready) {
+    auto deadline = std::chrono::steady_clock::now() + std::chrono::microseconds(microseconds);
     do {
         for (int i = 0; i < 256; i++) {
             if (ready()) return true;
@@ -26,7 +24,7 @@ bool spin_until(Ready ready) {
 
 }  // namespace
 
-Pool::Pool(int threads) : ranges(threads) {
+Pool::Pool(int threads, int spin_microseconds) : spin_microseconds(spin_microseconds), ranges(threads) {
     try {
         for (int thread = 1; thread < threads; thread++) workers.emplace_back([this, thread] { worker_loop(thread); });
     } catch (...) {
@@ -61,7 +59,7 @@ void Pool::distribute(int tasks, const void* new_body, Invoke new_invoke) {
         ranges[thread].bounds.store(start(thread + 1) << 32 | start(thread), std::memory_order_release);
     wake_workers();
     drain(0);
-    while (!spin_until([&] { return unfinished.load(std::memory_order_acquire) == 0; })) {
+    while (!spin_until(spin_microseconds, [&] { return unfinished.load(std::memory_order_acquire) == 0; })) {
     }
 }
 
@@ -84,7 +82,7 @@ void Pool::drain(int thread) {
 void Pool::worker_loop(int thread) {
     for (uint32_t seen = 0;;) {
         auto has_new_round = [&] { return round != seen; };
-        if (!spin_until(has_new_round)) {
+        if (!spin_until(spin_microseconds, has_new_round)) {
             std::unique_lock<std::mutex> lock(mutex);
             sleepers++;
             wake.wait(lock, has_new_round);

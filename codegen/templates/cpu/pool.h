@@ -14,7 +14,8 @@
 
 class Pool {
 public:
-    explicit Pool(int threads);
+    // An idle thread spins for `spin_microseconds` before it sleeps.
+    Pool(int threads, int spin_microseconds);
     ~Pool() { stop(); }
 
     int threads() const { return int(ranges.size()); }
@@ -39,6 +40,7 @@ private:
     void wake_workers();
     void stop();
 
+    const int spin_microseconds;
     std::vector<Range> ranges;
     std::vector<std::thread> workers;
     std::mutex mutex;

@@ -1,6 +1,9 @@
 // The MoE combine: sums a token's expert outputs with their routing weights, and adds the gated shared expert.
 // Either side may pass through an RMSNorm first. It also clears the next layer's dispatch table, which saves a launch.
 //
+// A peer (common/expert_link.h) returns each expert's output on its own, so the sum has the same order with or without
+// one. The experts that it computed are those with a null pointer in `matrices`.
+//
 // Layout: x is [token][TOP_K][WIDTH], and `routes` is [token][TOP_K].
 // Work: a thread group takes one segment of a token. With a norm it takes the whole token, which the norm needs.
 #pragma once
@@ -28,6 +31,10 @@ struct MoeCombine {
         float* __restrict out = operands.out + size_t(token) * WIDTH + first;
         float weights[TOP_K];
         for (int choice = 0; choice < TOP_K; choice++) weights[choice] = operands.routes[token * TOP_K + choice].weight;
+        bool on_peer[TOP_K] = {};
+        if constexpr (Spec::HAS_PEER)
+            for (int choice = 0; choice < TOP_K; choice++)
+                on_peer[choice] = !operands.matrices[operands.routes[token * TOP_K + choice].expert];
         float gate = 1;
         if constexpr (Spec::HAS_SHARED_GATE) gate = logistic(operands.shared_gate.at(group, token, 0));
         auto shared_at = [&](int i) { return gate * shared_expert(group, operands, token, first + i); };
@@ -38,7 +45,7 @@ struct MoeCombine {
             float shared = shared_at(i);
             float routed = 0;
             for (int choice = 0; choice < TOP_K; choice++)
-                routed += weights[choice] * operands.x.at(group, token, choice * WIDTH + first + i);
+                routed += weights[choice] * expert_output(group, operands, token, choice, first + i, on_peer[choice]);
             out[i] = HAS_NORM ? routed : shared + routed;
             shared_squares += shared * shared;
             routed_squares += routed * routed;
@@ -57,6 +64,15 @@ struct MoeCombine {
         if constexpr (Spec::NEXT_COUNTS > 0) {
             if (item == 0) group.for_each(Spec::NEXT_COUNTS, [&](int i) { operands.next_counts[i] = 0; });
         }
+    }
+
+    template <class ThreadGroup>
+    static GROUP_FUNCTION float expert_output(const ThreadGroup& group, const Operands& operands, int token, int choice,
+                                              int column, bool on_peer) {
+        // One load from a selected address, so that a GPU has all of a token's reads of host memory in flight at once.
+        if constexpr (Spec::HAS_PEER)
+            return (on_peer ? operands.peer_x : operands.own_x)[size_t(token * TOP_K + choice) * WIDTH + column];
+        else return operands.x.at(group, token, choice * WIDTH + column);
     }
 
     template <class ThreadGroup>

@@ -21,6 +21,7 @@ from luce.conf.schema.hardware import Backend
 from luce.engine.runtime.runner import Runner
 from luce.engine.startup.self_test.drafting import DrafterCase, check_drafter
 from luce.engine.startup.self_test.links import check_links
+from luce.engine.startup.self_test.peer import check_peer, empty_peer, peer_test_slots
 from luce.engine.startup.self_test.results import TOLERANCE, Result, require_passed_once
 from luce.engine.startup.self_test.sampling import check_sampler
 from luce.engine.startup.self_test.sublayers import PASS_TOKENS, PATH, TREE, check_sublayer
@@ -49,7 +50,7 @@ def require_self_test(
 ) -> None:
     """Success is recorded beside the build, for this model of GPU and this driver."""
     identity = f"{device.name} {device.arch} {device.driver} {min(slots, MAX_SLOTS)}"
-    for part, own in build.parts:
+    for part, own in (*build.parts, *filter(None, [build.peer])):
         found = part.device.require_present()
         identity += f" {own.directory.name} {part.device.label} {found.name} {found.driver}"
     test = partial(worst_result, build, network, kv, index, drafters=drafters, slots=slots)
@@ -76,7 +77,8 @@ def worst_result(
     results = []
     pages = ceil_div(sum(PASS_TOKENS), build.manifest.limits.page_tokens) + _SPARE_PAGES
     slots = min(slots, MAX_SLOTS)
-    with Runner(build, None, pages=pages, slots=slots, device=device) as runner:
+    expert_slots = peer_test_slots(build.manifest)
+    with Runner(build, None, pages=pages, slots=slots, device=device, expert_slots=expert_slots) as runner:
         for result in _results(runner, build, slots, network, kv, drafters):
             if not result.passed:
                 return result
@@ -88,6 +90,7 @@ def _results(
     runner: Runner, build: Build, slots: int, network: Network, kv: KvConfig, drafters: Iterable[DrafterCase]
 ) -> Iterator[Result]:
     loader = WeightLoader(runner, network)
+    empty_peer(runner)
     # The layers stay in place, though empty, because a drafter names its feature layers by their index.
     bare = replace(network, layers=(Layer(()),) * len(network.layers))
     reference = PeriodicReference(bare, kv)
@@ -108,6 +111,7 @@ def _results(
             reference = PeriodicReference(isolated(sublayer, network), kv)
             loader.load(reference, reference.network.weights)
             yield from check_sublayer(runner, slots, reference, sublayer)
+            yield from check_peer(runner, slots, reference, sublayer)
 
 
 def _first_of_each_kind(layers: Iterable[Layer]) -> Iterable[Block]:

@@ -79,6 +79,7 @@ def usable_gpus(config: Config) -> list[str]:
     A config that gives another device any work has chosen how to use the machine already.
     """
     has_chosen = config.split.devices or config.draft.device or config.pflash.device or config.memory.pool_slots
+    has_chosen = has_chosen or config.experts.device
     if has_chosen or config.choices.get("hardware") != "auto" or config.hardware.backend is Backend.cpu:
         return []
     if len(detect.gpus()) < 2:

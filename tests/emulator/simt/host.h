@@ -9,7 +9,7 @@ namespace simt {
 enum Error { Success, Failure };
 enum MemcpyKind { MemcpyHostToDevice = 1, MemcpyDeviceToHost, MemcpyDeviceToDevice, MemcpyDefault };
 enum StreamCaptureMode { StreamCaptureModeGlobal, StreamCaptureModeThreadLocal, StreamCaptureModeRelaxed };
-constexpr unsigned StreamNonBlocking = 1, EventDisableTiming = 2;
+constexpr unsigned StreamNonBlocking = 1, EventDisableTiming = 2, HostRegisterDefault = 0;
 constexpr int MULTIPROCESSORS = 3;
 
 using Error_t = Error;
@@ -37,6 +37,9 @@ Error GetLastError();
 const char* GetErrorString(Error error);
 Error Malloc(void** memory, size_t bytes);
 Error Free(void* memory);
+// Registered memory still counts as pageable, so a copy from it ends before its call returns.
+inline Error HostRegister(void*, size_t, unsigned) { return Success; }
+inline Error HostUnregister(void*) { return Success; }
 Error MemsetAsync(void* to, int value, size_t bytes, Stream_t stream);
 Error MemcpyAsync(void* to, const void* from, size_t bytes, MemcpyKind kind, Stream_t stream);
 Error Memcpy2DAsync(void* to, size_t to_pitch, const void* from, size_t from_pitch, size_t width, size_t height,
@@ -48,6 +51,8 @@ Error EventCreateWithFlags(Event_t* event, unsigned flags);
 Error EventDestroy(Event_t event);
 Error EventRecord(Event_t event, Stream_t stream);
 Error EventSynchronize(Event_t event);
+// The event's own stream runs up to it at once. Without this call, that stream would not have run at all.
+inline Error StreamWaitEvent(Stream_t, Event_t event, unsigned) { return EventSynchronize(event); }
 Error StreamBeginCapture(Stream_t stream, StreamCaptureMode mode);
 Error StreamEndCapture(Stream_t stream, Graph_t* graph);
 Error GraphInstantiateWithFlags(GraphExec_t* executable, Graph_t graph, unsigned long long flags);

@@ -13,6 +13,7 @@ from luce.engine.runtime.runner import Runner, ScheduledSequence
 from luce.models.families import network_of
 from luce.pipeline import generate, plan_manifest
 from support.emulator import emulate
+from support.routing import python_calls_within
 from support.targets import CPU, EMULATED, GPUS, MEGAKERNELS, Target, case, logits_of
 from support.tiny import tiny_header, tiny_model
 
@@ -74,36 +75,59 @@ def test_each_token_counts_once_for_each_expert_that_it_chose(offloaded):
     assert uses.max() <= len(TOKENS)
 
 
-def test_a_failure_to_read_the_file_ends_the_pass_and_not_the_runner(offloaded, monkeypatch):
-    def unreadable(*_):
-        raise OSError("the disk is gone")
+def test_a_pass_with_experts_on_disk_runs_no_python(offloaded):
+    opened, _ = offloaded
+    with opened(0, 0) as runner:
+        assert python_calls_within(runner, TOKENS) == []
+
+
+def test_a_failure_within_a_pass_ends_the_pass_and_not_the_runner(offloaded):
+    def fail(layer):
+        if layer == 1:
+            raise OSError("the disk is gone")
 
     opened, expected = offloaded
     with opened(0, 0) as runner:
         sequence = runner.new_sequence()
-        with monkeypatch.context() as patch, pytest.raises(OSError, match="the disk is gone"):
-            patch.setattr(runner.experts, "_read_matrix", unreadable)
+        runner.executor._model.set_routing_callback(fail)
+        with pytest.raises(OSError, match="the disk is gone"):
             runner.forward([ScheduledSequence(sequence, TOKENS)])
+        runner.executor._model.set_routing_callback(None)
         runner.release(sequence)
         np.testing.assert_array_equal(logits_for(runner), expected)
 
 
-@pytest.fixture(scope="module", params=["cpu", "sm_86"])
+@pytest.mark.parametrize("device", [0, 0.5])
+def test_a_tensor_that_is_loaded_again_replaces_its_experts_in_every_slot(offloaded, device):
+    opened, expected = offloaded
+    with opened(device, 0) as runner:
+        name = runner.manifest.tensors[runner.manifest.expert_layers[-1][-1]].name
+        data = runner.weights.data(name)
+        np.testing.assert_array_equal(logits_for(runner), expected)
+        runner.load_tensor(name, np.zeros_like(data))
+        assert not np.array_equal(logits_for(runner), expected)
+        runner.load_tensor(name, data)
+        np.testing.assert_array_equal(logits_for(runner), expected)
+
+
+@pytest.fixture(scope="module", params=["cpu", "sm_86", "sm_86 experts.device=cpu"])
 def manifest(request):
     network = network_of(tiny_header("qwen35moe", **SHAPES))
-    return plan_manifest(network, Target(request.param).config("experts.offload=true"))
+    hardware, *settings = request.param.split()
+    return plan_manifest(network, Target(hardware).config("experts.offload=true", *settings))
 
 
 @given(device=st.floats(0, 1.2), host=st.floats(0, 1.2))
 def test_expert_slots_hold_a_layer_and_otherwise_keep_within_their_bytes(manifest, device, host):
     experts, fewest = all_experts(manifest), expert_slots_within(manifest, 0, 0)
     device_bytes, host_bytes = (int(share * bytes_of(experts)) for share in (device, host))
-    expert_slots = expert_slots_within(manifest, device_bytes, host_bytes)
-    assert bytes_of(expert_slots.device) <= max(device_bytes, bytes_of(fewest.device))
-    assert bytes_of(expert_slots.host) <= max(host_bytes, bytes_of(fewest.host))
+    slots = expert_slots_within(manifest, device_bytes, host_bytes)
+    assert slots.device_bytes <= max(device_bytes, fewest.device_bytes)
+    assert bytes_of(slots.host) + slots.peer_bytes <= host_bytes
+    assert slots.cache == 6 or not any(slots.on_disk.values())
     for size, count in experts.items():
-        placed = expert_slots.device[size] + expert_slots.host.get(size, 1) - 1
-        assert 6 <= placed == count - expert_slots.on_disk[size] <= count
+        placed = slots.device[size] + slots.host.get(size, 1) - 1 + slots.peer.get(size, 0)
+        assert 0 <= placed == count - slots.on_disk[size] <= count
 
 
 @pytest.mark.slow
@@ -117,14 +141,14 @@ def test_a_system_that_limits_pinned_memory_gives_the_same_logits(tmp_path, monk
     source = "#include <stdlib.h>\n" + project.files[path].replace(call, limited)
     build = emulate(replace(project, files=project.files | {path: source}))
     nbytes = bytes_of(all_experts(build.manifest))
-    wanted, minimum = (expert_slots_within(build.manifest, 0, host) for host in (2 * nbytes, 0))
+    wanted = expert_slots_within(build.manifest, 0, 2 * nbytes)
 
     results = []
-    for limit in (2 * nbytes, bytes_of(wanted.host) - 1, bytes_of(minimum.host) - 1):
+    for limit in (2 * nbytes, bytes_of(wanted.host) - 1):
         monkeypatch.setenv("MAX_PINNED", str(limit))
         with Runner(build, model, pages=4, slots=1, expert_slots=wanted) as runner:
             results.append((set(runner.experts.location), logits_for(runner)))
     locations, logits = zip(*results, strict=True)
-    assert locations == ({Location.HOST}, {Location.HOST, Location.DISK}, {Location.DEVICE, Location.DISK})
-    np.testing.assert_array_equal(logits[1:], [logits[0]] * 2)
+    assert locations == ({Location.HOST}, {Location.HOST, Location.DISK})
+    np.testing.assert_array_equal(logits[1], logits[0])
     assert "refused to pin" in capsys.readouterr().err

@@ -14,29 +14,35 @@ struct ExpertTasks {
     DenseTasks gemm;
     const Dispatch& dispatch;
     bool per_expert_inputs;
-    // The first row of each M tile among all the panels.
+    // The M tiles to compute, and the first row of each among all the panels.
+    std::vector<typename Dispatch::MTile> m_tiles;
     std::vector<int> starts;
 
-    ExpertTasks(DenseTasks gemm, const Dispatch* table, bool per_expert_inputs)
+    // An offloaded expert with a null pointer in `matrices` is computed by another device.
+    ExpertTasks(DenseTasks gemm, const Dispatch* table, bool per_expert_inputs, const uint8_t* matrices)
         : gemm(gemm), dispatch(*table), per_expert_inputs(per_expert_inputs), starts{0} {
-        for (int m_tile = 0; m_tile < dispatch.m_tile_count(false); m_tile++)
-            starts.push_back(starts.back() + dispatch.rows_of(dispatch.m_tiles[false][m_tile], false));
+        m_tiles.reserve(dispatch.m_tile_count(false));
+        for (int index = 0; index < dispatch.m_tile_count(false); index++) {
+            const auto& m_tile = dispatch.m_tiles[false][index];
+            if (INDIRECT && !expert_matrix<INDIRECT>(m_tile.expert, matrices, 0)) continue;
+            m_tiles.push_back(m_tile);
+            starts.push_back(starts.back() + dispatch.rows_of(m_tile, false));
+        }
     }
 
     const int32_t* pairs_of(int m_tile) const {
-        return dispatch.pairs[dispatch.m_tiles[false][m_tile].expert] + dispatch.m_tiles[false][m_tile].first_pair;
+        return dispatch.pairs[m_tiles[m_tile].expert] + m_tiles[m_tile].first_pair;
     }
     int rows_of(int m_tile) const { return starts[m_tile + 1] - starts[m_tile]; }
 
     template <class Body>
     void for_each_input(const Body& body) const {
-        gemm.pass.pool.run(dispatch.m_tile_count(false), [&](int m_tile, int) { body(m_tile); });
+        gemm.pass.pool.run(int(m_tiles.size()), [&](int m_tile, int) { body(m_tile); });
     }
 
     template <class Body>
     void for_each_task(int tiles, const Body& body) const {
-        gemm.pass.pool.run(tiles * dispatch.m_tile_count(false),
-                           [&](int task, int) { body(task % tiles, task / tiles); });
+        gemm.pass.pool.run(tiles * int(m_tiles.size()), [&](int task, int) { body(task % tiles, task / tiles); });
     }
 
     template <class F>
@@ -48,7 +54,7 @@ struct ExpertTasks {
 
     template <class F>
     void multiply(Matrix matrix, int tile, Activations<F>* panels, int m_tile) const {
-        const int expert = dispatch.m_tiles[false][m_tile].expert;
+        const int expert = m_tiles[m_tile].expert;
         matrix.tiles = expert_matrix<INDIRECT>(expert, matrix.tiles, matrix.n / TILE * tile_bytes<F>(gemm.k));
         if (matrix.bias) matrix.bias += expert * matrix.n;
         if (matrix.scale) matrix.scale += expert;
@@ -63,7 +69,8 @@ struct GroupedGemm : Spec::Operands {
 
     void run() const {
         DenseTasks gemm = {pass, Spec::INPUTS, Spec::OUTPUTS, this->x, this->out};
-        ExpertTasks<typename Spec::Dispatch, Spec::INDIRECT> tasks(gemm, this->dispatch, Spec::PER_EXPERT_INPUTS);
+        ExpertTasks<typename Spec::Dispatch, Spec::INDIRECT> tasks(gemm, this->dispatch, Spec::PER_EXPERT_INPUTS,
+                                                                   this->matrices[0]);
         run_gemm<Spec, true>(tasks, *this);
     }
 };

@@ -76,6 +76,7 @@ struct GroupedGemm {
         const int rows = Spec::ONE_TOKEN ? 1 : dispatch.rows_of(m_tile, Spec::LARGE_M);
         matrix.tiles = expert_matrix<Spec::INDIRECT>(m_tile.expert, matrix.tiles,
                                                      Block::K_TILES * (matrix.n / 16) * Block::Weights::BYTES);
+        if (Spec::INDIRECT && !matrix.tiles) return;  // another device computes this expert
 
         Block block(matrix, item.block);
         auto weights = block.weight_copier(matrix, 0);

@@ -1,5 +1,6 @@
 // The GPU back end. It owns the device memory, and gives each pass to the first executor that accepts it.
 #include "common/backend.h"
+#include "gpu/runtime/expert_fetcher.h"
 #include "gpu/runtime/expert_memory.h"
 #include "gpu/runtime/graph_executor.h"
 #include "gpu/runtime/loader.h"
@@ -42,7 +43,8 @@ public:
     void forward_layers(const luce_batch& batch, const LayerCut& from, const LayerCut& to, int32_t* sampled) override {
         Pass pass = begin(batch);
         suspended_.restore(from, device_);
-        graphs_.launch_layers(pass, from, to, {routing_callback, from.routing_callbacks});
+        const int end = &to == &LAYER_CUTS.back() ? call_count(pass.bound) : to.call;
+        run_segments(pass, from.call, end, nullptr, &GraphExecutor::launch_calls);
         suspended_.save(to, device_);
         finish(graphs_);
         if (&to != &LAYER_CUTS.back()) return;
@@ -83,14 +85,49 @@ public:
         else memory_[region].reset();
     }
 
-    void allocate_experts(uint64_t device_bytes, uint64_t host_bytes) override {
+    uint8_t* allocate_experts(uint64_t device_bytes, uint64_t host_bytes, uint64_t cache_bytes) override {
         select_device();
-        experts_ = std::make_unique<ExpertMemory>(device_bytes, host_bytes);
+        if constexpr (OFFLOADS_EXPERTS)
+            if (cache_bytes && !fetcher_) fetcher_ = open_expert_fetcher(device_, experts.peer);
+        expert_memory_ = std::make_unique<ExpertMemory>(device_bytes, host_bytes, cache_bytes);
+        return expert_memory_->cache();
     }
 
-    void move_expert(const TensorInfo& tensor, const luce_expert_move& move) override {
+    uint8_t* move_expert(const TensorInfo& tensor, const luce_expert_move& move) override {
         select_device();
-        experts_->move(tensor, move, loader_, device_);
+        return expert_memory_->move(tensor, move, loader_, device_);
+    }
+
+    // The runtime has read pageable memory when the call returns, so the table may change at once.
+    void set_pointers(const TensorInfo& tensor, uint8_t* const* matrices) override {
+        select_device();
+        check(GPU(MemcpyAsync)(device_.regions.resolve(tensor.address), matrices, tensor.matrices * sizeof *matrices,
+                               GPU(MemcpyHostToDevice), stream()),
+              "placing experts");
+    }
+
+    void fetch(const TensorInfo& tensor, SourceLayout layout, const std::vector<MatrixCopy>& copies) override {
+        fetcher_->fetch(tensor, layout, copies);
+    }
+
+    // The caller's link is pinned by another runtime, perhaps another vendor's, so this build works on a copy.
+    void run_as_peer(int layer, const luce_batch& batch, uint8_t* link) override {
+        RoutingMessage& routing = ExpertOffload::routing_in(link);
+        const size_t row_bytes = routing.width * sizeof(float);
+        uint8_t* own = link_.get();
+        memcpy(own + EXPERT_LINK.routing, &routing, sizeof routing + routing.pairs() * sizeof(int32_t));
+        memcpy(own + EXPERT_LINK.inputs, link + EXPERT_LINK.inputs, routing.tokens * row_bytes);
+        experts.point_at_slots();
+        run_stage(STAGES[FIRST_OWN_STAGE + layer], batch);
+        for (int pair = 0; pair < routing.pairs(); pair++) {
+            const uint64_t row = EXPERT_LINK.outputs + pair * row_bytes;
+            if (experts.has_slot(layer, routing.experts()[pair])) memcpy(link + row, own + row, row_bytes);
+        }
+    }
+
+    void pin_peer_memory() override {
+        select_device();
+        if (fetcher_) fetcher_->pin_peer_memory();
     }
 
     void copy(Region region, const luce_cache_location& to, const luce_cache_location& from) override {
@@ -196,20 +233,48 @@ private:
 
     // Returns the executor that accepted the pass.
     Executor& enqueue(const Pass& pass, uint64_t* timestamps) {
-        if (routing_callback) return graphs_.launch_pass(pass, timestamps, {routing_callback}), graphs_;
+        if (experts.needs_host()) {
+            run_segments(pass, 0, call_count(pass.bound), timestamps, &GraphExecutor::enqueue_calls);
+            return graphs_;
+        }
+        experts.point_at_slots();
         Executor& executor = executor_for(pass);
         executor.enqueue(pass, timestamps);
         return executor;
     }
 
+    // Runs a range of a forward pass, with the host's part of expert offload between its segments.
+    void run_segments(const Pass& pass, int first, int end, uint64_t* timestamps,
+                      decltype(&GraphExecutor::launch_calls) start) {
+        struct {
+            GpuBackend& backend;
+            const Pass& pass;
+            uint64_t* timestamps;
+            decltype(&GraphExecutor::launch_calls) start;
+
+            // A peer on another GPU has made that one the thread's current device.
+            void launch(int first, int end) {
+                backend.select_device();
+                (backend.graphs_.*start)(pass, first, end, timestamps);
+            }
+            void record() { check(GPU(EventRecord)(backend.routed_.get(), backend.stream()), "running a pass"); }
+            void wait() { check(GPU(EventSynchronize)(backend.routed_.get()), "running a pass"); }
+        } segments = {*this, pass, timestamps, start};
+        if constexpr (OFFLOADS_EXPERTS) experts.run(first, end, pass.bound.tokens, link_.get(), segments);
+        else segments.launch(first, end);
+    }
+
     // Returns once the accepted paths are known, so the commit overlaps the host's preparation of the next step.
     void verify_and_commit(const Pass& pass, const Pass* draft) {
         Executor& executor = verifier_for(pass, draft);
-        if (routing_callback) {
+        if (experts.needs_host()) {
             if (draft) graphs_.enqueue_draft(pass, *draft);
             enqueue(pass, nullptr);
             graphs_.enqueue(STAGES[ACCEPT], pass);
-        } else executor.enqueue_verification(pass, draft);
+        } else {
+            experts.point_at_slots();
+            executor.enqueue_verification(pass, draft);
+        }
         check(GPU(EventRecord)(accepted_.get(), stream()), "running a pass");
         executor.enqueue_commit(pass);
         check(GPU(EventRecord)(committed_.get(), stream()), "running a pass");
@@ -224,8 +289,9 @@ private:
     }
 
     Executor& verifier_for(const Pass& pass, const Pass* draft) {
+        if (experts.needs_host()) return graphs_;
         for (auto& executor : extra_executors_)
-            if (!routing_callback && executor->verifies(pass.bound) && (!draft || executor->verifies(draft->bound)))
+            if (executor->verifies(pass.bound) && (!draft || executor->verifies(draft->bound)))
                 return *executor;
         return graphs_;
     }
@@ -241,13 +307,14 @@ private:
     Uploader uploader_, draft_uploader_;
     Loader loader_;
     SuspendedPass suspended_;
-    std::unique_ptr<ExpertMemory> experts_;
+    std::unique_ptr<ExpertMemory> expert_memory_;
+    std::unique_ptr<ExpertFetcher> fetcher_;
     GraphExecutor graphs_;
     std::vector<std::unique_ptr<Executor>> extra_executors_;
     DeviceMemory timestamps_;
     // A separate stream, so that a copy never stalls a pass. Only a commit outlasts its call, and a copy waits for it.
     Stream copy_stream_;
-    Event accepted_ = new_event(), committed_ = new_event();
+    Event routed_ = new_event(), accepted_ = new_event(), committed_ = new_event();
 };
 
 }  // namespace

@@ -26,6 +26,10 @@ inline std::vector<const Call*> calls_of_pass(const Counts& bound) {
     return calls;
 }
 
+inline int call_count(const Counts& bound) {
+    return int(STAGES[BODY].calls.size() + (bound.outputs > 0 ? STAGES[HEAD].calls.size() : 0));
+}
+
 struct Executor {
     virtual ~Executor() = default;
     virtual bool accepts(const Counts& bound) const = 0;

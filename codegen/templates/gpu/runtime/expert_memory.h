@@ -1,12 +1,13 @@
-// The memory of offloaded experts (luce_expert_move). Its offsets cover device memory, and then pinned host memory.
+// The memory of offloaded experts: their slots, and the expert cache.
+// The slots' offsets (luce_expert_move) cover device memory, and then pinned host memory.
 #pragma once
 #include "gpu/runtime/executor.h"
 #include "gpu/runtime/loader.h"
 
 class ExpertMemory {
 public:
-    ExpertMemory(uint64_t device_bytes, uint64_t host_bytes)
-        : device_bytes_(device_bytes), on_device_(device_memory(device_bytes)) {
+    ExpertMemory(uint64_t device_bytes, uint64_t host_bytes, uint64_t cache_bytes)
+        : device_bytes_(device_bytes), on_device_(device_memory(device_bytes + cache_bytes)) {
         if (host_bytes == 0) return;
         on_host_ = pinned_memory(host_bytes);
         uint64_t largest = 0;
@@ -14,7 +15,10 @@ public:
         staging_ = device_memory(largest);
     }
 
-    void move(const TensorInfo& tensor, const luce_expert_move& move, Loader& loader, const Device& device) {
+    uint8_t* cache() const { return on_device_.get() + device_bytes_; }
+
+    // Returns the matrix's new address.
+    uint8_t* move(const TensorInfo& tensor, const luce_expert_move& move, Loader& loader, const Device& device) {
         uint8_t* to = at(move.to);
         uint8_t* from = move.data ? nullptr : at(move.from);
         if (move.data) {
@@ -25,8 +29,7 @@ public:
         if (from != to)
             check(GPU(MemcpyAsync)(to, from, tensor.expert_bytes, GPU(MemcpyDefault), device.stream.get()),
                   "moving an expert");
-        copy_to_device(static_cast<uint8_t**>(device.regions.resolve(tensor.address)) + move.expert, &to, sizeof to,
-                       device.stream, "moving an expert");
+        return to;
     }
 
 private:

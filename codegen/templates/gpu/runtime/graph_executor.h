@@ -20,7 +20,7 @@ public:
     bool accepts(const Counts&) const override { return true; }
 
     void enqueue(const Pass& pass, uint64_t* timestamps) override {
-        run(&STAGES[BODY], timestamps != nullptr, pass, [&] { launch_pass(pass, timestamps, {}); });
+        enqueue_calls(pass, 0, call_count(pass.bound), timestamps);
     }
 
     bool verifies(const Counts&) const override { return true; }
@@ -45,7 +45,7 @@ public:
             for (const Call& call : calls) operands.push_back(device_.operands_of(call));
             commit_operands_ = to_device(operands, device_.stream, "preparing a commit");
         }
-        run(&STAGES[COMMIT], false, pass, [&] {
+        run({&STAGES[COMMIT]}, pass, [&] {
             for (size_t first = 0, end; first < calls.size(); first = end) {
                 const bool is_batched = functions_of(calls[first].kernel)[0].is_batched;
                 end = first + 1;
@@ -56,28 +56,23 @@ public:
         });
     }
 
-    // Launches kernel by kernel. A pass with a routing callback calls this directly, since a graph cannot wait for one.
-    void launch_pass(const Pass& pass, uint64_t* timestamps, RoutingCallbacks callbacks) {
-        for (const Call* call : calls_of_pass(pass.bound)) {
-            launch_call(*call, pass, timestamps ? timestamps++ : nullptr);
-            callbacks.after(*call);
-        }
+    // Runs a range of calls_of_pass(). Each range is a graph of its own, so it must be one of a fixed few.
+    void enqueue_calls(const Pass& pass, int first, int end, uint64_t* timestamps) {
+        run({&STAGES[BODY], first, end, timestamps != nullptr}, pass,
+            [&] { launch_calls(pass, first, end, timestamps); });
     }
 
-    // Launches a part of a pass, kernel by kernel. The head follows the body's last part.
-    void launch_layers(const Pass& pass, const LayerCut& from, const LayerCut& to, RoutingCallbacks callbacks) {
-        std::vector<const Call*> calls = calls_of_pass(pass.bound);
-        if (&to != &LAYER_CUTS.back()) calls.resize(to.call);
-        for (size_t index = from.call; index < calls.size(); index++) {
-            launch_call(*calls[index], pass, nullptr);
-            callbacks.after(*calls[index]);
-        }
+    // Launches any such range, kernel by kernel.
+    void launch_calls(const Pass& pass, int first, int end, uint64_t* timestamps) {
+        const std::vector<const Call*> calls = calls_of_pass(pass.bound);
+        for (int index = first; index < end; index++)
+            launch_call(*calls[index], pass, timestamps ? timestamps + index : nullptr);
     }
 
     // Runs another stage. It starts only when all earlier work has ended, so it sees any changes made to the batch.
     void enqueue(const Stage& stage, const Pass& pass) {
         if (stage.calls.empty()) return;
-        run(&stage, false, pass, [&] {
+        run({&stage}, pass, [&] {
             for (const Call& call : stage.calls) launch_call(call, pass, nullptr);
         });
     }
@@ -90,8 +85,15 @@ public:
 private:
     // Each captured call takes a few kilobytes of device memory.
     static constexpr size_t MAX_CAPTURED_CALLS = 32768;
-    // A graph is keyed by its calls, whether it is timed, and the three counts of the bound.
-    using Key = std::tuple<const Stage*, bool, int, int, int>;
+    // The calls of a graph: a whole stage, or a range of a forward pass.
+    struct Calls {
+        const Stage* stage;
+        int first = 0, end = 0;
+        bool timed = false;
+    };
+
+    // A graph is keyed by its calls and the three counts of the bound.
+    using Key = std::tuple<const Stage*, int, int, bool, int, int, int>;
 
     void drop_graphs() {
         graphs_.clear();
@@ -99,9 +101,10 @@ private:
     }
 
     template <class Launches>
-    void run(const Stage* stage, bool timed, const Pass& pass, Launches launches) {
+    void run(Calls calls, const Pass& pass, Launches launches) {
         if (pass.bound.tokens > GRAPH_TOKENS) return launches();
-        Key key = {stage, timed, pass.bound.tokens, pass.bound.outputs, pass.bound.sequences};
+        const Counts& bound = pass.bound;
+        Key key = {calls.stage, calls.first, calls.end, calls.timed, bound.tokens, bound.outputs, bound.sequences};
         if (!graphs_.count(key)) {
             if (captured_calls_ > MAX_CAPTURED_CALLS) {
                 check(GPU(StreamSynchronize)(device_.stream.get()), "running a pass");

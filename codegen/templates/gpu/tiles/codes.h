@@ -107,7 +107,7 @@ struct PlaneCodes {
             while (!(Format::BITS & width) || plane >= low_bit(width) + width) width /= 2;
             pack_plane<Format::TABLE>(
                 tile + plane * PLANE_BYTES, width, (plane - low_bit(width)) * 8 / width, [&](int row, int k) {
-                    const uint8_t* at = block(row, k);
+                    const auto at = block(row, k);
                     return at ? stored(Format::code(at, k % Format::BLOCK)) >> low_bit(width) & ((1 << width) - 1) : 0;
                 });
         }

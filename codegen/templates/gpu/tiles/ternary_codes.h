@@ -40,7 +40,7 @@ struct TernaryCodes {
     template <class Block>
     static DEVICE void pack(uint8_t* tile, Block block) {
         for (int slot = lane_index(); slot < SLOTS; slot += 32) {
-            const uint8_t* source = block(slot % 16, 0);
+            const auto source = block(slot % 16, 0);
             uint32_t high = 0;
             for (int k_step = 0; k_step < K_STEPS; k_step++) {
                 const int entry = 4 * k_step + slot / 16;
