@@ -65,6 +65,7 @@ def serving(folder, *overrides):
         process.wait()
 
 
-def metrics_of(server):
-    lines = (line.rpartition(" ") for line in server.http.get("/metrics").text.splitlines() if line[:1] != "#")
+def metrics_of(server, model=None):
+    text = server.http.get("/metrics", params={"model": model} if model else None).text
+    lines = (line.rpartition(" ") for line in text.splitlines() if line[:1] != "#")
     return {name: float(value) for name, _, value in lines}
