@@ -6,6 +6,7 @@ None of these faults would raise an error. They would only lower the acceptance 
 import re
 from collections.abc import Iterator
 from dataclasses import replace
+from pathlib import PurePath
 from typing import Any
 
 from luce.conf.schema import Config
@@ -92,8 +93,10 @@ def _overrides(draft: DraftConfig, metadata: Metadata) -> Metadata:
 def _other_target(metadata: Metadata, config: Config) -> Iterator[str]:
     """Another model with the same shapes, such as a fine-tune, can use the drafter, at a lower acceptance rate."""
     made_for = str(metadata.get(TARGET_NAME) or config.draft.shapes.target)[:80]
-    theirs, ours = (re.sub(r"[\W_]", "", name.lower()) for name in (made_for, config.model.name))
-    if theirs not in ours and ours not in theirs:
+    # A model may be served under any name, so what `model=` chose counts too.
+    names = (made_for, config.model.name, PurePath(config.choices.get("model", config.model.name)).name)
+    theirs, *ours = (re.sub(r"[\W_]", "", name.lower()) for name in names)
+    if not any(theirs in name or name in theirs for name in ours):
         yield f"was made for {made_for!r}; unless {config.model.name!r} is that model, expect less speed from it"
 
 

@@ -79,6 +79,11 @@ def test_the_other_27b_drafter_runs_with_a_warning(fake_hub, capsys):
     assert "was made for 'qwen3.5-27b'" in capsys.readouterr().err
 
 
+def test_a_renamed_model_keeps_its_drafter_without_a_warning(fake_hub, capsys):
+    drafter_for(*configured("model=qwen3.6-27b", "model.name=long"))
+    assert "was made for" not in capsys.readouterr().err
+
+
 def test_another_models_drafter_is_refused_before_its_download(fake_hub):
     fake_hub.online = False
     with pytest.raises(LuceError, match="made for another model"):
