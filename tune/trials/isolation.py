@@ -1,4 +1,4 @@
-"""Runs a trial in a process of its own, so that a crash, a hang or a device error_message ends that trial alone."""
+"""Runs a trial in a process of its own, so that a crash, a hang or a device error ends that trial alone."""
 
 import io
 import multiprocessing
