@@ -16,6 +16,8 @@ class Lacks(NamedTuple):
 
     experts: bool = False
     mtp: bool = False
+    # Pages that attention can do without. A compressed entry is found by its position, so all pages must be present.
+    evictable_pages: bool = False
 
 
 class Conflict(NamedTuple):
@@ -89,6 +91,13 @@ CONFLICTS = (
         "only experts can leave the device",
         "leave out experts.offload, experts.resident, experts.host_gb and experts.device",
         lambda config, lacks: config.experts.offload and lacks.experts,
+    ),
+    Conflict(
+        "kvflash.pool",
+        "DeepSeek V4 or V4.1",
+        "its KV cache is already compressed, and attention needs every page of it",
+        "leave out kvflash.pool",
+        lambda config, lacks: config.kvflash.pool and lacks.evictable_pages,
     ),
     Conflict(
         "memory.pool_slots=true",

@@ -11,6 +11,7 @@ from luce.models.families import network_of
 from luce.models.gguf.header import Header
 from luce.models.gguf.quant_mix import is_experts
 from luce.models.network import Network
+from luce.models.ops.compressed_attention import StoreRows
 from luce.models.ops.moe import Route
 
 # About this share of a full GPU holds weights. The rest is for the caches, scratch memory and the driver.
@@ -29,7 +30,9 @@ def has_experts(network: Network) -> bool:
 
 
 def require_features(network: Network, config: Config) -> None:
-    refuse_conflicts(config, Lacks(experts=not has_experts(network), mtp=network.mtp is None))
+    is_compressed = any(network.find(StoreRows))
+    lacks = Lacks(experts=not has_experts(network), mtp=network.mtp is None, evictable_pages=is_compressed)
+    refuse_conflicts(config, lacks)
 
 
 def require_room_for_weights(header: Header, config: Config, device: Device) -> None:

@@ -17,8 +17,6 @@ from luce.engine.scheduling.kv_manager import KvCacheManager
 from luce.engine.scheduling.relevance import Ranking, Rankings
 from luce.engine.scheduling.requests import Request
 from luce.errors import LuceError
-from luce.models.network import Network
-from luce.models.ops.compressed_attention import StoreRows
 from luce.models.text.tokenizer import Tokenizer
 from luce.optimizations.kvflash.host_cache import HostCache
 from luce.optimizations.kvflash.residency import Residency
@@ -154,12 +152,6 @@ def _pages_by_rank(ranking: Ranking, page_starts: list[int]) -> list[int]:
     ends = ((ranking.edges[cell], ranking.edges[cell + 1] - 1) for cell in ranking.order)
     spans = ([bisect_right(page_starts, end) - 1 for end in pair] for pair in ends)
     return list(dict.fromkeys(page for first, last in spans for page in range(first, last + 1)))
-
-
-def check(config: Config, network: Network) -> None:
-    """The kernels find a compressed entry by its position, so no page before it may be missing."""
-    if config.kvflash.pool and any(network.find(StoreRows)):
-        raise LuceError("KVFlash cannot page this model's KV cache, which is already compressed; unset kvflash.pool")
 
 
 def open_kv_manager(

@@ -5,9 +5,7 @@ import pytest
 from luce.codegen.generate import plan_of
 from luce.codegen.plan import KV
 from luce.codegen.program import BODY, COMMIT, Program
-from luce.errors import LuceError
 from luce.models.families import network_of
-from luce.optimizations.kvflash.decode import check
 from support.targets import Target
 from support.tiny_deepseek import deepseek_header
 
@@ -38,8 +36,3 @@ def test_a_page_holds_the_entries_and_index_keys_of_its_tokens(kv_type, entry, k
     """A page has 32 entries at a ratio of 2, and 64 at a ratio of 1."""
     released = {"head_dim": 512, "metadata": {"attention.indexer.key_length": 128}}
     assert plan_for("deepseek41", f"kv.type={kv_type}", **released).region_bytes[KV] == (32 + 64) * (entry + key)
-
-
-def test_kvflash_is_refused():
-    with pytest.raises(LuceError, match="already compressed"):
-        check(Target("cpu").config("kvflash.pool=1024"), network_of(deepseek_header("deepseek4")))

@@ -21,6 +21,7 @@ EXAMPLES = [
     "experts.device=cpu experts.offload=false",
     "experts.device=cpu split.devices=cpu,cpu",
     "experts.resident=0.5",
+    "model=deepseek-v4-flash kvflash.pool=4096",
     "memory.pool_slots=true split.devices=cpu,cpu",
 ]
 
