@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 
 from luce.conf.devices import NamedDevice, find_devices, main_position
 from luce.conf.other_device import with_hardware_of
+from luce.conf.peer import peer_of
 from luce.conf.schema import Config
 from luce.conf.schema.experts import ExpertsConfig
 from luce.conf.schema.hardware import Backend
@@ -49,7 +50,9 @@ def main_index(config: Config, otherwise: int = 0) -> int:
 
 
 def cpu_assists(config: Config) -> bool:
-    """Says whether the CPU computes a part of the model beside its main device, with `split.threads` threads."""
+    """Says whether the CPU computes layers or experts beside the main device, with `split.threads` threads."""
+    if peer := peer_of(config):
+        return peer.device.backend is Backend.cpu
     devices = split_devices(config)
     return any(devices[position].backend is Backend.cpu for position in pipeline_order(devices)[:-1])
 

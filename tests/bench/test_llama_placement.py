@@ -34,6 +34,8 @@ def flags_for(header, settings):
         ("qwen3moe", {}, "hardware=rtx3060", ""),
         ("qwen3moe", {}, "hardware=rtx3060 experts.resident=0", "--n-cpu-moe 4"),
         ("qwen3moe", {}, "hardware=rtx3060 experts.resident=0.75", "--n-cpu-moe 1"),
+        ("qwen3moe", {}, "hardware=rtx3060 experts.device=cpu experts.resident=0", "--n-cpu-moe 4"),
+        ("qwen3moe", {}, "hardware=rtx3060 experts.device=cpu experts.resident=0.5", "--n-cpu-moe 2"),
         # Its first layer is dense.
         ("laguna", {}, "hardware=rtx3060 experts.resident=0.67", "--n-cpu-moe 2"),
     ],

@@ -22,6 +22,14 @@ def test_a_cpu_beside_a_gpu_adds_the_cut_the_threads_and_its_own_kernels():
     assert choices_for("split.devices=rtx3060,rtx3060").keys() - alone.keys() == {"split.shift"}
 
 
+def test_experts_on_the_cpu_add_the_threads_and_the_streaming_in_place_of_promotion():
+    copied = choices_for("hardware=rtx3060", "experts.offload=true")
+    on_cpu = choices_for("hardware=rtx3060", "experts.device=cpu", cores=6)
+    added = {key for key in on_cpu.keys() - copied.keys() if not key.startswith("kernels.cpu.")}
+    assert added == {"split.threads", "experts.stream_tokens"} and "kernels.cpu.panel_m" in on_cpu
+    assert copied.keys() - on_cpu.keys() == {"experts.cache", "experts.moves", "experts.interval"}
+
+
 @pytest.mark.slow
 def test_a_profile_holds_the_devices_and_the_fastest_cut(tmp_path, monkeypatch, capsys):
     model = tiny_model(tmp_path, "llama", types="Q8_0")

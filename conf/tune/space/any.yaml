@@ -23,11 +23,13 @@ prefix_cache.min_tokens:
   unless: {tune.workload: [chat, code, long-context]}
   trades: memory
 
-# These apply to a model that is split by layers. The threads are searched only if the CPU works beside the main device.
+# This applies to a model that is split by layers.
 split.shift:
   choices: [-4, -2, -1, 1, 2, 4]
   unless: {split.devices: [""]}
   trades: memory
+
+# This applies if the CPU computes layers or experts beside the main device.
 split.threads:
   choices: [0.9, 0.75, 0.5]
   relative: true
@@ -38,12 +40,17 @@ experts.resident:
   relative: true
   when: {experts.offload: [true]}
   trades: memory
+experts.stream_tokens:
+  choices: [0, 4, 16, 32]
+  when: {experts.device: [cpu], hardware.backend: [cuda, hip]}
+
+# With experts.device, the placement is fixed by default, and these have no effect.
 experts.cache:
   choices: [0, 0.25, 0.5, 1]
-  when: {experts.offload: [true]}
+  when: {experts.offload: [true], experts.device: [null]}
 experts.moves:
   choices: [4, 64]
-  when: {experts.offload: [true]}
+  when: {experts.offload: [true], experts.device: [null]}
 experts.interval:
   choices: [8, 128]
-  when: {experts.offload: [true]}
+  when: {experts.offload: [true], experts.device: [null]}
