@@ -13,7 +13,7 @@ from luce.conf.schema.model import ModelConfig, ShapesConfig
 from luce.errors import LuceError
 
 # These settings belong to the model itself. The others describe one published copy of its weights.
-_INHERITED = ("draft", "scorer", "sampler", "non_thinking_sampler", "thinking")
+_INHERITED = ("draft", "scorer", "expert_device", "sampler", "non_thinking_sampler", "thinking")
 # These words of a name describe the packaging. A name with any other extra word at its end is a fine-tune's.
 _PACKAGING = re.compile(r"gguf|mtp|instruct|it|hf|ud|imatrix|i1|b?f16|f32|mxfp4|moe|i?q\d|k|[01]|x{0,2}[sml]|nl|2512")
 

@@ -1,6 +1,7 @@
 # The 0731 checkpoint in ds4's 2-bit recipe. These types give the published file's size; the file has not been opened.
 name: deepseek-v4-flash
 draft: deepseek-v4-flash-dspark
+expert_device: cpu
 hub:
   repo: antirez/deepseek-v4-gguf
   file: DeepSeek-V4-Flash-{quant}-w2Q2K-AProjQ8-SExpQ8-OutQ8-chat-v2-imatrix-0731.gguf

@@ -1,6 +1,7 @@
 # ds4's 2-bit recipe, whose file has not been opened. Its Engram tables are in FP8, which is 3% smaller than Q8_0.
 name: deepseek-v4.1-flash
 draft: deepseek-v4.1-flash-dspark
+expert_device: cpu
 hub:
   repo: antirez/deepseek-v4.1-flash-gguf
   file: DeepSeek-V4.1-Flash-{quant}.gguf

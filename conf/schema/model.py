@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, NonNegativeInt
 
-from luce.conf.schema.hardware import Fraction
+from luce.conf.schema.hardware import DeviceName, Fraction
 
 Temperature = Annotated[float, Field(ge=0, le=100)]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
@@ -170,3 +170,5 @@ class ModelConfig:
     # model. `none` turns images off, and `synthetic` gives random weights in the shapes of `vision`.
     projector: str | None = None
     vision: VisionConfig = field(default_factory=VisionConfig)
+    # The default of `experts.device`, where a discrete GPU offloads experts.
+    expert_device: DeviceName | None = None

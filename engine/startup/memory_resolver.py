@@ -10,6 +10,7 @@ from luce.codegen.generate import can_keep_embedding_on_host
 from luce.codegen.manifest import Manifest
 from luce.conf.schema import Config
 from luce.conf.schema.context import KvType
+from luce.conf.schema.hardware import Backend
 from luce.engine.startup.checks import has_experts, require_features
 from luce.engine.startup.memory import MIN_AUTO_CONTEXT, MemoryPlan, wanted_context
 from luce.models.network import Network
@@ -42,6 +43,7 @@ class MemoryResolver:
         require_features(self.network, config)
         resolved = deepcopy(config)
         resolved.experts.offload = self.offload(config)
+        resolved.experts.device = _expert_device(resolved)
         return self.fit_kv_cache(resolved)
 
     def offload(self, config: Config) -> bool | None:
@@ -108,6 +110,13 @@ class MemoryResolver:
     def _notice(self, text: str) -> None:
         if not self.quiet:
             notice_once(text)
+
+
+def _expert_device(config: Config) -> str | None:
+    """The model's default applies where one discrete GPU offloads experts."""
+    is_discrete = config.hardware.backend is not Backend.cpu and not config.hardware.unified_memory
+    takes_default = config.experts.offload and is_discrete and not config.split.devices
+    return config.experts.device or (config.model.expert_device if takes_default else None)
 
 
 def _kv_types(config: Config) -> tuple[KvType | None, ...]:

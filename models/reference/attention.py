@@ -17,7 +17,7 @@ QUERY_CHUNK = 512
 @evaluate.register
 def rope(op: Rope, forward: Forward) -> Floats:
     factors = forward.weights.floats(op.frequency_factors) if op.frequency_factors else 1.0
-    heads = _split_heads(forward[op.x], op.head_dim)
+    heads = split_heads(forward[op.x], op.head_dim)
     positions = None
     if op.config.sections:
         positions = mrope_positions(heads.shape[1], forward.images, op.config.sections, op.config.dims // 2)
@@ -38,7 +38,7 @@ def stored_kv(op: StoredKv, forward: Forward) -> Floats:
 @evaluate.register
 def attention(op: Attention, forward: Forward) -> Floats:
     rounded = forward.weights.as_mma_operand
-    q = _split_heads(forward[op.q] * _temperature(op, forward), op.head_dim)
+    q = split_heads(forward[op.q] * _temperature(op, forward), op.head_dim)
     has_quantized_keys = forward.kv_types is not None and is_quantized(forward.kv_types[0])
     q = _as_int8_queries(q) if forward.int8_queries and has_quantized_keys else rounded(q)
     k, v = map(rounded, _append_to_cache(op, forward))
@@ -54,7 +54,7 @@ def latent_attention(op: LatentAttention, forward: Forward) -> Floats:
     k, v = map(rounded, _extend_shared_cache(op.shared_cache, forward, rows, rows[..., : op.value_dim]))
     if not (op.q and op.q_rope):
         return np.empty((len(forward[op.latent]), 0), np.float32)
-    parts = _split_heads(forward[op.q], op.latent.width), _split_heads(forward[op.q_rope], op.k_rope.width)
+    parts = split_heads(forward[op.q], op.latent.width), split_heads(forward[op.q_rope], op.k_rope.width)
     return _attend(op, forward, rounded(np.concatenate(parts, axis=-1)), k, v)
 
 
@@ -95,7 +95,7 @@ def _append_to_cache(op: Attention | StoreKv, forward: Forward) -> tuple[Floats,
     if isinstance(op.k, StoredKv):
         assert op.shared_cache
         return forward.shared_caches[op.shared_cache]
-    k, v = (_split_heads(forward[x], op.head_dim) for x in (op.k, op.v))
+    k, v = (split_heads(forward[x], op.head_dim) for x in (op.k, op.v))
     if forward.kv_types:
         k, v = map(as_cached, (k, v), forward.kv_types)
     return _extend_shared_cache(op.shared_cache, forward, k, v)
@@ -127,7 +127,7 @@ def _mask(
     return mask
 
 
-def _split_heads(x: Floats, head_dim: int) -> Floats:
+def split_heads(x: Floats, head_dim: int) -> Floats:
     return x.reshape(len(x), -1, head_dim).swapaxes(0, 1)
 
 

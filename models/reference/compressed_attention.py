@@ -14,6 +14,7 @@ from luce.models.ops.compressed_attention import (
     StoreRows,
     leading_pads,
 )
+from luce.models.reference.attention import split_heads
 from luce.models.reference.forward import Forward, evaluate
 from luce.models.reference.functions import Floats, rms_norm, rotate, round_to_fp16
 
@@ -83,7 +84,7 @@ def select_entries(op: SelectEntries, forward: Forward) -> Indices:
 def index_scores(op: SelectEntries, forward: Forward) -> list[Floats]:
     """Returns each token's score of every entry, or block, that it sees. One that is no candidate scores -inf."""
     cache, keys = op.keys.cache, forward.weights.as_mma_operand(forward[op.keys])
-    q = _rotate(_heads_of(forward[op.q], cache.size), cache.rope, forward)
+    q = _rotate(split_heads(forward[op.q], cache.size), cache.rope, forward)
     stored = cache.format_for(forward.kv_types)
     q = forward.weights.as_mma_operand(stored.round_trip(q) if stored else q)
     rows = []
@@ -103,7 +104,7 @@ def index_scores(op: SelectEntries, forward: Forward) -> list[Floats]:
 @evaluate.register
 def compressed_attention(op: CompressedAttention, forward: Forward) -> Floats:
     rounded, rope = forward.weights.as_mma_operand, op.rows.cache.rope
-    q = _heads_of(forward[op.q], op.head_dim)
+    q = split_heads(forward[op.q], op.head_dim)
     q = rounded(_rotate(rms_norm(q, op.q_norm_eps) if op.q_norm_eps else q, rope, forward))
     sinks, result = forward.weights.floats(op.sinks)[:, None], np.empty_like(q)
     for token in range(q.shape[1]):
@@ -137,10 +138,6 @@ def _entries_of(op: CompressedAttention, forward: Forward, token: int) -> list[F
         return [visible]
     selected = forward[op.selection][token]
     return [visible[selected[selected != NO_ENTRY]]]
-
-
-def _heads_of(x: Floats, head_dim: int) -> Floats:
-    return x.reshape(len(x), -1, head_dim).swapaxes(0, 1)
 
 
 def _rotate(heads: Floats, rope: RopeConfig, forward: Forward) -> Floats:

@@ -117,3 +117,18 @@ def test_the_vision_encoder_compiles_without_spills(hardware):
     expected = "HGMMA" if config.hardware.has_warpgroup_mma else INSTRUCTIONS[config.hardware.matrix][-1]
     assert expected in disassemble(build, r"attention_kernel|\w+_gemm_kernel")
     assert "wgmma.mma_async instructions are serialized" not in (build.directory / LOG).read_text()
+
+
+@pytest.mark.every_gpu
+@pytest.mark.parametrize(
+    "machine",
+    [
+        *(f"hardware={card} experts.device=cpu" for card in ("rtx3090", "rtx5090")),
+        "hardware=r9700 experts.device=strix-halo",
+        "hardware=strix-halo",
+    ],
+)
+@pytest.mark.parametrize("model", ["deepseek-v4-flash", "deepseek-v4.1-flash"])
+def test_deepseek_and_its_drafter_compile_without_spills_in_decode(model, machine):
+    resources = built(f"model={model}", *machine.split())
+    assert [name for name, used in resources.items() if used.spill_bytes and not PREFILL_ONLY.fullmatch(name)] == []
