@@ -166,12 +166,15 @@ def _plan(demand: Demand, free_bytes: int | None) -> MemoryPlan:
 
     room = None
     if capacity is not None:
-        for_caches = capacity - fixed - _expert_slots(manifest, config, 0).device_bytes
+        min_experts = _expert_slots(manifest, config, 0).device_bytes
+        for_caches = capacity - fixed - min_experts
         experts_compete = bool(manifest.expert_layers) and config.experts.resident is None
         if sizes.state_slot > LARGE_STATE_BYTES:
             slots = max(1, min(slots, int(STATE_SHARE * for_caches) // sizes.device_slot))
         for_pages = for_caches - slots * sizes.device_slot
-        preferred = int((OFFLOAD_KV_SHARE if experts_compete else 1) * (for_pages - headroom))
+        preferred = for_pages - headroom
+        if experts_compete:
+            preferred = min(preferred, int(OFFLOAD_KV_SHARE * (preferred + min_experts)))
         room = _KvRoom(manifest, slots, for_pages, preferred)
 
     pool_tokens = config.kvflash.pool * config.kvflash.pools
