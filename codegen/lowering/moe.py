@@ -171,7 +171,8 @@ class MoeLowering:
         )
         cleared = {"next_counts": self._new_table(next_route)} if next_route else {}
         call = portable_call(combining, self._context, result=op, extra=cleared | peer)
-        return replace(call, awaits_peer=bool(peer))
+        # It reads only the pointers of the experts' matrices, and none of their weights.
+        return replace(call, awaits_peer=True, weights_read=0) if peer else call
 
     def _peer_operands(self, op: MoeCombine) -> dict[str, Binding]:
         context, gemm = self._context, self._offloaded_gemm(op.routes)

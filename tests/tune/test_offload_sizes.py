@@ -62,10 +62,9 @@ def test_the_sizes_offered_fill_the_machine_and_keep_the_context(large, machine)
     assert offered[RESIDENT][0] is offered[HOST_GB][0] is None
     plans = [plan_memory(large, with_values(config, {RESIDENT: share})) for share in offered[RESIDENT]]
     assert {(plan.problem, plan.context) for plan in plans} == {(None, 131072)}
-    assert (
-        plans[1].total > 0.995 * (plans[1].capacity - plans[1].headroom)
-        and len({plan.experts for plan in plans[1:]}) == 4
-    )
+    assert plans[1].total > 0.995 * (plans[1].capacity - plans[1].headroom)
+    # The second share fills the card too, since the cache for the experts on disk then comes on top of it.
+    assert plans[1].experts == plans[2].experts > plans[3].experts > plans[4].experts
     assert 14 * GIB < max(offered[HOST_GB][1:]) * 1e9 < 15 * GIB
     machine(9, 12)
     assert choices(large) == offered  # or the study would not resume
