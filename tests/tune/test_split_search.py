@@ -4,6 +4,7 @@ import pytest
 
 from luce.conf.compose import load_config
 from luce.tune.profiles.resolve import resolve_config
+from luce.tune.profiles.values import value_of, with_values
 from luce.tune.search.space import Declarations
 from luce.tune.trials.serving_evaluator import ServingEvaluator
 from support.tiny import tiny_model
@@ -28,6 +29,12 @@ def test_experts_on_the_cpu_add_the_threads_and_the_streaming_in_place_of_promot
     added = {key for key in on_cpu.keys() - copied.keys() if not key.startswith("kernels.cpu.")}
     assert added == {"split.threads", "experts.stream_tokens"} and "kernels.cpu.panel_m" in on_cpu
     assert copied.keys() - on_cpu.keys() == {"experts.cache", "experts.moves", "experts.interval"}
+
+
+def test_a_list_is_kept_as_the_command_line_spells_it():
+    values = {"split.devices": "cpu,cpu", "split.layers": "20,10", "draft.sliding": None}
+    config = with_values(load_config(["model=smollm2-135m", "hardware=cpu"]), values)
+    assert config.split.layers == [20, 10] and {key: value_of(config, key) for key in values} == values
 
 
 @pytest.mark.slow

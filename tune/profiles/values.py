@@ -52,7 +52,8 @@ def value_of(config: Config, key: str) -> Value:
 
 def as_layer(values: Mapping[str, Value]) -> dict[str, object]:
     """A list is kept as the command line spells it, such as "cuda:0,cpu". This parses it."""
-    return {key: parse_value(key, str(value)) if takes_list(key) else value for key, value in values.items()}
+    lists = {key: str(value) for key, value in values.items() if takes_list(key) and value is not None}
+    return {**values, **{key: parse_value(key, text) for key, text in lists.items()}}
 
 
 def with_values(config: Config, values: Mapping[str, Value]) -> Config:
