@@ -4,7 +4,8 @@ from luce.conf import detect
 from luce.conf.detect.device import GIB, Device
 from luce.conf.schema import Config
 from luce.conf.schema.conflicts import Lacks, refuse_conflicts
-from luce.conf.schema.hardware import HardwareConfig
+from luce.conf.schema.hardware import Backend, HardwareConfig
+from luce.engine.experts.slots import ExpertSlots
 from luce.engine.startup.remedies import cpu_offer
 from luce.errors import LuceError
 from luce.models.families import network_of
@@ -43,3 +44,12 @@ def require_room_for_weights(header: Header, config: Config, device: Device) -> 
         sizes = f"its weights take {weights / GIB:.2f} GiB, and {device.name} has {device.total_bytes / GIB:.2f} GiB"
         offer = () if experts else cpu_offer(config, header.nbytes, 1 - LAYER_SHARE * device.total_bytes / weights)
         raise LuceError(f"the model does not fit: {sizes}; {', or '.join(['use a smaller model or quant', *offer])}")
+
+
+def require_host_memory(config: Config, slots: ExpertSlots) -> None:
+    """A plan takes `experts.host_gb` at its word, since it may be for another machine."""
+    free = detect.devices(Backend.cpu)[0].free_bytes
+    is_on_cpu = (config.experts.device or config.model.expert_device) == Backend.cpu
+    if is_on_cpu and config.experts.host_gb and slots.peer_bytes > free:
+        sizes = f"the CPU's experts take {slots.peer_bytes / 1e9:.1f} GB, and the host has {free / 1e9:.1f} GB free"
+        raise LuceError(f"{sizes}; lower experts.host_gb or leave it out, so that more experts stay on disk")

@@ -32,7 +32,7 @@ from luce.engine.runtime.executor import Executor, Weights, check_tensors
 from luce.engine.runtime.runner import Runner
 from luce.engine.runtime.split_executor import PartExperts
 from luce.engine.scheduling.scheduler import Scheduler
-from luce.engine.startup.checks import require_device, require_features, require_room_for_weights
+from luce.engine.startup.checks import require_device, require_features, require_host_memory, require_room_for_weights
 from luce.engine.startup.memory import MemoryPlan
 from luce.engine.startup.self_test import require_self_test
 from luce.engine.startup.self_test.drafting import DrafterCase
@@ -175,6 +175,7 @@ def check_device(
     device = require_runnable(build.manifest, build.toolkit, device=index)
     plan = plan_memory(build.manifest, config, usable_bytes(config, device))
     plan.require_fit()
+    require_host_memory(config, plan.expert_slots)
     if device.backend is not Backend.cpu:
         require_self_test(build, network_of(header), config.kv, device, index, drafters=drafters, slots=plan.slots)
     return plan

@@ -12,6 +12,7 @@ from luce.conf.schema.draft import DraftKind
 from luce.engine.startup.self_test.drafting import DrafterCase, ExpectedDraft, top_log_probabilities
 from luce.engine.startup.self_test.weights import ExtraWeights
 from luce.models.network import Network
+from luce.models.ops.compressed_attention import StoreRows
 from luce.models.ops.moe import Route
 from luce.models.reference import Reference
 from luce.models.reference.functions import Floats
@@ -31,8 +32,9 @@ def self_test(config: Config, target: Network) -> Iterator[DrafterCase]:
         return
     drafter = drafter_for(config, target)
     masks = [drafter.mask_token] * (drafter.block - 1)
+    row_cache = drafter.backbone.context_rows[0].find(StoreRows)[0].cache if drafter.backbone else None
     for alone in _each_kind_of_layer_alone(drafter):
-        yield DrafterCase(_weights_of(alone, target), masks, drafter.depth, partial(_expect, alone))
+        yield DrafterCase(_weights_of(alone, target), masks, drafter.depth, partial(_expect, alone), row_cache)
 
 
 def _each_kind_of_layer_alone(drafter: Drafter) -> Iterator[Drafter]:

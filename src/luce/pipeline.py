@@ -37,6 +37,7 @@ from luce.engine.scheduling.encodings import ImageEncoder
 from luce.engine.scheduling.relevance import Rankings, Scorer
 from luce.engine.scheduling.scheduler import Scheduler
 from luce.engine.startup import loading, memory
+from luce.engine.startup.checks import require_host_memory
 from luce.engine.startup.images import ImageSetup, open_encoder, plan_with_encoder
 from luce.engine.startup.loading import LoadedEngine, Prepared
 from luce.engine.startup.memory import MemoryPlan
@@ -275,7 +276,9 @@ def _without_drafter(config: Config) -> Config:
 
 
 def _require_fit(config: Config, network: Network, free_bytes: int) -> None:
-    _resolved_plan(_split_resolver(network, free_bytes), config).require_fit()
+    plan = _resolved_plan(_split_resolver(network, free_bytes), config)
+    plan.require_fit()
+    require_host_memory(config, plan.expert_slots)
 
 
 def _resolved_plan(resolver: SplitResolver, config: Config) -> MemoryPlan:

@@ -113,6 +113,17 @@ def test_the_self_test_passes(model):
     assert result.passed, str(result)
 
 
+@pytest.mark.slow
+def test_the_self_test_passes_with_rounded_caches_and_a_second_device_for_experts(tmp_path):
+    weights = deepseek_model(tmp_path, "deepseek4", types="Q8_0", layers=2)
+    drafter = dspark_drafter(tmp_path, weights, layers=1, feature_layers=[1])
+    settings = (f"model={weights.path}", f"draft={drafter}", "experts.device=cpu", "kv.type=fp8_fp4")
+    network, config = network_of(weights.header), Target("cpu").config(*settings)
+    build = Target("cpu").build(network, *settings)
+    result = worst_result(build, network, config.kv, drafters=drafter_cases(network, config))
+    assert result.passed, str(result)
+
+
 def request_of(length, max_tokens):
     return Request(random.Random(length).choices(LETTERS, k=length), max_tokens, SAMPLING)
 

@@ -6,16 +6,20 @@ from dataclasses import replace
 import pytest
 
 from luce.cli.served_models import resolve_models
+from luce.conf import detect
 from luce.conf.compose import load_config
 from luce.conf.detect.device import GIB
 from luce.conf.schema.context import KvType
+from luce.conf.schema.hardware import Backend
 from luce.engine.experts.slots import bytes_of
+from luce.errors import LuceError
 from luce.models.families import network_of
 from luce.models.sources.resolve import header_for
-from luce.pipeline import plan_manifest, plan_memory, resolve_memory
+from luce.pipeline import fetch_weights, plan_manifest, plan_memory, resolve_memory
 from support.deepseek_text import VOCAB, ds4_header
 from support.engine import SETTINGS
-from support.machines import amd, fit
+from support.hub import standing_in
+from support.machines import amd, fit, nvidia
 from support.server import serving
 from support.tiny import random_model, tiny_model
 from support.tiny_deepseek import deepseek_header, dspark_drafter
@@ -49,6 +53,22 @@ def test_a_config_has_a_plan_for_128k_with_its_drafter_and_pflash(model, machine
     assert plan.drafter > 4 * GIB and plan.scorer > GIB
     assert plan.experts > 0 and plan.expert_slots.peer_bytes > 50 * GIB
     assert (bytes_of(plan.expert_slots.on_disk) > 0) == (model == "deepseek-v4.1-flash")
+
+
+@pytest.mark.parametrize(
+    ("gpu_gib", "cause"),
+    [
+        (12, r"needs \d+\.\d+ GiB \(weights .* but 12.00 GiB is available"),
+        (23, r"take 100\.0 GB, and the host has 60\.0"),
+    ],
+)
+def test_too_little_memory_is_refused_before_the_download(tmp_path, monkeypatch, gpu_gib, cause):
+    gpu, (cpu,) = nvidia(free_bytes=gpu_gib * GIB), detect.devices(Backend.cpu)
+    monkeypatch.setattr(detect, "devices", lambda kind: [replace(cpu, free_bytes=60 * 10**9) if kind == "cpu" else gpu])
+    config = load_config(["model=deepseek-v4.1-flash", "hardware=rtx3090", "experts.host_gb=100"])
+    with standing_in(tmp_path) as hub, pytest.raises(LuceError, match=cause):
+        fetch_weights(config, gpu)
+    assert hub.downloads == []
 
 
 def test_qwen_on_an_r9700_and_v4_on_a_strix_halo_each_fit_whole(monkeypatch):

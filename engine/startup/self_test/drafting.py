@@ -13,6 +13,7 @@ from luce.engine.startup.self_test.acceptance import masks_for_path
 from luce.engine.startup.self_test.results import Result, exact, relative_error
 from luce.engine.startup.self_test.weights import ExtraWeights
 from luce.models.kv_types import as_cached
+from luce.models.ops.compressed_attention import RowCache
 from luce.models.reference import Reference
 from luce.models.reference.functions import Floats
 
@@ -43,6 +44,8 @@ class DrafterCase:
     depth: int
     # Takes the context, the anchor and the device's logits. Choices such as top-k must be made from the device's.
     expect: abc.Callable[[Reference, abc.Sequence[int], int, Floats], ExpectedDraft]
+    # The drafter's cache, if it has a format of its own in place of the usual KV types.
+    row_cache: RowCache | None = None
 
 
 def top_log_probabilities(logits: Floats, count: int) -> dict[int, float]:
@@ -63,7 +66,7 @@ def check_drafter(runner: Runner, slots: int, reference: Reference, case: Drafte
     if not count or nodes < 1:
         return  # These limits leave no room for speculation.
     tree_limits = TreeLimits(min(case.depth, _TREE_DEPTH), max_children=nodes, chain_depth=0, node_budget=nodes)
-    rng, kv_error = np.random.default_rng(0), _kv_error(reference)
+    rng, kv_error = np.random.default_rng(0), _kv_error(reference, case)
     sequences = [runner.new_sequence() for _ in range(count)]
     for sequence, length in zip(sequences, _CONTEXT_TOKENS, strict=False):
         context = rng.integers(vocab, size=min(length, limits.tokens)).tolist()
@@ -85,12 +88,15 @@ def check_drafter(runner: Runner, slots: int, reference: Reference, case: Drafte
         runner.release(sequence)
 
 
-def _kv_error(reference: Reference) -> float:
+def _kv_error(reference: Reference, case: DrafterCase) -> float:
     """Returns the relative error of the KV cache's types.
 
     A drafter's keys are several GEMMs deep, so the device and the reference may round them to different codes.
     """
     values = np.random.default_rng(0).standard_normal((1, 8, 128), np.float32)
+    if case.row_cache:
+        stored = case.row_cache.format_for(reference.kv_types)
+        return relative_error(stored.round_trip(values), values) if stored else 0.0
     return max((relative_error(as_cached(values, kind), values) for kind in reference.kv_types or ()), default=0.0)
 
 
