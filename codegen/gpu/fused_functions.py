@@ -1,13 +1,13 @@
-"""The GPU functions of a fused kernel (fused_specs.py), which follow from those of its two parts."""
+"""The GPU functions of a fused kernel (specs/fused.py), which follow from those of its two parts."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from luce.codegen.gpu import specs
 from luce.codegen.gpu.functions import Function, recurrence_function, staged_token_bytes
-from luce.codegen.gpu.fused_specs import Concurrent, ConvRecurrence, Epilogue, Fused, Prologue
 from luce.codegen.gpu.gemm import SMALL_M, GemmFunction, function_beside_experts, resident_function
 from luce.codegen.gpu.layout import SEGMENT, mma_tokens
+from luce.codegen.gpu.specs.fused import Concurrent, ConvRecurrence, Epilogue, Fused, Prologue
 from luce.codegen.kernel_spec import KernelSpec
 from luce.codegen.plan import ceil_div
 from luce.conf.schema import Config

@@ -13,9 +13,9 @@ from itertools import groupby
 from luce.codegen.gpu import specs
 from luce.codegen.gpu.functions import recurrence_columns
 from luce.codegen.gpu.fused_functions import conv_recurrence_functions, produced_segments
-from luce.codegen.gpu.fused_specs import Concurrent, ConvRecurrence, Epilogue, Fused, Prologue
 from luce.codegen.gpu.gemm import max_small_m
 from luce.codegen.gpu.layout import SEGMENT
+from luce.codegen.gpu.specs.fused import Concurrent, ConvRecurrence, Epilogue, Fused, Prologue
 from luce.codegen.kernel_spec import KernelSpec
 from luce.codegen.plan import SCRATCH, Buffer, Call, Plan, ceil_div
 from luce.codegen.program import BODY, COMMIT, HEAD

@@ -9,9 +9,9 @@ from luce.codegen.gpu.attention import attention_functions
 from luce.codegen.gpu.encoder import EncoderKernel
 from luce.codegen.gpu.functions import Function, functions_of
 from luce.codegen.gpu.fused_functions import FusedFunction, fused_functions
-from luce.codegen.gpu.fused_specs import Fused
 from luce.codegen.gpu.gemm import gemm_functions, grouped_gemm_functions
 from luce.codegen.gpu.latent_attention import latent_attention_functions
+from luce.codegen.gpu.specs.fused import Fused
 from luce.codegen.gpu.w8a8 import w8a8_function
 from luce.codegen.kernel_spec import KernelSpec, PortableSpec
 from luce.codegen.plan import Kernel

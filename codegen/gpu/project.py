@@ -6,11 +6,11 @@ from itertools import chain
 from luce.codegen.extensions import GpuPass
 from luce.codegen.gpu.activations import min_tiled_tokens
 from luce.codegen.gpu.functions import Function
-from luce.codegen.gpu.fused_specs import Fused
 from luce.codegen.gpu.fusion import fuse_calls
 from luce.codegen.gpu.kernels import functions_for, kernel_header
 from luce.codegen.gpu.layout import tiled_tokens
 from luce.codegen.gpu.lowering import GpuLowering
+from luce.codegen.gpu.specs.fused import Fused
 from luce.codegen.lowering import lower
 from luce.codegen.manifest import Manifest, Resources
 from luce.codegen.plan import Kernel, Plan

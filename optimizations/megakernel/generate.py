@@ -7,9 +7,9 @@ from pathlib import Path
 from luce.codegen.extensions import Extension
 from luce.codegen.gpu import specs
 from luce.codegen.gpu.functions import DIM_WARPS, Function
-from luce.codegen.gpu.fused_specs import Fused
 from luce.codegen.gpu.kernels import function_for, kernel_header
 from luce.codegen.gpu.layout import mma_tokens
+from luce.codegen.gpu.specs.fused import Fused
 from luce.codegen.kernel_spec import KernelSpec
 from luce.codegen.plan import Call, Kernel, Plan, round_up
 from luce.codegen.program import ACCEPT, BODY, BUILD_TREE, COMMIT, DRAFT, HEAD

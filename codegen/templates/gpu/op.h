@@ -1,7 +1,7 @@
 // The contract of a GPU op. An op is written once, as a struct that any executor can run. It defines:
 //
 //   THREADS, SHARED_BYTES            the thread block that it needs
-//   Operands                         Spec::Operands, generated from the kernel's description (codegen/gpu/specs.py)
+//   Operands                         Spec::Operands, generated from the kernel's description (codegen/gpu/specs/)
 //   items(bound)                     the number of work items, one thread block each, for a pass of this size
 //   run(pass, operands, item, wait)  computes one work item
 //

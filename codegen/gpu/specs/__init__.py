@@ -1,0 +1,77 @@
+"""The description of each kernel in templates/gpu/ops/: its constants and its operands."""
+
+from luce.codegen.gpu.specs.attention import (
+    Attention,
+    AttentionKernel,
+    AttentionMerge,
+    AttentionTransposed,
+    CompressedAttention,
+    CompressedAttentionMerge,
+    Heads,
+    KvCommit,
+    KvSplit,
+    LatentAttention,
+    LatentRope,
+    QkNormRope,
+)
+from luce.codegen.gpu.specs.gemm import (
+    Gemm,
+    GemmW8A8,
+    GemmW8A8Warpgroup,
+    GroupedGemm,
+    Matrix,
+    Requantize,
+    W8A8Kernel,
+    matrices_of,
+)
+from luce.codegen.gpu.specs.linear_attention import (
+    DeltaChunkPrepare,
+    DeltaChunkScan,
+    DeltaConv,
+    DeltaNetKernel,
+    DeltaRecurrent,
+    DeltaShape,
+    GatedRmsNorm,
+)
+from luce.codegen.gpu.specs.operands import ABSENT
+from luce.codegen.gpu.specs.sampler import LogitsProcessor, Sample, SamplerKernel
+from luce.codegen.gpu.specs.tokenwise import CollapseStreams, Embed, Quantize, RmsNorm, Swiglu
+
+__all__ = [
+    "ABSENT",
+    "Attention",
+    "AttentionKernel",
+    "AttentionMerge",
+    "AttentionTransposed",
+    "CollapseStreams",
+    "CompressedAttention",
+    "CompressedAttentionMerge",
+    "DeltaChunkPrepare",
+    "DeltaChunkScan",
+    "DeltaConv",
+    "DeltaNetKernel",
+    "DeltaRecurrent",
+    "DeltaShape",
+    "Embed",
+    "GatedRmsNorm",
+    "Gemm",
+    "GemmW8A8",
+    "GemmW8A8Warpgroup",
+    "GroupedGemm",
+    "Heads",
+    "KvCommit",
+    "KvSplit",
+    "LatentAttention",
+    "LatentRope",
+    "LogitsProcessor",
+    "Matrix",
+    "QkNormRope",
+    "Quantize",
+    "Requantize",
+    "RmsNorm",
+    "Sample",
+    "SamplerKernel",
+    "Swiglu",
+    "W8A8Kernel",
+    "matrices_of",
+]
