@@ -9,6 +9,7 @@ from luce.codegen.constants import InputLayout, Rotary
 from luce.codegen.fusion.fused import LinearAttentionShape, OutputGate, QkvColumns
 from luce.codegen.kernel_spec import FLOATS_IN, FLOATS_OUT, PACKED_MATRIX, Access, KernelSpec, Operand
 from luce.codegen.lowering.compressed_attention import CompressedAttentionKernel
+from luce.codegen.lowering.latent_attention import LatentInputs
 from luce.codegen.lowering.moe import DispatchShape
 from luce.conf.schema.context import KvType
 from luce.models.ops.attention import Temperature
@@ -147,10 +148,14 @@ class KvShape:
 
 
 @dataclass(frozen=True)
-class Attention(KernelSpec):
-    TEMPLATE = "attention"
+class AttentionKernel(KernelSpec):
     heads: int
     kv: KvShape
+
+
+@dataclass(frozen=True)
+class Attention(AttentionKernel):
+    TEMPLATE = "attention"
     stride: int
     columns: QkvColumns
     rotary: Rotary
@@ -174,16 +179,8 @@ class Attention(KernelSpec):
 
 
 @dataclass(frozen=True, kw_only=True)
-class LatentAttention(KernelSpec):
+class LatentAttention(LatentInputs, AttentionKernel):
     TEMPLATE = "latent_attention"
-    heads: int
-    kv: KvShape
-    q: InputLayout
-    q_rope: InputLayout
-    latent: InputLayout
-    k_rope: InputLayout
-    rotary: Rotary
-    norm_eps: float
     scale: float
     window: int
     causal: bool

@@ -2,11 +2,12 @@
 
 from dataclasses import dataclass
 
-from luce.codegen.constants import InputLayout, Partials, Rotary, pascal_case
+from luce.codegen.constants import Partials, Rotary, pascal_case
 from luce.codegen.fusion.fused import OutputGate, QkvColumns
 from luce.codegen.gpu.specs.operands import RESULT, SOURCE, Operands
 from luce.codegen.kernel_spec import FLOATS_IN, Access, KernelSpec, Operand
 from luce.codegen.lowering.compressed_attention import CompressedAttentionKernel, KeyRule
+from luce.codegen.lowering.latent_attention import LatentInputs
 from luce.conf.schema.context import KvType
 from luce.models.ops.attention import Temperature
 
@@ -94,14 +95,8 @@ class LatentAttention(Attention):
 
 
 @dataclass(frozen=True, kw_only=True)
-class LatentRope(AttentionKernel):
+class LatentRope(LatentInputs, AttentionKernel):
     TEMPLATE = "latent_rope"
-    q: InputLayout
-    q_rope: InputLayout
-    latent: InputLayout
-    k_rope: InputLayout
-    rotary: Rotary
-    norm_eps: float
 
     def operands(self) -> Operands:
         inputs = {name: Operand(f"Partials<{pascal_case(name)}>") for name in ("q", "q_rope", "latent", "k_rope")}
