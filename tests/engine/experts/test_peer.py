@@ -10,7 +10,7 @@ from gguf import GGMLQuantizationType as Type
 from luce.engine.experts.offload import Location
 from luce.engine.experts.slots import all_experts, bytes_of, expert_slots_within
 from luce.engine.runtime.library import NativeError
-from luce.engine.runtime.runner import Runner, ScheduledSequence
+from luce.engine.runtime.runner import Outputs, Runner, ScheduledSequence
 from luce.engine.startup.self_test import worst_result
 from luce.models.families import network_of
 from luce.models.gguf.quant_mix import is_experts, retype
@@ -78,7 +78,7 @@ def test_a_peer_with_the_same_kernels_changes_no_bit(two_cpus, device, peer):
 def gpu_and_cpu(request, tmp_path_factory):
     """DeepSeek V4's two types, in the experts of a family with a shared expert."""
     model, network = moe_alone(tmp_path_factory.mktemp("peer"), "qwen35moe", ["IQ2_XXS", "Q2_K"], expert_used_count=3)
-    config = request.param.config(*PEER)
+    config = request.param.config(*PEER, "draft=lookup")  # so that the self-test runs speculative steps too
     return config, network, request.param.compile(with_faulty_peer(generate(network, config)), config), model
 
 
@@ -104,6 +104,18 @@ def test_both_devices_share_a_long_pass_when_the_cache_is_small(gpu_and_cpu):
         logits = logits_for(runner, [68])
         assert row_errors(logits, Reference(network, model, gpu_rounding=True).logits(TOKENS[:68])).max() < 0.02
         np.testing.assert_array_equal(logits_for(runner, [68]), logits)
+
+
+def test_a_pass_in_parts_and_a_timed_pass_use_the_peer_too(gpu_and_cpu):
+    _, _, build, model = gpu_and_cpu
+    with opened(build, model, 0.34, 0.34) as runner:
+        expected = logits_for(runner, [11])
+        batch = [ScheduledSequence(sequence := runner.new_sequence(), TOKENS[:11], outputs=Outputs.ALL)]
+        assert min(runner.time_kernels(batch)) >= 0
+        runner.release(sequence)
+        batch[0].sequence = runner.new_sequence()
+        list(runner.forward_layers(batch, lambda: 1))
+        np.testing.assert_array_equal(runner.logits(), expected)
 
 
 def test_the_self_test_names_a_broken_link(gpu_and_cpu, monkeypatch):
