@@ -114,7 +114,7 @@ class ExpertOffload:
             for location in (Location.DEVICE, Location.HOST, Location.PEER):
                 taken, waiting = np.split(waiting, [len(self._free[location, size])])
                 wanted[taken] = location
-        for expert, location in enumerate(wanted.tolist()):  # in the file's order, for sequential reads
+        for expert, location in enumerate(map(Location, wanted.tolist())):  # in the file's order, for sequential reads
             if location != Location.DISK:
                 self._admit(expert, location)
             advance(1)

@@ -50,9 +50,12 @@ def require_self_test(
 ) -> None:
     """Success is recorded beside the build, for this model of GPU and this driver."""
     identity = f"{device.name} {device.arch} {device.driver} {min(slots, MAX_SLOTS)}"
-    for part, own in (*build.parts, *filter(None, [build.peer])):
-        found = part.device.require_present()
-        identity += f" {own.directory.name} {part.device.label} {found.name} {found.driver}"
+    others = [(part.device, own) for part, own in build.parts]
+    if build.peer:
+        others.append((build.peer[0].device, build.peer[1]))
+    for other, own in others:
+        found = other.require_present()
+        identity += f" {own.directory.name} {other.label} {found.name} {found.driver}"
     test = partial(worst_result, build, network, kv, index, drafters=drafters, slots=slots)
     require_passed_once(build, device, identity, test)
 

@@ -43,5 +43,5 @@ def empty_peer(runner: Runner) -> None:
     """Leaves all the experts to the main device, so that its own errors are not laid to the peer."""
     if (offload := runner.experts) and offload.peer:
         offload.fill()  # or else the first pass would
-        for expert in np.flatnonzero(offload.location == Location.PEER):
+        for expert in np.flatnonzero(offload.location == Location.PEER).tolist():
             offload.evict(expert)

@@ -3,20 +3,24 @@
 import platform
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import pytest
 from gguf import GGML_QUANT_SIZES
+from gguf import GGMLQuantizationType as Type
 
 from luce.codegen.formats import Encoding, encoding_for
 from luce.conf.detect.cpu import runnable_archs
 from luce.models.families import network_of
+from luce.models.gguf.quant_mix import is_experts, retype
+from luce.models.network import Layer
 from luce.models.reference import Reference
 from luce.pipeline import generate
 from support.networks import MemoryWeights, linears, network_of_blocks, rms_norm
 from support.targets import Target, logits_of, row_errors
-from support.tiny import ALL_TYPES, tiny_model
+from support.tiny import ALL_TYPES, SHAPES, random_model, tiny_header, tiny_model
 
 pytestmark = pytest.mark.slow
 
@@ -94,3 +98,16 @@ def test_a_hybrid_model(arch, tmp_path):
     network, tokens = network_of(file.header), np.random.default_rng(0).integers(600, size=TOKENS).tolist()
     found = logits_on(arch, network, file, tokens, tmp_path)
     assert row_errors(found, Reference(network, file).logits(tokens)).max() < 1e-3
+
+
+@pytest.mark.parametrize("arch", PATHS)
+def test_experts_that_keep_their_codebook_indices(arch, tmp_path):
+    # A token uses both experts, so rounding cannot change its routing.
+    metadata = SHAPES["qwen3moe"].metadata | {"expert_count": 2, "expert_used_count": 2}
+    kinds = iter(["IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S", "IQ2_XXS"])
+    header = tiny_header("qwen3moe", layers=2, metadata=metadata)
+    file = random_model(tmp_path, retype(header, lambda each: Type[next(kinds) if is_experts(each) else "F32"]))
+    whole, tokens = network_of(file.header), list(range(TOKENS))
+    network = replace(whole, layers=tuple(Layer(layer.sublayers[1:]) for layer in whole.layers))
+    found = logits_on(arch, network, file, tokens, tmp_path)
+    assert row_errors(found, Reference(network, file, gpu_rounding=True).logits(tokens)).max() < 0.02
