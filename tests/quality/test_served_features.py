@@ -59,8 +59,8 @@ class Scenario:
     first: dict
     second: dict
     users_with_images: tuple
-    # A reply is long enough for the first model's users to overlap.
-    reply_tokens: int
+    # The length of the replies in each turn. The last is long enough for all of the first model's users to overlap.
+    reply_tokens: tuple
     has_real_weights: bool
 
 
@@ -69,7 +69,7 @@ ON_CPU = Scenario(
     first={"model": "smollm2-135m", "draft": "smollm2-135m-dflash"},
     second={"model": "smolvlm-256m", "draft": "lookup", "images.max_tokens": "64"},
     users_with_images=(8, 9),
-    reply_tokens=32,
+    reply_tokens=(16, 16, 80),
     has_real_weights=True,
 )
 ON_GPU = Scenario(
@@ -77,7 +77,7 @@ ON_GPU = Scenario(
     first={"model": "qwen3.6-27b", "draft": "qwen3.6-27b-dflash", "model.projector": "synthetic"},
     second={"model": "qwen3.5-0.8b", "model.quant": "Q4_K_M", "model.shapes.mtp": "true", "draft": "mtp"},
     users_with_images=(0, 1, 6, 7),
-    reply_tokens=256,
+    reply_tokens=(64, 64, 256),
     has_real_weights=False,
 )
 
@@ -124,11 +124,11 @@ def is_long(user):
     return user % 2 == 1
 
 
-def ask(server, scenario, messages, user):
+def ask(server, messages, user, tokens):
     """Half of the first model's users sample with a seed, and all others are greedy."""
     model = MODEL_OF_USER[user]
     sampling = {"temperature": 0.8, "seed": user} if 4 <= user < 8 else {"temperature": 0}
-    body = {"model": model, "messages": messages, "max_tokens": scenario.reply_tokens, **sampling}
+    body = {"model": model, "messages": messages, "max_tokens": tokens, **sampling}
     body |= {"ignore_eos": True, "stream": True}
     reply = Reply()
     with server.http.stream("POST", "/v1/chat/completions", json=body, timeout=600) as response:
@@ -151,7 +151,7 @@ def opening(scenario, user, story, question):
     if user not in scenario.users_with_images:
         return f"{story}\n\n{question}"
     [image] = Question(((640, 480, "ellipse", COLOURS[user % 2], ""),), question).images()
-    return content(CHAT, story, image_file(image), "What colour is the shape in this image?")
+    return content(CHAT, story, image_file(image), "What color is the circle in the image?")
 
 
 def converse(server, scenario, user, await_turn=lambda: None):
@@ -162,7 +162,7 @@ def converse(server, scenario, user, await_turn=lambda: None):
         question = f"What happened to the {thing}? Explain it at length."
         messages.append({"role": "user", "content": question if turn else opening(scenario, user, story, question)})
         await_turn()
-        replies.append(ask(server, scenario, messages, user))
+        replies.append(ask(server, messages, user, scenario.reply_tokens[turn]))
         messages.append({"role": "assistant", "content": replies[-1].text})
     return replies
 
@@ -231,7 +231,8 @@ def test_each_model_is_split_and_has_quantized_kv(tuned, served, model, session_
 
 
 def test_eight_users_decode_at_once_and_every_reply_is_complete(scenario, served):
-    assert [reply.is_complete(scenario.reply_tokens) for reply in served.replies] == [True] * len(USERS) * TURNS
+    for talk in served.talks:
+        assert list(map(Reply.is_complete, talk, scenario.reply_tokens)) == [True] * TURNS
     assert max(reply.running for reply in served.replies) == MODEL_OF_USER.count(FIRST)
     assert served.states == {FIRST: "loaded", SECOND: "loaded"}
     assert [each["luce_engine_restarts_total"] for each in served.metrics.values()] == [0, 0]
