@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import TYPE_CHECKING, NamedTuple
 
+from luce.conf.schema.context import KvType
 from luce.conf.schema.draft import DraftKind, Residency
 from luce.conf.schema.hardware import Backend
 from luce.errors import LuceError
@@ -18,6 +19,7 @@ class Lacks(NamedTuple):
     mtp: bool = False
     # Pages that attention can do without. A compressed entry is found by its position, so all pages must be present.
     evictable_pages: bool = False
+    compressed_attention: bool = False
 
 
 class Conflict(NamedTuple):
@@ -98,6 +100,13 @@ CONFLICTS = (
         "its KV cache is already compressed, and attention needs every page of it",
         "leave out kvflash.pool",
         lambda config, lacks: config.kvflash.pool and lacks.evictable_pages,
+    ),
+    Conflict(
+        "kv.type=fp8_fp4",
+        "any model but DeepSeek V4 and V4.1",
+        "only their caches were trained with that rounding",
+        "choose another kv.type, such as q8_0",
+        lambda config, lacks: KvType.fp8_fp4 in config.kv.types and lacks.compressed_attention,
     ),
     Conflict(
         "memory.pool_slots=true",

@@ -32,7 +32,12 @@ def has_experts(network: Network) -> bool:
 
 def require_features(network: Network, config: Config) -> None:
     is_compressed = any(network.find(StoreRows))
-    lacks = Lacks(experts=not has_experts(network), mtp=network.mtp is None, evictable_pages=is_compressed)
+    lacks = Lacks(
+        experts=not has_experts(network),
+        mtp=network.mtp is None,
+        evictable_pages=is_compressed,
+        compressed_attention=not is_compressed,
+    )
     refuse_conflicts(config, lacks)
 
 

@@ -22,6 +22,7 @@ EXAMPLES = [
     "experts.device=cpu split.devices=cpu,cpu",
     "experts.resident=0.5",
     "model=deepseek-v4-flash kvflash.pool=4096",
+    "kv.value_type=fp8_fp4",
     "memory.pool_slots=true split.devices=cpu,cpu",
 ]
 
