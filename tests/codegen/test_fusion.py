@@ -164,7 +164,8 @@ def test_the_sizes_of_a_page_and_a_slot_follow_from_the_declared_caches():
 
 
 def test_a_call_must_name_exactly_its_kernels_operands():
-    plan, spec = Plan(), specs.Embed(tiny_header("llama").tensors["token_embd.weight"].type, 608, 256, 1.0)
+    weight_type = tiny_header("llama").tensors["token_embd.weight"].type
+    plan, spec = Plan(), specs.Embed(weight_type, 608, 256, 1.0, takes_given=False)
     out, table = plan.transient("out", 256), plan.transient("table", 256)
     call = plan.call(spec, table=table, out=out)
     assert (call.pointers, call.reads, call.writes) == ((out, table), {table}, {out})
