@@ -16,7 +16,7 @@ from luce.conf.schema import Config
 from luce.conf.schema.context import KvType
 from luce.conf.schema.hardware import Backend
 from luce.models.caches import CacheKind
-from luce.models.graph import Value, schedule
+from luce.models.graph import FP16_BYTES, Value, schedule
 from luce.models.kv_types import BITS
 from luce.models.ops.attention import Attention, StoreKv
 from luce.models.ops.compressed_attention import CompressedAttention, RowCache, SelectEntries, StoreRows
@@ -24,8 +24,6 @@ from luce.models.ops.latent_attention import LatentAttention, row_type
 from luce.models.ops.linear import BatchedLinear, Embed, Linear
 from luce.models.ops.moe import ExpertLinear, Route
 from luce.models.tensor import Tensor
-
-FP16_BYTES = 2
 
 
 class Part(StrEnum):

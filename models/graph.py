@@ -16,6 +16,11 @@ from luce.models.tensor import Tensor, with_scales
 
 T = TypeVar("T")
 
+FP16_BYTES = 2
+FP32_BYTES = 4
+# Any 32-bit value, such as a counter or an index.
+WORD_BYTES = 4
+
 
 class Dtype(StrEnum):
     FLOAT = auto()
@@ -30,7 +35,7 @@ class Dtype(StrEnum):
 
     @property
     def itemsize(self) -> int:
-        return {Dtype.FP16: 2, Dtype.FLOAT: 4, Dtype.INDEX: 4}.get(self, 8)
+        return {Dtype.FP16: FP16_BYTES, Dtype.FLOAT: FP32_BYTES, Dtype.INDEX: WORD_BYTES}.get(self, 8)
 
 
 @dataclass_transform(frozen_default=True, eq_default=False, field_specifiers=(field,))

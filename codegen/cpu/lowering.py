@@ -30,12 +30,11 @@ from luce.codegen.lowering.hyper_connections import CollapseStreams, collapse_ca
 from luce.codegen.lowering.moe import DispatchShape
 from luce.codegen.plan import Argument, Buffer, Call, Form, ceil_div, round_up
 from luce.errors import LuceError
-from luce.models.graph import Value
+from luce.models.graph import FP32_BYTES, Value
 from luce.models.ops.elementwise import Nonlinearity
 from luce.models.ops.latent_attention import row_type
 from luce.models.tensor import Tensor
 
-FP32_BYTES = 4
 # A quantized activation takes one byte, and less than another for its share of the scales and the sums.
 QUANTIZED_BYTES = 2
 

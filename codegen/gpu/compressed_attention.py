@@ -15,8 +15,7 @@ from luce.codegen.plan import Call, ceil_div
 from luce.conf.schema import Config
 from luce.conf.schema.context import KvType
 from luce.errors import LuceError
-
-FP16_BYTES, FP32_BYTES = 2, 4
+from luce.models.graph import FP16_BYTES, FP32_BYTES
 
 
 def compressed_attention_calls(

@@ -19,11 +19,10 @@ from luce.codegen.lowering.portable import CTYPES
 from luce.codegen.plan import PAGE_TOKENS, Call, round_up
 from luce.conf.schema import Config
 from luce.conf.schema.hardware import Matrix
-from luce.models.graph import Dtype, Value
+from luce.models.graph import FP16_BYTES, Dtype, Value
 from luce.models.ops.elementwise import Nonlinearity
 
 FP16_IN = Operand("const uint16_t*")
-FP16_BYTES = Dtype.FP16.itemsize
 # Padding a row of shared memory by this much avoids bank conflicts.
 ROW_PADDING = 16
 # The thread block of templates/gpu/ops/encoder_gemm.h.

@@ -20,8 +20,7 @@ from luce.codegen.kernel_spec import KernelSpec
 from luce.codegen.plan import SCRATCH, Buffer, Call, Plan, ceil_div
 from luce.codegen.program import BODY, COMMIT, HEAD
 from luce.conf.schema import Config
-
-WORD_BYTES = 4
+from luce.models.graph import WORD_BYTES
 
 
 def fuse_calls(plan: Plan, config: Config) -> None:

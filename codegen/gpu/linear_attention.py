@@ -8,8 +8,8 @@ from luce.codegen.gpu.layout import CHUNK_TOKENS, SEGMENT, chunk_bytes
 from luce.codegen.lowering.context import StageContext
 from luce.codegen.plan import Call
 from luce.errors import LuceError
+from luce.models.graph import FP32_BYTES
 
-FP32_BYTES = 4
 KEY_DIMS = (32, 64, 128, 256)
 # One warp prepares a chunk for at most this many of Mamba-2's heads.
 MAX_CHUNK_HEADS = 8

@@ -41,11 +41,9 @@ from luce.codegen.lowering.hyper_connections import collapse_call
 from luce.codegen.lowering.moe import DispatchShape
 from luce.codegen.plan import Buffer, Call, ceil_div, round_up
 from luce.errors import LuceError
-from luce.models.graph import Value
+from luce.models.graph import FP16_BYTES, FP32_BYTES, Value
 from luce.models.ops.elementwise import Nonlinearity
 from luce.models.tensor import Tensor
-
-FP16_BYTES, FP32_BYTES = 2, 4
 
 
 class GpuLowering(Backend):

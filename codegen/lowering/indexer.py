@@ -13,8 +13,8 @@ from luce.codegen.plan import Call, round_up
 from luce.codegen.portable import Portable
 from luce.conf.schema import Config
 from luce.conf.schema.hardware import Backend
+from luce.models.graph import WORD_BYTES
 
-WORD_BYTES = 4
 SCAN_WARPS, SELECT_WARPS = 8, 16
 # The most keys that one round of each op's top-k takes. Each round has a fixed cost of about twenty barriers.
 MAX_SCAN_ROUND, MAX_SELECT_ROUND, MIN_ROUND = 4096, 8192, 256

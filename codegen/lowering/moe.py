@@ -15,10 +15,9 @@ from luce.codegen.manifest import EXPERT_USAGE
 from luce.codegen.plan import ALIGNMENT, LINK, SCRATCH, Call, ExpertLink, Export, Plan, ceil_div, round_up
 from luce.codegen.portable import Portable, Scratch
 from luce.codegen.program import EXPERT_INPUTS, EXPERT_OUTPUTS, Program, ReceivedRoutes
-from luce.models.graph import Value
+from luce.models.graph import WORD_BYTES, Value
 from luce.models.ops.moe import CombineExperts
 
-WORD_BYTES = 4
 ROUTER_WARPS = 8
 ROUTING_HEADER_WORDS = 3
 

@@ -14,11 +14,10 @@ from luce.codegen.lowering.portable import Binding, portable_call
 from luce.codegen.plan import SCRATCH, Buffer, Call
 from luce.codegen.portable import Portable, TreeLog
 from luce.conf.schema import Config
-from luce.models.graph import Dtype, Value
+from luce.models.graph import FP32_BYTES, Value
 from luce.models.minifloats import BlockFormat, Minifloat
 from luce.models.ops.compressed_attention import SPARE_RING_ROWS, Compress, RowCache
 
-FLOAT_BYTES = Dtype.FLOAT.itemsize
 # A GPU's thread block has a thread for each channel of a row, up to this many warps.
 MAX_ROW_WARPS = 16
 
@@ -94,7 +93,7 @@ def store_calls(op: FusedStoreRows, context: StageContext) -> list[Call]:
         size=Value.NO_OUTPUT,
         warps=_warps(rows.size),
         # A RowWriter has the row, 32 partial sums and a byte for each scale.
-        shared_bytes=FLOAT_BYTES * (rows.size + 32) + rows.size // 8,
+        shared_bytes=FP32_BYTES * (rows.size + 32) + rows.size // 8,
     )
     store = portable_call(writer, context, result=op, extra=_cache_binding(row_buffers(op, context)))
     return [replace(store, writes_batch=False), *([] if context.users[op] else unstage_calls(op, context))]
@@ -136,7 +135,7 @@ def _compressor(op: Compress, context: StageContext) -> Portable:
             "gates": op.gates,
             "position_bias": op.position_bias,
             "state": state,
-            "tree_log": TreeLog(2 * FLOAT_BYTES * op.values.width),
+            "tree_log": TreeLog(2 * FP32_BYTES * op.values.width),
         },
         size=op.width,
         warps=_warps(op.width),

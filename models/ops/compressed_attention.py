@@ -8,12 +8,11 @@ from dataclasses import dataclass
 
 from luce.conf.schema.context import KvType
 from luce.models.caches import Cache, CacheKind, Commit
-from luce.models.graph import Dtype, Value, op
+from luce.models.graph import FP16_BYTES, Dtype, Value, op
 from luce.models.minifloats import BlockFormat
 from luce.models.ops.attention import RopeConfig
 from luce.models.tensor import Tensor
 
-FP16_BYTES = 2
 # A ring buffer has this many rows beyond its window, so a pass of so many tokens overwrites none that it reads.
 SPARE_RING_ROWS = 128
 # Leading pads make an image's start token close a group of this many tokens, so that its patches fill whole groups.

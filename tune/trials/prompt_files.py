@@ -14,6 +14,7 @@ from pydantic import ValidationError
 
 from luce.bench.text_files import located_lines, read_text
 from luce.errors import LuceError
+from luce.json_lines import JsonLinesError, json_values
 from luce.serve.http.errors import invalid_body
 from luce.serve.openai.chat_request import ChatBody
 
@@ -22,7 +23,6 @@ TABLE_SUFFIXES = (".csv", ".tsv")
 MAX_BYTES = 2**28
 # A prompt in plain text may start with a bracket too, but hardly with an object's key or with an array of strings.
 _JSON_START = re.compile(r"""(\[\s*)*\{\s*(["'\u201c]|\w+\s*:)|\[\s*("|\]\s*$)""")
-_BETWEEN_VALUES = re.compile(r"[\s\ufeff]*")
 _PROMPT_COLUMNS = ("prompt", "text")
 _MAX_TITLE_ROWS = 10
 _FORMS = 'write each request as {"prompt": "..."} or {"messages": [{"role": "user", "content": "..."}]}'
@@ -69,27 +69,14 @@ def _records(path: Path) -> Iterator[tuple[str, Any]]:
 
 
 def _json_records(path: Path, text: str) -> Iterator[tuple[str, Any]]:
-    """Reads JSON values that follow one another, as in JSON Lines. A file that is one array gives its items."""
-    decoder, line, previous, end = json.JSONDecoder(), 1, 0, 0
-    while (start := _after_space(text, end)) < len(text):
-        line, previous = line + text.count("\n", previous, start), start
-        is_first = end == 0
-        try:
-            value, end = decoder.raw_decode(text, start)
-        except json.JSONDecodeError as error:
-            cause = f"this is not JSON ({error.msg.removesuffix(' at')} at line {error.lineno}, column {error.colno})"
-            raise LuceError(f"{path}:{line}: {cause}; {_FORMS}") from error
-        except (ValueError, RecursionError) as error:
-            raise LuceError(f"{path}:{line}: {error}; {_FORMS}") from error
-        if isinstance(value, list) and is_first and _after_space(text, end) == len(text):
-            yield from ((f"{path}, item {number}", item) for number, item in enumerate(value, 1))
-        else:
-            yield f"{path}:{line}", value
-
-
-def _after_space(text: str, start: int) -> int:
-    space = _BETWEEN_VALUES.match(text, start)
-    return space.end() if space else start
+    """A file that is one array gives its items."""
+    try:
+        values = list(json_values(text))
+    except JsonLinesError as error:
+        raise LuceError(f"{path}:{error.line}: {error}; {_FORMS}") from error
+    if len(values) == 1 and isinstance(items := values[0][1], list):
+        return ((f"{path}, item {number}", item) for number, item in enumerate(items, 1))
+    return ((f"{path}:{line}", value) for line, value in values)
 
 
 def _table_records(path: Path, text: str) -> Iterator[tuple[str, Any]]:

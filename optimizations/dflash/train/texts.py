@@ -1,12 +1,11 @@
 """The user's training data: plain text, or JSON records of texts, prompts and conversations."""
 
-import json
-import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 from luce.errors import LuceError
+from luce.json_lines import JsonLinesError, json_values
 
 Conversation = list[dict[str, Any]]
 Entry = str | Conversation
@@ -15,7 +14,6 @@ JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 MAX_FILE_BYTES = 2**30
 # A long text is cut into passages of about this many characters, so that a short run still samples all of it.
 PASSAGE = 2**14
-_SPACE = re.compile(r"[\s\ufeff]*")  # concatenated files have a byte order mark where each one begins
 _FORMS = '{"text": ...}, {"prompt": ...} or {"messages": [{"role": ..., "content": ...}]}'
 
 
@@ -57,21 +55,19 @@ def _passages(text: str) -> Iterator[str]:
 
 
 def _records(path: Path, text: str) -> list[Entry]:
-    """Parses consecutive JSON values, each on one line or several. A list that is not of messages holds records."""
+    """A list that is not of messages holds records."""
     entries: list[Entry] = []
-    decoder, start = json.JSONDecoder(), 0
-    while (space := _SPACE.match(text, start)) and (start := space.end()) < len(text):
+    try:
+        values = list(json_values(text))
+    except JsonLinesError as error:
+        remedy = "fix it, or name a file of plain text .txt"
+        raise LuceError(f"{str(path)!r}, line {error.line}: {error}; {remedy}") from error
+    for line, value in values:
+        is_list = isinstance(value, list) and not any(map(_is_message, value))
         try:
-            value, end = decoder.raw_decode(text, start)
-            is_list = isinstance(value, list) and not any(map(_is_message, value))
             entries += map(_entry, value if is_list else [value])
-        except json.JSONDecodeError as error:
-            cause = f"line {error.lineno}: not JSON ({error.msg.removesuffix(' at')})"
-            raise LuceError(f"{str(path)!r}, {cause}; fix it, or name a file of plain text .txt") from error
         except (ValueError, RecursionError) as error:
-            line = text.count("\n", 0, start) + 1
             raise LuceError(f"{str(path)!r}, line {line}: {error}; write each record as {_FORMS}") from error
-        start = end
     return entries
 
 
