@@ -138,7 +138,7 @@ def test_a_half_downloaded_file_says_so(model, tmp_path, kept):
         (b"tokenizer.ggml.tokens", 4, struct.pack("<I", 13), "not a valid GGUFValueType"),
         (b"qwen35.ssm.state_size", -10, b"inner_size", "qwen35.ssm.inner_size twice"),
         (b"token_embd.weight", 4, struct.pack("<Q", 2**63), "impossible shape"),
-        (b"token_embd.weight", 20, struct.pack("<I", 107), "unknown quant type 107"),
+        (b"token_embd.weight", 20, struct.pack("<I", 207), "unknown quant type 207"),
         (b"token_embd.weight", 24, struct.pack("<Q", 2**64 - 32), "impossible offset"),
         (b"token_embd.weight", 24, struct.pack("<Q", 64), "overlaps"),
     ],
