@@ -1,6 +1,6 @@
 """A hyper-connection becomes two ops, which take the place of the residual add and RMSNorm between two sublayers.
 
-The first updates the streams and starts the GEMM of their mixing weights, in slices. The second finishes that GEMM,
+The first updates the streams and runs the split-K GEMM of their mixing weights. The second reduces its partials,
 and sums and normalizes the streams.
 """
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from luce.codegen.gpu import specs
 from luce.codegen.gpu.layout import CHUNK_TOKENS, SEGMENT, TREE_BYTES, chunk_bytes
 from luce.codegen.kernel_spec import PortableSpec
-from luce.codegen.lowering.hyper_connections import STREAM_SLICE, ProjectStreams
+from luce.codegen.lowering.hyper_connections import STREAM_SPLIT_COLUMNS, ProjectStreams
 from luce.codegen.plan import Kernel, ceil_div
 from luce.conf.schema import Config
 from luce.conf.schema.gpu_kernels import Recurrence
@@ -99,7 +99,7 @@ def functions_of(kernel: Kernel, config: Config) -> list[Function]:
             segments = ceil_div(width, SEGMENT)
             return [Function(kernel.name, ANY_TOKENS, min(tuning.norm_warps, segments), 8 * segments)]
         case ProjectStreams(streams=streams, outputs=outputs):
-            shared_bytes = 4 * PROJECT_TOKENS * streams.count * STREAM_SLICE if outputs else 0
+            shared_bytes = 4 * PROJECT_TOKENS * streams.count * STREAM_SPLIT_COLUMNS if outputs else 0
             return [Function(kernel.name, ANY_TOKENS, PROJECT_WARPS, shared_bytes, {"block_tokens": PROJECT_TOKENS})]
         case specs.CollapseStreams(streams=streams):
             segments = ceil_div(streams.size, SEGMENT)

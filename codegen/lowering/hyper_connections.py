@@ -12,7 +12,7 @@ from luce.models.graph import Dtype
 from luce.models.ops.hyper_connections import Streams
 
 # The columns of each stream that make one split of the mixing GEMM's K (templates/common/stream_mixing.h).
-STREAM_SLICE = 128
+STREAM_SPLIT_COLUMNS = 128
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ class ProjectStreams(StreamKernel):
 
     def operands(self) -> Mapping[str, Operand]:
         inputs = {"x": Operand("Input<X>"), "y": Operand("Input<Y>"), "mixing": FLOATS_IN, "weight": FLOATS_IN}
-        return {"out": FLOATS_OUT, "sums": FLOATS_OUT, **inputs}
+        return {"out": FLOATS_OUT, "partials": FLOATS_OUT, **inputs}
 
 
 @dataclass(frozen=True)
@@ -51,7 +51,7 @@ class CollapseStreams(StreamKernel):
     writes_fp32: bool
 
     def operands(self) -> Mapping[str, Operand]:
-        inputs = dict.fromkeys(("sums", "bias", "scales", "norm"), FLOATS_IN)
+        inputs = dict.fromkeys(("partials", "bias", "scales", "norm"), FLOATS_IN)
         return {"out_fp32": FLOATS_OUT, "mixing": FLOATS_OUT, "x": Operand("Input<X>"), **inputs}
 
 
@@ -65,15 +65,15 @@ def project_call(op: fused.ProjectStreams, context: StageContext) -> Call:
         updates=updated is not None,
         y=context.input_layout(op.y or op.x),
     )
-    sums = None
+    partials = None
     if outputs:
-        floats = ceil_div(op.streams.size, STREAM_SLICE) * round_up(1 + outputs, 4) * context.max_tokens(op)
-        sums = context.bind(op, context.plan.transient("mixing sums", Dtype.FLOAT.itemsize * floats))
+        floats = ceil_div(op.streams.size, STREAM_SPLIT_COLUMNS) * round_up(1 + outputs, 4) * context.max_tokens(op)
+        partials = context.bind(op, context.plan.transient("mixing partials", Dtype.FLOAT.itemsize * floats))
     return context.plan.call(
         spec,
         "update_streams" if updated else "project_streams",
         out=context.output(updated, "streams") if updated else None,
-        sums=sums,
+        partials=partials,
         x=context.buffer(op.x),
         y=context.optional_buffer(op.y),
         mixing=context.optional_buffer(op.mixing),
@@ -105,7 +105,7 @@ def collapse_call(
         **result,
         mixing=context.output(mixing, "mixing weights") if mixing else None,
         x=context.buffer(op.x),
-        sums=context.optional_buffer(op.projected),
+        partials=context.optional_buffer(op.projected),
         bias=floats(op.bias),
         scales=floats(op.scales),
         norm=floats(op.norm),

@@ -1,39 +1,39 @@
 // The mixing weights of hyper-connections (models/ops/hyper_connections.py), as one thread computes them.
 // The back end that includes this has defined UNROLL and GROUP_FUNCTION.
 //
-// Layout: project_streams.h cuts each stream into slices of STREAM_SLICE columns. For each [token][slice] it leaves the
-// partial sum of the squares, then that of each output's dot product, and then padding to a multiple of four floats.
+// Layout: project_streams.h is a split-K GEMM, in which a split has STREAM_SPLIT_COLUMNS columns of each stream.
+// Its `partials` are [token][split][PARTIAL_STRIDE]: the sum of squares, each output's dot product, and then padding.
 #pragma once
 #include "common/work.h"
 
-constexpr int STREAM_SLICE = 128;
+constexpr int STREAM_SPLIT_COLUMNS = 128;
 
 template <class Spec>
 struct StreamMixing {
     static constexpr int COUNT = Spec::Streams::COUNT, SIZE = Spec::Streams::SIZE, OUTPUTS = Spec::OUTPUTS;
-    static constexpr int SLICES = ceil_div(SIZE, STREAM_SLICE), SUMS = round_up(1 + OUTPUTS, 4);
+    static constexpr int SPLITS = ceil_div(SIZE, STREAM_SPLIT_COLUMNS), PARTIAL_STRIDE = round_up(1 + OUTPUTS, 4);
     // Where `post` and the matrix start among a token's mixing weights, and how many those are.
     static constexpr int POST = COUNT, MATRIX = 2 * COUNT, WIDTH = MATRIX + COUNT * COUNT;
 
-    // In these three, `affine` has the op's `bias` and `scales`, and `sums` has a token's, added over its slices.
+    // In these three, `affine` has the op's `bias` and `scales`, and `acc` has a token's reduced partials.
     // Sinkhorn's iterations are a long chain, so `math` has the back end's fastest sigmoid, exp and reciprocal.
     template <class Affine>
-    static GROUP_FUNCTION float logit(const Affine& affine, const float* sums, int output) {
-        const float inverse_rms = 1 / sqrtf(sums[0] / (COUNT * SIZE) + Spec::MIXING_NORM_EPS);
-        return fmaf(sums[1 + output] * inverse_rms, affine.scales[minimum(output / COUNT, 2)], affine.bias[output]);
+    static GROUP_FUNCTION float logit(const Affine& affine, const float* acc, int output) {
+        const float inverse_rms = 1 / sqrtf(acc[0] / (COUNT * SIZE) + Spec::MIXING_NORM_EPS);
+        return fmaf(acc[1 + output] * inverse_rms, affine.scales[minimum(output / COUNT, 2)], affine.bias[output]);
     }
 
     template <class Affine, class Math>
-    static GROUP_FUNCTION float pre(const Affine& affine, const float* sums, int stream, Math math) {
-        return math.sigmoid(logit(affine, sums, stream)) + Spec::MIXING_EPS;
+    static GROUP_FUNCTION float pre(const Affine& affine, const float* acc, int stream, Math math) {
+        return math.sigmoid(logit(affine, acc, stream)) + Spec::MIXING_EPS;
     }
 
     template <class Affine, class Math>
-    static GROUP_FUNCTION void compute(const Affine& affine, const float* sums, float* out, Math math) {
-        UNROLL for (int i = 0; i < COUNT; i++) out[i] = pre(affine, sums, i, math);
+    static GROUP_FUNCTION void compute(const Affine& affine, const float* acc, float* out, Math math) {
+        UNROLL for (int i = 0; i < COUNT; i++) out[i] = pre(affine, acc, i, math);
         if constexpr (OUTPUTS > COUNT) {
-            UNROLL for (int i = POST; i < MATRIX; i++) out[i] = 2 * math.sigmoid(logit(affine, sums, i));
-            UNROLL for (int i = MATRIX; i < WIDTH; i++) out[i] = logit(affine, sums, i);
+            UNROLL for (int i = POST; i < MATRIX; i++) out[i] = 2 * math.sigmoid(logit(affine, acc, i));
+            UNROLL for (int i = MATRIX; i < WIDTH; i++) out[i] = logit(affine, acc, i);
             float* matrix = out + MATRIX;
             UNROLL for (int row = 0; row < COUNT; row++) softmax(matrix + row * COUNT, math);
             normalize<1, COUNT>(matrix, math);

@@ -36,11 +36,11 @@ struct CollapseStreams : Spec::Operands {
     }
 
     void mix(size_t token, float* weights) const {
-        const float* slices = this->sums + token * Mixing::SLICES * Mixing::SUMS;
-        float totals[Mixing::SUMS] = {};
-        for (int slice = 0; slice < Mixing::SLICES; slice++)
-            for (int i = 0; i <= Spec::OUTPUTS; i++) totals[i] += slices[slice * Mixing::SUMS + i];
-        Mixing::compute(*this, totals, weights, Math{});
+        const float* partials = this->partials + token * Mixing::SPLITS * Mixing::PARTIAL_STRIDE;
+        float acc[Mixing::PARTIAL_STRIDE] = {};
+        for (int split = 0; split < Mixing::SPLITS; split++)
+            for (int i = 0; i <= Spec::OUTPUTS; i++) acc[i] += partials[split * Mixing::PARTIAL_STRIDE + i];
+        Mixing::compute(*this, acc, weights, Math{});
         if constexpr (Spec::WRITES_MIXING) std::copy_n(weights, Spec::OUTPUTS, this->mixing + token * Spec::OUTPUTS);
     }
 };

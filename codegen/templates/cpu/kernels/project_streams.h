@@ -1,8 +1,8 @@
 // The first kernel of a hyper-connection. With UPDATES, it remixes the residual streams and adds the sublayer's output.
 // It then multiplies the streams by the next mixing matrix, if that has OUTPUTS.
 //
-// Layout: common/stream_mixing.h describes `sums`.
-// Work: a task takes a few slices of a few tokens, so that its weights stay in the cache.
+// Layout: common/stream_mixing.h describes `partials`.
+// Work: a task takes a few K splits of a few tokens, so that its weights stay in the cache.
 #pragma once
 #include "cpu/thread_group.h"
 #include "cpu/vector.h"
@@ -13,20 +13,20 @@ template <class Spec>
 struct ProjectStreams : Spec::Operands {
     using Mixing = StreamMixing<Spec>;
     static constexpr int COUNT = Mixing::COUNT, SIZE = Mixing::SIZE, COLUMNS = COUNT * SIZE;
-    static constexpr int TASK_TOKENS = 16, TASK_SLICES = 2, PARTS = ceil_div(Mixing::SLICES, TASK_SLICES);
+    static constexpr int TASK_TOKENS = 16, TASK_SPLITS = 2, PARTS = ceil_div(Mixing::SPLITS, TASK_SPLITS);
     const Pass& pass;
 
     void run() const {
         pass.pool.run(ceil_div(pass.token_count, TASK_TOKENS) * PARTS, [&](int task, int) {
-            const int first_token = task / PARTS * TASK_TOKENS, first_slice = task % PARTS * TASK_SLICES;
-            for (int slice = first_slice; slice < std::min(first_slice + TASK_SLICES, Mixing::SLICES); slice++)
+            const int first_token = task / PARTS * TASK_TOKENS, first_split = task % PARTS * TASK_SPLITS;
+            for (int split = first_split; split < std::min(first_split + TASK_SPLITS, Mixing::SPLITS); split++)
                 for (int token = first_token; token < std::min(first_token + TASK_TOKENS, pass.token_count); token++)
-                    run_slice(token, slice);
+                    run_split(token, split);
         });
     }
 
-    void run_slice(size_t token, int slice) const {
-        const int first = slice * STREAM_SLICE, end = std::min(first + STREAM_SLICE, SIZE);
+    void run_split(size_t token, int split) const {
+        const int first = split * STREAM_SPLIT_COLUMNS, end = std::min(first + STREAM_SPLIT_COLUMNS, SIZE);
         const float* streams = this->x.values + token * Spec::X::STRIDE;
         if constexpr (Spec::UPDATES) {
             float* updated = this->out + token * Spec::X::WIDTH;
@@ -34,9 +34,10 @@ struct ProjectStreams : Spec::Operands {
             streams = updated;
         }
         if constexpr (Spec::OUTPUTS > 0) {
-            float* sums = this->sums + (token * Mixing::SLICES + slice) * Mixing::SUMS;
-            sums[0] = dot(streams, streams, first, end);
-            for (int i = 0; i < Spec::OUTPUTS; i++) sums[1 + i] = dot(streams, this->weight + i * COLUMNS, first, end);
+            float* partial = this->partials + (token * Mixing::SPLITS + split) * Mixing::PARTIAL_STRIDE;
+            partial[0] = dot(streams, streams, first, end);
+            for (int i = 0; i < Spec::OUTPUTS; i++)
+                partial[1 + i] = dot(streams, this->weight + i * COLUMNS, first, end);
         }
     }
 
@@ -58,11 +59,11 @@ struct ProjectStreams : Spec::Operands {
     }
 
     static float dot(const float* a, const float* b, int first, int end) {
-        Floats sums[COUNT] = {};
+        Floats acc[COUNT] = {};
         for (int column = first; column < end; column += LANES)
             UNROLL for (int i = 0; i < COUNT; i++)
-                sums[i] = mul_add(load<Floats>(a + i * SIZE + column), load<Floats>(b + i * SIZE + column), sums[i]);
-        UNROLL for (int i = 1; i < COUNT; i++) sums[0] += sums[i];
-        return sum_of(sums[0]);
+                acc[i] = mul_add(load<Floats>(a + i * SIZE + column), load<Floats>(b + i * SIZE + column), acc[i]);
+        UNROLL for (int i = 1; i < COUNT; i++) acc[0] += acc[i];
+        return sum_of(acc[0]);
     }
 };

@@ -1,12 +1,12 @@
 // The second kernel of a hyper-connection: the weighted sum of the streams, its RMSNorm, and its quantization for the
-// next GEMM. The sum's weights come from `sums`, or with IS_LAGGED are the columns after the streams.
+// next GEMM. The sum's weights come from `partials`, or with IS_LAGGED are the columns after the streams.
 //
 // Sinkhorn's iterations are a long dependent chain, and only the next update needs them. So blocks of their own compute
 // the mixing weights, beside those that sum the streams.
 //
-// Layout: common/stream_mixing.h describes `sums`. `mixing` is [token][OUTPUTS].
+// Layout: common/stream_mixing.h describes `partials`. `mixing` is [token][OUTPUTS].
 // Work: in a mixing block, each of the first MIXING_WARPS warps takes one token. Any other block takes one token, and
-// its warps take turns at the segments. The lanes of a warp add the slices of `sums`.
+// its warps take turns at the segments. The lanes of a warp reduce the split-K partials.
 #pragma once
 #include "gpu/thread_group.h"
 #include "gpu/tiles/token_norm.h"
@@ -61,16 +61,16 @@ private:
 
     // Returns the sum of the squares and the first OUTPUTS dot products.
     template <int OUTPUTS>
-    static DEVICE Pack<float, 1 + OUTPUTS> total(const Operands& operands, int token) {
-        Pack<float, 1 + OUTPUTS> sums = {};
-        UNROLL for (int first = 0; first < Mixing::SLICES; first += 32) {
-            const int slice = min(first + lane_index(), Mixing::SLICES - 1);
-            const float* from = operands.sums + (size_t(token) * Mixing::SLICES + slice) * Mixing::SUMS;
+    static DEVICE Pack<float, 1 + OUTPUTS> reduce_partials(const Operands& operands, int token) {
+        Pack<float, 1 + OUTPUTS> acc = {};
+        UNROLL for (int first = 0; first < Mixing::SPLITS; first += 32) {
+            const int split = min(first + lane_index(), Mixing::SPLITS - 1);
+            const float* from = operands.partials + (size_t(token) * Mixing::SPLITS + split) * Mixing::PARTIAL_STRIDE;
             const auto own = Pack<float, round_up(1 + OUTPUTS, 4)>::load(from);
-            UNROLL for (int i = 0; i <= OUTPUTS; i++) sums[i] += slice == first + lane_index() ? own[i] : 0.f;
+            UNROLL for (int i = 0; i <= OUTPUTS; i++) acc[i] += split == first + lane_index() ? own[i] : 0.f;
         }
-        UNROLL for (int i = 0; i <= OUTPUTS; i++) sums[i] = warp_sum(sums[i]);
-        return sums;
+        UNROLL for (int i = 0; i <= OUTPUTS; i++) acc[i] = warp_sum(acc[i]);
+        return acc;
     }
 
     template <class Wait>
@@ -81,7 +81,7 @@ private:
         wait();
         if (!has_work) return;
         Pack<float, Spec::OUTPUTS> weights;
-        Mixing::compute(affine, total<Spec::OUTPUTS>(operands, token).data, weights.data, FastMath{});
+        Mixing::compute(affine, reduce_partials<Spec::OUTPUTS>(operands, token).data, weights.data, FastMath{});
         if (lane_index() == 0) weights.store(operands.mixing + token * Spec::OUTPUTS);
     }
 
@@ -106,8 +106,8 @@ private:
             UNROLL for (int s = 0; s < COUNT; s++)
                 pre[s] = operands.x.partials.template load<1>(pass, token, COUNT * SIZE + s)[0];
         } else {
-            const auto sums = total<COUNT>(operands, token);
-            UNROLL for (int s = 0; s < COUNT; s++) pre[s] = Mixing::pre(affine, sums.data, s, FastMath{});
+            const auto acc = reduce_partials<COUNT>(operands, token);
+            UNROLL for (int s = 0; s < COUNT; s++) pre[s] = Mixing::pre(affine, acc.data, s, FastMath{});
         }
         Float8 x[ITERATIONS] = {};
         UNROLL for (int it = 0; it < ITERATIONS; it++)

@@ -1,9 +1,9 @@
 // The first kernel of a hyper-connection. With UPDATES, it remixes the residual streams and adds the sublayer's output.
 // It then multiplies the streams by the next mixing matrix, if that has OUTPUTS. That GEMM is in fp32, since the
-// streams are not normalized. One SM would take too long to read its weights, so it is split along K, in slices.
+// streams are not normalized. One SM would take too long to read its weights, so it uses split-K.
 //
-// Layout: common/stream_mixing.h describes `sums`. Shared memory has the block's new streams, as [token][stream][lane].
-// Work: a block takes one slice of BLOCK_TOKENS tokens, and a lane has four columns of each stream. The warps first
+// Layout: common/stream_mixing.h describes `partials`. Shared memory has the new streams, as [token][stream][lane].
+// Work: a block takes one K split of BLOCK_TOKENS tokens, and a lane has four columns of each stream. The warps first
 // take turns at the tokens. Each then multiplies every token by the weights of a few outputs, held in registers.
 #pragma once
 #include "gpu/thread_group.h"
@@ -18,24 +18,24 @@ struct ProjectStreams {
     static constexpr int WARPS = Spec::WARPS, THREADS = 32 * WARPS, BLOCK_TOKENS = Spec::BLOCK_TOKENS;
     static constexpr int WARP_OUTPUTS = OUTPUTS ? ceil_div(OUTPUTS, WARPS) : 1;
     static constexpr int SHARED_BYTES = OUTPUTS ? BLOCK_TOKENS * COUNT * 32 * sizeof(Float4) : 0;
-    static_assert(STREAM_SLICE == 4 * 32);
+    static_assert(STREAM_SPLIT_COLUMNS == 4 * 32);
 
     using Operands = typename Spec::Operands;
 
     static LUCE_INLINE int items(const Counts& bound) {
-        return ceil_div(row_count<Spec>(bound), BLOCK_TOKENS) * Mixing::SLICES;
+        return ceil_div(row_count<Spec>(bound), BLOCK_TOKENS) * Mixing::SPLITS;
     }
 
     template <class Wait>
     static DEVICE void run(const Pass& pass, const Operands& operands, int item, Wait wait) {
-        const int slice = item % Mixing::SLICES, first_token = item / Mixing::SLICES * BLOCK_TOKENS;
+        const int split = item % Mixing::SPLITS, first_token = item / Mixing::SPLITS * BLOCK_TOKENS;
         const int tokens = min(BLOCK_TOKENS, row_count<Spec>(pass.counts()) - first_token);
         // Lanes beyond a stream's end load its last columns, and count as zeros.
-        const int own_column = slice * STREAM_SLICE + 4 * lane_index(), column = min(own_column, SIZE - 4);
-        const bool is_inside = SIZE % STREAM_SLICE == 0 || own_column < SIZE;
+        const int own_column = split * STREAM_SPLIT_COLUMNS + 4 * lane_index(), column = min(own_column, SIZE - 4);
+        const bool is_inside = SIZE % STREAM_SPLIT_COLUMNS == 0 || own_column < SIZE;
         auto output_of = [](int n) { return n * WARPS + warp_index(); };
-        auto sums_of = [&](int i) {
-            return operands.sums + (size_t(first_token + i) * Mixing::SLICES + slice) * Mixing::SUMS;
+        auto partial_of = [&](int i) {
+            return operands.partials + (size_t(first_token + i) * Mixing::SPLITS + split) * Mixing::PARTIAL_STRIDE;
         };
         [[maybe_unused]] Float4 weights[WARP_OUTPUTS][COUNT];
         if constexpr (OUTPUTS > 0) {
@@ -54,7 +54,7 @@ struct ProjectStreams {
             if constexpr (OUTPUTS > 0) {
                 UNROLL for (int s = 0; s < COUNT; s++) staged(i, s) = streams[s] = is_inside ? streams[s] : Float4{};
                 const float squares = dot(streams, streams);
-                if (lane_index() == 0) sums_of(i)[0] = squares;
+                if (lane_index() == 0) partial_of(i)[0] = squares;
             }
         }
         if constexpr (OUTPUTS > 0) {
@@ -62,10 +62,10 @@ struct ProjectStreams {
             _Pragma("unroll 1") for (int i = 0; i < tokens; i++) {
                 Float4 streams[COUNT];
                 UNROLL for (int s = 0; s < COUNT; s++) streams[s] = staged(i, s);
-                float sums[WARP_OUTPUTS];
-                UNROLL for (int n = 0; n < WARP_OUTPUTS; n++) sums[n] = dot(streams, weights[n]);
+                float acc[WARP_OUTPUTS];
+                UNROLL for (int n = 0; n < WARP_OUTPUTS; n++) acc[n] = dot(streams, weights[n]);
                 UNROLL for (int n = 0; n < WARP_OUTPUTS; n++)
-                    if (lane_index() == 0 && output_of(n) < OUTPUTS) sums_of(i)[1 + output_of(n)] = sums[n];
+                    if (lane_index() == 0 && output_of(n) < OUTPUTS) partial_of(i)[1 + output_of(n)] = acc[n];
             }
         }
     }
@@ -99,7 +99,7 @@ private:
             streams[s] = updated[s];
             if (is_inside) updated[s].store(out + s * SIZE + column);
         }
-        // The first slice's lanes also write the lagged columns.
+        // The first split's lanes also write the lagged columns.
         if (is_inside && column < Spec::X::WIDTH - COLUMNS) {
             Float4 lagged = {};
             UNROLL for (int s = 0; s < COUNT; s++) lagged[s % 4] = s / 4 * 4 == column ? mixing[s] : lagged[s % 4];
