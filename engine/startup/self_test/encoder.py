@@ -1,7 +1,7 @@
 """Checks a vision encoder's build against the NumPy reference on the GPU at hand, once.
 
-It encodes a small image of noise with the projector's own weights. All layers share their kernels, so only the first
-and the last keep their weights. The others get zeros, and add nothing to the residual stream.
+It encodes two small images of noise with the projector's own weights. All layers share their kernels, so only the
+first and the last keep their weights. The others get zeros, and add nothing to the residual stream.
 """
 
 from collections.abc import Collection
@@ -21,10 +21,12 @@ from luce.models.ops.vision import CHANNELS
 from luce.models.reference.vision import encode
 from luce.models.reference.weights import WeightReader, Weights
 from luce.models.vision import vision_network
+from luce.models.vision.network import VisionNetwork
 from luce.models.vision.transformer import ProjectorWeights
 
-# The image is not square, has more patches than a GEMM's thread block, and ends within a page of keys.
-PATCH_ROWS, PATCH_COLUMNS = 12, 18
+# Rows and columns of patches. The first image has several pages of keys, and more patches than a GEMM's thread block.
+# The second fills so little of its page that the masked keys would outweigh its own.
+PATCH_GRIDS = (12, 18), (2, 4)
 # An encoder quantizes no activations, and rounding them to fp16 gives an error of about a thousandth.
 TOLERANCE = 0.03
 
@@ -56,11 +58,17 @@ def encoder_result(prepared: PreparedEncoder) -> Result:
     zeroed = {tensor.name for layer in skipped for sublayer in layer.sublayers for tensor in sublayer.weights}
     tested = replace(network, layers=network.layers[:1] + network.layers[1 + len(skipped) :])
 
-    merge_size, max_tokens = network.merge_size, prepared.max_patches // network.merge_size**2
-    columns = min(ceil_div(PATCH_COLUMNS, merge_size), max_tokens)
-    rows, side = min(ceil_div(PATCH_ROWS, merge_size), max_tokens // columns), merge_size * network.patch_size
-    pixels = np.random.default_rng(0).integers(256, size=(rows * side, columns * side, CHANNELS), dtype=np.uint8)
+    encoder = VisionEncoder(prepared, resident=False, weights=_WithZeros(weights, zeroed))
+    reader, errors = WeightReader(weights, gpu_rounding=True), []
+    for grid in PATCH_GRIDS:
+        pixels = _noise(network, *grid, prepared.max_patches)
+        errors.append(relative_error(encoder.encode_at_once(pixels), encode(tested, reader, pixels)))
+    return Result("the vision encoder", max(errors), TOLERANCE)
 
-    found = VisionEncoder(prepared, resident=False, weights=_WithZeros(weights, zeroed)).encode_at_once(pixels)
-    expected = encode(tested, WeightReader(weights, gpu_rounding=True), pixels)
-    return Result("the vision encoder", relative_error(found, expected), TOLERANCE)
+
+def _noise(network: VisionNetwork, patch_rows: int, patch_columns: int, max_patches: int) -> NDArray[np.uint8]:
+    """Returns an image of about so many patches, in whole tokens."""
+    merge_size, max_tokens = network.merge_size, max_patches // network.merge_size**2
+    columns = min(ceil_div(patch_columns, merge_size), max_tokens)
+    rows, side = min(ceil_div(patch_rows, merge_size), max_tokens // columns), merge_size * network.patch_size
+    return np.random.default_rng(0).integers(256, size=(rows * side, columns * side, CHANNELS), dtype=np.uint8)

@@ -109,12 +109,20 @@ def test_the_published_shapes(target, name, tmp_path):
     assert error_against_reference(prepared, (72, 60)) < GPU_TOLERANCE
 
 
-def test_the_self_test_notices_an_attention_that_reads_keys_for_values(tmp_path):
+FAULTS = {
+    "keys-for-values": ("gpu/ops/encoder_attention.h", "(PAGE_TOKENS + 16 * k_step)", "16 * k_step"),
+    "unmasked-last-page": ("gpu/tiles/encoder_attention.h", "if (page == pages - 1) mask", "if (false) mask"),
+}
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_the_self_test_notices_a_wrong_attention(fault, tmp_path):
     def with_fault(project):
-        path, right = "gpu/ops/encoder_attention.h", "(PAGE_TOKENS + 16 * k_step)"
+        path, right, wrong = FAULTS[fault]
         assert right in project.files[path]
-        return replace(project, files={**project.files, path: project.files[path].replace(right, "16 * k_step")})
+        return replace(project, files={**project.files, path: project.files[path].replace(right, wrong)})
 
     target, file = Target("sm_86", emulated=True), random_projector(tmp_path, TINY_QWEN)
     assert encoder_result(prepared_on(target, file)).error < GPU_TOLERANCE
-    assert not encoder_result(prepared_on(target, file, edit=with_fault)).passed
+    result = encoder_result(prepared_on(target, file, edit=with_fault))
+    assert result.error > 2 * result.tolerance
