@@ -153,7 +153,7 @@ class Placement:
 
 @dataclass(frozen=True)
 class Export:
-    """Rows of `width` floats, `stride` apart, that the host may read and write."""
+    """Rows of `width` 32-bit words, `stride` apart, that the host may read and write."""
 
     buffer: Buffer
     width: int

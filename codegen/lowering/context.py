@@ -9,7 +9,7 @@ from luce.codegen.plan import KV, PAGE_TOKENS, SCRATCH, STATE, Buffer, Export, I
 from luce.codegen.portable import Portable
 from luce.conf.schema import Config
 from luce.models.caches import Cache, CacheKind
-from luce.models.graph import Value, schedule, users_of
+from luce.models.graph import Dtype, Value, schedule, users_of
 from luce.models.ops.columns import View
 
 
@@ -128,7 +128,8 @@ class StageContext:
         if buffer.transient:
             buffer.transient, buffer.alias_of = False, self.plan.export_memory(memory, buffer.nbytes)
             buffer.region = buffer.alias_of.region
-        return Export(buffer, value.width, layout.stride, self.max_tokens(value))
+        words = value.dtype.itemsize // Dtype.FLOAT.itemsize  # The host reads 32-bit words, and a route has two.
+        return Export(buffer, words * value.width, words * layout.stride, self.max_tokens(value))
 
     def prewritten(self, value: Value) -> Export:
         """Lets the host write rows of the value's own buffer before the body, which takes no further memory."""

@@ -36,7 +36,11 @@ def routing_scores(op: Route, forward: Forward) -> tuple[Floats, Floats]:
 @evaluate.register
 def route(op: Route, forward: Forward) -> NDArray[np.void]:
     scores, biased = routing_scores(op, forward)
-    chosen = np.argsort(-biased, axis=1, kind="stable")[:, : op.top_k]
+    return routes_to(np.argsort(-biased, axis=1, kind="stable")[:, : op.top_k], scores, op, forward)
+
+
+def routes_to(chosen: NDArray[np.integer], scores: Floats, op: Route, forward: Forward) -> NDArray[np.void]:
+    """Pairs each token's chosen experts with their routing weights."""
     weights = np.take_along_axis(scores, chosen, axis=1)
     weights *= op.scaling_factor / (weights.sum(axis=1, keepdims=True) + 1e-20)
     if op.expert_scales:

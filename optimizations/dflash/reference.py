@@ -36,7 +36,7 @@ class Draft:
 
 
 @dataclass(frozen=True)
-class _Both:
+class TargetAndDrafter:
     target: Weights
     drafter: Weights
 
@@ -58,7 +58,7 @@ class DraftReference:
         ops: Reference | None = None,
     ) -> None:
         self.target, self.drafter = target, drafter
-        self._ops = ops or Reference(target, _Both(target_weights, weights), gpu_rounding=gpu_rounding)
+        self._ops = ops or Reference(target, TargetAndDrafter(target_weights, weights), gpu_rounding=gpu_rounding)
 
     def draft(self, context: Sequence[int], anchor: int) -> Draft:
         """The target has prefilled `context`, and has sampled `anchor` as the next token."""
@@ -108,7 +108,7 @@ class DraftReference:
             self._ops.forward(store, [0] * len(context), context, caches)
         for part in backbone.blocks:
             forward = Forward(self._ops, block, self._ops.kv_types, len(context), caches, {part.input: x})
-            forward.run(part.ops)
+            forward.run(part.ops, self._ops.evaluate)
             x = forward[part.output]
         return x
 

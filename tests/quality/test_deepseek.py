@@ -20,16 +20,26 @@ from luce.engine.startup.self_test import worst_result
 from luce.models.checkpoint import import_checkpoint
 from luce.models.families import network_of
 from luce.models.gguf.file import ModelFile
+from luce.models.reference import Reference
+from luce.optimizations.dflash.reference import TargetAndDrafter
 from luce.pipeline import drafter_cases, open_decoder
+from support.drafters import draft_reference, open_drafter
 from support.oracles import cached, digest, llama_draft, llama_logits
 from support.oracles_deepseek import deepseek_oracle
 from support.speculation import SHAPES, Scripted, answers, plain_tokens, tokens_of
-from support.targets import CPU, EMULATED, EMULATED_SM_86, GPUS, Target, case, logits_of, row_errors
+from support.targets import CPU, EMULATED, EMULATED_SM_86, GPUS, Target, case
 from support.tiny_deepseek import deepseek_model, dspark_drafter, in_ds4_dialect
+from support.top_k_replay import (
+    GPU_NEAR_TIE,
+    Recording,
+    ReplayReference,
+    assert_matches_reference,
+    project_with_choices,
+)
 
 TOKENS = np.random.default_rng(0).integers(608, size=300).tolist()
-# The text is too short for the indexer to drop an entry, so no near tie there changes the features.
-DRAFT_CONTEXT, ANCHOR = TOKENS[:6], 7
+# llama.cpp drafts for V4 as DeepSeek does only while the text and the block fit in the window.
+DRAFT_CONTEXT_TOKENS = 19
 CASES = [case(target, version, slow=True) for target in (CPU, GPUS[0]) for version in ("v4", "v41")]
 CASES += [case(EMULATED[0], "v4"), case(EMULATED_SM_86, "v41")]
 LETTERS = range(ord("a"), ord("e"))
@@ -43,7 +53,7 @@ class Model:
     config: Config
     build: Build
     weights: ModelFile
-    # The oracles' logits for TOKENS, and llama.cpp's draft tokens and their confidences.
+    # The oracles' logits for TOKENS, and a context and an anchor with llama.cpp's draft tokens and confidences.
     expected: dict[str, np.ndarray]
 
     def runner(self, pages=24):
@@ -52,18 +62,36 @@ class Model:
         return runner, open_decoder(runner, self.config)
 
 
+def text_without_near_ties(model, drafter):
+    """Returns a context and an anchor for which rounding can change no top-k of either model, and no draft token."""
+    network, own, candidates, context = network_of(model.header), open_drafter(drafter, model), iter(TOKENS), []
+    while len(context) < DRAFT_CONTEXT_TOKENS:
+        ops, token = ReplayReference(network, model), next(candidates)
+        ops.logits([*context, token])
+        if ops.closest.margin > GPU_NEAR_TIE:
+            context.append(token)
+    ops = ReplayReference(network, TargetAndDrafter(model, own))
+    reference = draft_reference(model, own, ops=ops)
+    features = reference.features(context)
+    for anchor in candidates:
+        ops.choices.clear()
+        second, best = np.sort(reference.draft_from(features, anchor).biased)[:, -2:].T
+        if ops.closest.margin > GPU_NEAR_TIE and min(best - second) > 0.05:
+            return context, anchor
+    raise AssertionError("every anchor gives a near tie")
+
+
 def llama_answers(model, drafter):
     def make(path):
-        draft = llama_draft(model.path, drafter, DRAFT_CONTEXT, ANCHOR)
-        second, best = np.sort(draft.logits)[:, -2:].T
-        assert min(best - second) > 0.05, "fp16 rounding could change this draft; choose another ANCHOR"
+        context, anchor = text_without_near_ties(model, drafter)
+        draft, logits = llama_draft(model.path, drafter, context, anchor), llama_logits(model.path, TOKENS, exact=True)
         with path.open("wb") as file:
-            logits = llama_logits(model.path, TOKENS, exact=True)
-            np.savez(file, llama=logits, chain=draft.chain, confidences=draft.confidences)
+            np.savez(
+                file, llama=logits, context=context, anchor=anchor, chain=draft.chain, confidences=draft.confidences
+            )
 
-    return dict(
-        np.load(cached(f"deepseek-answers-{digest(model.path, drafter)}-{len(DRAFT_CONTEXT)}-{ANCHOR}.npz", make))
-    )
+    name = f"deepseek-answers-{digest(model.path, drafter)}-{DRAFT_CONTEXT_TOKENS}-{GPU_NEAR_TIE}.npz"
+    return dict(np.load(cached(name, make)))
 
 
 @pytest.fixture(scope="module", params=CASES)
@@ -79,29 +107,34 @@ def model(request, tmp_path_factory):
         weights, for_llama = in_ds4_dialect(deepseek_model(folder, "deepseek41"), folder / "v41.gguf")
     drafter = dspark_drafter(folder, weights, layers=2)
     settings = (f"model={weights.path}", f"draft={drafter}", "ddtree.adaptive=false", "ddtree.budget=8")
-    build = target.build(network_of(weights.header), *settings)
-    return Model(target, target.config(*settings), build, weights, expected | llama_answers(for_llama, drafter))
+    config = target.config(*settings)
+    build = target.compile(project_with_choices(network_of(weights.header), config), config)
+    return Model(target, config, build, weights, expected | llama_answers(for_llama, drafter))
 
 
 def test_the_logits_match_the_oracles(model):
-    """With F16 weights and caches, a few tokens select another entry or expert that is nearly tied."""
+    """The reference gives the oracles' logits, and with the kernels' top-k choices it gives the kernels'."""
+    network = network_of(model.weights.header)
+    logits = Reference(network, model.weights).logits(TOKENS)
+    for oracle in {"transformers", "llama"} & model.expected.keys():
+        np.testing.assert_allclose(logits, model.expected[oracle], rtol=0, atol=2e-4)
     runner, _ = model.runner()
     with runner:
-        found = logits_of(runner, runner.new_sequence(), TOKENS, [1, 2, 96, 27, 1, 1, 1, 96, 75])
-    for oracle in {"transformers", "llama"} & model.expected.keys():
-        errors = row_errors(found, model.expected[oracle])
-        assert np.median(errors) < 0.01 and np.median(errors[256:]) < 0.01
-        assert np.mean(errors < 0.05) > 0.85
+        sequence, recording = runner.new_sequence(), Recording(runner)
+        for count in (1, 2, 96, 27, 1, 1, 1, 96, 75):
+            runner.forward([ScheduledSequence(sequence, TOKENS[sequence.cached :][:count], outputs=Outputs.ALL)])
+            recording.add_last_pass()
+    assert_matches_reference(recording, model.target, network, model.weights, TOKENS)
 
 
 def test_the_drafters_chain_and_confidences_match_llama_cpp(model):
     """The confidences become the nodes' probabilities, from which the budget is split."""
-    runner, _ = model.runner()
+    (runner, _), context, anchor = model.runner(), model.expected["context"].tolist(), int(model.expected["anchor"])
     with runner:
         sequence = runner.new_sequence()
-        runner.forward([ScheduledSequence(sequence, DRAFT_CONTEXT, outputs=Outputs.NONE)])
-        placeholder = ScheduledSequence(sequence, [ANCHOR] * 6, range(-1, 5), Outputs.ALL)
-        block = [ANCHOR] + [runner.manifest.vocab - 3] * 4
+        runner.forward([ScheduledSequence(sequence, context, outputs=Outputs.NONE)])
+        placeholder = ScheduledSequence(sequence, [anchor] * 6, range(-1, 5), Outputs.ALL)
+        block = [anchor] + [runner.manifest.vocab - 3] * 4
         (tree,) = runner.speculate([TreeInput(placeholder, block, TreeLimits(5, 1, 5, 5))], verify=False)
     assert tree.tokens[1:] == model.expected["chain"].tolist()
     np.testing.assert_allclose(tree.probabilities, np.cumprod(model.expected["confidences"]), rtol=0.03)

@@ -16,12 +16,15 @@ from luce.engine.scheduling.requests import Request
 from luce.engine.scheduling.scheduler import Scheduler
 from luce.models.families import network_of
 from luce.models.gguf.file import ModelFile
+from luce.models.reference import Reference
+from luce.models.reference.images import GivenImage
 from luce.models.sources.projectors import fetch_projector
 from luce.models.vision import image_processor
 from support.deepseek_vision import PICTURES, SETTINGS, Answer, image_starts, small_deepseek_vlm
 from support.encoders import prepared_on
 from support.image_requests import replies
 from support.targets import CPU, EACH_KIND, GPUS, Target, logits_of, row_errors
+from support.top_k_replay import Recording, assert_matches_reference, project_with_choices
 
 pytestmark = pytest.mark.slow
 
@@ -46,7 +49,9 @@ def model(request):
         [pixels], [tile] = processor.pixels(picture), processor.layout(*picture.size, start).tiles
         images.append(Image(start, tile.tokens, hashlib.sha256(pixels).digest(), tile.grid, pixels))
     encoder = VisionEncoder(prepared_on(target, projector, max_patches=processor.max_tile_patches))
-    with target.runner(network_of(weights.header), weights, "batch.outputs=144", "kv.type=f16") as runner:
+    config = target.config("batch.outputs=144", "kv.type=f16")
+    build = target.compile(project_with_choices(network_of(weights.header), config), config)
+    with Runner(build, weights, pages=24, slots=4, threads=2) as runner:
         yield Model(target, runner, encoder, images, llama)
     encoder.close()
 
@@ -61,23 +66,25 @@ def test_the_encoder_gives_llama_cpps_embeddings(model):
 
 
 def test_layered_prefill_gives_llama_cpps_logits(model):
+    """The reference gives llama.cpp's logits, and with the kernels' top-k choices it gives the kernels'."""
     runner, layout = model.runner, PromptImages(model.images, bidirectional=True)
     embeddings = dict(zip(model.images, model.llama.embeddings, strict=True))
     tokens = layout.with_image_tokens(model.llama.tokens)
-    sequence, other, found = runner.new_sequence(), runner.new_sequence(), []
+    sequence, other, recording = runner.new_sequence(), runner.new_sequence(), Recording(runner)
     while (start := sequence.cached) < len(tokens):
         end = layout.chunk_end(start, min(start + 144, len(tokens)))
         images = layout.chain(start, end, embeddings.__getitem__)
         chunk = ScheduledSequence(sequence, tokens[start:end], outputs=Outputs.ALL, images=images)
         for _ in runner.forward_layers([chunk], lambda: 1):
             logits_of(runner, other, [1], [1])
-        found.append(runner.logits())
-    assert other.cached == len(found) * (runner.manifest.layers - 1)
+        recording.add_last_pass()
+    assert other.cached == len(recording.passes) * (runner.manifest.layers - 1)
     runner.release(sequence), runner.release(other)
-    errors = row_errors(np.vstack(found), model.llama.logits)
-    # Where two experts or two entries score nearly the same, rounding may choose the other for a token.
-    # A mask that is wrong for the leading pads alone gives a median of 0.05, and errors above 1 at the pads.
-    assert np.quantile(errors, 0.95 if model.target.is_cpu else 0.6) < 2e-3 and errors.max() < 0.8
+    network, tokens = network_of(runner.header), model.llama.tokens
+    given = [GivenImage(image.start, image.grid, rows) for image, rows in embeddings.items()]
+    logits = Reference(network, runner.weights, images=given).logits(tokens)
+    np.testing.assert_allclose(logits, model.llama.logits, rtol=0, atol=2e-4)
+    assert_matches_reference(recording, model.target, network, runner.weights, tokens, given)
 
 
 @pytest.mark.parametrize("model", [CPU, GPUS[0]], indirect=True)
