@@ -53,8 +53,10 @@ def require_room_for_weights(header: Header, config: Config, device: Device) -> 
 
 def require_host_memory(config: Config, slots: ExpertSlots) -> None:
     """A plan takes `experts.host_gb` at its word, since it may be for another machine."""
-    free = detect.devices(Backend.cpu)[0].free_bytes
     is_on_cpu = (config.experts.device or config.model.expert_device) == Backend.cpu
-    if is_on_cpu and config.experts.host_gb and slots.peer_bytes > free:
+    if not (is_on_cpu and config.experts.host_gb):
+        return
+    free = detect.devices(Backend.cpu)[0].free_bytes
+    if slots.peer_bytes > free:
         sizes = f"the CPU's experts take {slots.peer_bytes / 1e9:.1f} GB, and the host has {free / 1e9:.1f} GB free"
         raise LuceError(f"{sizes}; lower experts.host_gb or leave it out, so that more experts stay on disk")
