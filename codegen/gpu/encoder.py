@@ -109,12 +109,13 @@ class EncoderAttention(EncoderKernel):
             row_bytes = FP16_BYTES * round_up(self.head_dim, 2 * mma_tokens(config.hardware.matrix)) + ROW_PADDING
         warps, stage_bytes = config.kernels.gpu.encoder.query_warps, 2 * PAGE_TOKENS * row_bytes
         resident_blocks = _resident_blocks(config) if warps <= 8 and self.head_dim <= 80 else 1
-        stages = _stages(stage_bytes, resident_blocks, config)
+        query_bytes = 16 * warps * row_bytes if self.uses_wgmma else 0
+        stages = _stages(stage_bytes, resident_blocks, config, other_bytes=query_bytes)
         return Function(
             name,
             ANY_TOKENS,
             warps,
-            stages * stage_bytes,
+            stages * stage_bytes + query_bytes,
             {"stages": stages},
             settings=SETTINGS,
             resident_blocks=resident_blocks,
@@ -160,7 +161,7 @@ def _resident_blocks(config: Config) -> int:
     return 2 if config.hardware.matrix is Matrix.mma else 1
 
 
-def _stages(stage_bytes: int, resident_blocks: int, config: Config) -> int:
+def _stages(stage_bytes: int, resident_blocks: int, config: Config, *, other_bytes: int = 0) -> int:
     """Without cp.async a copy blocks its thread, so more than double buffering gains nothing."""
-    fitting = 1024 * config.hardware.shared_kib // resident_blocks // stage_bytes
+    fitting = (1024 * config.hardware.shared_kib // resident_blocks - other_bytes) // stage_bytes
     return max(2, min(fitting, config.kernels.gpu.encoder.stages)) if config.hardware.async_copy else 2

@@ -119,6 +119,17 @@ def test_the_vision_encoder_compiles_without_spills(hardware):
     assert "wgmma.mma_async instructions are serialized" not in (build.directory / LOG).read_text()
 
 
+@pytest.mark.parametrize("model", ["smolvlm-256m", "qwen3.8-27b"])
+def test_the_encoders_attention_writes_every_wgmmas_a_registers_within_its_loop(model):
+    """ptxas has overwritten an A operand that was loaded before the loop, which the emulator cannot show."""
+    config = load_config([f"model={model}", "model.projector=synthetic", "hardware=h100"])
+    build = builder.build(generate_encoder(vision_network(projector_header(config.model)), config), config)
+    _, loop = disassemble(build, "attention_kernel").split("BAR.SYNC")
+    wgmmas = list(re.finditer(r"HGMMA\S+ R\d+, (R\d+),", loop))
+    assert len(wgmmas) >= 8
+    assert [wgmma[0] for wgmma in wgmmas if not re.search(rf"[A-Z]\S* {wgmma[1]},", loop[: wgmma.start()])] == []
+
+
 @pytest.mark.every_gpu
 @pytest.mark.parametrize(
     "machine",

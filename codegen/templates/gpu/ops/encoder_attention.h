@@ -11,6 +11,7 @@ struct WarpAttentionMma {
     static constexpr int OUT_DIM = round_up(Spec::HEAD_DIM, 2 * Layout::COLUMNS);
     static constexpr int OUT_FRAGMENTS = OUT_DIM / Layout::COLUMNS, KEY_FRAGMENTS = PAGE_TOKENS / Layout::COLUMNS;
     static constexpr int STRIDE = 2 * OUT_DIM + 16, STAGE_BYTES = 2 * PAGE_TOKENS * STRIDE;
+    static constexpr bool RELOADS_QUERIES = false;
     using Scores = float[KEY_FRAGMENTS][Layout::ACC_SIZE];
 
     static DEVICE ChunkCopy chunk(unsigned index) {

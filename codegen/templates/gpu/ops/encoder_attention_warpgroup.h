@@ -14,6 +14,9 @@ struct WarpgroupAttentionMma {
     static constexpr int ROW_CHUNKS = EncoderCaches<Spec>::ROW / 8, OUT_FRAGMENTS = Spec::HEAD_DIM / 8;
     // The bytes of eight rows.
     static constexpr int GROUP_BYTES = ROW_CHUNKS * CORE_MATRIX_BYTES, STAGE_BYTES = 2 * PAGE_TOKENS / 8 * GROUP_BYTES;
+    // A wgmma's A registers must not be loop-invariant. With a head of 64, CUDA 13.0's ptxas gave Q's registers to P
+    // as well, so that every page after the first met the wrong queries.
+    static constexpr bool RELOADS_QUERIES = true;
     using Scores = float[PAGE_TOKENS / 8][4];
 
     // Eight successive threads fill one core matrix, so their writes have no bank conflict.

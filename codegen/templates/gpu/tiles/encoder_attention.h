@@ -1,12 +1,13 @@
 // FlashAttention for a vision encoder, in which every patch sees every other. The scores stay in registers, and the
 // online softmax works in base 2. An image has enough queries to fill the GPU, so the keys are not split.
 //
-// Layout: Q stays in registers as A fragments. Each page of keys and values (portable/encoder_caches.h) is one stage of
-// a cp.async pipeline, in the layout that `Mma` gives it. A head of 72 is padded with zeros to 80 for Q K^T.
+// Layout: Q is held as A fragments. Each page of keys and values (portable/encoder_caches.h) is one stage of a
+// cp.async pipeline, in the layout that `Mma` gives it. A head of 72 is padded with zeros to 80 for Q K^T.
 // Work: a block takes one head of 16 queries for each warp. The queries vary fastest, so a head's pages stay in L2.
 //
 // `Mma` has the two GEMMs:
 //   STAGE_BYTES, OUT_FRAGMENTS
+//   RELOADS_QUERIES                   whether Q lies in shared memory, after the stages, and is loaded for each page
 //   chunk(index)                      where one of the 16-byte chunks of a page comes from, and where it goes
 //   publish()                         what a thread must do between its copies' arrival and the barrier
 //   score(scores, q, stage)           scores = Q K^T, where they start as zeros
@@ -25,7 +26,9 @@ template <class Spec, class Mma>
 class EncoderFlashAttention {
 public:
     using Operands = typename Spec::Operands;
-    static constexpr int THREADS = 32 * Spec::WARPS, SHARED_BYTES = Spec::STAGES * Mma::STAGE_BYTES;
+    static constexpr int THREADS = 32 * Spec::WARPS, PIPELINE_BYTES = Spec::STAGES * Mma::STAGE_BYTES;
+    static constexpr int QUERY_BYTES = 16 * Spec::WARPS * EncoderCaches<Spec>::ROW * sizeof(uint16_t);
+    static constexpr int SHARED_BYTES = PIPELINE_BYTES + (Mma::RELOADS_QUERIES ? QUERY_BYTES : 0);
 
     static LUCE_INLINE int items(const Counts& bound) { return query_blocks(bound) * Spec::HEADS; }
 
@@ -40,12 +43,17 @@ public:
 
         FragmentA q[K_STEPS];
         load_queries(q, operands, head, pass.sequences[0].cached, warp_query, tokens);
+        if constexpr (Mma::RELOADS_QUERIES)
+            UNROLL for (int k_step = 0; k_step < K_STEPS; k_step++) q[k_step].store(shared_query(k_step));
         Softmax softmax;
         _Pragma("unroll 1") for (int page = 0; page < pages; page++) {
             async_wait_group<Spec::STAGES - 2>();
             Mma::publish();
             __syncthreads();  // this page has arrived, and every warp is done with the previous one
             fetch(operands, head, page + Spec::STAGES - 1, pages);
+            if constexpr (Mma::RELOADS_QUERIES)
+                UNROLL for (int k_step = 0; k_step < K_STEPS; k_step++)
+                    q[k_step] = FragmentA::load(shared_query(k_step));
             Scores scores = {};
             Mma::score(scores, q, stage(page));
             if (page == pages - 1) mask(scores, keys - page * PAGE_TOKENS);
@@ -116,6 +124,11 @@ private:
     static LUCE_INLINE int query_blocks(const Counts& bound) { return ceil_div(bound.tokens, QUERIES); }
     static DEVICE uint8_t* stage(int page) {
         return shared_memory() + unsigned(page) % Spec::STAGES * Mma::STAGE_BYTES;
+    }
+
+    // Each thread reads back only its own fragments.
+    static DEVICE uint8_t* shared_query(int k_step) {
+        return shared_memory() + PIPELINE_BYTES + (k_step * THREADS + threadIdx.x) * sizeof(FragmentA);
     }
 
     static DEVICE void fetch(const Operands& operands, int head, int page, int pages) {
