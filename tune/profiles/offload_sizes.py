@@ -43,7 +43,9 @@ def lowered_sizes(manifest: Manifest, config: Config) -> Values:
     auto_context = min(config.kv.auto_context, MIN_AUTO_CONTEXT)
     config = with_values(config, {"kv.auto_context": auto_context, "memory.headroom_gib": 0})
     lowered: Values = {}
-    if (config.experts.resident or 0) > (largest := _max_resident(manifest, config, device)):
+    slots = plan_memory(manifest, config, device).expert_slots
+    cache_bytes = slots.device_bytes - bytes_of(slots.device)
+    if (config.experts.resident or 0) > (largest := _max_resident(manifest, config, device, cache_bytes)):
         lowered[RESIDENT] = largest
     plan = plan_memory(manifest, with_values(config, lowered), device)
     has_cpu_peer = manifest.peer is not None and manifest.peer.backend is Backend.cpu
@@ -69,10 +71,13 @@ def as_expert_slots(values: Values, plan: MemoryPlan) -> dict[str, object]:
     return {key: slots[key] if key in SIZES and value is not None else value for key, value in values.items()}
 
 
-def _max_resident(manifest: Manifest, config: Config, free_bytes: int | None) -> float:
-    """Returns the largest resident share that keeps the context which the memory plan would choose by itself."""
+def _max_resident(manifest: Manifest, config: Config, free_bytes: int | None, cache_bytes: int = 0) -> float:
+    """Returns the largest resident share that keeps the context which the memory plan would choose by itself.
+
+    `cache_bytes` is the expert cache, which depends on the host's free memory.
+    """
     plan = plan_memory(manifest, with_values(config, {RESIDENT: None}), free_bytes)
     if plan.capacity is None:
         return 1.0
-    share = (plan.capacity - plan.headroom - plan.total + plan.experts) / bytes_of(all_experts(manifest))
+    share = (plan.capacity - plan.headroom - plan.total + plan.experts - cache_bytes) / bytes_of(all_experts(manifest))
     return min(1.0, max(0, floor(share * 1000)) / 1000)
