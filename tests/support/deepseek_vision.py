@@ -16,7 +16,7 @@ from luce.models.sources.synthetic import write_synthetic
 from luce.models.text.special_tokens import DEEPSEEK_IMAGE
 from support.oracles import DRIVER, Conversion, ask_mtmd, cached, digest, llama_convert
 from support.tiny_deepseek import DEEPSEEK_SHAPES, deepseek_header
-from support.vision import picture
+from support.vision import PILLOW, picture
 
 SHAPES = DEEPSEEK_SHAPES["deepseek4"]
 MAX_TOKENS = 142
@@ -120,8 +120,8 @@ def small_deepseek_vlm():
         llama_convert(*(Conversion(vlm.checkpoint, vlm.projector(q), q.lower(), options=("--mmproj",)) for q in quants))
         vlm._run_llama()
 
-    name = f"deepseek-vision-{digest(__file__, DRIVER / 'mtmd.cpp')}-{zlib.crc32(repr(SHAPES).encode()):x}"
-    return SmallDeepseekVlm(cached(name, make))
+    recipe = f"{digest(__file__, DRIVER / 'mtmd.cpp')}-{zlib.crc32(repr(SHAPES).encode()):x}"
+    return SmallDeepseekVlm(cached(f"deepseek-vision-{PILLOW}-{recipe}", make))
 
 
 def write_decoder(path):

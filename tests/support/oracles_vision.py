@@ -11,7 +11,7 @@ from huggingface_hub import snapshot_download
 from PIL import Image, ImageDraw
 
 from support.oracles import cached
-from support.vision import SIZES, oracle_inputs, picture, small_vlm
+from support.vision import PILLOW, SIZES, oracle_inputs, picture, small_vlm
 
 REPLY_TOKENS = 20
 
@@ -62,7 +62,7 @@ def smolvlm_greedy(question):
         )
         path.write_text(json.dumps([length, processor.decode(tokens[length:], skip_special_tokens=True)]))
 
-    key = _key(question, REPLY_TOKENS, *map(inspect.getsource, (smolvlm_greedy, _drawing)))
+    key = _key(question, REPLY_TOKENS, PILLOW, *map(inspect.getsource, (smolvlm_greedy, _drawing)))
     return tuple(json.loads(cached(f"smolvlm-greedy-{key}.json", make).read_text()))
 
 

@@ -13,6 +13,8 @@ from support.oracles import Conversion, cached, digest, llama_convert
 from support.oracles_models import _COMMON, _GEMMA4, _GEMMA4_E, _NO_TOKEN_IDS, RECIPES, VOCAB
 from support.oracles_tokenizers import write_tokenizer
 
+# Pillow's releases give slightly different pixels, so a cached answer about a picture holds for only one of them.
+PILLOW = f"pillow-{Image.__version__}"
 # The widths and heights of the pictures whose embeddings are cached. They are `picture(width, height)`.
 SIZES = ((230, 130), (90, 170))
 # At most 20 tokens of 4 or 9 patches, or tiles of 4 tokens. The larger inputs end inside a second tile of keys.
@@ -112,7 +114,7 @@ class SmallVlm:
 
 def small_vlm(name):
     """One of NAMES. They are made together, since most of the time goes to importing PyTorch."""
-    folder = cached(f"small-vlms-{digest(__file__, oracles_tokenizers.__file__)}", _make_all)
+    folder = cached(f"small-vlms-{PILLOW}-{digest(__file__, oracles_tokenizers.__file__)}", _make_all)
     return SmallVlm(folder / name, list(np.load(folder / f"{name}.npz").values()))
 
 
