@@ -27,8 +27,12 @@ class ExpertSlots:
     cache: int = 0
 
     @property
+    def cache_bytes(self) -> int:
+        return self.cache * max(self.device, default=0)
+
+    @property
     def device_bytes(self) -> int:
-        return bytes_of(self.device) + self.cache * max(self.device, default=0)
+        return bytes_of(self.device) + self.cache_bytes
 
 
 def bytes_of(counts: Mapping[int, int]) -> int:

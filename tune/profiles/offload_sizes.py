@@ -43,8 +43,7 @@ def lowered_sizes(manifest: Manifest, config: Config) -> Values:
     auto_context = min(config.kv.auto_context, MIN_AUTO_CONTEXT)
     config = with_values(config, {"kv.auto_context": auto_context, "memory.headroom_gib": 0})
     lowered: Values = {}
-    slots = plan_memory(manifest, config, device).expert_slots
-    cache_bytes = slots.device_bytes - bytes_of(slots.device)
+    cache_bytes = plan_memory(manifest, config, device).expert_slots.cache_bytes
     if (config.experts.resident or 0) > (largest := _max_resident(manifest, config, device, cache_bytes)):
         lowered[RESIDENT] = largest
     plan = plan_memory(manifest, with_values(config, lowered), device)
