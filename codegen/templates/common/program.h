@@ -131,8 +131,10 @@ struct Regions {
         if constexpr (SLOT_PAGES > 0) {
             // Pooled slots are the last pages. A state buffer's offset counts through the stripes of slot 0.
             if (address.region == STATE) {
-                uint64_t page = address.offset / SLOT_STRIDE * pages + pages - slots * SLOT_PAGES;
-                return base[KV] + page * (SLOT_STRIDE / SLOT_PAGES) + address.offset % SLOT_STRIDE;
+                // As constants these would make nvcc warn of a division by zero in builds that discard this branch.
+                uint64_t stripe_bytes = SLOT_STRIDE, slot_pages = SLOT_PAGES;
+                uint64_t page = address.offset / stripe_bytes * pages + pages - slots * slot_pages;
+                return base[KV] + page * (stripe_bytes / slot_pages) + address.offset % stripe_bytes;
             }
         }
         return base[address.region] + address.offset * (address.region == KV ? pages : 1);
