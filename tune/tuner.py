@@ -22,6 +22,7 @@ from luce.engine.startup.loading import require_split_working, usable_bytes
 from luce.engine.startup.split.resolver import usable_gpus
 from luce.errors import LuceError
 from luce.models.families import network_of
+from luce.models.gguf.file import ModelFile
 from luce.models.sources.synthetic import is_synthetic
 from luce.pipeline import fetch_with_usable_drafter, memory_resolver, resolve_memory
 from luce.progress import notice
@@ -47,13 +48,13 @@ from luce.tune.report.page import write_report
 from luce.tune.search.candidates import candidate_for
 from luce.tune.search.conditions import kernel_conditions, serving_conditions
 from luce.tune.search.database import parse_storage
-from luce.tune.search.space import Declarations
+from luce.tune.search.space import Declarations, Space
 from luce.tune.search.stages import tune_kernels, tune_serving
 from luce.tune.search.study import History, open_study, tuning_lock
 from luce.tune.trials.kernel_trial import workload_context_for
 from luce.tune.trials.quality import QualityGate
 from luce.tune.trials.serving_evaluator import ServingEvaluator
-from luce.tune.trials.workloads import load_workload, typical_context
+from luce.tune.trials.workloads import Workload, load_workload, typical_context
 
 
 @dataclass(frozen=True)
@@ -69,12 +70,80 @@ class Tuned:
     stages: dict[str, History]
 
 
+@dataclass(frozen=True)
+class _Search:
+    """What both stages start from. `config` is the baseline, in which every searched setting has its default."""
+
+    config: Config
+    model: ModelFile
+    declarations: Declarations
+    space: Space
+    # The settings that the user gave and that are not searched.
+    fixed: Values
+    # The longest context of one request, with the defaults.
+    context: int
+    # Whether the serving stage gathers the experts' usage counts.
+    counts_uses: bool
+
+
 def tune(overrides: Sequence[str]) -> Tuned:
     """When an existing profile is tuned again, its earlier values are ignored."""
     given = parse_overrides(overrides)
     name = given.get("profile")
     inherited = _model_of(name, overrides) if name else {}
-    requested = Composer().load(without_profile(overrides), inherited)
+    search = _plan_search(overrides, inherited)
+    config, model, space = search.config, search.model, search.space
+    kernel_space = space.of_stage(kernels=True)
+    workload, long_context = _open_workload(search)
+    config.tune.workload_context = long_context
+    digests = digests_for(model.header, config.hardware)
+    conditions = kernel_conditions(config, digests, search.fixed)
+    seconds = config.tune.minutes * 60
+    serving_seconds = seconds * config.tune.serving_share if space.of_stage(kernels=False).choices else 0
+
+    name = name or _default_name(config, digests)
+    serving, began = None, time.monotonic()
+    with tuning_lock(), gathering_for(name):
+        also = f", also at a context of {long_context:,} tokens" if long_context else ""
+        notice(f"Tuning the kernels{also}.")
+        with open_study(config.tune.storage, kernel_space, conditions) as study:
+            kernels = tune_kernels(study, config, model, seconds - serving_seconds)
+            stages, values = {"kernels": study.history()}, kernels.values | space.of_stage(kernels=False).defaults
+        if workload:
+            seconds_left = max(serving_seconds, seconds - (time.monotonic() - began))
+            stages["serving"], values, serving = _search_serving(
+                search, workload, kernels.values, conditions, seconds_left
+            )
+
+    changes = space.changes(values)
+    measurements = Measurements(
+        date=datetime.now(UTC).replace(microsecond=0),
+        random_weights=is_synthetic(model.header),
+        context=config.tune.context,
+        few_rows=config.tune.verify_tokens,
+        trials=stages["kernels"].spent,
+        defaults=kernels.defaults,
+        tuned=kernels.tuned if kernel_space.changes(values) else kernels.defaults,
+        beat_defaults=bool(changes),
+        serving=serving,
+        workload_context=long_context,
+    )
+    profile = Profile(
+        version=PROFILE_VERSION,
+        model=_model_choice(config, {**inherited, **given}),
+        values=search.fixed | values,
+        measurements=measurements,
+        host=host_for(config.hardware),
+        digests=digests,
+        # The offload sizes have no default of their own: the search derived them from the free memory.
+        defaults={key: value for key, value in space.defaults.items() if key not in SIZES},
+    )
+    path, report = write_profile(name, profile), write_report(name, profile, changes, stages, config)
+    return Tuned(name, path, report, profile, changes, measurements.speedup(config.tune.weights), stages)
+
+
+def _fetch_requested(requested: Config) -> tuple[Config, ModelFile]:
+    """Checks the machine and fetches the model. The config that it returns says whether to split and to offload."""
     device = require_present(requested.hardware)
     if requested.tune.storage:
         parse_storage(requested.tune.storage)  # rejects a bad URL before any download
@@ -84,6 +153,13 @@ def tune(overrides: Sequence[str]) -> Tuned:
     if usable_gpus(requested):
         requested.split.devices = resolve_memory(network, requested, quiet=True).split.devices
     requested.experts.offload = memory_resolver(network, usable_bytes(requested, device)).offload(requested)
+    return requested, model
+
+
+def _plan_search(overrides: Sequence[str], inherited: Values) -> _Search:
+    given = parse_overrides(overrides)
+    requested, model = _fetch_requested(Composer().load(without_profile(overrides), inherited))
+    network = network_of(model.header)
     declarations = Declarations(
         replace(requested, model=replace(requested.model, synthetic=is_synthetic(model.header)))
     )
@@ -102,76 +178,44 @@ def tune(overrides: Sequence[str]) -> Tuned:
 
     settings = {key: value_of(requested, key) for key in given if key.startswith(TUNABLE)}
     fixed = {key: value for key, value in settings.items() if key not in starts}
-    largest = largest_sizes(defaults.project.manifest, config) | (
-        {THREADS: usable_cores()} if cpu_assists(config) else {}
-    )
-    space = declarations.space(config, settings, largest)
-    kernel_space, serving_space = space.of_stage(kernels=True), space.of_stage(kernels=False)
-    context = defaults.plan.request_context
+    threads = {THREADS: usable_cores()} if cpu_assists(config) else {}
+    space = declarations.space(config, settings, largest_sizes(defaults.project.manifest, config) | threads)
+    return _Search(config, model, declarations, space, fixed, defaults.plan.request_context, counts_uses)
+
+
+def _open_workload(search: _Search) -> tuple[Workload | None, int]:
+    """Returns the serving stage's workload, and the second context at which the kernels are timed, or 0 for none."""
+    config, header, context = search.config, search.model.header, search.context
     workload = None
     if config.tune.serving_share:
-        text_model = Model(model.header, config, template=BoundedTemplate(model.header, config))
-        workload = load_workload(config, text_model, context)
+        workload = load_workload(config, Model(header, config, template=BoundedTemplate(header, config)), context)
     capacity = min(context, config.kvflash.pool or context)
-    config.tune.workload_context = workload_context_for(config, typical_context(config, workload, context), capacity)
-    digests = digests_for(model.header, config.hardware)
-    conditions = kernel_conditions(config, digests, fixed)
-    seconds = config.tune.minutes * 60
-    serving_seconds = seconds * config.tune.serving_share if serving_space.choices else 0
+    return workload, workload_context_for(config, typical_context(config, workload, context), capacity)
 
-    name = name or _default_name(config, digests)
-    serving, began = None, time.monotonic()
-    with tuning_lock(), gathering_for(name):
-        also = f", also at a context of {config.tune.workload_context:,} tokens" if config.tune.workload_context else ""
-        notice(f"Tuning the kernels{also}.")
-        with open_study(config.tune.storage, kernel_space, conditions) as study:
-            kernels = tune_kernels(study, config, model, seconds - serving_seconds)
-            stages, values = {"kernels": study.history()}, kernels.values | serving_space.defaults
-        if workload:
-            notice(f"Tuning the serving on {workload.name!r}, with draft={config.draft.name}.")
-            seconds_left = max(serving_seconds, seconds - (time.monotonic() - began))
-            conditions = [conditions, with_released_keys(kernels.values), serving_conditions(config, model, workload)]
-            with open_study(config.tune.storage, serving_space, conditions) as study:
-                gate = QualityGate(config, model, declarations, context)
-                evaluator = ServingEvaluator(config, model, values, workload, gate, counts_uses=counts_uses)
-                result = tune_serving(study, evaluator, kernels.values, kernel_space.defaults, seconds_left)
-                stages["serving"], values = study.history(), result.values
-                serving = Serving(
-                    workload=workload.name,
-                    draft=config.draft.name,
-                    requests=len(workload.requests),
-                    trials=study.spent(),
-                    defaults=result.defaults,
-                    tuned=result.tuned,
-                    losses=result.losses,
-                    quality=result.quality,
-                )
 
-    changes = space.changes(values)
-    measurements = Measurements(
-        date=datetime.now(UTC).replace(microsecond=0),
-        random_weights=is_synthetic(model.header),
-        context=config.tune.context,
-        few_rows=config.tune.verify_tokens,
-        trials=stages["kernels"].spent,
-        defaults=kernels.defaults,
-        tuned=kernels.tuned if kernel_space.changes(values) else kernels.defaults,
-        beat_defaults=bool(changes),
-        serving=serving,
-        workload_context=config.tune.workload_context,
-    )
-    profile = Profile(
-        version=PROFILE_VERSION,
-        model=_model_choice(config, {**inherited, **given}),
-        values=fixed | values,
-        measurements=measurements,
-        host=host_for(config.hardware),
-        digests=digests,
-        # The offload sizes have no default of their own: the search derived them from the free memory.
-        defaults={key: value for key, value in space.defaults.items() if key not in SIZES},
-    )
-    path, report = write_profile(name, profile), write_report(name, profile, changes, stages, config)
-    return Tuned(name, path, report, profile, changes, measurements.speedup(config.tune.weights), stages)
+def _search_serving(
+    search: _Search, workload: Workload, kernels: Values, kernel_stage: object, seconds: float
+) -> tuple[History, Values, Serving]:
+    """`kernels` are the values that the kernel stage chose, under the conditions `kernel_stage`."""
+    config, model, space = search.config, search.model, search.space.of_stage(kernels=False)
+    notice(f"Tuning the serving on {workload.name!r}, with draft={config.draft.name}.")
+    conditions = [kernel_stage, with_released_keys(kernels), serving_conditions(config, model, workload)]
+    with open_study(config.tune.storage, space, conditions) as study:
+        gate = QualityGate(config, model, search.declarations, search.context)
+        start = kernels | space.defaults
+        evaluator = ServingEvaluator(config, model, start, workload, gate, counts_uses=search.counts_uses)
+        result = tune_serving(study, evaluator, kernels, search.space.of_stage(kernels=True).defaults, seconds)
+        serving = Serving(
+            workload=workload.name,
+            draft=config.draft.name,
+            requests=len(workload.requests),
+            trials=study.spent(),
+            defaults=result.defaults,
+            tuned=result.tuned,
+            losses=result.losses,
+            quality=result.quality,
+        )
+        return study.history(), result.values, serving
 
 
 def require_present(hardware: HardwareConfig) -> Device:

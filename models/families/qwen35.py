@@ -151,6 +151,14 @@ def read_delta_net_shapes(config: Mapping[str, Any], shapes: ShapesConfig) -> No
     shapes.rope_sections = list(rope.get("mrope_section", ()))
 
 
+def file_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """By default, M-RoPE deals a head's pairs evenly among time, height and width."""
+    if "rope.dimension_sections" in settings:
+        return {}
+    pairs = settings["rope.dimension_count"] // 2
+    return {"rope.dimension_sections": [*(len(range(axis, pairs, 3)) for axis in range(3)), 0]}
+
+
 CHECKPOINT = Checkpoint(
     "qwen3_5",
     convert_tensor,
@@ -168,4 +176,6 @@ CHECKPOINT = Checkpoint(
         "ssm_out": ("linear_attn.out_proj.weight",),
     },
 )
-FAMILY = Family("qwen35", hybrid_decoder, CHECKPOINT, limits={"full_attention_interval": 512})
+FAMILY = Family(
+    "qwen35", hybrid_decoder, CHECKPOINT, limits={"full_attention_interval": 512}, file_settings=file_settings
+)

@@ -32,4 +32,5 @@ FAMILY = Family(
     replace(qwen35.CHECKPOINT, model_type="qwen3_5_moe"),
     applied_settings=("expert_count",),
     limits=qwen35.FAMILY.limits,
+    file_settings=qwen35.file_settings,
 )

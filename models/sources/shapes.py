@@ -58,8 +58,7 @@ def decoder_settings(shapes: DecoderShapes) -> dict[str, Any]:
 
 
 def _settings(shapes: ShapesConfig) -> dict[str, Any]:
-    rope_dims = shapes.rope_dims or shapes.head_dim
-    settings = decoder_settings(shapes) | {"rope.dimension_count": rope_dims}
+    settings = decoder_settings(shapes) | {"rope.dimension_count": shapes.rope_dims or shapes.head_dim}
     if shapes.value_heads:
         settings |= {
             "full_attention_interval": shapes.attention_interval,
@@ -69,10 +68,8 @@ def _settings(shapes: ShapesConfig) -> dict[str, Any]:
             "ssm.time_step_rank": shapes.value_heads,
             "ssm.inner_size": shapes.value_heads * shapes.ssm_head_dim,
         }
-    if shapes.value_heads and shapes.family != "qwen3next":
-        # By default, M-RoPE deals a head's pairs evenly among time, height and width.
-        sections = shapes.rope_sections or [len(range(axis, rope_dims // 2, 3)) for axis in range(3)]
-        settings["rope.dimension_sections"] = [*sections, 0]
+    if shapes.rope_sections:
+        settings["rope.dimension_sections"] = [*shapes.rope_sections, 0]
     if shapes.mtp:
         settings |= {"block_count": shapes.layers + 1, "nextn_predict_layers": 1}
     if not shapes.ffn:
