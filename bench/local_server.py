@@ -14,6 +14,7 @@ from typing import IO
 import httpx
 
 from luce.errors import LuceError
+from luce.heap import freeze_heap
 from luce.progress import notice
 from luce.serve.chat.conversation import Json
 
@@ -88,6 +89,7 @@ def local_server(overrides: Sequence[str]) -> Iterator[LocalServer]:
         threading.Thread(target=process.stderr.read, daemon=True).start()
         # There is no timeout, because the server restarts an engine that stalls, and that fails the request.
         with httpx.Client(base_url=url, timeout=None, trust_env=False) as http:
+            freeze_heap()  # the client's own pauses would count as the server's
             yield LocalServer(http)
     except httpx.HTTPError as error:
         raise LuceError(f"the benchmark's server stopped answering ({error}); try `luce serve` by itself") from error

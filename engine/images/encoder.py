@@ -2,11 +2,14 @@
 
 Each stage of the build runs on every chunk of the image before the next stage starts (codegen/encoder/program.py).
 A stage's weights are loaded just before it first runs, so an encoder takes no device memory until an image comes.
+A thread fills the large host arrays, since their page faults can take as long as many decode steps.
 """
 
 from array import array
 from collections.abc import Generator, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from time import perf_counter
+from typing import TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -26,6 +29,9 @@ from luce.models.reference.weights import WeightReader, Weights
 from luce.models.vision import vision_network
 from luce.models.vision.transformer import ProjectorWeights, framed
 
+Result = TypeVar("Result")
+_POLL_SECONDS = 0.001
+
 
 class VisionEncoder:
     """Encodes one image at a time.
@@ -40,6 +46,7 @@ class VisionEncoder:
         self._network = vision_network(file.header)
         self._weights = weights or ProjectorWeights(file)
         self._stages = manifest.stages[manifest.stages.index(EMBEDDING) :]
+        self._thread = ThreadPoolExecutor(1, "luce-encoder")
         self._executor: Executor | None = None
         # The stages whose weights are on the device.
         self._loaded: set[str] = set()
@@ -84,6 +91,7 @@ class VisionEncoder:
 
     def close(self) -> None:
         self.release()
+        self._thread.shutdown()
 
     def _grid_of(self, pixels: NDArray[np.uint8]) -> tuple[int, int]:
         (height, width, _), size, limit = pixels.shape, self._network.patch_size, self._prepared.max_patches
@@ -92,11 +100,11 @@ class VisionEncoder:
         return height // size, width // size
 
     def _work(self, pixels: NDArray[np.uint8], grid: tuple[int, int], embeddings: Floats) -> Iterator[None]:
-        """Yields after each tensor that it loads, and after each pass."""
-        patches, max_chunk = (
-            cut_into_patches(pixels, self._network.patch_size),
-            self._prepared.build.manifest.limits.tokens,
-        )
+        """Yields after each tensor that it loads, after each pass, and while it waits for the thread."""
+        cutting = self._thread.submit(cut_into_patches, pixels, self._network.patch_size)
+        prefaulting = self._thread.submit(embeddings.fill, 0)
+        patches = yield from _result_of(cutting)
+        max_chunk = self._prepared.build.manifest.limits.tokens
         executor = self._open(self._prepared.max_patches if self._is_resident else len(patches))
         executor.write(GRID, np.array(grid, np.int32).view(np.float32))
         patch_chunks = even_chunks(len(patches), max_chunk)
@@ -109,6 +117,7 @@ class VisionEncoder:
                 executor.run_stage(stage, None if chunk == self._chunk else [_as_sequence(chunk)])
                 self._chunk = chunk
                 if stage == PROJECTOR:
+                    yield from _result_of(prefaulting)
                     executor.read_into(PROJECTED, embeddings[chunk.start : chunk.stop])
                 yield
             if not self._is_resident:
@@ -130,6 +139,12 @@ class VisionEncoder:
                 executor.load_tensor(name, self._weights.data(name))
                 yield
             self._loaded.add(stage)
+
+
+def _result_of(future: Future[Result]) -> Generator[None, None, Result]:
+    while not wait([future], _POLL_SECONDS).done:
+        yield
+    return future.result()
 
 
 def in_steps(work: Iterator[None], step_seconds: float) -> Iterator[None]:

@@ -1,14 +1,13 @@
 """The messages between the server and its engine process. They are pickled, over a socket pair that only those hold."""
 
 import asyncio
+import mmap
 import pickle
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from io import BufferedIOBase
 from struct import Struct
 from typing import Any
-
-import numpy as np
 
 from luce.engine.prefixes.cache import CacheReport
 from luce.engine.scheduling.relevance import Ranking
@@ -133,5 +132,8 @@ def read_messages(stream: BufferedIOBase) -> Iterator[Any]:
 
 
 def _new_buffer(flagged_size: int) -> memoryview:
-    """Unlike a bytearray's, its pages are not touched until they are filled."""
-    return np.empty(flagged_size - _OUT_OF_BAND, np.uint8).data
+    """Its pages are touched only as they are filled, so that the event loop takes the page faults a few at a time.
+
+    A bytearray would touch them all at once. NumPy would ask for huge pages, of which each can take milliseconds.
+    """
+    return memoryview(mmap.mmap(-1, flagged_size - _OUT_OF_BAND, mmap.MAP_PRIVATE))

@@ -31,6 +31,7 @@ from luce.engine.ipc.pixels import PixelReceiver
 from luce.engine.scheduling.relevance import Rankings
 from luce.engine.startup.loading import EngineLoader, Prepared
 from luce.errors import LuceError
+from luce.heap import freeze_heap
 from luce.progress import lossy_stderr
 
 _REPORT_SECONDS = 1.0
@@ -68,6 +69,7 @@ class _Worker:
         self._idle_seconds = prepared.config.prefix_cache.idle_seconds
         self._pixels = PixelReceiver(prepared.config)
         self._reported_at = 0.0
+        freeze_heap()
         self._send(Ready(plan))
 
     def run(self) -> None:

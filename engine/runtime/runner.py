@@ -260,7 +260,8 @@ class Runner:
 
     def copy_out(self, number: int, *, is_state: bool) -> NDArray[np.uint8]:
         """Returns a host copy of a state slot, or else of a page."""
-        data = np.zeros(self.copy_bytes(is_state=is_state), np.uint8)
+        # Unlike np.zeros, this maps the pages now. A page fault within the driver's copy would hold up any launch.
+        data = np.full(self.copy_bytes(is_state=is_state), 0, np.uint8)
         self.copy(data, number, is_state=is_state)
         return data
 

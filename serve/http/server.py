@@ -16,6 +16,7 @@ import uvicorn
 from luce.conf.schema.serve import ServeConfig
 from luce.engine.prefixes.files import prefixes_folder
 from luce.errors import LuceError
+from luce.heap import freeze_heap
 from luce.progress import notice
 from luce.serve.chat.replay import ReplayCache
 from luce.serve.clients import discovery
@@ -58,7 +59,9 @@ def serve(listener: socket.socket, pool: ModelPool) -> None:
     async def run() -> None:
         pool.on_change = Announcer(pool, *listener.getsockname()[:2]).announce
         pool.start()
-        await Server(pool).serve([listener])
+        server = Server(pool)
+        freeze_heap()
+        await server.serve([listener])
         if pool.has_failed:
             raise LuceError(pool.default.error)
 
