@@ -166,12 +166,17 @@ class MoeLowering:
                 "shared_norm": op.shared_norm,
             },
             size=op.width,
-            warps=32 if has_norm else 8,
+            warps=self._norm_warps() if has_norm else 8,
         )
         cleared = {"next_counts": self._new_table(next_route)} if next_route else {}
         call = portable_call(combining, self._context, result=op, extra=cleared | peer)
         # It reads only the pointers of the experts' matrices, and none of their weights.
         return replace(call, awaits_peer=True, weights_read=0) if peer else call
+
+    def _norm_warps(self) -> int:
+        """The order of a norm's sum follows from the block's size, so both executors of a build must have one size."""
+        megakernel = self._context.config.megakernel
+        return megakernel.warps if megakernel.enabled else 32
 
     def _peer_operands(self, op: MoeCombine) -> dict[str, Binding]:
         context, gemm = self._context, self._offloaded_gemm(op.routes)

@@ -10,6 +10,8 @@
 //   batch, shared                the BatchView, and the op's Shared
 //   for_each(count, visit)       calls visit(i) for each i < count, spread over the threads
 //   for_each<COUNT>(visit)       the same, but unrolled on a GPU, so that a thread's loads overlap
+//   for_each_summand(count, ...) the same, but on at most four warps. A floating-point sum then has one order in
+//                                both executors, although the Megakernel's thread blocks are larger.
 //   is_leader(), sync()          whether this is thread 0, and a barrier
 //   reduce_sum(), reduce_max()   reductions whose result every thread receives
 //   atomic_increment(counter)    returns the old value, and is atomic across all groups

@@ -22,6 +22,11 @@ struct ThreadGroup {
         for_each(COUNT, visit);
     }
 
+    template <class Visit>
+    LUCE_INLINE void for_each_summand(int count, Visit visit) const {
+        for_each(count, visit);
+    }
+
     bool is_leader() const { return true; }
     void sync() const {}
     int atomic_increment(int32_t& counter) const { return __atomic_fetch_add(&counter, 1, __ATOMIC_RELAXED); }

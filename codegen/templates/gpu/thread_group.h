@@ -28,6 +28,13 @@ struct ThreadGroup {
             if (first + 32 * WARPS <= COUNT || first + int(threadIdx.x) < COUNT) visit(first + int(threadIdx.x));
     }
 
+    template <class Visit>
+    DEVICE void for_each_summand(int count, Visit visit) const {
+        constexpr int THREADS = 32 * (WARPS < 4 ? WARPS : 4);
+        if (WARPS > 4 && threadIdx.x >= THREADS) return;
+        _Pragma("unroll 4") for (int i = threadIdx.x; i < count; i += THREADS) visit(i);
+    }
+
     DEVICE bool is_leader() const { return threadIdx.x == 0; }
     DEVICE void sync() const { __syncthreads(); }
     DEVICE int atomic_increment(int32_t& counter) const { return atomicAdd(&counter, 1); }

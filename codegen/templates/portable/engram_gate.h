@@ -19,7 +19,7 @@ struct EngramGate {
     static GROUP_FUNCTION void run(const ThreadGroup& group, const Operands& operands, int item) {
         const int token = item / COUNT, first = item % COUNT * SIZE;
         float x_squares = 0, key_squares = 0, dot = 0;
-        group.for_each(SIZE, [&](int i) {
+        group.for_each_summand(SIZE, [&](int i) {
             float x = operands.x.at(group, token, first + i), key = operands.kv.at(group, token, first + i);
             float weight = operands.weight[first + i] * (Spec::HAS_KEY_WEIGHT ? operands.key_weight[first + i] : 1);
             x_squares += x * x;

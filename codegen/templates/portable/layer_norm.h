@@ -16,10 +16,10 @@ struct LayerNorm {
     static GROUP_FUNCTION void run(const ThreadGroup& group, const Operands& operands, int token) {
         auto x = [&](int i) { return operands.x.at(group, token, i); };
         float sum = 0;
-        group.for_each(Spec::WIDTH, [&](int i) { sum += x(i); });
+        group.for_each_summand(Spec::WIDTH, [&](int i) { sum += x(i); });
         float mean = group.reduce_sum(sum) / Spec::WIDTH;
         float squares = 0;
-        group.for_each(Spec::WIDTH, [&](int i) { squares += (x(i) - mean) * (x(i) - mean); });
+        group.for_each_summand(Spec::WIDTH, [&](int i) { squares += (x(i) - mean) * (x(i) - mean); });
         float scale = 1 / sqrtf(group.reduce_sum(squares) / Spec::WIDTH + Spec::EPS);
         auto* out = operands.out + size_t(token) * Spec::WIDTH;
         group.for_each(Spec::WIDTH, [&](int i) {
