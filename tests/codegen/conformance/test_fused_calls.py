@@ -69,7 +69,7 @@ def test_fusing_changes_no_bit(target_and_model):
 @pytest.mark.parametrize("family", ["gemma4", "gemma4-e"])
 @pytest.mark.parametrize("target", [MEGAKERNELS[0]])
 def test_a_sum_over_a_wide_token_has_one_order_in_both_executors(target, family, tmp_path):
-    """These families have norms in portable ops. A token here has more columns than a Megakernel's block has threads."""
+    """These families have norms in portable ops. Here a token has more columns than a block has threads."""
     model, tokens = tiny_model(tmp_path, family, types="Q8_0", hidden_size=512), list(range(3, 15))
     with target.runner(network_of(model.header), model, *SMALL, "megakernel.max_tokens=8") as runner:
         in_megakernel = logits_of(runner, runner.new_sequence(), tokens, [8, 4])
