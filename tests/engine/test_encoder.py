@@ -1,5 +1,6 @@
 """The encoder's runtime: its steps, its memory, and the weights that it holds at a time."""
 
+import threading
 from contextlib import closing
 from dataclasses import replace
 from itertools import count, islice
@@ -71,6 +72,20 @@ def test_a_resident_encoder_loads_its_weights_at_the_first_image_and_only_then(p
         (executor,) = executors
         assert executor.is_open and executor.loads == len(prepared.build.manifest.tensors)
     assert not executor.is_open
+
+
+def test_steps_go_on_while_the_host_is_slow_to_cut_the_patches(prepared, pixels, monkeypatch):
+    may_cut, cut = threading.Event(), runtime.cut_into_patches
+    with closing(VisionEncoder(prepared)) as encoder:
+        expected = encoder.encode_at_once(pixels)
+        monkeypatch.setattr(runtime, "cut_into_patches", lambda *given: may_cut.wait(10) and cut(*given))
+        steps = encoder.encode_pixels(pixels)
+        assert len(list(islice(steps, 5))) == 5
+        may_cut.set()
+        with pytest.raises(StopIteration) as end:
+            while True:
+                next(steps)
+    assert np.array_equal(end.value.value, expected)
 
 
 def test_a_streamed_encoder_holds_one_stage_at_a_time_and_gives_the_same_embeddings(prepared, pixels, executors):
