@@ -93,13 +93,13 @@ def tune(overrides: Sequence[str]) -> Tuned:
     inherited = _model_of(name, overrides) if name else {}
     search = _plan_search(overrides, inherited)
     config, model, space = search.config, search.model, search.space
-    kernel_space = space.of_stage(kernels=True)
+    kernel_space, serving_space = space.of_stage(kernels=True), space.of_stage(kernels=False)
     workload, long_context = _open_workload(search)
     config.tune.workload_context = long_context
     digests = digests_for(model.header, config.hardware)
     conditions = kernel_conditions(config, digests, search.fixed)
     seconds = config.tune.minutes * 60
-    serving_seconds = seconds * config.tune.serving_share if space.of_stage(kernels=False).choices else 0
+    serving_seconds = seconds * config.tune.serving_share if serving_space.choices else 0
 
     name = name or _default_name(config, digests)
     serving, began = None, time.monotonic()
@@ -108,7 +108,7 @@ def tune(overrides: Sequence[str]) -> Tuned:
         notice(f"Tuning the kernels{also}.")
         with open_study(config.tune.storage, kernel_space, conditions) as study:
             kernels = tune_kernels(study, config, model, seconds - serving_seconds)
-            stages, values = {"kernels": study.history()}, kernels.values | space.of_stage(kernels=False).defaults
+            stages, values = {"kernels": study.history()}, kernels.values | serving_space.defaults
         if workload:
             seconds_left = max(serving_seconds, seconds - (time.monotonic() - began))
             stages["serving"], values, serving = _search_serving(
@@ -194,17 +194,20 @@ def _open_workload(search: _Search) -> tuple[Workload | None, int]:
 
 
 def _search_serving(
-    search: _Search, workload: Workload, kernels: Values, kernel_stage: object, seconds: float
+    search: _Search, workload: Workload, kernel_values: Values, kernel_stage_conditions: object, seconds: float
 ) -> tuple[History, Values, Serving]:
-    """`kernels` are the values that the kernel stage chose, under the conditions `kernel_stage`."""
     config, model, space = search.config, search.model, search.space.of_stage(kernels=False)
     notice(f"Tuning the serving on {workload.name!r}, with draft={config.draft.name}.")
-    conditions = [kernel_stage, with_released_keys(kernels), serving_conditions(config, model, workload)]
+    conditions = [
+        kernel_stage_conditions,
+        with_released_keys(kernel_values),
+        serving_conditions(config, model, workload),
+    ]
     with open_study(config.tune.storage, space, conditions) as study:
         gate = QualityGate(config, model, search.declarations, search.context)
-        start = kernels | space.defaults
+        start = kernel_values | space.defaults
         evaluator = ServingEvaluator(config, model, start, workload, gate, counts_uses=search.counts_uses)
-        result = tune_serving(study, evaluator, kernels, search.space.of_stage(kernels=True).defaults, seconds)
+        result = tune_serving(study, evaluator, kernel_values, search.space.of_stage(kernels=True).defaults, seconds)
         serving = Serving(
             workload=workload.name,
             draft=config.draft.name,

@@ -142,6 +142,7 @@ class VisionEncoder:
 
 
 def _result_of(future: Future[Result]) -> Generator[None, None, Result]:
+    """Yields until the future is done, so that the scheduler can decode meanwhile."""
     while not wait([future], _POLL_SECONDS).done:
         yield
     return future.result()

@@ -260,7 +260,7 @@ class Runner:
 
     def copy_out(self, number: int, *, is_state: bool) -> NDArray[np.uint8]:
         """Returns a host copy of a state slot, or else of a page."""
-        # Unlike np.zeros, this maps the pages now. A page fault within the driver's copy would hold up any launch.
+        # Unlike np.zeros, this takes the page faults now, and so keeps them out of the driver's copy.
         data = np.full(self.copy_bytes(is_state=is_state), 0, np.uint8)
         self.copy(data, number, is_state=is_state)
         return data
