@@ -9,7 +9,7 @@ from luce.codegen.program import DRAFTER, MODEL
 from luce.conf.schema.hardware import Backend
 from luce.models.tensor import Tensor
 
-ABI_VERSION = 7
+ABI_VERSION = 8
 # This export has a row for each of `expert_layers`. In place of floats it holds int32 counts, which wrap around.
 EXPERT_USAGE = "uses"
 
@@ -69,8 +69,6 @@ class Sizes(BaseModel, frozen=True):
     host_weights: int = 0
     # If state slots are pooled with the KV cache, each takes the place of this many pages.
     slot_pages: int = 0
-    # In a part of a split model, the host memory through which values cross its cuts.
-    link: int = 0
 
     @property
     def device_slot(self) -> int:

@@ -6,7 +6,7 @@ from enum import StrEnum
 from itertools import count
 
 from luce.codegen.kernel_spec import Access, KernelSpec
-from luce.codegen.program import BODY, EXPERT_INPUTS, EXPERT_OUTPUTS, HEAD, LINKS, MODEL
+from luce.codegen.program import BODY, EXPERT_INPUTS, EXPERT_OUTPUTS, HEAD, MODEL
 from luce.models.tensor import Tensor
 
 PAGE_TOKENS = 64
@@ -285,7 +285,7 @@ class Plan:
 
     def export_memory(self, name: str, nbytes: int) -> Buffer:
         """Returns the buffer of an input or an export, which no other value shares."""
-        return self.named(LINK if name in (*LINKS, EXPERT_INPUTS, EXPERT_OUTPUTS) else SCRATCH, name, nbytes)
+        return self.named(LINK if name in (EXPERT_INPUTS, EXPERT_OUTPUTS) else SCRATCH, name, nbytes)
 
     def matrix(self, tensor: Tensor, packed_bytes: int, form: Form = Form.PACKED) -> Buffer:
         if tensor in self.offloaded:

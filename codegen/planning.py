@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from luce.codegen.manifest import KernelEntry, Limits, Manifest, Sizes, TensorEntry
-from luce.codegen.plan import KV, LINK, PAGE_TOKENS, SCRATCH, STATE, Call, Kernel, Placement, Plan
+from luce.codegen.plan import KV, PAGE_TOKENS, SCRATCH, STATE, Call, Kernel, Placement, Plan
 from luce.codegen.program import ACCEPT, DRAFTER, HOST, ngram_input
 from luce.conf.schema import Config
 from luce.models.network import Network
@@ -44,7 +44,6 @@ def describe_plan(plan: Plan, config: Config) -> Manifest:
             state_slot=sizes[STATE],
             host_weights=group_bytes.get(HOST, 0),
             slot_pages=plan.slot_layout.pages,
-            link=sizes[LINK],
         ),
         stages=tuple(plan.stages),
         weight_groups=tuple(group_bytes),

@@ -31,7 +31,7 @@ DRAFTED = "drafted"
 # The export to which the host writes given embeddings. It is the result of the body's embedding lookup.
 EMBEDDINGS = "embeddings"
 # In a model that is split by layers, what a part receives from the part before it, and what it sends to the next.
-LINK_INPUT, LINK_OUTPUT = LINKS = "link input", "link output"
+LINK_INPUT, LINK_OUTPUT = "link input", "link output"
 # With `experts.device`, what the main build sends to its peer in each layer, and what it gets back.
 EXPERT_INPUTS, EXPERT_OUTPUTS = "expert inputs", "expert outputs"
 

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from luce.build.builder import Build
 from luce.codegen.manifest import Manifest
-from luce.codegen.program import DRAFTER, EMBEDDINGS
+from luce.codegen.program import DRAFTER, EMBEDDINGS, LINK_INPUT, LINK_OUTPUT
 from luce.conf.detect.amd import hide_unusable_gpus
 from luce.conf.schema.hardware import Backend
 from luce.engine.experts.offload import ExpertOffload, PolicyFactory
@@ -143,6 +143,16 @@ class Executor:
         self._model.forward(self._batch.address, self._batch.sampled_address)
         return self._sampled()
 
+    def start_forward(self, batch: abc.Sequence[ScheduledSequence]) -> None:
+        """Starts a pass that has no outputs, for the next part of a split model to `receive`. `wait` must follow."""
+        self._write_batch(batch)
+        self._write_inputs(batch)
+        self._model.start_forward(self._batch.address)
+
+    def wait(self) -> None:
+        """Returns once the device has done the work of `start_forward` and `receive`."""
+        self._model.wait()
+
     def forward_layers(
         self, batch: abc.Sequence[ScheduledSequence], layers_per_step: abc.Callable[[], int]
     ) -> abc.Generator[None, None, list[list[int]]]:
@@ -223,10 +233,16 @@ class Executor:
     def flush(self) -> None:
         """Does nothing, since a pass has ended when its call returns. That is not so for a SplitExecutor."""
 
-    def link_memory(self, export: str) -> NDArray[np.float32]:
-        """Returns the host memory of a link, with a row for each token. It is valid until the executor is closed."""
-        rows, width = self.manifest.limits.tokens, self.manifest.exports[export]
-        return self._model.link_memory(self._export_indices[export], rows, width)
+    def receive(self, sender: "Executor", tokens: int) -> None:
+        """Makes the link output of the sender's latest pass, which may still be running, the next pass's input.
+
+        Within one back end, the devices order the copy themselves, and the host does not wait.
+        """
+        if sender.manifest.backend is self.manifest.backend:
+            link = sender._model.describe_link(sender._export_indices[LINK_OUTPUT])
+            self._model.receive(self._export_indices[LINK_INPUT], tokens, link)
+        else:
+            self.write(LINK_INPUT, sender.read(LINK_OUTPUT, tokens))
 
     def copy(self, to: CacheLocation, source: CacheLocation, *, is_state: bool) -> None:
         """Copies a state slot, or else a KV page. Another thread may call this during a pass."""

@@ -54,12 +54,21 @@ TREE = np.dtype(
 # Where a KV page or a state slot is: its index on the device, or its bytes on the host.
 CacheLocation = int | NDArray[np.uint8]
 
+
+class Link(ctypes.Structure):
+    """A `luce_link`, which one build fills and another reads."""
+
+    _fields_ = (("rows", c_void_p), ("written", c_void_p))
+
+
 _ROUTING_CALLBACK = ctypes.CFUNCTYPE(c_int32, c_int32)
 _ARGUMENTS: dict[str, list[type]] = {
     "luce_open": [POINTER(c_int32), POINTER(c_void_p)],
     "luce_close": [c_void_p],
     "luce_load_tensor": [c_void_p, c_int32, c_void_p, c_uint64],
     "luce_forward": [c_void_p, c_void_p, c_void_p],
+    "luce_start_forward": [c_void_p, c_void_p],
+    "luce_wait": [c_void_p],
     "luce_forward_layers": [c_void_p, c_void_p, c_int32, c_int32, c_void_p],
     "luce_commit": [c_void_p, c_void_p],
     "luce_speculate": [c_void_p, c_void_p],
@@ -77,7 +86,8 @@ _ARGUMENTS: dict[str, list[type]] = {
     "luce_clear_slot": [c_void_p, c_int32],
     "luce_read": [c_void_p, c_int32, c_int32, c_int32, c_void_p],
     "luce_write": [c_void_p, c_int32, c_int32, c_int32, c_void_p],
-    "luce_link_memory": [c_void_p, c_int32, POINTER(POINTER(c_float))],
+    "luce_describe_link": [c_void_p, c_int32, POINTER(Link)],
+    "luce_receive": [c_void_p, c_int32, c_int32, POINTER(Link)],
     "luce_time_kernels": [c_void_p, c_void_p, POINTER(c_float)],
 }
 
@@ -110,6 +120,12 @@ class NativeModel:
 
     def forward(self, batch: int, tokens: int) -> None:
         self._check(self._api.luce_forward(self._open(), batch, tokens))
+
+    def start_forward(self, batch: int) -> None:
+        self._check(self._api.luce_start_forward(self._open(), batch))
+
+    def wait(self) -> None:
+        self._check(self._api.luce_wait(self._open()))
 
     def forward_layers(self, batch: int, layers: range, tokens: int) -> None:
         self._check(self._api.luce_forward_layers(self._open(), batch, layers.start, layers.stop, tokens))
@@ -184,10 +200,13 @@ class NativeModel:
     def write(self, export: int, floats: NDArray[np.float32], first: int = 0) -> None:
         self._check(self._api.luce_write(self._open(), export, first, len(floats), floats.ctypes.data))
 
-    def link_memory(self, export: int, rows: int, width: int) -> NDArray[np.float32]:
-        address = POINTER(c_float)()
-        self._check(self._api.luce_link_memory(self._open(), export, byref(address)))
-        return np.ctypeslib.as_array(address, (rows, width))
+    def describe_link(self, export: int) -> Link:
+        link = Link()
+        self._check(self._api.luce_describe_link(self._open(), export, link))
+        return link
+
+    def receive(self, export: int, rows: int, link: Link) -> None:
+        self._check(self._api.luce_receive(self._open(), export, rows, link))
 
     def time_kernels(self, batch: int, kernels: int) -> list[float]:
         milliseconds = (c_float * kernels)()

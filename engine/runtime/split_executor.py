@@ -1,24 +1,23 @@
 """Pipeline parallelism: the executors of a model that is split by layers, driven as one.
 
 Every part has the same page and slot numbers, and the caches of its own layers. The last part is the main one.
-The host copies each part's link output to the next part's link input, so no kernel ever waits for another device.
+Each part's link output is copied to the next part's link input between their passes, so no kernel waits for a device.
 """
 
 import threading
 from collections import abc
 from concurrent.futures import ThreadPoolExecutor, wait
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from copy import copy
 from dataclasses import replace
 from functools import partial
-from itertools import pairwise, repeat
+from itertools import repeat
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from luce.build.builder import Build
-from luce.codegen.program import LINK_INPUT, LINK_OUTPUT
 from luce.engine.experts.offload import PolicyFactory
 from luce.engine.experts.slots import ExpertSlots
 from luce.engine.runtime.batch import AcceptedPath, Outputs, ScheduledSequence
@@ -52,8 +51,6 @@ class SplitExecutor:
                 executor = Executor(own, pages=pages, slots=slots, threads=threads, device=device, **offload._asdict())
                 parts.append(stack.enter_context(executor))
             self.parts, self._upstream, self.main = parts, parts[:-1], parts[-1]
-            self._links = [(a.link_memory(LINK_OUTPUT), b.link_memory(LINK_INPUT)) for a, b in pairwise(parts)]
-            stack.callback(self._links.clear)
             self._threads = stack.enter_context(ThreadPoolExecutor(len(parts), "luce-part"))
             self._exit_stack = stack.pop_all()
         # The unfinished passes, by the index of the part that runs each next. That part's link input is filled.
@@ -81,8 +78,8 @@ class SplitExecutor:
     def forward(self, batch: Batch) -> list[list[int]]:
         has_results = any(each.outputs is not Outputs.NONE or each.parents is not None for each in batch)
         if has_results and not self._in_flight and not self._failure:
-            self._run_upstream(batch)
-            return self.main.forward(batch)
+            with self._upstream_running(batch):
+                return self.main.forward(batch)
         with self._lock:
             self._advance(batch if has_results else [_snapshot(each) for each in batch])
             return self._finish_passes() if has_results else [[] for _ in batch]
@@ -136,8 +133,8 @@ class SplitExecutor:
 
     def _verify(self, trees: abc.Sequence[TreeInput]) -> list[TreeResult]:
         batch = [tree.scheduled for tree in trees]
-        self._run_upstream(batch)
-        results = self.main.speculate(trees)
+        with self._upstream_running(batch):
+            results = self.main.speculate(trees)
         paths = [
             (each.sequence, each.sequence.pending, result.path(each))
             for each, result in zip(batch, results, strict=True)
@@ -147,17 +144,24 @@ class SplitExecutor:
             part.commit(paths)
         return results
 
-    def _run_upstream(self, batch: Batch) -> None:
+    @contextmanager
+    def _upstream_running(self, batch: Batch) -> abc.Iterator[None]:
+        """Starts the pass on all parts but the main one. The host prepares each part's while the one before runs."""
         layers_only = _without_outputs(batch)
-        for index, part in enumerate(self._upstream):
-            part.forward(layers_only)
-            self._send(index, batch)
+        try:
+            for index, part in enumerate(self._upstream):
+                part.start_forward(layers_only)
+                self.parts[index + 1].receive(part, _token_count(batch))
+            yield
+        finally:
+            for part in self._upstream:
+                part.wait()
 
     def _send(self, index: int, batch: Batch) -> None:
-        """Hands a pass on from part `index` to the next. Neither of the two may be running."""
-        tokens = sum(len(each.tokens) for each in batch)
-        output, next_input = self._links[index]
-        next_input[:tokens] = output[:tokens]
+        """Hands a finished pass on from part `index` to the next, after which the sender may run another."""
+        receiver = self.parts[index + 1]
+        receiver.receive(self.parts[index], _token_count(batch))
+        receiver.wait()
 
     def _finish_passes(self) -> list[list[int]]:
         """Returns what the last of the passes sampled."""
@@ -202,6 +206,10 @@ class SplitExecutor:
                 return sampled
             yield
             self.flush()
+
+
+def _token_count(batch: Batch) -> int:
+    return sum(len(each.tokens) for each in batch)
 
 
 def _without_outputs(batch: Batch) -> list[ScheduledSequence]:

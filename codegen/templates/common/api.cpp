@@ -182,6 +182,12 @@ Export export_slice(int index, int first, int rows) {
     return slice;
 }
 
+Export dense_export(int index, int rows) {
+    const Export slice = export_slice(index, 0, rows);
+    require(slice.stride == slice.width, "a link's rows must be contiguous");
+    return slice;
+}
+
 }  // namespace
 
 int luce_abi_version() { return ABI_VERSION; }
@@ -215,6 +221,19 @@ int luce_forward(luce_model* model, const luce_batch* batch, int32_t* sampled) {
         check_pass(*model, *batch);
         model->backend->forward(*batch, sampled);
     });
+}
+
+int luce_start_forward(luce_model* model, const luce_batch* batch) {
+    return guarded([&] {
+        check_weights(*model, {BODY});
+        check_pass(*model, *batch);
+        require(batch->output_count == 0, "a pass that is only started cannot sample");
+        model->backend->start_forward(*batch);
+    });
+}
+
+int luce_wait(luce_model* model) {
+    return guarded([&] { model->backend->wait(); });
 }
 
 int luce_forward_layers(luce_model* model, const luce_batch* batch, int32_t first, int32_t end, int32_t* sampled) {
@@ -372,11 +391,12 @@ int luce_write(luce_model* model, int32_t index, int32_t first, int32_t rows, co
     });
 }
 
-int luce_link_memory(luce_model* model, int32_t index, float** rows) {
-    return guarded([&] {
-        require(in_range(index, EXPORTS.size()) && EXPORTS[index].address.region == LINK, "no such link");
-        *rows = static_cast<float*>(model->backend->resolve(EXPORTS[index].address));
-    });
+int luce_describe_link(luce_model* model, int32_t index, luce_link* link) {
+    return guarded([&] { *link = model->backend->describe_link(dense_export(index, 0)); });
+}
+
+int luce_receive(luce_model* model, int32_t index, int32_t rows, const luce_link* link) {
+    return guarded([&] { model->backend->receive(dense_export(index, rows), rows, *link); });
 }
 
 int luce_time_kernels(luce_model* model, const luce_batch* batch, float* milliseconds) {

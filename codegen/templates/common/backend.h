@@ -11,6 +11,9 @@ struct Backend : ExpertDevice {
     virtual ~Backend() = default;
     virtual void load_tensor(const TensorInfo& tensor, const uint8_t* data) = 0;
     virtual void forward(const luce_batch& batch, int32_t* sampled) = 0;
+    // The defaults of these two are for a device whose work has ended when a call returns.
+    virtual void start_forward(const luce_batch& batch) { forward(batch, nullptr); }
+    virtual void wait() {}
     // Restores the buffers that are live at `from`, runs the body up to `to`, and saves those that are live there.
     // At the body's end it runs the head too.
     virtual void forward_layers(const luce_batch& batch, const LayerCut& from, const LayerCut& to, int32_t* sampled) = 0;
@@ -29,7 +32,8 @@ struct Backend : ExpertDevice {
     virtual void clear_slot(int slot) = 0;
     virtual void read(const Export& from, int rows, float* to) = 0;
     virtual void write(const Export& to, int rows, const float* from) = 0;
-    virtual void* resolve(Address address) const = 0;
+    virtual luce_link describe_link(const Export& from) const = 0;
+    virtual void receive(const Export& to, int rows, const luce_link& from) = 0;
     // Adds each kernel's time to its entry of `milliseconds`.
     virtual void time_kernels(const luce_batch& batch, float* milliseconds) = 0;
 };

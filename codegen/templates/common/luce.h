@@ -151,6 +151,12 @@ struct luce_peer {
     int32_t layers, tile, signed_bytes;
 };
 
+// Describes an export to the next part of a model that is split by layers. Both builds must be of one back end.
+struct luce_link {
+    const float* rows;  // in the memory of the sender's device
+    void* written;      // on a GPU, the event that follows the sender's latest luce_start_forward
+};
+
 LUCE_API int luce_abi_version();
 LUCE_API const char* luce_error();
 
@@ -162,6 +168,13 @@ LUCE_API int luce_load_tensor(luce_model* model, int32_t index, const void* data
 
 // Runs a forward pass, and writes a sampled token for each of the batch's outputs.
 LUCE_API int luce_forward(luce_model* model, const luce_batch* batch, int32_t* sampled);
+
+// Starts a forward pass that has no outputs. A GPU may still be running it when this returns.
+// Until luce_wait, only luce_read may be called on the model.
+LUCE_API int luce_start_forward(luce_model* model, const luce_batch* batch);
+
+// Waits for the work of luce_start_forward and luce_receive, and reports its failure.
+LUCE_API int luce_wait(luce_model* model);
 
 // Runs layers `first` to `end` of a forward pass, counted among the manifest's `layers`. The results are luce_forward's.
 // A pass starts at layer 0, goes on with the same batch where it left off, and writes `sampled` after the last layer.
@@ -227,8 +240,12 @@ LUCE_API int luce_read(luce_model* model, int32_t index, int32_t first, int32_t 
 // Writes rows of an export that the next pass reads as an input.
 LUCE_API int luce_write(luce_model* model, int32_t index, int32_t first, int32_t rows, const float* floats);
 
-// Finds the rows of a link export, which lie in host memory. The caller may read and write them between two calls.
-LUCE_API int luce_link_memory(luce_model* model, int32_t index, float** rows);
+// Describes export `index`. The description is valid until the model is closed.
+LUCE_API int luce_describe_link(luce_model* model, int32_t index, luce_link* link);
+
+// Copies the first rows of another model's export to export `index`, which has the same width.
+// A GPU only enqueues the copy, to follow the sender's pass and to precede its own next one.
+LUCE_API int luce_receive(luce_model* model, int32_t index, int32_t rows, const luce_link* link);
 
 // Runs the batch as luce_forward does, and writes the time spent in each kernel of the manifest.
 LUCE_API int luce_time_kernels(luce_model* model, const luce_batch* batch, float* milliseconds);

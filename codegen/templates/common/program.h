@@ -7,7 +7,7 @@
 #include "model.h"
 
 // A region is one allocation. Each weight group is a region, from FIRST_WEIGHT_GROUP on.
-// LINK is host memory on every back end, for the values that cross from one device to the next.
+// LINK is host memory on every back end, for what expert offload exchanges with the host or a peer.
 using Region = int;
 constexpr Region NO_REGION = -1, SCRATCH = 0, KV = 1, STATE = 2, LINK = 3, FIRST_WEIGHT_GROUP = 4;
 

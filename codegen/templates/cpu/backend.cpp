@@ -154,7 +154,11 @@ public:
         memcpy(regions.resolve(to.address), from, size_t(rows) * to.width * sizeof(float));
     }
 
-    void* resolve(Address address) const override { return regions.resolve(address); }
+    luce_link describe_link(const Export& from) const override {
+        return {static_cast<const float*>(regions.resolve(from.address)), nullptr};
+    }
+
+    void receive(const Export& to, int rows, const luce_link& from) override { write(to, rows, from.rows); }
 
     void time_kernels(const luce_batch& given, float* milliseconds) override {
         luce_batch batch = given;

@@ -5,6 +5,7 @@ import threading
 import numpy as np
 import pytest
 
+from luce.engine.runtime.executor import Executor
 from luce.engine.runtime.library import NativeError
 from luce.engine.runtime.runner import Outputs, Runner, Sampling, ScheduledSequence
 from luce.engine.scheduling.requests import Request
@@ -120,11 +121,8 @@ def test_the_self_test_names_a_link_that_loses_tokens(hybrid, monkeypatch):
     build = target.build(network, twice(target))
     assert self_test.worst_result(build, network, target.config().kv).passed
 
-    def send_first_token(self, index, batch):
-        output, next_input = self._links[index]
-        next_input[:1] = output[:1]
-
-    monkeypatch.setattr("luce.engine.runtime.split_executor.SplitExecutor._send", send_first_token)
+    receive = Executor.receive
+    monkeypatch.setattr(Executor, "receive", lambda self, sender, tokens: receive(self, sender, 1))
     result = self_test.worst_result(build, network, target.config().kv)
     assert (result.passed, result.part) == (False, "the link from cpu to cpu")
 

@@ -1,4 +1,6 @@
 // The GPU back end. It owns the device memory, and gives each pass to the first executor that accepts it.
+#include <utility>
+
 #include "common/backend.h"
 #include "gpu/runtime/expert_fetcher.h"
 #include "gpu/runtime/expert_memory.h"
@@ -38,6 +40,16 @@ public:
         Pass pass = begin(batch);
         finish(enqueue(pass, nullptr));
         std::copy_n(pass.sampled, batch.output_count, sampled);
+    }
+
+    void start_forward(const luce_batch& batch) override {
+        started_ = &enqueue(begin(batch), nullptr);
+        check(GPU(EventRecord)(forwarded_.get(), stream()), "running a pass");
+    }
+
+    void wait() override {
+        select_device();
+        finish(*std::exchange(started_, &graphs_));
     }
 
     void forward_layers(const luce_batch& batch, const LayerCut& from, const LayerCut& to, int32_t* sampled) override {
@@ -166,7 +178,18 @@ public:
         finish(graphs_);
     }
 
-    void* resolve(Address address) const override { return device_.regions.resolve(address); }
+    luce_link describe_link(const Export& from) const override {
+        return {static_cast<const float*>(device_.regions.resolve(from.address)), forwarded_.get()};
+    }
+
+    // The stream waits, and no kernel does. Between two GPUs without peer access, the driver stages the copy.
+    void receive(const Export& to, int rows, const luce_link& from) override {
+        select_device();
+        check(GPU(StreamWaitEvent)(stream(), static_cast<GPU(Event_t)>(from.written), 0), "receiving inputs");
+        check(GPU(MemcpyAsync)(device_.regions.resolve(to.address), from.rows, size_t(rows) * to.width * sizeof(float),
+                               GPU(MemcpyDefault), stream()),
+              "receiving inputs");
+    }
 
     // A call is timed from the end of its wait() to the end of the next call's, so overlapping kernels sum to the pass.
     void time_kernels(const luce_batch& batch, float* milliseconds) override {
@@ -311,10 +334,11 @@ private:
     std::unique_ptr<ExpertFetcher> fetcher_;
     GraphExecutor graphs_;
     std::vector<std::unique_ptr<Executor>> extra_executors_;
+    Executor* started_ = &graphs_;
     DeviceMemory timestamps_;
     // A separate stream, so that a copy never stalls a pass. Only a commit outlasts its call, and a copy waits for it.
     Stream copy_stream_;
-    Event routed_ = new_event(), accepted_ = new_event(), committed_ = new_event();
+    Event routed_ = new_event(), forwarded_ = new_event(), accepted_ = new_event(), committed_ = new_event();
 };
 
 }  // namespace

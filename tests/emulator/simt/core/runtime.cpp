@@ -11,7 +11,12 @@
 
 namespace simt {
 
-struct Event {};
+static Error run_up_to(const Event* event);
+
+// Each build has an emulator of its own. Another build may wait for an event, whose work only this emulator can run.
+struct Event {
+    Error (*synchronize)(const Event*) = run_up_to;
+};
 
 // One operation on a stream: a kernel launch, or another action such as a copy.
 struct Step {
@@ -219,7 +224,9 @@ Error EventRecord(Event* event, Stream* stream) {
     return enqueue(stream, {{}, [] {}, event});
 }
 
-Error EventSynchronize(Event* event) {
+Error EventSynchronize(Event* event) { return event->synchronize(event); }
+
+static Error run_up_to(const Event* event) {
     std::lock_guard lock(device);
     for (Stream* stream : streams) {
         auto last = std::find_if(stream->queue.rbegin(), stream->queue.rend(),
