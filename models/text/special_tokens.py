@@ -5,8 +5,6 @@ import re
 from collections.abc import Container, Iterable, Sequence
 from itertools import groupby
 
-from gguf import TokenType
-
 # A header names one EOS token, but models end a turn with any of these tokens.
 END_OF_TURN_TOKENS = (
     "<|im_end|>",
@@ -48,16 +46,6 @@ def message_tokens(vocabulary: Container[str]) -> list[str]:
     if not all(text in vocabulary for text in _MESSAGE_FRAME):
         return []
     return [text for text in (*_MESSAGE_FRAME, *_MESSAGE_ENDS, *_MESSAGE_HEADER) if text in vocabulary]
-
-
-def deepseek_token_types(texts: Sequence[str]) -> dict[int, TokenType]:
-    """Returns the types of DeepSeek's added tokens, which its GGUF files give as user-defined or even as normal.
-
-    Its control tokens have a full-width bar, a character that byte-level BPE spells differently in a normal token.
-    """
-    control = {token: TokenType.CONTROL for token, text in enumerate(texts) if DSML[0] in text}
-    tags = {token: TokenType.USER_DEFINED for token, text in enumerate(texts) if text in ("<think>", "</think>")}
-    return control | tags
 
 
 def any_of(texts: Iterable[str]) -> re.Pattern[str]:

@@ -13,10 +13,11 @@ from luce.errors import LuceError
 from luce.models.gguf.header import Header
 from luce.models.modeling.reader import inconsistent
 from luce.models.text.bpe import bpe_model, pre_tokenizer_of, tokenizer_array
+from luce.models.text.conventions import conventions_of
 from luce.models.text.dummy import dummy_tokenizer_metadata
 from luce.models.text.fim import fim_tokens
-from luce.models.text.pretokenizers import GEMMA4, SENTENCEPIECE, SPACE
-from luce.models.text.special_tokens import DSML, any_of, deepseek_token_types, end_of_turn_tokens, message_tokens
+from luce.models.text.pretokenizers import SENTENCEPIECE, SPACE
+from luce.models.text.special_tokens import any_of, end_of_turn_tokens, message_tokens
 from luce.progress import notice_once
 
 # This key lists further end tokens. Ollama writes it too.
@@ -68,8 +69,8 @@ class Tokenizer:
             raise inconsistent(f"its {self.vocab} tokens do not match their types or the embedding table")
         vocabulary = {text: token for token, text in enumerate(self._token_texts)}
 
-        is_deepseek = pre_tokenizer.byte_level and DSML in vocabulary
-        for number, kind in deepseek_token_types(self._token_texts).items() if is_deepseek else ():
+        conventions = conventions_of(header.architecture, pre_tokenizer, vocabulary)
+        for number, kind in conventions.token_types.items():
             self._types[number] = kind
         turn_ends = {vocabulary[text] for text in end_of_turn_tokens(vocabulary)}
         within_reply = {vocabulary[text] for text in message_tokens(vocabulary)}
@@ -88,20 +89,16 @@ class Tokenizer:
         control, user_defined = self._of_type(TokenType.CONTROL), self._of_type(TokenType.USER_DEFINED)
         self._special = control | user_defined
         self._any_special, self._any_user_defined = any_of(self._special), any_of(user_defined)
-        # DeepSeek's prompt encoding finds no special token at all in a message, not even <think>.
-        self._any_escaped = self._any_special if is_deepseek else any_of(control)
+        self._any_escaped = self._any_special if conventions.escapes_user_defined else any_of(control)
 
-        # Gemma needs a BOS, whatever its file says.
-        adds_bos = pre_tokenizer is GEMMA4 or metadata.get("tokenizer.ggml.add_bos_token", pre_tokenizer.adds_bos)
+        adds_bos = conventions.always_adds_bos or metadata.get("tokenizer.ggml.add_bos_token", pre_tokenizer.adds_bos)
         self._bos = token_id(metadata, "bos") if adds_bos else None
         is_sentencepiece = pre_tokenizer is SENTENCEPIECE
         # SentencePiece's dummy prefix is a space before the text, which makes its first word look like any other.
         self.adds_dummy_prefix = is_sentencepiece and bool(metadata.get("tokenizer.ggml.add_space_prefix", True))
         self._metaspace_scheme = metadata.get("tokenizer.ggml.metaspace.prepend_scheme")
         self._rstrip_tokens = self._listed(metadata, RSTRIP_TOKENS_KEY)
-        if is_sentencepiece and header.architecture == "phi3" and not self._rstrip_tokens:
-            # llama.cpp's files of Phi-3 do not record this, so llama.cpp assumes it too.
-            kept = ("<unk>", "<s>", "<|endoftext|>")
+        if (kept := conventions.rstrip_all_but) and not self._rstrip_tokens:
             self._rstrip_tokens = {token for text, token in self._special.items() if text not in kept}
 
     def encode(self, text: str, *, control: bool = True, as_prompt: bool = False) -> list[int]:
