@@ -98,7 +98,8 @@ public:
     DEVICE void rescale_output(int tile) {
         UNROLL for (int first = 0; first < OUT_FRAGMENTS; first += SCORE_FRAGMENTS)
             if (exceeded_in(tile, (first_out_fragment + first) / SCORE_FRAGMENTS) == tile)
-                scale_output(shared_.reductions[tile % BUFFERS][0], first, first + SCORE_FRAGMENTS);
+                UNROLL for (int f = first; f < first + SCORE_FRAGMENTS; f++)
+                    scale_output(f, pair_of(shared_.reductions[tile % BUFFERS][0], first_out_fragment + f));
     }
 
     // Writes this warp's part of P^T, whose first fragment is at `to`.
@@ -133,16 +134,20 @@ public:
             if (lane_index() < 8) reductions[key_warp()][summed_query(f)] = sum;
         }
         __syncthreads();
-        float lse = 0;
-        if (int query = threadIdx.x; query < QUERIES) {
-            float sum = 0;
-            UNROLL for (int warp = 0; warp < KEY_WARPS; warp++) sum += reductions[warp][query];
-            lse = shared_.references[query] + log2f(sum);
-            reductions[0][query] = sum > 0 ? __fdividef(1.f, sum) : 0.f;
+        // Each thread adds the warps' sums for its own queries, which spares a third barrier.
+        UNROLL for (int f = 0; f < OUT_FRAGMENTS; f++) {
+            Float2 sums = {}, factors;
+            UNROLL for (int warp = 0; warp < KEY_WARPS; warp++) {
+                const Float2 shares = pair_of(reductions[warp], first_out_fragment + f);
+                UNROLL for (int c = 0; c < 2; c++) sums[c] += shares[c];
+            }
+            UNROLL for (int c = 0; c < 2; c++) factors[c] = sums[c] > 0 ? __fdividef(1.f, sums[c]) : 0.f;
+            scale_output(f, factors);
         }
-        __syncthreads();
-        scale_output(reductions[0], 0, OUT_FRAGMENTS);
-        return lse;
+        const int query = min(int(threadIdx.x), QUERIES - 1);
+        float sum = 0;
+        UNROLL for (int warp = 0; warp < KEY_WARPS; warp++) sum += reductions[warp][query];
+        return shared_.references[query] + log2f(sum);
     }
 
 private:
@@ -171,12 +176,9 @@ private:
 
     DEVICE int& exceeded_in(int tile, int half) { return shared_.exceeded_in[tile % BUFFERS][half]; }
 
-    DEVICE void scale_output(float (&all_factors)[QUERIES], int first, int end) {
-        UNROLL for (int f = first; f < end; f++) {
-            const Float2 factors = pair_of(all_factors, first_out_fragment + f);
-            UNROLL for (int tile = 0; tile < 2; tile++)
-                UNROLL for (int i = 0; i < 4; i++) out[tile][f][i] = __fmul_rn(out[tile][f][i], factors[i % 2]);
-        }
+    DEVICE void scale_output(int f, const Float2 factors) {
+        UNROLL for (int tile = 0; tile < 2; tile++)
+            UNROLL for (int i = 0; i < 4; i++) out[tile][f][i] = __fmul_rn(out[tile][f][i], factors[i % 2]);
     }
 
     Shared& shared_;
