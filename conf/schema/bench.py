@@ -76,7 +76,7 @@ class LossBench:
     # The number of prose texts, and of code texts, for each entry of `facts` (the needles hidden in one text).
     cases: Annotated[int, Field(ge=1, le=1000)] = 10
     facts: list[Annotated[int, Field(ge=1, le=9)]] = field(default_factory=lambda: [1, 4])
-    kv_types: list[KvType] = field(default_factory=lambda: list(KvType)[1:])
+    kv_types: list[KvType] = field(default_factory=lambda: [KvType.bf16, KvType.q8_0, KvType.q4_0, KvType.tq3_0])
     # The values of pflash.keep and of kvflash.pool to measure.
     keeps: list[Share] = field(default_factory=lambda: [0.1, 0.25, 0.5])
     pools: list[Annotated[int, Field(ge=1024, multiple_of=64)]] = field(default_factory=lambda: [1024])

@@ -32,6 +32,11 @@ def test_each_lossy_setting_is_in_force_in_its_line(tmp_path, capsys):
     assert max(pflash, random_baseline) < exact / 2 and pooled == [exact] * 3
 
 
+def test_the_default_kv_types_suit_any_model():
+    kinds = load_config(["hardware=cpu"]).bench.loss.kv_types
+    assert kinds == ["bf16", "q8_0", "q4_0", "tq3_0"]
+
+
 def test_only_facts_that_the_exact_model_finds_count_as_kept():
     found = {"exact": [True, True, False], "lossy": [False, True, True]}
     lines = [Recall(setting=name, found={"prose": found[name]}, prompt_tokens=9, first_token_ms=1) for name in found]
