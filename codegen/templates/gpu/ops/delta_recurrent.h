@@ -92,7 +92,8 @@ struct DeltaRecurrent {
                     auto& token = shared.window[i];
                     const int channel = DIM / 32 * lane_index();
                     const Values k = Values::load(token.k + channel), q = Values::load(token.q + channel);
-                    const float diagonal = Rule::diagonal(Gates(token.gates), k, q);
+                    // Only the lane that rewrites the gates reads them, so the warp needs no barrier in between.
+                    const float diagonal = Rule::diagonal(lane_index() == 0 ? Gates(token.gates) : Gates{}, k, q);
                     if (lane_index() == 0) token.gates.diagonal = diagonal;
                 }
                 __syncthreads();
