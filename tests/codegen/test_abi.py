@@ -37,7 +37,9 @@ TREE_FIELDS = (
     "lookup_count lookup_ids lookup_probabilities "
     "token_count found_count accepted_count probabilities token_ids parents output_ids"
 )
-FIELDS = {name: fields for name, (_, fields) in PACKED.items()} | {"luce_tree": TREE_FIELDS}
+# For each struct that Python holds as a NumPy or ctypes record, its dtype and its fields.
+RECORDS = {"luce_tree": (library.TREE, TREE_FIELDS), "luce_link": (np.dtype(library.Link), "rows written")}
+FIELDS = {name: fields for name, (_, fields) in (PACKED | RECORDS).items()}
 
 # For each scalar of a field, it prints the struct's name and size, and the scalar's offset, size and kind.
 PROBE = """
@@ -99,8 +101,10 @@ def test_a_packed_struct_has_the_headers_size_offsets_and_types(compiled, name):
     assert (struct.calcsize(text), scalars_of_format(text)) == compiled[name]
 
 
-def test_the_tree_has_the_headers_size_offsets_and_types(compiled):
-    assert (library.TREE.itemsize, scalars_of_dtype(library.TREE)) == compiled["luce_tree"]
+@pytest.mark.parametrize("name", RECORDS)
+def test_a_record_has_the_headers_size_offsets_and_types(compiled, name):
+    dtype, _ = RECORDS[name]
+    assert (dtype.itemsize, scalars_of_dtype(dtype)) == compiled[name]
 
 
 def test_every_struct_of_the_header_is_checked():
