@@ -78,7 +78,7 @@ class LocalServer:
 
 @contextmanager
 def local_server(overrides: Sequence[str]) -> Iterator[LocalServer]:
-    command = [sys.executable, "-m", "luce.cli", "serve", *overrides, *_SETTINGS]
+    command = [sys.executable, "-P", "-m", "luce.cli", "serve", *overrides, *_SETTINGS]
     process = subprocess.Popen(
         command, stdin=subprocess.DEVNULL, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, errors="replace"
     )

@@ -60,6 +60,13 @@ def test_each_long_prompt_is_prefilled_whole(luce_bench, settings):
     assert last.endswith("-")  # the CPU has no memory of its own
 
 
+def test_a_module_in_the_working_folder_is_not_imported(settings, tmp_path, monkeypatch):
+    (tmp_path / "numpy.py").write_text("raise SystemExit('the wrong module')")
+    monkeypatch.chdir(tmp_path)
+    with local_server(settings) as server:
+        assert server.props["context_length"] == 1024
+
+
 def test_a_request_that_does_not_fit_the_context_gives_no_figure(settings):
     with local_server(settings) as server:
         with pytest.raises(LuceError, match="refused a timed request"):
