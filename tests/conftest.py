@@ -12,6 +12,7 @@ from luce.conf import detect, files
 from luce.models.sources import resolve
 from luce.progress import notice_once
 from support.hub import standing_in
+from support.targets import Target
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=40)
 settings.load_profile("seeded")
@@ -21,6 +22,15 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 
 # The folders of LUCE_HOME that hold only caches, which the whole run shares.
 SHARED = ("builds", "models")
+
+
+def pytest_addoption(parser):
+    text = "the hardware config for which GPU tests build in place of `auto`, such as sm_86 to test its PTX"
+    parser.addoption("--gpu-hardware", default="auto", help=text)
+
+
+def pytest_configure(config):
+    Target.local_gpu = config.getoption("gpu_hardware")
 
 
 @pytest.hookimpl(tryfirst=True)

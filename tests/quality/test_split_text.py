@@ -15,6 +15,7 @@ from luce.pipeline import load_runner, open_scheduler, prepare
 from support.drafters import random_drafter
 from support.oracles import smollm2_gguf
 from support.speculation import answers, tokens_of
+from support.targets import Target
 from support.tiny import tiny_model
 from support.tiny_deepseek import deepseek_model, dspark_drafter
 
@@ -72,4 +73,4 @@ def test_deepseeks_residual_streams_and_n_grams_cross_the_cut(tmp_path):
 def test_a_hybrid_model_with_a_drafter_on_a_gpu(tmp_path):
     weights = tiny_model(tmp_path, "qwen35", types="Q4_K", layers=4)
     settings = [f"model={weights.path}", f"draft={random_drafter(tmp_path / 'drafter.gguf', weights)}"]
-    require_same_replies(settings, "cuda:0", RANDOM_REQUESTS)
+    require_same_replies([*settings, f"hardware={Target.local_gpu}"], "cuda:0", RANDOM_REQUESTS)

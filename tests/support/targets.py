@@ -1,6 +1,7 @@
 """Everywhere that generated code can run: the CPU, the emulator as each instruction set, and a real GPU."""
 
 from dataclasses import dataclass
+from typing import ClassVar
 
 import numpy as np
 import pytest
@@ -19,6 +20,12 @@ class Target:
     hardware: str
     emulated: bool = False
     settings: tuple[str, ...] = ()
+    # The hardware config that `auto` stands for. The option --gpu-hardware sets it.
+    local_gpu: ClassVar[str] = "auto"
+
+    @property
+    def hardware_override(self):
+        return f"hardware={self.local_gpu if self.hardware == 'auto' else self.hardware}"
 
     @property
     def is_cpu(self):
@@ -34,7 +41,7 @@ class Target:
         # With few SMs, a tiny model gets what a large one has: several warps in a block, and split-K.
         return load_config(
             [
-                f"hardware={self.hardware}",
+                self.hardware_override,
                 "hardware.compute_units=2" if self.is_cpu else "hardware.compute_units=6",
                 "kernels.gpu.small_m.min_tiles=2",
                 "kernels.gpu.small_m.split_k_tokens=80",

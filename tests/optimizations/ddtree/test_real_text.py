@@ -12,6 +12,7 @@ from luce.models.text.chat import ChatTemplate
 from luce.models.text.tokenizer import Tokenizer
 from luce.pipeline import load_runner, open_scheduler, prepare
 from support.speculation import SHAPES, Scripted, tokens_of
+from support.targets import CPU, GPUS
 
 SETTINGS = ["model=smollm2-135m", "draft=smollm2-135m-dflash", "ddtree.adaptive=false", "batch.tree_tokens=96"]
 SETTINGS.append("kernels.gpu.attention.exact_trees=true")
@@ -38,12 +39,14 @@ class Plain:
         return is_tie(*self.sampler_inputs(index), tokens[index], TIE_MARGIN, self.request.prompt)
 
 
-@pytest.fixture(scope="module", params=["cpu", pytest.param("auto", marks=pytest.mark.gpu, id="gpu-auto")])
+@pytest.fixture(scope="module", params=[CPU, GPUS[0]])
 def opened(request):
     """Yields the runner, a function from settings to its config, and plain replies."""
 
     def config(*settings):
-        return load_config([*SETTINGS, "batch.outputs=96", "kv.context=512", f"hardware={request.param}", *settings])
+        return load_config(
+            [*SETTINGS, "batch.outputs=96", "kv.context=512", request.param.hardware_override, *settings]
+        )
 
     prepared, weights = prepare(config())
     prompt = ChatTemplate(weights.header).encode(Tokenizer(weights.header), [{"role": "user", "content": QUESTION}])
