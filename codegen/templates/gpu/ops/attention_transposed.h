@@ -66,7 +66,7 @@ struct PingPongAttention {
     static constexpr int STAGES = Spec::STAGES;
 
     // Unlike __syncthreads(), a named barrier may be reached at different places. The warpgroups' own are 1 and 2.
-    static DEVICE void sync_warpgroups() { ptx::bar_sync(3, 2 * warpgroup::THREADS); }
+    static DEVICE void sync_warpgroups() { ptx::barrier_sync<3, 2 * warpgroup::THREADS>(); }
 
     static DEVICE uint64_t* mbarrier(bool is_value, int tile) {
         return &Block::shared().full[is_value][unsigned(tile) % STAGES];

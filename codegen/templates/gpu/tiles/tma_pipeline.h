@@ -44,12 +44,10 @@ struct TmaPipeline {
             ptx::cp_async_bulk(to, from, bytes, &shared().full[index]);
         }
 
-        // Every consumer warp must wait for each stage, and release it.
+        // Every consumer thread must wait for each stage, and release it.
+        // One arrival for each warp would be no faster, and compute-sanitizer's racecheck could not follow it.
         DEVICE void wait_until_full() const { wait_for_phase(&shared().full[index], parity); }
-        DEVICE void release() const {
-            __syncwarp();
-            if (lane_index() == 0) ptx::mbarrier_arrive(&shared().empty[index]);
-        }
+        DEVICE void release() const { ptx::mbarrier_arrive(&shared().empty[index]); }
     };
 
     // Calls produce() on one thread, and consume(index of the warpgroup) on every consumer thread.
@@ -57,7 +55,7 @@ struct TmaPipeline {
     static DEVICE void run(Produce produce, Consume consume) {
         if (threadIdx.x < STAGES) {
             ptx::mbarrier_init(&shared().full[threadIdx.x], 1);
-            ptx::mbarrier_init(&shared().empty[threadIdx.x], CONSUMERS * warpgroup::WARPS);
+            ptx::mbarrier_init(&shared().empty[threadIdx.x], CONSUMERS * warpgroup::THREADS);
             warpgroup::publish_shared_memory();
         }
         __syncthreads();

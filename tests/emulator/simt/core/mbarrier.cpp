@@ -7,8 +7,7 @@ namespace simt {
 namespace {
 
 struct Mbarrier {
-    uint8_t parity, count;
-    int16_t pending_arrivals;
+    uint32_t parity : 8, count : 12, pending_arrivals : 12;
     int32_t pending_bytes;
 
     void end_phase_if_complete() {
@@ -29,7 +28,8 @@ Mbarrier& mbarrier_at(uint64_t* address) {
 }  // namespace
 
 void init_mbarrier(uint64_t* barrier, int count) {
-    *reinterpret_cast<Mbarrier*>(barrier) = {0, uint8_t(count), int16_t(count), 0};
+    if (count < 1 || count >= 1 << 12) fault("an mbarrier's count is outside the 12 bits that the emulator has for it");
+    *reinterpret_cast<Mbarrier*>(barrier) = {0, uint32_t(count), uint32_t(count), 0};
 }
 
 void arrive_at_mbarrier(uint64_t* address, int expected_bytes) {
