@@ -44,9 +44,8 @@ def opened(request):
     """Yields the runner, a function from settings to its config, and plain replies."""
 
     def config(*settings):
-        return load_config(
-            [*SETTINGS, "batch.outputs=96", "kv.context=512", request.param.hardware_override, *settings]
-        )
+        hardware = request.param.hardware_override
+        return load_config([*SETTINGS, "batch.outputs=96", "kv.context=512", hardware, *settings])
 
     prepared, weights = prepare(config())
     prompt = ChatTemplate(weights.header).encode(Tokenizer(weights.header), [{"role": "user", "content": QUESTION}])
@@ -107,7 +106,7 @@ class TokenClock:
         return [result]
 
 
-@pytest.mark.parametrize("opened", ["cpu"], indirect=True)
+@pytest.mark.parametrize("opened", [CPU], indirect=True)
 @pytest.mark.parametrize("token_cost", [0.0, 0.25, 1.0])
 def test_the_adaptive_budget_comes_near_the_best_fixed_one(opened, token_cost, monkeypatch):
     runner, config, [plain, _] = opened
