@@ -33,7 +33,9 @@ def clients(url):
 @pytest.fixture(scope="module")
 def real(tmp_path_factory):
     settings = ["model=smollm2-135m", "hardware=cpu", "kv.context=512", "serve.api_key=secret"]
-    with serving(tmp_path_factory.mktemp("server"), *settings, "draft=smollm2-135m-dflash") as server:
+    # The adaptive budget may pause a drafter for whole requests, depending on the timings of this machine.
+    drafting = ["draft=smollm2-135m-dflash", "ddtree.adaptive=false", "ddtree.budget=7"]
+    with serving(tmp_path_factory.mktemp("server"), *settings, *drafting) as server:
         yield clients(server.url)
 
 
