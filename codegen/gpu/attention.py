@@ -123,7 +123,12 @@ def _has_int8_queries(heads: specs.Heads, config: Config) -> bool:
 def _transposed_bytes(heads: specs.Heads, queries: int, stages: int, config: Config) -> int:
     """Returns the shared memory with one buffer of P. A query has its Q, its P, and eight words for the softmax."""
     query_bytes = heads.head_dim * (1 if _has_int8_queries(heads, config) else 2) + 2 * heads.tile_tokens + 32
-    return queries * query_bytes + stages * (_stage_bytes(heads) + 2 * MBARRIER_BYTES) + 32
+    return queries * query_bytes + stages * _stage_bytes(heads) + 32
+
+
+def _ping_pong_bytes(heads: specs.Heads, queries: int, stages: int) -> int:
+    """Returns what the ping-pong mainloop adds: a second buffer of P and of the reductions, and the mbarriers."""
+    return queries * (2 * heads.tile_tokens + 16) + round_up((2 * stages + 3) * MBARRIER_BYTES, 16)
 
 
 def _max_queries(heads: specs.Heads, config: Config) -> int:
@@ -141,14 +146,12 @@ def _transposed_functions(name: str, heads: specs.Heads, config: Config) -> list
 
 def _transposed_function(name: str, max_tokens: int, heads: specs.Heads, queries: int, config: Config) -> Function:
     spare = 1024 * config.hardware.shared_kib - _transposed_bytes(heads, queries, 0, config)
-    stages = max(
-        1, min(config.kernels.gpu.attention.transposed.stages, spare // (_stage_bytes(heads) + 2 * MBARRIER_BYTES))
-    )
+    stages = max(1, min(config.kernels.gpu.attention.transposed.stages, spare // _stage_bytes(heads)))
     # A bulk copy cannot pad the rows of a 16-bit tile.
     ping_pong = config.hardware.has_warpgroup_mma and is_quantized(heads.key) and is_quantized(heads.value)
-    second_buffer = queries * (2 * heads.tile_tokens + 16)
+    ping_pong_bytes = _ping_pong_bytes(heads, queries, stages)
     ping_pong &= config.kernels.gpu.attention.transposed.ping_pong
-    ping_pong &= stages > 1 and stages * _stage_bytes(heads) + second_buffer <= spare
+    ping_pong &= stages > 1 and stages * _stage_bytes(heads) + ping_pong_bytes <= spare
     constants = {
         "queries": queries,
         "stages": stages,
@@ -161,7 +164,7 @@ def _transposed_function(name: str, max_tokens: int, heads: specs.Heads, queries
         f"{name}_q{queries}",
         max_tokens,
         TRANSPOSED_WARPS,
-        _transposed_bytes(heads, queries, stages, config) + ping_pong * second_buffer,
+        _transposed_bytes(heads, queries, stages, config) + ping_pong * ping_pong_bytes,
         constants,
         # Besides its output, a thread holds its scores and its share of their sums.
         live_registers=output_registers + queries // 4 + queries // 16,

@@ -74,9 +74,6 @@ inline uint32_t ld_acquire_gpu(const uint32_t* address) {
 inline void red_release_gpu_add(uint32_t* address, uint32_t value) { atomicAdd(address, value); }
 inline uint32_t atom_acq_rel_gpu_add(uint32_t* address, uint32_t value) { return atomicAdd(address, value); }
 
-template <int BARRIER, int THREADS>
-void barrier_sync() { simt::named_barrier(BARRIER, THREADS); }
-
 inline void pmevent() {}
 inline uint64_t globaltimer() { return simt::nanoseconds(); }
 

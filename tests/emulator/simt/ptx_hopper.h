@@ -18,12 +18,18 @@ inline void mbarrier_init(uint64_t* barrier, int count) {
     simt::init_mbarrier(barrier, count);
 }
 inline void mbarrier_arrive(uint64_t* barrier) { simt::arrive_at_mbarrier(barrier, 0); }
+inline uint64_t mbarrier_arrive_state(uint64_t* barrier) { return simt::arrive_at_mbarrier(barrier, 0); }
 inline void mbarrier_arrive_expect_tx(uint64_t* barrier, int bytes) { simt::arrive_at_mbarrier(barrier, bytes); }
 
 inline bool mbarrier_try_wait_parity(uint64_t* barrier, int parity) {
     if (simt::has_phase_ended(barrier, parity)) return true;
     simt::sleep();
     return false;
+}
+
+// The state of an arrival is the parity of its phase.
+inline bool mbarrier_try_wait(uint64_t* barrier, uint64_t state) {
+    return mbarrier_try_wait_parity(barrier, int(state));
 }
 
 inline void cp_async_bulk(void* shared, const void* global, int bytes, uint64_t* barrier) {

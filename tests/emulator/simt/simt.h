@@ -44,7 +44,6 @@ struct Collective {
 
 void meet(const Collective& collective, void* operands);
 void barrier();
-void named_barrier(int index, int threads);
 void sleep();
 // Tells deadlock detection that memory has changed, so a sleeping thread may be able to continue.
 void note_progress();
@@ -62,7 +61,7 @@ void load_matrices(uint32_t* registers, int count, bool transposed, const void* 
 
 // Hopper's mbarriers, and the bulk copies that complete on them.
 void init_mbarrier(uint64_t* barrier, int count);
-void arrive_at_mbarrier(uint64_t* barrier, int expected_bytes);
+int arrive_at_mbarrier(uint64_t* barrier, int expected_bytes);
 bool has_phase_ended(uint64_t* barrier, int parity);
 void start_bulk_copy(void* shared, const void* global, int bytes, uint64_t* barrier);
 

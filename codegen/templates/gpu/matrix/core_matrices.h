@@ -33,12 +33,6 @@ constexpr int WARPS = 4, THREADS = 32 * WARPS;
 // The shuffle tells the compiler that the value is uniform, which keeps descriptors in uniform registers.
 DEVICE int index() { return __shfl_sync(0xffffffff, int(threadIdx.x) / THREADS, 0); }
 
-// A barrier for the warpgroup alone, in a block of two warpgroups.
-DEVICE void sync() {
-    if (index() == 0) ptx::barrier_sync<1, THREADS>();
-    else ptx::barrier_sync<2, THREADS>();
-}
-
 // Describes an operand without swizzle. The strides are between core matrices: along K, and along M or N.
 DEVICE uint64_t descriptor(const uint8_t* shared, int k_stride, int row_stride) {
     const uint32_t start = ptx::shared_address(shared) / 16 & 0x3fff;

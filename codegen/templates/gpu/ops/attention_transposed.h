@@ -15,6 +15,7 @@
 template <class Spec, int QUERIES>
 struct LockstepAttention {
     using Block = TransposedBlock<Spec, QUERIES, 1>;
+    using Shared = typename Block::Shared;
     using Keys = typename Block::Keys;
     using Values = typename Block::Values;
     static constexpr int STAGES = Spec::STAGES, THREADS = 32 * Spec::WARPS;
@@ -46,6 +47,8 @@ struct LockstepAttention {
 
             __syncthreads();  // every warp is done with these keys
             fetch(false, tile + STAGES, page);
+            if (block.has_exceeded(tile, 0) | block.has_exceeded(tile, 1))
+                block.raise_references(scores, tile, [] { __syncthreads(); });
             if (block.has_scores()) block.store_probabilities(scores, tile);
 
             async_wait_group<2 * STAGES - 1>();
@@ -65,11 +68,27 @@ struct PingPongAttention {
     using Block = TransposedBlock<Spec, QUERIES, 2>;
     static constexpr int STAGES = Spec::STAGES;
 
-    // Unlike __syncthreads(), a named barrier may be reached at different places. The warpgroups' own are 1 and 2.
-    static DEVICE void sync_warpgroups() { ptx::barrier_sync<3, 2 * warpgroup::THREADS>(); }
+    struct Shared {
+        typename Block::Shared block;
+        // The bulk copies complete on these mbarriers, one for each stage of K and of V.
+        uint64_t full[2][STAGES];
+        // The threads meet at these: each warpgroup by itself, and both together.
+        // Named barriers would do that too, but with them compute-sanitizer's racecheck reports false hazards.
+        uint64_t one_warpgroup[2], both_warpgroups;
+    };
+
+    static DEVICE Shared& shared() { return *reinterpret_cast<Shared*>(shared_memory()); }
+
+    static DEVICE void arrive_and_wait(uint64_t* barrier) {
+        const uint64_t state = ptx::mbarrier_arrive_state(barrier);
+        while (!ptx::mbarrier_try_wait(barrier, state)) {}
+    }
+    static DEVICE void sync_warpgroup() { arrive_and_wait(&shared().one_warpgroup[threadIdx.x / warpgroup::THREADS]); }
+    // Unlike __syncthreads(), this may be reached at different places.
+    static DEVICE void sync_both_warpgroups() { arrive_and_wait(&shared().both_warpgroups); }
 
     static DEVICE uint64_t* mbarrier(bool is_value, int tile) {
-        return &Block::shared().full[is_value][unsigned(tile) % STAGES];
+        return &shared().full[is_value][unsigned(tile) % STAGES];
     }
     static DEVICE void wait_for_tile(bool is_value, int tile) {
         wait_for_phase(mbarrier(is_value, tile), unsigned(tile) / STAGES % 2);
@@ -91,6 +110,8 @@ struct PingPongAttention {
             UNROLL for (int stage = 0; stage < STAGES; stage++) ptx::mbarrier_init(mbarrier(copies(true), stage), 1);
             warpgroup::publish_shared_memory();
         }
+        if (threadIdx.x < 2) ptx::mbarrier_init(&shared().one_warpgroup[threadIdx.x], warpgroup::THREADS);
+        if (threadIdx.x == 0) ptx::mbarrier_init(&shared().both_warpgroups, 2 * warpgroup::THREADS);
         int page = Block::prologue(work, operands.queries, fetch, wait);
         __syncthreads();
 
@@ -100,16 +121,18 @@ struct PingPongAttention {
             const int next_page = work.page(tile + STAGES);
             if (tile < work.tiles && block.has_scores()) {
                 const bool is_masked = block.prepare_mask(tile);
-                if (is_masked) warpgroup::sync();
+                if (is_masked) sync_warpgroup();
                 wait_for_tile(false, tile);
                 typename Block::Scores scores;
                 block.score(scores, tile, is_masked);
-                warpgroup::sync();
+                sync_warpgroup();
+                if (block.has_exceeded(tile, threadIdx.x / warpgroup::THREADS))
+                    block.raise_references(scores, tile, [] { sync_warpgroup(); });
                 block.store_probabilities(scores, tile);
             }
             // Past the barrier, this tile's probabilities are complete, and its K and the previous V stages are free.
             if (!lags) {
-                sync_warpgroups();
+                sync_both_warpgroups();
                 fetch(true, tile + STAGES - 1, page);
                 fetch(false, tile + STAGES, page = next_page);
             }
@@ -117,7 +140,7 @@ struct PingPongAttention {
                 wait_for_tile(true, tile - lags);
                 block.accumulate(tile - lags);
             }
-            if (lags && tile < work.tiles) sync_warpgroups();
+            if (lags && tile < work.tiles) sync_both_warpgroups();
         }
         block.store_results(operands.out);
     }
@@ -130,7 +153,7 @@ struct AttentionTransposed {
     // A tail has the queries of one token, so it runs with the narrowest MMAs.
     using Tail = LockstepAttention<Spec, 16>;
     using SplitWork = typename Split::Block::Work;
-    static constexpr int THREADS = 32 * Spec::WARPS, SHARED_BYTES = sizeof(typename Split::Block::Shared);
+    static constexpr int THREADS = 32 * Spec::WARPS, SHARED_BYTES = sizeof(typename Split::Shared);
 
     using Operands = typename Spec::Operands;
 

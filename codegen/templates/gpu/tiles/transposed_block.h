@@ -22,8 +22,6 @@ public:
         uint8_t probabilities[P_BUFFERS][QUERIES / 8][Mma::P_FRAGMENT_BYTES];
         uint8_t keys[STAGES][Keys::STAGED_BYTES];
         uint8_t values[STAGES][Values::STAGED_BYTES];
-        // For bulk copies, an mbarrier for each stage of K and of V.
-        uint64_t full[2][STAGES];
         typename Softmax::Shared softmax;
         // What only the epilogue needs waits here, because the mainloops have no registers to spare.
         Pack<int, 4> results;
@@ -75,9 +73,16 @@ public:
         softmax_.vote(scores, tile);
     }
 
+    // Returns whether a score of that warpgroup exceeded its reference. If so, it must call raise_references().
+    DEVICE bool has_exceeded(int tile, int half) { return softmax_.has_exceeded(tile, half); }
+
+    template <class Sync>
+    DEVICE void raise_references(const Scores& scores, int tile, Sync sync) {
+        softmax_.raise_references(scores, tile, sync);
+    }
+
     // A barrier of the block must follow.
     DEVICE void store_probabilities(const Scores& scores, int tile) {
-        softmax_.raise_references(scores, tile);
         softmax_.store_probabilities(scores, shared().probabilities[tile % P_BUFFERS][0]);
         if constexpr (Spec::WARPGROUP_MMA) warpgroup::publish_shared_memory();
     }

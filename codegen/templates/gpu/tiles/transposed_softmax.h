@@ -6,7 +6,7 @@
 #pragma once
 #include "gpu/tiles/transposed_mma.h"
 
-// Each warpgroup computes the probabilities of half of the queries, and needs no barrier with the other to do so.
+// Each warpgroup computes the probabilities of half of the queries, and needs nothing from the other to do so.
 // With two BUFFERS, it may do so for one tile while the other warpgroup still uses those of the tile before.
 template <class Spec, int QUERIES, int BUFFERS>
 class TransposedSoftmax {
@@ -72,16 +72,20 @@ public:
         if (fmaxf(excess[0], excess[1]) > MAX_EXCESS) exceeded_in(tile, threadIdx.x / warpgroup::THREADS) = tile;
     }
 
+    // Returns the result of one warpgroup's vote.
+    DEVICE bool has_exceeded(int tile, int half) { return exceeded_in(tile, half) == tile; }
+
     // Raises the references that this tile exceeds, and leaves the factors for rescale_output().
-    DEVICE void raise_references(const Scores& scores, int tile) {
-        if (exceeded_in(tile, threadIdx.x / warpgroup::THREADS) != tile) return;
+    // If there are none, it changes nothing. sync() must be a barrier of at least the warpgroup.
+    template <class Sync>
+    DEVICE void raise_references(const Scores& scores, int tile, Sync sync) {
         auto& reductions = shared_.reductions[tile % BUFFERS];
         UNROLL for (int f = 0; f < SCORE_FRAGMENTS; f++) {
             Float2 maxima;
             UNROLL for (int c = 0; c < 2; c++) maxima[c] = warp_max<32, 4>(fmaxf(scores[f][c], scores[f][c + 2]));
             if (lane_index() < 4) pair_of(reductions[key_warp()], first_score_fragment + f) = maxima;
         }
-        warpgroup::sync();
+        sync();
         if (const int query = own_query(); query >= 0) {
             float max = -INFINITY, scale = shared_.scales[query], old = shared_.references[query];
             UNROLL for (int warp = 0; warp < KEY_WARPS; warp++) max = fmaxf(max, reductions[warp][query]);
@@ -90,14 +94,14 @@ public:
             shared_.references[query] = raised;
             reductions[0][query] = is_exceeded ? ptx::ex2_approx_ftz(old - raised) : 1.f;
         }
-        warpgroup::sync();
+        sync();
         UNROLL for (int f = 0; f < SCORE_FRAGMENTS; f++) sums_[f] = __fmul_rn(sums_[f], reductions[0][summed_query(f)]);
     }
 
     // This must come before the tile is accumulated, and after a barrier that both warpgroups passed with its scores.
     DEVICE void rescale_output(int tile) {
         UNROLL for (int first = 0; first < OUT_FRAGMENTS; first += SCORE_FRAGMENTS)
-            if (exceeded_in(tile, (first_out_fragment + first) / SCORE_FRAGMENTS) == tile)
+            if (has_exceeded(tile, (first_out_fragment + first) / SCORE_FRAGMENTS))
                 UNROLL for (int f = first; f < first + SCORE_FRAGMENTS; f++)
                     scale_output(f, pair_of(shared_.reductions[tile % BUFFERS][0], first_out_fragment + f));
     }

@@ -135,7 +135,6 @@ void Grid::start_block() {
     block.index = unstarted_.back();
     block.admitted_dependents = false;
     block.bulk_copies.clear();
-    std::ranges::fill(block.arrivals, 0);
     unstarted_.pop_back();
     block.shared.reset(launch.shared_bytes);
     for (unsigned i = 0; i < launch.block.x; i++) {
@@ -193,13 +192,6 @@ void note_progress() { progressed = true; }
 void barrier() { pause(State::at_barrier); }
 void sleep() { pause(State::sleeping); }
 void admit_dependents() { running->block->admitted_dependents = true; }
-
-void named_barrier(int index, int threads) {
-    int& arrivals = running->block->arrivals[index];
-    const int complete = (arrivals++ / threads + 1) * threads;
-    note_progress();
-    while (arrivals < complete) sleep();
-}
 
 void await_prerequisites() {
     running_grid->awaited = true;

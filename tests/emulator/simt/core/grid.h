@@ -56,8 +56,6 @@ struct Block {
     Grid* grid;
     unsigned index;
     bool admitted_dependents;
-    // The number of threads that have ever arrived at each named barrier.
-    int arrivals[16];
     std::vector<BulkCopy> bulk_copies;
     Guarded shared{size_t(target.shared_bytes)};
     std::vector<std::unique_ptr<Thread>> threads;  // kept from one use to the next, so there may be too many

@@ -32,11 +32,14 @@ void init_mbarrier(uint64_t* barrier, int count) {
     *reinterpret_cast<Mbarrier*>(barrier) = {0, uint32_t(count), uint32_t(count), 0};
 }
 
-void arrive_at_mbarrier(uint64_t* address, int expected_bytes) {
+// Returns the parity of the phase that it arrived in.
+int arrive_at_mbarrier(uint64_t* address, int expected_bytes) {
     Mbarrier& barrier = mbarrier_at(address);
     if (barrier.pending_arrivals-- == 0) fault("an mbarrier has more arrivals than its count");
+    const int parity = barrier.parity;
     barrier.pending_bytes += expected_bytes;
     barrier.end_phase_if_complete();
+    return parity;
 }
 
 // As with cp.async, the destination is poisoned at once, and written only when a thread waits for it.
