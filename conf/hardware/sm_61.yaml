@@ -22,11 +22,13 @@ kernels:
       min_tiles: 4
       max_tiles: 8
       balanced_tokens: 16
+      barrier_accumulators: 16 # a higher value makes the compiler spill registers
     large_m: # a lane holds a whole row of weights, which leaves registers for only one tile per warp
       n_warps: 4
       m_warps: 2
       warp_tiles: 1
       warp_m: 16
     attention: # a warp has registers for a quarter of a head's dimensions
+      splits: 15 # with more, their merge spills registers where it is a GEMM's prologue
       decode: {query_warps: 2, dim_warps: 4}
       prefill: {query_warps: 2, dim_warps: 4}

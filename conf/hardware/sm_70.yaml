@@ -20,7 +20,7 @@ kernels:
       blocks_per_sm: 2
       shared_kib: 31
       min_tiles: 4
-      max_tiles: 8
+      max_tiles: 6 # with more, two thread blocks leave a thread too few registers
       balanced_tokens: 16
     large_m: # a lane holds a whole row of weights, which leaves registers for only one tile per warp
       n_warps: 4

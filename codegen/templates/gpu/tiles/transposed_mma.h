@@ -91,6 +91,8 @@ private:
         Keys::convert_keys(a, Keys::load_key_codes(keys, first_key, block));
         UNROLL for (int f = 0; f < FRAGMENTS; f++) {
             FragmentB b[2];
+            // With the most accumulators, loading Q any further ahead would spill registers.
+            if (FRAGMENTS * BLOCKS > 64 && f % 2 == 0) hard_scheduling_barrier();
             load_core_matrices(b, queries + f * Q_FRAGMENT_BYTES + 2 * block * K_STEP_BYTES);
             UNROLL for (int k_step = 0; k_step < 2; k_step++) mma_fp16(scores[f], a[k_step], b[k_step]);
         }
