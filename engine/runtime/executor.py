@@ -23,6 +23,7 @@ from luce.engine.experts.slots import ExpertSlots, expert_slots_within
 from luce.engine.runtime.batch import AcceptedPath, BatchWriter, Outputs, ScheduledSequence
 from luce.engine.runtime.library import CacheLocation, NativeModel
 from luce.engine.runtime.ngram_inputs import NgramInputs, PrefetchingReader
+from luce.engine.runtime.readahead import read_ahead
 from luce.engine.runtime.step import StepWriter
 from luce.engine.speculation.trees import TreeInput, TreeResult, draft_then_verify
 from luce.errors import LuceError
@@ -254,11 +255,18 @@ class Executor:
 
     def _load(self, weights: Weights, *, drafter: bool) -> None:
         names = check_tensors(self.manifest, weights.header, drafter=drafter)
-        sizes = {name: weights.header.tensors[name].nbytes for name in names}
-        with bar("Loading weights", sum(sizes.values()), unit="B") as advance:
-            for name, size in sizes.items():
-                self.load_tensor(name, weights.data(name))
-                advance(size)
+        # Of offloaded experts, only those that get a slot are read, and only when they are placed.
+        for name in filter(self._is_offloaded, names):
+            self.load_tensor(name, weights.data(name))
+        sizes = {name: weights.header.tensors[name].nbytes for name in names if not self._is_offloaded(name)}
+        tensors = read_ahead((name, weights.data(name)) for name in sizes)
+        with bar("Loading weights", sum(sizes.values()), unit="B") as advance, closing(tensors):
+            for name, data in tensors:
+                self.load_tensor(name, data)
+                advance(sizes[name])
+
+    def _is_offloaded(self, name: str) -> bool:
+        return self.manifest.tensors[self._tensor_indices[name]].expert_bytes > 0
 
     def _write_batch(self, batch: abc.Sequence[ScheduledSequence]) -> None:
         self._batch.write_pass(batch)

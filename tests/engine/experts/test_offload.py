@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 from luce.engine.experts.offload import Location
 from luce.engine.experts.slots import all_experts, bytes_of, expert_slots_within
+from luce.engine.runtime import readahead
 from luce.engine.runtime.runner import Runner, ScheduledSequence
 from luce.models.families import network_of
 from luce.pipeline import generate, plan_manifest
@@ -64,6 +65,16 @@ def test_no_placement_changes_the_logits(offloaded, device, host):
                 offload.swap(promoted, demoted)
                 assert offload.location[promoted] == Location.DEVICE != offload.location[demoted]
         np.testing.assert_array_equal(logits_for(runner), expected)
+
+
+def test_a_load_does_not_read_the_experts_ahead(offloaded, monkeypatch):
+    touched = []
+    monkeypatch.setattr(readahead, "_touch_pages", lambda chunk: touched.append(chunk.nbytes))
+    with offloaded[0](0, 0) as runner:
+        sizes = {tensor.name: tensor.file_bytes for tensor in runner.manifest.tensors}
+    experts = sum(size for name, size in sizes.items() if name.endswith("_exps.weight"))
+    assert experts
+    assert sum(touched) == sum(sizes.values()) - experts
 
 
 def test_each_token_counts_once_for_each_expert_that_it_chose(offloaded):
