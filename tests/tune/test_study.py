@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from luce.bench import host
+from luce.codegen.gpu import w8a8
 from luce.conf.compose import load_config
 from luce.conf.detect.device import Device
 from luce.conf.schema.hardware import Backend
@@ -38,6 +39,21 @@ def test_the_shipped_spaces_offer_valid_choices(hardware):
     space = load_space(load_config([f"hardware={hardware}"]))
     assert space.choices
     assert all(len(choices) > 1 for choices in space.choices.values())
+
+
+@pytest.mark.parametrize("hardware", ["rtx3090", "h100"])
+def test_no_shipped_choice_moves_a_trials_prompt_to_or_from_the_w8a8_gemm(hardware):
+    """Its rounding differs by more than `tune.tolerance`, so every such candidate would be rejected as wrong."""
+
+    def takes_w8a8(*words):
+        config = load_config([f"hardware={hardware}", *words])
+        return config.kernels.gpu.w8a8.enabled and config.tune.context >= w8a8.min_tokens(config)
+
+    choices = load_space(load_config([f"hardware={hardware}"])).choices
+    words = [f"{key}={value}" for key in choices if "w8a8" in key or "tokens" in key for value in choices[key]]
+    expected = takes_w8a8()
+    assert words
+    assert [word for word in words if takes_w8a8(word) != expected] == []
 
 
 @pytest.mark.parametrize(
