@@ -127,9 +127,8 @@ class Executor:
 
     def load_tensor(self, name: str, data: NDArray[np.uint8]) -> None:
         index = self._tensor_indices[name]
-        entry = self.manifest.tensors[index]
-        if self.experts and entry.expert_bytes:
-            if data.nbytes != entry.file_bytes:
+        if self.experts and self._is_offloaded(name):
+            if data.nbytes != self.manifest.tensors[index].file_bytes:
                 raise ValueError("a tensor's size is not the one that this build was made for")
             self.experts.set_source(index, data)
         else:

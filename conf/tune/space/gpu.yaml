@@ -34,7 +34,7 @@ kernels.gpu.attention.prefill.dim_warps: [1, 2]
 kernels.gpu.attention.transposed.max_queries: [96, 128, 144]
 kernels.gpu.attention.transposed.stages: [1, 2, 3]
 kernels.gpu.warpgroup.min_tokens: [24, 32, 48]
-# w8a8.min_tokens is not searched: turning that GEMM on or off moves the logits by more than tune.tolerance.
+# w8a8.min_tokens is not searched: turning the W8A8 GEMM on or off moves the logits by more than tune.tolerance.
 kernels.gpu.w8a8.block_n: [128, 160]
 kernels.gpu.recurrence.warps: [2, 4, 8]
 kernels.gpu.recurrence.columns: [1, 2, 4]
