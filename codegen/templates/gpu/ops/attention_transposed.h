@@ -47,7 +47,8 @@ struct LockstepAttention {
 
             __syncthreads();  // every warp is done with these keys
             fetch(false, tile + STAGES, page);
-            if (block.has_exceeded(tile, 0) | block.has_exceeded(tile, 1))
+            // Few tiles raise a reference. The hint moves that code out of the mainloop.
+            if (__builtin_expect(block.has_exceeded(tile, 0) | block.has_exceeded(tile, 1), false))
                 block.raise_references(scores, tile, [] { __syncthreads(); });
             if (block.has_scores()) block.store_probabilities(scores, tile);
 

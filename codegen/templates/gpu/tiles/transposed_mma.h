@@ -44,12 +44,13 @@ struct TransposedMma {
         } else {
             UNROLL for (int f = 0; f < FRAGMENTS; f++)
                 UNROLL for (int i = 0; i < 4; i++) scores[f][i] = 0;
-            _Pragma("unroll 1") for (int block = 0; block < BLOCKS; block += 2) {
-                if constexpr (Spec::INT8_QUERIES) {
+            if constexpr (Spec::INT8_QUERIES) {
+                // Unrolling by two makes a long-context step about 2% faster.
+                _Pragma("unroll 2") for (int block = 0; block < BLOCKS; block += 2)
                     score_int8(scores, keys, first_key, queries, block);
-                } else {
+            } else {
+                _Pragma("unroll 1") for (int block = 0; block < BLOCKS; block += 2)
                     UNROLL for (int n = 0; n < 2; n++) score_fp16(scores, keys, first_key, queries, block + n);
-                }
             }
         }
     }
