@@ -23,9 +23,9 @@ def settings(tmp_path_factory):
 
 @pytest.fixture(autouse=True)
 def no_server_is_left_running():
-    before = psutil.Process().children()
+    before = set(psutil.Process().children())
     yield
-    assert psutil.Process().children() == before
+    assert not set(psutil.Process().children()) - before  # an earlier test's child may end meanwhile
 
 
 def test_streaming_is_timed_in_the_engine_and_through_http(luce_bench, settings):

@@ -15,7 +15,7 @@ from luce.conf.detect.device import GIB, Device
 from luce.conf.schema.hardware import Backend
 from luce.errors import LuceError
 from support.engine import SETTINGS
-from support.server import eventually, has_ended, metrics_of, serving
+from support.server import eventually, has_ended, live_matches, metrics_of, serving
 from support.tiny import tiny_model
 
 BATCH = " ".join(setting for setting in SETTINGS if setting.startswith("batch."))
@@ -46,7 +46,7 @@ def text_of(server, model, body=PROMPT):
 def engines(server):
     """Returns the processes that have loaded a build, in the order of their start."""
     children = sorted(psutil.Process(server.process.pid).children(), key=lambda child: child.pid)
-    return [child for child in children if any("/builds/" in mapped.path for mapped in child.memory_maps())]
+    return live_matches(children, lambda child: any("/builds/" in mapped.path for mapped in child.memory_maps()))
 
 
 @pytest.mark.slow

@@ -12,7 +12,7 @@ import pytest
 
 from support.engine import SETTINGS
 from support.overload import chat_body, raw_request, slow_schema, with_format
-from support.server import LUCE, eventually, has_ended
+from support.server import FORK_SERVER, LUCE, child_running, eventually, has_ended, live_matches
 
 CHAT = "/v1/chat/completions"
 
@@ -86,10 +86,9 @@ def test_silent_connections_make_room_and_no_busy_worker_outlives_the_server(wei
         )
 
         stack.enter_context(socket.create_connection(address)).sendall(raw_request(with_format(slow_schema())))
-        server = psutil.Process(process.pid)
-        [fork_server] = [child for child in server.children() if "luce.serve.workers.fork_server" in child.cmdline()]
-        eventually(lambda: any(worker.cpu_times().user > 0.5 for worker in fork_server.children()))
-        descendants = server.children(recursive=True)
+        fork_server = child_running(process, FORK_SERVER)
+        eventually(lambda: live_matches(fork_server.children(), lambda worker: worker.cpu_times().user > 0.5))
+        descendants = psutil.Process(process.pid).children(recursive=True)
         getattr(process, stop)()
         process.wait(30)
         eventually(lambda: all(map(has_ended, descendants)))

@@ -12,6 +12,7 @@ import httpx
 import psutil
 
 LUCE = [sys.executable, "-c", "import sys; from luce.cli.main import main; sys.exit(main())"]
+FORK_SERVER = "luce.serve.workers.fork_server"
 
 
 @dataclass
@@ -22,14 +23,25 @@ class Server:
     http: httpx.Client
 
     def engine(self):
-        return self._child("luce.engine.ipc.worker")
+        return child_running(self.process, "luce.engine.ipc.worker")
 
     def fork_server(self):
-        return self._child("luce.serve.workers.fork_server")
+        return child_running(self.process, FORK_SERVER)
 
-    def _child(self, module):
-        [child] = [child for child in psutil.Process(self.process.pid).children() if module in child.cmdline()]
-        return child
+
+def live_matches(processes, condition):
+    """Returns the processes or threads that meet a condition, without those that ended after they were listed."""
+    matches = []
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):
+            if condition(process):
+                matches.append(process)
+    return matches
+
+
+def child_running(parent, module):
+    [child] = live_matches(psutil.Process(parent.pid).children(), lambda child: module in child.cmdline())
+    return child
 
 
 def eventually(condition, seconds=30):

@@ -1,7 +1,5 @@
 """The CPU's results are bit-identical for any number of threads and any kernel parameters."""
 
-import time
-
 import numpy as np
 import psutil
 import pytest
@@ -10,6 +8,7 @@ from luce.engine.runtime.runner import Outputs, Runner, ScheduledSequence
 from luce.errors import LuceError
 from luce.models.families import network_of
 from luce.pipeline import generate
+from support.server import eventually, live_matches
 from support.targets import Target, logits_of
 from support.tiny import tiny_header, tiny_model
 
@@ -59,16 +58,21 @@ def test_other_kernel_parameters(file, expected):
         np.testing.assert_array_equal(all_logits(runner), expected)
 
 
+def thread_ids():
+    return {thread.id for thread in psutil.Process().threads()}
+
+
 def test_idle_threads_sleep_and_wake_again(file, expected):
-    before = {thread.id for thread in psutil.Process().threads()}
+    def workers_sleep():
+        # The threads are listed each time, since those of the weights' readahead may still be exiting.
+        started = thread_ids() - before
+        asleep = live_matches(started, lambda thread: psutil.Process(thread).status() == psutil.STATUS_SLEEPING)
+        return len(started) >= 2 and set(asleep) == started
+
+    before = thread_ids()
     with open_runner(file, threads=3) as runner:
-        workers = [psutil.Process(thread.id) for thread in psutil.Process().threads() if thread.id not in before]
-        assert len(workers) >= 2
         all_logits(runner)
-        deadline = time.monotonic() + 30
-        while any(worker.status() != psutil.STATUS_SLEEPING for worker in workers):
-            assert time.monotonic() < deadline
-            time.sleep(0.01)
+        eventually(workers_sleep)
         np.testing.assert_array_equal(all_logits(runner), expected)
 
 
