@@ -28,7 +28,7 @@ from support.overload import (
     with_strict_tool,
 )
 from support.scripted import scripted_config, scripted_server, tokenizer_metadata_for
-from support.server import eventually, has_ended
+from support.server import eventually, has_ended, live_matches
 from support.tiny import tiny_header
 
 CHAT = "/v1/chat/completions"
@@ -70,10 +70,9 @@ def fork_server_of(server):
 
 def spinning_worker(server):
     def find():
-        with suppress(psutil.Error):
-            return next((each for each in fork_server_of(server).children() if each.cpu_times().user > 0.3), None)
+        return live_matches(fork_server_of(server).children(), lambda worker: worker.cpu_times().user > 0.3)
 
-    return eventually(find)
+    return eventually(find)[0]
 
 
 def connect(server):
