@@ -45,7 +45,7 @@ struct TransposedMma {
             UNROLL for (int f = 0; f < FRAGMENTS; f++)
                 UNROLL for (int i = 0; i < 4; i++) scores[f][i] = 0;
             if constexpr (Spec::INT8_QUERIES) {
-                // Unrolling by two makes a long-context step about 2% faster, as timed from sm_86 PTX on an H100.
+                // This and the mainloop's branch hint gain about 1% at long context, from sm_86 PTX on an H100.
                 _Pragma("unroll 2") for (int block = 0; block < BLOCKS; block += 2)
                     score_int8(scores, keys, first_key, queries, block);
             } else {
