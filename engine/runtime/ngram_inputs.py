@@ -3,8 +3,6 @@
 The tables take about 200 GB, so they stay on disk, and only the page cache keeps the rows that recur.
 """
 
-import ctypes
-import mmap
 from collections import abc
 from functools import partial
 
@@ -13,15 +11,13 @@ from numpy.typing import NDArray
 
 from luce.codegen.program import ngram_input
 from luce.engine.runtime.batch import ScheduledSequence
+from luce.engine.runtime.prefetch import prefetch_rows
 from luce.models.network import Network
 from luce.models.ngrams import NgramHasher, ngram_windows
 from luce.models.ops.engram import NgramEmbed
 from luce.models.reference.functions import Floats
 from luce.models.reference.weights import WeightReader
 from luce.models.tensor import Tensor
-
-_madvise = ctypes.CDLL(None).madvise
-_madvise.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
 
 
 class PrefetchingReader(WeightReader):
@@ -32,11 +28,7 @@ class PrefetchingReader(WeightReader):
 
     def rows(self, matrix: Tensor, which: slice | list[int]) -> Floats:
         if isinstance(which, list):
-            row_bytes = matrix.nbytes // matrix.outputs
-            first_row = self.weights.data(matrix.name).ctypes.data
-            for row in set(which):
-                start = first_row + row * row_bytes
-                _madvise(start - start % mmap.PAGESIZE, start % mmap.PAGESIZE + row_bytes, mmap.MADV_WILLNEED)
+            prefetch_rows(self.weights.data(matrix.name).reshape(matrix.outputs, -1), np.array(which))
         return super().rows(matrix, which)
 
 
