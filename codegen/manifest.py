@@ -9,7 +9,7 @@ from luce.codegen.program import DRAFTER, MODEL
 from luce.conf.schema.hardware import Backend
 from luce.models.tensor import Tensor
 
-ABI_VERSION = 8
+ABI_VERSION = 9
 # This export has a row for each of `expert_layers`. In place of floats it holds int32 counts, which wrap around.
 EXPERT_USAGE = "uses"
 

@@ -3,9 +3,11 @@
 An executor keeps no sequences. Its caller, the Runner, says which pages and slots each call may use.
 """
 
+import mmap
 from collections import abc
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from functools import partial
+from math import prod
 from types import TracebackType
 from typing import Protocol, Self
 
@@ -21,7 +23,7 @@ from luce.engine.experts.offload import ExpertOffload, PolicyFactory
 from luce.engine.experts.peer import PeerModel
 from luce.engine.experts.slots import ExpertSlots, expert_slots_within
 from luce.engine.runtime.batch import AcceptedPath, BatchWriter, Outputs, ScheduledSequence
-from luce.engine.runtime.library import CacheLocation, NativeModel
+from luce.engine.runtime.library import CacheLocation, NativeError, NativeModel
 from luce.engine.runtime.ngram_inputs import NgramInputs, PrefetchingReader
 from luce.engine.runtime.readahead import read_ahead
 from luce.engine.runtime.step import StepWriter
@@ -74,6 +76,7 @@ class Executor:
         self._trees: list[tuple[ScheduledSequence, TreeResult]] = []
         self.experts: ExpertOffload | None = None
         self._ngrams: NgramInputs | None = None
+        self._link_buffer: NDArray[np.float32] | None = None
         if manifest.backend is Backend.hip:
             hide_unusable_gpus()
         with ExitStack() as stack:
@@ -242,7 +245,7 @@ class Executor:
             link = sender._model.describe_link(sender._export_indices[LINK_OUTPUT])
             self._model.receive(self._export_indices[LINK_INPUT], tokens, link)
         else:
-            self.write(LINK_INPUT, sender.read(LINK_OUTPUT, tokens))
+            self._receive_through_host(sender, tokens)
 
     def copy(self, to: CacheLocation, source: CacheLocation, *, is_state: bool) -> None:
         """Copies a state slot, or else a KV page. Another thread may call this during a pass."""
@@ -251,6 +254,19 @@ class Executor:
     def clear_slot(self, slot: int) -> None:
         """Zeroes a pooled slot, which is about to hold pages, or to hold a state again."""
         self._model.clear_slot(slot)
+
+    def _receive_through_host(self, sender: "Executor", tokens: int) -> None:
+        if self._link_buffer is None:
+            shape = (self.manifest.limits.tokens, self.manifest.exports[LINK_INPUT])
+            pages = mmap.mmap(-1, prod(shape) * np.dtype(np.float32).itemsize)
+            self._link_buffer = np.frombuffer(pages, np.float32).reshape(shape)
+            for model in (sender._model, self._model):
+                # A system may limit pinned memory, as WSL2 does. The copies are then only slower.
+                with suppress(NativeError):
+                    model.pin_memory(self._link_buffer)
+        rows = self._link_buffer[:tokens]
+        sender.read_into(LINK_OUTPUT, rows)
+        self.write(LINK_INPUT, rows)
 
     def _load(self, weights: Weights, *, drafter: bool) -> None:
         names = check_tensors(self.manifest, weights.header, drafter=drafter)

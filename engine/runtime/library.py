@@ -86,6 +86,7 @@ _ARGUMENTS: dict[str, list[type]] = {
     "luce_clear_slot": [c_void_p, c_int32],
     "luce_read": [c_void_p, c_int32, c_int32, c_int32, c_void_p],
     "luce_write": [c_void_p, c_int32, c_int32, c_int32, c_void_p],
+    "luce_pin_memory": [c_void_p, c_void_p, c_uint64],
     "luce_describe_link": [c_void_p, c_int32, POINTER(Link)],
     "luce_receive": [c_void_p, c_int32, c_int32, POINTER(Link)],
     "luce_time_kernels": [c_void_p, c_void_p, POINTER(c_float)],
@@ -105,6 +106,8 @@ class NativeModel:
         self._routing_callback: object = None
         # An exception cannot unwind through C. One from the callback waits here until the call has returned.
         self._raised: BaseException | None = None
+        # Pinned memory must outlive the model.
+        self._pinned: list[NDArray[np.float32]] = []
         handle = c_void_p()
         self._check(self._api.luce_open((c_int32 * 4)(pages, slots, threads, device), byref(handle)))
         self._handle: c_void_p | None = handle
@@ -199,6 +202,11 @@ class NativeModel:
 
     def write(self, export: int, floats: NDArray[np.float32], first: int = 0) -> None:
         self._check(self._api.luce_write(self._open(), export, first, len(floats), floats.ctypes.data))
+
+    def pin_memory(self, floats: NDArray[np.float32]) -> None:
+        """The array must share no page with other data."""
+        self._check(self._api.luce_pin_memory(self._open(), floats.ctypes.data, floats.nbytes))
+        self._pinned.append(floats)
 
     def describe_link(self, export: int) -> Link:
         link = Link()

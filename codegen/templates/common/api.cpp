@@ -391,6 +391,10 @@ int luce_write(luce_model* model, int32_t index, int32_t first, int32_t rows, co
     });
 }
 
+int luce_pin_memory(luce_model* model, void* memory, uint64_t bytes) {
+    return guarded([&] { model->backend->pin_memory(static_cast<uint8_t*>(memory), bytes); });
+}
+
 int luce_describe_link(luce_model* model, int32_t index, luce_link* link) {
     return guarded([&] { *link = model->backend->describe_link(dense_export(index, 0)); });
 }

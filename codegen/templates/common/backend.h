@@ -32,6 +32,7 @@ struct Backend : ExpertDevice {
     virtual void clear_slot(int slot) = 0;
     virtual void read(const Export& from, int rows, float* to) = 0;
     virtual void write(const Export& to, int rows, const float* from) = 0;
+    virtual void pin_memory(uint8_t*, uint64_t) {}
     virtual luce_link describe_link(const Export& from) const = 0;
     virtual void receive(const Export& to, int rows, const luce_link& from) = 0;
     // Adds each kernel's time to its entry of `milliseconds`.

@@ -240,6 +240,10 @@ LUCE_API int luce_read(luce_model* model, int32_t index, int32_t first, int32_t 
 // Writes rows of an export that the next pass reads as an input.
 LUCE_API int luce_write(luce_model* model, int32_t index, int32_t first, int32_t rows, const float* floats);
 
+// Pins whole pages of host memory, so that a GPU's luce_read and luce_write use DMA with no bounce buffer.
+// The memory must stay mapped until the model is closed.
+LUCE_API int luce_pin_memory(luce_model* model, void* memory, uint64_t bytes);
+
 // Describes export `index`. The description is valid until the model is closed.
 LUCE_API int luce_describe_link(luce_model* model, int32_t index, luce_link* link);
 

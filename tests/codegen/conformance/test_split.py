@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from luce.engine.runtime.executor import Executor
-from luce.engine.runtime.library import NativeError
+from luce.engine.runtime.library import NativeError, NativeModel
 from luce.engine.runtime.runner import Outputs, Runner, Sampling, ScheduledSequence
 from luce.engine.scheduling.requests import Request
 from luce.engine.scheduling.scheduler import Scheduler
@@ -75,6 +75,26 @@ def test_two_parts_on_one_device_give_the_bits_of_the_whole_model(target, hybrid
     with target.runner(*hybrid) as whole, target.runner(*hybrid, twice(target)) as split:
         assert [part.manifest.layers for part in split.executors] == [1, 1]
         assert np.array_equal(conversation(split), conversation(whole))
+
+
+@pytest.mark.parametrize("may_pin", [True, False], ids=["pinned", "pageable"])
+@pytest.mark.parametrize("target", [CPU, GPUS[0]])
+def test_the_copy_through_the_host_changes_no_bit(target, may_pin, hybrid, monkeypatch):
+    pin_memory, asked = NativeModel.pin_memory, []
+
+    def pin_or_refuse(model, floats):
+        asked.append(model)
+        if not may_pin:
+            raise NativeError("out of pinned memory")
+        pin_memory(model, floats)
+
+    with target.runner(*hybrid, twice(target)) as split:
+        expected = conversation(split)
+    monkeypatch.setattr(NativeModel, "pin_memory", pin_or_refuse)
+    monkeypatch.setattr(Executor, "receive", Executor._receive_through_host)
+    with target.runner(*hybrid, twice(target)) as split:
+        assert np.array_equal(conversation(split), expected)
+    assert len(asked) == len(set(asked)) == 2
 
 
 @pytest.mark.parametrize(

@@ -178,6 +178,11 @@ public:
         finish(graphs_);
     }
 
+    void pin_memory(uint8_t* memory, uint64_t bytes) override {
+        select_device();
+        registered_.push_back(register_memory(memory, bytes));
+    }
+
     luce_link describe_link(const Export& from) const override {
         return {static_cast<const float*>(device_.regions.resolve(from.address)), forwarded_.get()};
     }
@@ -327,6 +332,7 @@ private:
     Device device_;
     DeviceMemory memory_[REGION_COUNT];
     PinnedMemory host_weights_, link_;
+    std::vector<RegisteredMemory> registered_;
     Uploader uploader_, draft_uploader_;
     Loader loader_;
     SuspendedPass suspended_;

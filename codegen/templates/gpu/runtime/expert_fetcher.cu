@@ -70,10 +70,7 @@ public:
     }
 
     void pin_peer_memory() override {
-        if (pinned_peer_) return;
-        auto* memory = const_cast<uint8_t*>(peer_.memory);
-        check(GPU(HostRegister)(memory, peer_.memory_bytes, GPU(HostRegisterDefault)), "pinning host memory");
-        pinned_peer_.reset(memory);
+        if (!pinned_peer_) pinned_peer_ = register_memory(const_cast<uint8_t*>(peer_.memory), peer_.memory_bytes);
     }
 
     void fetch(const TensorInfo& tensor, SourceLayout layout, const std::vector<MatrixCopy>& copies) override {
@@ -146,7 +143,7 @@ private:
     const Device& device_;
     const luce_peer& peer_;
     Pool pool_;
-    Owned<uint8_t*, GPU(HostUnregister)> pinned_peer_;
+    RegisteredMemory pinned_peer_;
     size_t staging_bytes_, batches_ = 0;
     Lane lanes_[LANES];
 };

@@ -27,6 +27,7 @@ using Owned = std::unique_ptr<std::remove_pointer_t<Handle>, Release<release>>;
 
 using DeviceMemory = Owned<uint8_t*, GPU(Free)>;
 using PinnedMemory = Owned<uint8_t*, free_pinned>;
+using RegisteredMemory = Owned<uint8_t*, GPU(HostUnregister)>;
 using Stream = Owned<GPU(Stream_t), GPU(StreamDestroy)>;
 using Event = Owned<GPU(Event_t), GPU(EventDestroy)>;
 using Graph = Owned<GPU(GraphExec_t), GPU(GraphExecDestroy)>;
@@ -42,6 +43,12 @@ inline PinnedMemory pinned_memory(size_t bytes) {
     void* memory;
     check(allocate_pinned(&memory, bytes), "pinning host memory");
     return PinnedMemory(static_cast<uint8_t*>(memory));
+}
+
+// Pins host memory that the caller owns.
+inline RegisteredMemory register_memory(uint8_t* memory, size_t bytes) {
+    check(GPU(HostRegister)(memory, bytes, GPU(HostRegisterDefault)), "pinning host memory");
+    return RegisteredMemory(memory);
 }
 
 inline Stream stream_on(int device) {
